@@ -1,0 +1,42 @@
+"""Whatever a Triton launch does in eager mode, it does under torch.compile.
+
+Only the names in `__all__` are public. They load on first use, so importing the package costs nothing.
+"""
+
+import importlib
+from typing import Any
+
+from .errors import TritonHopError
+
+__all__ = [
+    "TritonHopError",
+    "analyze",
+    "create_1d_tma_descriptor",
+    "create_2d_tma_descriptor",
+    "enable_legacy_tma",
+    "install",
+    "testing",
+    "uninstall",
+]
+
+_HOMES = {
+    "analyze": ".analysis.report",
+    "create_1d_tma_descriptor": ".legacy_tma",
+    "create_2d_tma_descriptor": ".legacy_tma",
+    "enable_legacy_tma": ".legacy_tma",
+    "install": ".plugin",
+    "uninstall": ".plugin",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module(".testing", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

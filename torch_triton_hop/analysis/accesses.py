@@ -1,0 +1,116 @@
+"""The analysis of one specialization of a kernel, in terms of operand names."""
+
+import collections
+import dataclasses
+import linecache
+from collections.abc import Iterator
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+from triton.runtime.driver import driver
+
+from ..compat.triton_compiler import HOPPER, Specialization, specialize
+from ..description import constants
+from ..description.identity import KernelId
+from ..description.launch import Call, leaves
+from .operations import REPORTING, Access
+from .points_to import find_effects
+from .ttir import Operation, read_module
+
+_CACHE_SIZE = 4096
+_cache: collections.OrderedDict[str, "Accesses"] = collections.OrderedDict()
+
+
+@dataclasses.dataclass(frozen=True)
+class Reason:
+    access: Access
+    operand: str | None  # None for an address of unknown origin
+    operation: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        subject = "an address of unknown origin" if self.operand is None else f"`{self.operand}`"
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{subject} may be {self.access.value} by {self.operation} at {self.file}:{self.line}: {source}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Accesses:
+    reasons: tuple[Reason, ...]
+    operations: tuple[str, ...]  # the name of each TTIR operation
+
+    def operands(self, access: Access) -> frozenset[str]:
+        return frozenset(each.operand for each in self.reasons if each.access is access and each.operand is not None)
+
+    @property
+    def untracked(self) -> list[Reason]:
+        """Accesses that involve memory which a graph cannot tie to an operand."""
+        return [each for each in self.reasons if each.operand is None or each.access is Access.ESCAPE]
+
+    @property
+    def reports(self) -> bool:
+        return not REPORTING.isdisjoint(self.operations)
+
+
+def target_for(device: Any) -> GPUTarget:
+    """A kernel can branch on its target, so use the real one where there is one."""
+    if device is None or device.type in ("cpu", "meta"):
+        return HOPPER
+    return driver.active.get_current_target()
+
+
+def find_accesses(kernel: Any, call: Call, target: GPUTarget) -> Accesses:
+    """Raises Triton's own error if the kernel does not compile with these arguments and options."""
+    specialization = specialize(kernel, call.args, call.kwargs, target)
+    key = _cache_key(kernel, specialization)
+    if key not in _cache:
+        _cache[key] = _analyze(specialization)
+        if len(_cache) > _CACHE_SIZE:
+            _cache.popitem(last=False)
+    return _cache[key]
+
+
+def _cache_key(kernel: Any, specialization: Specialization) -> str:
+    source, code = specialization.source, kernel.fn.__code__
+    values = {path: _constant_key(value) for path, value in source.constants.items()}
+    place = code.co_filename, code.co_firstlineno  # reasons cite lines
+    return repr((KernelId.of(kernel), place, source.signature, values, specialization.options, specialization.target))
+
+
+def _constant_key(value: Any) -> Any:
+    try:
+        return constants.encode(value)
+    except TypeError:
+        return value
+
+
+def _analyze(specialization: Specialization) -> Accesses:
+    module = read_module(specialization.generate_ttir())
+    operands = list(_entry_operands(specialization))
+    entry = module.functions[module.entry]
+    assert len(operands) == len(entry.regions[0][0].arguments), "Triton passes arguments in an unknown way"
+    code = specialization.source.fn.fn.__code__
+
+    def reason(access: Access, argument: int | None, operation: Operation) -> Reason:
+        location = operation.location or (code.co_filename, code.co_firstlineno)
+        return Reason(access, None if argument is None else operands[argument], operation.name, *location)
+
+    effects = find_effects(module, {index for index, name in enumerate(operands) if name is not None})
+    reasons = dict.fromkeys(reason(effect.access, effect.argument, effect.operation) for effect in effects)
+    operations = [operation.name for function in module.functions.values() for operation in function.walk()]
+    return Accesses(tuple(reasons), tuple(operations))
+
+
+def _entry_operands(specialization: Specialization) -> Iterator[str | None]:
+    """For each argument of the TTIR function, the operand whose memory it points to, if any."""
+    for parameter, types in specialization.source.signature.items():
+        if types == "constexpr":
+            continue
+        values = leaves(parameter, specialization.arguments[parameter])
+        for (name, value), (_, type_name) in zip(values, leaves(parameter, types), strict=True):
+            if type_name.startswith("tensordesc"):
+                yield name
+                yield from [None] * (len(value.shape) + len(value.strides))
+            elif type_name != "constexpr":
+                yield name if hasattr(value, "data_ptr") else None

@@ -1,0 +1,105 @@
+"""What the analysis knows about each TTIR operation. One that is not listed may write whatever reaches it."""
+
+import enum
+
+
+class Access(enum.Enum):
+    READ = "read"
+    WRITE = "written"
+    ESCAPE = "stored as an address"
+
+
+_READ, _WRITE = (Access.READ,), (Access.WRITE,)
+_UPDATE = (Access.READ, Access.WRITE)
+
+# How an operation uses the memory that its first operand points to.
+MEMORY: dict[str, tuple[Access, ...]] = {
+    "tt.load": _READ,
+    "tt.atomic_load": _READ,
+    "tt.atomic_poll": _READ,
+    "tt.descriptor_load": _READ,
+    "tt.descriptor_gather": _READ,
+    "tt.experimental_descriptor_load": _READ,
+    "tt.experimental_tensormap_fenceproxy_acquire": _READ,
+    "tt.store": _WRITE,
+    "tt.atomic_store": _WRITE,
+    "tt.descriptor_store": _WRITE,
+    "tt.descriptor_scatter": _WRITE,
+    "tt.experimental_descriptor_store": _WRITE,
+    "tt.experimental_tensormap_create": _WRITE,
+    "tt.atomic_rmw": _UPDATE,
+    "tt.atomic_cas": _UPDATE,
+    "tt.descriptor_reduce": _UPDATE,
+}
+
+# Writes a descriptor of its second operand to its first: from then on, the first stands for the second.
+TENSOR_MAP_CREATE = "tt.experimental_tensormap_create"
+TENSOR_MAP_USES = frozenset({"tt.experimental_descriptor_load", "tt.experimental_descriptor_store"})
+
+# The result is the first operand, moved. An offset that was loaded from a tensor does not point into it.
+DISPLACING = frozenset({"tt.addptr", "tt.advance", "tt.make_tensor_ptr", "tt.make_tensor_descriptor"})
+
+# The results hold the operands' values unchanged, in another shape or type.
+REARRANGING = frozenset(
+    {
+        "arith.bitcast",
+        "builtin.unrealized_conversion_cast",
+        "tt.bitcast",
+        "tt.broadcast",
+        "tt.cat",
+        "tt.expand_dims",
+        "tt.int_to_ptr",
+        "tt.join",
+        "tt.ptr_to_int",
+        "tt.reinterpret_tensor_descriptor",
+        "tt.reshape",
+        "tt.splat",
+        "tt.split",
+        "tt.trans",
+        "tt.unsplat",
+        "ttg.convert_layout",
+        "ub.poison",
+    }
+)
+
+# Combine elements with a region of their own.
+COMBINING = frozenset({"tt.reduce", "tt.scan", "tt.map_elementwise"})
+
+# Code that the analysis cannot see into, and that declares whether it is pure.
+OPAQUE = frozenset({"tt.elementwise_inline_asm", "tt.extern_elementwise"})
+
+# Have an effect that the user can see, outside of any tensor.
+REPORTING = frozenset({"tt.assert", "tt.print"})
+
+# The operation that owns the region deals with these.
+TERMINATORS = frozenset(
+    {"scf.condition", "scf.yield", "tt.map_elementwise.return", "tt.reduce.return", "tt.return", "tt.scan.return"}
+)
+
+_HARMLESS = frozenset(
+    {
+        "gpu.barrier",
+        "llvm.intr.assume",
+        "tt.approx_divf",
+        "tt.clampf",
+        "tt.dot",
+        "tt.dot_scaled",
+        "tt.fp_to_fp",
+        "tt.gather",
+        "tt.get_num_programs",
+        "tt.get_program_id",
+        "tt.grid_dependency_launch_dependents",
+        "tt.grid_dependency_wait",
+        "tt.histogram",
+        "tt.make_range",
+        "tt.mulhiui",
+        "tt.precise_divf",
+        "tt.precise_sqrt",
+        "ttg.barrier",
+        "ttg.local_barrier",
+    }
+)
+
+
+def touches_no_memory(name: str) -> bool:
+    return name in _HARMLESS or name in REPORTING or name.startswith(("arith.", "math."))

@@ -1,0 +1,275 @@
+"""Which of a kernel's arguments each memory operation can reach: a forward, flow-insensitive fixpoint.
+
+Each function is solved once and its summary is applied at every call, which keeps callers apart and the
+work near-linear in the size of the TTIR.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from . import operations as known
+from .operations import Access
+from .origins import FOREIGN, NOTHING, Origins
+from .ttir import Block, Module, Operation, Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Effect:
+    access: Access
+    argument: int | None  # a position among the entry function's arguments; None for an address of unknown origin
+    operation: Operation
+
+
+def find_effects(module: Module, pointers: Collection[int]) -> list[Effect]:
+    """`pointers` are the positions of the entry function's arguments that the host made from tensors."""
+    count = len(module.functions[module.entry].regions[0][0].arguments)
+    actuals = [Origins.parameter(index) if index in pointers else FOREIGN for index in range(count)]
+    effects = []
+    for (access, operation), origins in _Program(module).summary(module.entry).effects.items():
+        reached = origins.substitute(actuals)
+        arguments = [*reached.parameters(), *([None] if reached.is_foreign else [])]
+        effects += [Effect(access, argument, operation) for argument in arguments]
+    effects += _through_tensor_maps(effects)
+    # A foreign value that is stored is just data.
+    return [effect for effect in effects if effect.access is not Access.ESCAPE or effect.argument is not None]
+
+
+def _through_tensor_maps(effects: list[Effect]) -> list[Effect]:
+    """Using a tensor map that the kernel built (Triton 3.2) touches the tensor that it describes."""
+    creations = [effect for effect in effects if effect.operation.name == known.TENSOR_MAP_CREATE]
+    return [
+        Effect(use.access, described.argument, use.operation)
+        for workspace in creations
+        if workspace.access is Access.WRITE
+        for described in creations
+        if described.access is Access.ESCAPE and described.operation is workspace.operation
+        for use in effects
+        if use.operation.name in known.TENSOR_MAP_USES and use.argument == workspace.argument
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Summary:
+    results: list[Origins]
+    effects: dict[tuple[Access, Operation], Origins]
+
+
+class _Program:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self._summaries: dict[str, _Summary | None] = {}
+
+    def summary(self, name: str) -> _Summary:
+        summary = self.summary_unless_recursive(name)
+        assert summary is not None
+        return summary
+
+    def summary_unless_recursive(self, name: str) -> _Summary | None:
+        if name not in self._summaries:
+            self._summaries[name] = None
+            self._summaries[name] = _Function(self, self.module.functions[name]).solve()
+        return self._summaries[name]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Flow:
+    """`target` includes `transfer(the origins of sources)`."""
+
+    sources: Sequence[Value]
+    target: Value
+    transfer: Callable[[list[Origins]], Origins]
+
+
+def _computed(sources: list[Origins]) -> Origins:
+    return Origins.union(sources) | FOREIGN
+
+
+class _Function:
+    """Turns a function's operations into flows between values, and solves them."""
+
+    def __init__(self, program: _Program, function: Operation) -> None:
+        self._program = program
+        self._function = function
+        self._flows: list[_Flow] = []
+        self._accesses: list[tuple[Access, Operation, Sequence[Value]]] = []
+        self._calls: list[tuple[_Summary, Sequence[Value]]] = []
+
+    def solve(self) -> _Summary:
+        (body,) = self._function.regions
+        self._add_region(body)
+        origins = self._propagate(body[0].arguments)
+        effects: dict[tuple[Access, Operation], Origins] = collections.defaultdict(lambda: NOTHING)
+        for access, operation, values in self._accesses:
+            effects[access, operation] |= Origins.union(origins[value] for value in values)
+        for summary, arguments in self._calls:
+            actuals = [origins[value] for value in arguments]
+            for key, reached in summary.effects.items():
+                effects[key] |= reached.substitute(actuals)
+        returned = zip(*_exits(body, "tt.return"), strict=True)
+        return _Summary([Origins.union(origins[value] for value in values) for values in returned], effects)
+
+    def _propagate(self, parameters: list[Value]) -> dict[Value, Origins]:
+        origins: dict[Value, Origins] = collections.defaultdict(lambda: NOTHING)
+        origins.update({value: Origins.parameter(index) for index, value in enumerate(parameters)})
+        readers = collections.defaultdict(list)
+        for index, flow in enumerate(self._flows):
+            for source in flow.sources:
+                readers[source].append(index)
+        pending = collections.OrderedDict.fromkeys(range(len(self._flows)))
+        while pending:
+            flow = self._flows[pending.popitem(last=False)[0]]
+            grown = origins[flow.target] | flow.transfer([origins[source] for source in flow.sources])
+            if grown != origins[flow.target]:
+                origins[flow.target] = grown
+                pending.update(dict.fromkeys(readers[flow.target]))
+        return origins
+
+    def _flow(
+        self,
+        sources: Sequence[Value],
+        targets: Iterable[Value],
+        transfer: Callable[[list[Origins]], Origins] = Origins.union,
+    ) -> None:
+        self._flows += [_Flow(sources, target, transfer) for target in targets]
+
+    def _pairwise(self, sources: Sequence[Value], targets: Sequence[Value]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            self._flow([source], [target])
+
+    def _add_region(self, region: list[Block]) -> None:
+        for block in region:
+            for operation in block.operations:
+                if operation.name.startswith("cf."):
+                    self._add_branch(operation, region)
+                elif operation.regions:
+                    self._add_structured(operation)
+                else:
+                    self._add_simple(operation)
+
+    def _add_branch(self, branch: Operation, region: list[Block]) -> None:
+        """The bindings give no successors, so a branch may lead to any block that takes its operands."""
+        types = self._program.module.types
+        for block in region[1:]:
+            if branch.name != "cf.br":
+                self._flow(branch.operands[1:], block.arguments)
+            elif [types[value] for value in branch.operands] == [types[value] for value in block.arguments]:
+                self._pairwise(branch.operands, block.arguments)
+
+    def _add_structured(self, operation: Operation) -> None:
+        if operation.name == "scf.for":
+            self._enter_for(operation)
+        elif operation.name == "scf.while":
+            self._enter_while(operation)
+        else:
+            self._enter_other(operation)
+        for region in operation.regions:
+            self._add_region(region)
+        self._leave(operation)
+
+    def _enter_for(self, loop: Operation) -> None:
+        (body,) = loop.regions
+        counter, *carried = body[0].arguments
+        self._flow(loop.operands[:3], [counter], _computed)
+        for values in (loop.operands[3:], *_exits(body, "scf.yield")):
+            self._pairwise(values, carried)
+
+    def _enter_while(self, loop: Operation) -> None:
+        condition, body = loop.regions
+        for values in (loop.operands, *_exits(body, "scf.yield")):
+            self._pairwise(values, condition[0].arguments)
+        for values in _exits(condition, "scf.condition"):
+            self._pairwise(values[1:], body[0].arguments)
+
+    def _enter_other(self, operation: Operation) -> None:
+        if operation.name == "scf.if":
+            return
+        if operation.name not in known.COMBINING:
+            self._add_unknown(operation)
+        inner = [value for region in operation.regions for block in region for value in block.arguments]
+        self._flow(_everything_passing_through(operation), inner, _computed)
+
+    def _leave(self, operation: Operation) -> None:
+        if operation.name == "scf.for":
+            self._pairwise(operation.regions[0][0].arguments[1:], operation.results)
+        elif operation.name == "scf.while":
+            self._pairwise(operation.regions[1][0].arguments, operation.results)
+        elif operation.name == "scf.if":
+            for region in operation.regions:
+                for values in _exits(region, "scf.yield"):
+                    self._pairwise(values, operation.results)
+        else:
+            self._flow(_everything_passing_through(operation), operation.results, _computed)
+
+    def _add_simple(self, operation: Operation) -> None:
+        name, operands, results = operation.name, operation.operands, operation.results
+        if name in known.MEMORY:
+            self._add_memory(operation)
+        elif name == "tt.call":
+            self._add_call(operation)
+        elif name in known.DISPLACING:
+            self._flow(operands, results, lambda each: each[0].displaced_by(Origins.union(each[1:])))
+        elif name in known.REARRANGING:
+            self._flow(operands, results)
+        elif name == "arith.select":
+            self._flow(operands[1:], results)
+        elif name == "arith.addi":
+            self._flow(operands, results, lambda each: each[0].plus(each[1]))
+        elif name == "arith.subi":
+            self._flow(operands, results, lambda each: each[0].minus(each[1]))
+        elif name in ("arith.cmpi", "arith.cmpf"):
+            self._flow([], results, _computed)
+        elif known.touches_no_memory(name):
+            self._flow(operands, results, _computed)
+        elif name in known.OPAQUE and operation.pure:
+            self._add_pure_opaque(operation)
+        elif name not in known.TERMINATORS:
+            self._add_unknown(operation)
+
+    def _add_memory(self, operation: Operation) -> None:
+        address, *others = operation.operands
+        accesses = known.MEMORY[operation.name]
+        self._accesses += [(access, operation, [address]) for access in accesses]
+        if Access.WRITE in accesses:
+            self._accesses.append((Access.ESCAPE, operation, others))
+        self._flow(others, operation.results, _computed)  # a masked load passes its `other` through
+
+    def _add_call(self, call: Operation) -> None:
+        summary = self._program.summary_unless_recursive(call.symbol or "")
+        if summary is None:
+            self._add_unknown(call)
+            return
+        self._calls.append((summary, call.operands))
+        for target, returned in zip(call.results, summary.results, strict=False):  # none, if it never returns
+            self._flow(call.operands, [target], returned.substitute)
+
+    def _add_pure_opaque(self, operation: Operation) -> None:
+        """Pure assembly writes nothing, but nothing stops it from loading."""
+        self._access_whatever_reaches(operation, [Access.READ], foreign_integers=False)
+
+    def _add_unknown(self, operation: Operation) -> None:
+        self._access_whatever_reaches(operation, [Access.READ, Access.WRITE], foreign_integers=True)
+
+    def _access_whatever_reaches(self, operation: Operation, accesses: list[Access], foreign_integers: bool) -> None:
+        """`foreign_integers`: whether a 64-bit integer that comes from no argument may be an address too."""
+        types = self._program.module.types
+        may_be_address = [v for v in operation.operands if _is_address_type(types[v], foreign_integers)]
+        derived = -id(operation)  # no MLIR value has a negative id
+        self._flow(operation.operands, [derived], lambda each: NOTHING.displaced_by(Origins.union(each)))
+        self._accesses += [(access, operation, [derived, *may_be_address]) for access in accesses]
+        self._flow(operation.operands, operation.results, _computed)
+
+
+def _is_address_type(type_name: str, integers: bool) -> bool:
+    if "!tt.ptr" in type_name or "tensordesc" in type_name:
+        return True
+    return integers and (type_name == "i64" or "xi64" in type_name)
+
+
+def _exits(region: list[Block], terminator: str) -> list[list[Value]]:
+    return [block.operations[-1].operands for block in region if block.operations[-1].name == terminator]
+
+
+def _everything_passing_through(operation: Operation) -> list[Value]:
+    ends = [block.operations[-1] for region in operation.regions for block in region]
+    return [*operation.operands, *(value for end in ends for value in end.operands)]

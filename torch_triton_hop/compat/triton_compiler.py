@@ -1,0 +1,61 @@
+"""Triton's front end, from a kernel and its arguments to TTIR, with no GPU or driver."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from .triton_language import compilable, compiling
+
+# Stands in for the GPU when the tensors are on none.
+HOPPER = GPUTarget("cuda", 90, 32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Specialization:
+    """A kernel with the types, constants and options that Triton's own launch would give it."""
+
+    source: ASTSource
+    options: Any
+    target: GPUTarget
+    arguments: Mapping[str, Any]  # by parameter name, defaults included
+
+    def generate_ttir(self) -> ir.module:
+        backend = _backend(self.target)
+        context = ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        codegen = backend.get_codegen_implementation(self.options)
+        with compiling():
+            module = self.source.make_ir(self.target, self.options, codegen, backend.get_module_map(), context)
+        module.context = context  # the module dangles once its context is freed
+        return module
+
+
+def specialize(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], target: GPUTarget) -> Specialization:
+    function, backend = compilable(kernel), _backend(target)
+    kwargs = {**kwargs, "debug": kwargs.get("debug", function.debug) or triton.knobs.runtime.debug}
+    bind = create_function_from_signature(function.signature, function.params, backend)
+    with compiling():
+        bound, types, options = bind(*args, **kwargs)
+        options, signature, constants, attributes = function._pack_args(backend, kwargs, bound, types, options)
+    return Specialization(_source_type(function)(function, signature, constants, attributes), options, target, bound)
+
+
+@functools.cache
+def _backend(target: GPUTarget) -> Any:
+    return make_backend(target)
+
+
+def _source_type(function: Any) -> Any:
+    if not function.is_gluon():
+        return ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    return GluonASTSource

@@ -1,0 +1,116 @@
+"""A hash of a kernel's source and of everything that it refers to.
+
+Triton's `cache_key` will not do: it changes when the kernel moves in its file, depends on which helpers were
+hashed before, misses constants reached as `module.NAME`, and does not exist under TRITON_INTERPRET=1.
+"""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import triton.language as tl
+from triton.runtime.jit import JITCallable
+
+from ..compat.triton_language import compilable
+
+_JIT_SETTINGS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+
+
+def fingerprint(kernel: Any) -> str:
+    return hashlib.sha256(repr(list(_facts(kernel, {}))).encode()).hexdigest()[:20]
+
+
+def visible_names(function: Any) -> dict[str, Any]:
+    """The globals and closure variables that a Python function's body can see."""
+    names = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            names[name] = cell.cell_contents
+    return names
+
+
+def _facts(value: Any, visited: dict[int, int]) -> Iterator[str]:
+    """Strings that between them determine what `value` means to Triton's compiler."""
+    value = compilable(value)
+    if isinstance(value, tl.constexpr):
+        yield from _facts(value.value, visited)
+    elif isinstance(value, tuple | list):
+        yield f"{len(value)} items {getattr(value, '_fields', '')}"
+        for item in value:
+            yield from _facts(item, visited)
+    elif isinstance(value, types.ModuleType):
+        yield value.__name__
+    elif isinstance(value, JITCallable | types.FunctionType | type):
+        yield from _definition_facts(value, visited)
+    else:
+        yield repr(value)
+
+
+def _definition_facts(definition: Any, visited: dict[int, int]) -> Iterator[str]:
+    if id(definition) in visited:
+        yield f"as {visited[id(definition)]}"
+        return
+    visited[id(definition)] = len(visited)
+    yield f"{definition.__module__}:{definition.__qualname__}"
+    if isinstance(definition, type):  # a Triton aggregate lists the methods that it compiles
+        yield from _facts(getattr(definition, "hash_attrs", ()), visited)
+    elif not _is_tritons(definition.__module__):
+        yield from _function_facts(definition, visited)
+
+
+def _function_facts(definition: Any, visited: dict[int, int]) -> Iterator[str]:
+    jitted = isinstance(definition, JITCallable)
+    function = definition.fn if jitted else inspect.unwrap(definition)
+    source = definition.src if jitted else _python_source(function)
+    yield source
+    yield repr([getattr(definition, setting, None) for setting in _JIT_SETTINGS])
+    yield from _facts([function.__defaults__, list((function.__kwdefaults__ or {}).values())], visited)
+    names = visible_names(function)
+    for root, *attributes in _references(source):
+        if root in names and root not in function.__code__.co_varnames:
+            yield from _facts(_follow(names[root], attributes), visited)
+
+
+def _python_source(function: Any) -> str:
+    try:
+        return inspect.getsource(function)
+    except OSError:
+        return repr((function.__code__.co_code, function.__code__.co_names))
+
+
+def _follow(value: Any, attributes: list[str]) -> Any:
+    for attribute in attributes:
+        if isinstance(value, types.ModuleType) and _is_tritons(value.__name__):
+            break
+        if not hasattr(value, attribute) or inspect.ismethod(getattr(value, attribute)):
+            break
+        value = getattr(value, attribute)
+    return value
+
+
+def _is_tritons(module: str | None) -> bool:
+    """Triton's own library is no part of a kernel's identity: a stored graph outlives a Triton upgrade."""
+    return (module or "").partition(".")[0] == "triton"
+
+
+@functools.lru_cache(maxsize=1024)
+def _references(source: str) -> list[tuple[str, ...]]:
+    """Every `name` and `name.attribute...` in the source."""
+    try:
+        tree = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)
+    except SyntaxError:  # a lambda's source is a piece of some larger statement
+        return []
+    return sorted({chain for node in ast.walk(tree) if (chain := _dotted_name(node))})
+
+
+def _dotted_name(node: ast.AST) -> tuple[str, ...]:
+    if isinstance(node, ast.Name):
+        return (node.id,)
+    if isinstance(node, ast.Attribute) and (owner := _dotted_name(node.value)):
+        return (*owner, node.attr)
+    return ()

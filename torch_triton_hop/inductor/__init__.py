@@ -1,0 +1,1 @@
+"""Inductor's side: launches go back in place where that is safe, and become calls to the runtime."""

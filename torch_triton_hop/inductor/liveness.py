@@ -1,0 +1,80 @@
+"""Decides, while the graph is being lowered, whether a launch may overwrite a tensor.
+
+By then Inductor has done its own re-inplacing, and its IR shows which values truly share a buffer. Fake
+tensors do not: `cat` builds its inputs inside its result, and some fallback kernels return views.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch._inductor import ir
+from torch._inductor.virtualized import V
+
+from .write_backs import write_back_of
+
+
+def may_overwrite(tensor: ir.TensorBox) -> bool:
+    """Whether nothing after the current node needs the present value of this realized tensor."""
+    memory, buffer = memory_of(tensor), _underlying(tensor)
+    # A part of a larger buffer is what remains of a clone, and later views will take it to start at 0.
+    if len(memory) != 1 or tensor.get_layout().offset != 0:
+        return False
+    sharers = [node for node, value in V.graph.env.items() if memory & memory_of(value)]
+    write_backs = {write_back_of(node) for node in sharers} - {None}
+    if isinstance(buffer, ir.InputBuffer) and not isinstance(buffer, ir.DonatedBuffer):
+        return any(_overwritten_anyway(write_back, sharers) for write_back in write_backs)
+    return not any(_later_users(node) for node in sharers)
+
+
+def _overwritten_anyway(write_back: torch.fx.Node, sharers: list[torch.fx.Node]) -> bool:
+    """An input belongs to the caller, unless the graph is going to store a new value in it."""
+    destination, source = write_back.args[:2]
+    if write_back < V.graph.current_node or source in sharers:
+        return False
+    return all(user is write_back and node is destination for node in sharers for user in _later_users(node))
+
+
+def realize_readers_of(tensor: ir.TensorBox) -> None:
+    """Compute now whatever would read the tensor later. Inductor does this only for reads by the same name."""
+    memory = memory_of(tensor)
+    for node, value in V.graph.env.items():
+        for lazy in _tensors(value):
+            if isinstance(_underlying(lazy), ir.Loops) and _later_users(node):
+                if any(memory & _aliased_names(name) for name in lazy.get_read_names()):
+                    lazy.realize()
+
+
+def memory_of(value: Any) -> set[str]:
+    """The names of the buffers that a value occupies; none for what is not computed yet."""
+    buffers = (_underlying(tensor) for tensor in _tensors(value))
+    return {name for each in buffers if isinstance(each, ir.Buffer) for name in _aliased_names(each.get_name())}
+
+
+def _later_users(node: torch.fx.Node) -> list[torch.fx.Node]:
+    return [user for user in node.users if user > V.graph.current_node and not _reads_only_metadata(user)]
+
+
+def _reads_only_metadata(node: torch.fx.Node) -> bool:
+    aten = torch.ops.aten
+    return node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+
+
+def _tensors(value: Any) -> Iterator[ir.IRNode]:
+    values = pytree.tree_leaves(value) if isinstance(value, tuple | list | dict) else [value]
+    return (each for each in values if isinstance(each, ir.IRNode))
+
+
+def _underlying(tensor: ir.IRNode) -> ir.IRNode:
+    while isinstance(tensor, ir.MutableBox | ir.BaseView):
+        tensor = tensor.data
+    return tensor
+
+
+def _aliased_names(name: str) -> set[str]:
+    buffer = _underlying(V.graph.try_get_buffer(name))
+    if not isinstance(buffer, ir.Buffer):
+        return {name}
+    others = (*buffer.get_inputs_that_alias_output(), *buffer.get_mutation_names())
+    return {name}.union(*(_aliased_names(other) for other in others if other != name))

@@ -1,0 +1,106 @@
+"""Lowers the two ops. The functional op writes its bases in place unless something still needs their old values."""
+
+import dataclasses
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+
+from ..description.launch import Descriptor, Launch
+from ..ops.definitions import Base, functional, mutation, read_bases, read_launch
+from .liveness import may_overwrite, memory_of, realize_readers_of
+from .node import TritonLaunch
+
+aten = torch.ops.aten
+
+
+@lowering.register_lowering(mutation, type_promotion_kind=None)
+def _lower_mutation(description: str, **values: Any) -> None:
+    """Functionalization leaves only the launches that print or assert, and write nothing."""
+    launch = read_launch(description, values)
+    assert not launch.description.writes, "a launch reached Inductor without being functionalized"
+    tensors = {
+        name: _with_strides(launch.operands[name], _fx_node(name).meta["val"].stride())
+        for name in launch.description.tensors
+    }
+    TritonLaunch(dataclasses.replace(launch, operands={**launch.operands, **tensors}), [])
+
+
+@lowering.register_lowering(functional, type_promotion_kind=None)
+def _lower_functional(description: str, **values: Any) -> tuple[ir.TensorBox, ...]:
+    launch, bases = read_launch(description, values), read_bases(description, values)
+    tensors = [_place(launch, base) for base in bases]
+    _separate(bases, tensors)
+    operands = {name: tensor for base, tensor in zip(bases, tensors, strict=True) for name in base.operands}
+    written = tuple(tensor for base, tensor in zip(bases, tensors, strict=True) if base.written)
+    for tensor in written:
+        realize_readers_of(tensor)
+    TritonLaunch(dataclasses.replace(launch, operands={**launch.operands, **operands}), written)
+    return written
+
+
+def _fx_node(operand: str) -> torch.fx.Node:
+    return V.graph.current_node.kwargs["arguments"][operand]
+
+
+def _place(launch: Launch, base: Base) -> ir.TensorBox:
+    """The memory that the kernel gets for a base.
+
+    Inductor removes a `clone()` that changes no value. Here it comes back if the kernel could tell.
+    """
+    tensor = _with_strides(launch.operands[base.operands[0]], base.strides)
+    if _misaligns_descriptor(launch, base) or (base.written and not may_overwrite(tensor)):
+        return _copy(tensor, base)
+    return tensor
+
+
+def _separate(bases: list[Base], tensors: list[ir.TensorBox]) -> None:
+    """Bases that eager keeps apart may have been merged. Copy the one that is not needed in place."""
+    for index, base in enumerate(bases):
+        for other in range(len(bases)) if base.written else ():
+            if other != index and memory_of(tensors[index]) & memory_of(tensors[other]):
+                tensors[other] = _copy(tensors[other], bases[other])
+
+
+def _misaligns_descriptor(launch: Launch, base: Base) -> bool:
+    example = _fx_node(base.operands[0]).meta["val"]
+    start = _expression(example.storage_offset()) * example.element_size()
+    described = (name for name in base.operands if isinstance(launch.description.operands[name], Descriptor))
+    hints = (sympy.sympify(start + launch.offsets[name]).xreplace(V.graph.sizevars.backed_var_to_val) for name in described)
+    return any(hint.is_number and hint % 16 != 0 for hint in hints)
+
+
+def _with_strides(tensor: ir.TensorBox, strides: Any) -> ir.TensorBox:
+    """`tensor` itself if it can be given these strides, so that Inductor sees an input being written back."""
+    tensor.realize()
+    placed = ir.ExternKernel.require_exact_strides(tensor, [_expression(stride) for stride in strides])
+    placed = placed if isinstance(placed, ir.TensorBox) else ir.TensorBox(placed)
+    placed.realize()
+    return tensor if ir.is_storage_and_layout(tensor) and memory_of(placed) == memory_of(tensor) else placed
+
+
+def _copy(tensor: ir.TensorBox, base: Base) -> ir.TensorBox:
+    size, strides = tensor.get_size(), [_expression(stride) for stride in base.strides]
+    node = _fx_node(base.operands[0])
+    if _is_uninitialized(node):
+        return lowering.empty_strided(size, strides, dtype=tensor.get_dtype(), device=tensor.get_device())
+    if torch._prims_common.is_non_overlapping_and_dense_or_false(node.meta["val"]):
+        return _with_strides(lowering.clone(tensor), strides)
+    # The kernel can see the gaps between the elements too.
+    storage, layout = ir.as_storage_and_layout(tensor)
+    extent = ir.FixedLayout(layout.device, layout.dtype, size, strides).storage_size()
+    flat = ir.FixedLayout(layout.device, layout.dtype, [extent], [sympy.S.One], layout.offset)
+    copy = _with_strides(lowering.clone(ir.TensorBox(ir.ReinterpretView(data=storage, layout=flat))), [1])
+    return lowering.as_strided(copy, size, strides)
+
+
+def _is_uninitialized(node: torch.fx.Node) -> bool:
+    if node.target is aten.permute.default:
+        return _is_uninitialized(node.args[0])
+    return node.target in (aten.empty.memory_format, aten.empty_strided.default)
+
+
+def _expression(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)

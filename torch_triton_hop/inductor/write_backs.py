@@ -1,0 +1,140 @@
+"""Prepares the finished FX graph for launches that write a graph input in place.
+
+A mutated input gets its new value from a `copy_` at the end of the graph: its *write-back*. Until then a launch
+may use the input's memory for its result, provided that the result is not needed as a separate tensor after the
+write-back, as it is in `c = x.clone(); kernel(c); x.zero_(); return c`. This pass gives such uses a copy.
+"""
+
+import collections
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._inductor.fx_utils import get_node_storage
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..ops.definitions import functional, has_strides, read_bases
+
+aten = torch.ops.aten
+
+_LENDS_MEMORY = "triton_hop_lends_memory"
+
+
+def after_post_grad_passes(original: Callable[..., Any]) -> Callable[..., Any]:
+    def post_grad_passes(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        result = original(module, *args, **kwargs)
+        if launches := module.graph.find_nodes(op="call_function", target=functional):
+            _prepare(module.graph, launches)
+            module.recompile()
+        return result
+
+    return post_grad_passes
+
+
+def write_back_of(node: Node) -> Node | None:
+    """For an input whose memory launches may use, the `copy_` up to which they may."""
+    return _write_backs(node)[0] if node.meta.get(_LENDS_MEMORY) else None
+
+
+def _write_backs(node: Node) -> list[Node]:
+    return [user for user in node.users if user.target is aten.copy_.default and user.args[0] is node]
+
+
+def _prepare(graph: Graph, launches: list[Node]) -> None:
+    for launch in launches:
+        for operand in launch.all_input_nodes:
+            operand.meta["dislike_padding"] = True  # padded strides would have to be copied away again
+    for node in list(graph.nodes):
+        if node.op in ("placeholder", "get_attr") and len(write_backs := _write_backs(node)) == 1:
+            node.meta[_LENDS_MEMORY] = _protect_results(node, write_backs[0])
+
+
+def _protect_results(destination: Node, write_back: Node) -> bool:
+    """Returns whether launches may now use the destination's memory."""
+    results = _results_within(destination, write_back)
+    endangered = {
+        result: users
+        for result in results
+        if (users := [each for each in result.users if _needs_own_memory(result, each, write_back, results)])
+    }
+    if any(count > 1 for count in collections.Counter(map(get_node_storage, endangered)).values()):
+        return False  # separate copies of two views would no longer alias each other
+    for result, users in endangered.items():
+        with write_back.graph.inserting_before(write_back):
+            copy = write_back.graph.call_function(aten.clone.default, (result,))
+        with result.meta["val"].fake_mode:
+            copy.meta["val"] = result.meta["val"].clone()
+        for user in users:
+            user.replace_input_with(result, copy)
+    return True
+
+
+def _results_within(destination: Node, write_back: Node) -> list[Node]:
+    """The results of launches, and their views, that may come to live in the destination's memory."""
+    follows_launch, pending = {destination: False}, [destination]
+    while pending:
+        node = pending.pop()
+        for user in (user for user in node.users if user < write_back):
+            for alias in _possible_aliases(node, user):
+                follows = follows_launch[node] or user.target is functional
+                if alias not in follows_launch or (follows and not follows_launch[alias]):
+                    follows_launch[alias] = follows
+                    pending.append(alias)
+    return sorted(node for node, follows in follows_launch.items() if follows and _is_tensor(node))
+
+
+def _possible_aliases(node: Node, user: Node) -> Iterator[Node]:
+    if user.target is functional:
+        written = [base for base in read_bases(user.args[0], user.kwargs) if base.written]
+        sources = [user.kwargs["arguments"][base.operands[0]] for base in written]
+        yield from (result for result in user.users if sources[result.args[1]] is node)
+    elif not isinstance(user.target, torch._ops.OpOverload):
+        if user.target is operator.getitem or not isinstance(user.meta.get("val"), torch.SymInt):
+            yield user
+    elif _returns_alias_of(node, user) or (_is_tensor(user) and get_node_storage(user) == get_node_storage(node)):
+        yield user
+
+
+def _returns_alias_of(node: Node, user: Node) -> bool:
+    schema = user.target._schema
+    if not any(result.alias_info for result in schema.returns):
+        return False
+    passed = {**dict(zip((each.name for each in schema.arguments), user.args, strict=False)), **user.kwargs}
+    return any(each.alias_info and passed.get(each.name) is node for each in schema.arguments)
+
+
+def _needs_own_memory(result: Node, user: Node, write_back: Node, results: list[Node]) -> bool:
+    destination, source = write_back.args[:2]
+    if user < write_back:
+        return False
+    survives = source in results and get_node_storage(result) == get_node_storage(source)
+    if not (survives and _same_layout(source.meta["val"], destination.meta["val"])):
+        return True
+    return user.op == "output" and not _returned_as_alias(result, user, destination)
+
+
+def _same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
+    same_start = statically_known_true(first.storage_offset() == second.storage_offset())
+    return first.dtype == second.dtype and first.dim() == second.dim() and same_start and has_strides(first, second.stride())
+
+
+def _returned_as_alias(result: Node, output: Node, destination: Node) -> bool:
+    """Tells `return x` from `return x.clone()`, which look alike once Inductor has removed the clone."""
+    metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    inputs = output.graph.find_nodes(op="placeholder")
+    if metadata is None or destination not in inputs or any(each.name.startswith("tangents") for each in inputs):
+        return False
+    aliases = {
+        position
+        for position, info in enumerate(metadata.output_info, metadata.num_mutated_inp_runtime_indices)
+        if info.output_type in (OutputType.is_input, OutputType.alias_of_input)
+        and info.base_idx == inputs.index(destination)
+    }
+    return all(position in aliases for position, value in enumerate(output.args[0]) if value is result)
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)

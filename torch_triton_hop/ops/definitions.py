@@ -1,0 +1,139 @@
+"""`triton_hop_mutation` and `triton_hop_functional`, and what they do on real, fake and traced tensors.
+
+Both take the description's text, then `grid`, `arguments` (the operands by name) and `tma_descriptor_metadata`.
+In the functional op each tensor argument is a whole base, and `views` says where in it the kernel's pointer is.
+It returns the new value of each written base.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch._C import DispatchKey
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch._higher_order_ops.utils import redirect_to_mode
+from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, disable_proxy_modes_tracing, track_tensor_tree
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+
+from ..description.launch import Description, Launch
+from ..runtime.direct import run_directly
+
+
+class LaunchOperator(HigherOrderOperator):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, cacheable=True)
+
+    def __call__(self, description: str, /, **values: Any) -> Any:
+        return super().__call__(description, **values)
+
+
+mutation = LaunchOperator("triton_hop_mutation")
+functional = LaunchOperator("triton_hop_functional")
+
+# It returns nothing, so dead code elimination would take it. torch 2.11 ignores `has_side_effect` on such ops.
+_register_effectful_op(mutation, _EffectType.ORDERED)
+
+
+@dataclasses.dataclass(frozen=True)
+class Base:
+    """One allocation of the eager program, as the functional op sees it."""
+
+    operands: list[str]  # that point into it
+    strides: Sequence[Any]  # in eager, which is what the kernel counts on
+    written: bool
+
+
+def op_values(launch: Launch) -> dict[str, Any]:
+    """The keyword arguments that both ops share."""
+    return {"grid": launch.grid, "arguments": launch.operands, "tma_descriptor_metadata": launch.descriptors}
+
+
+def read_launch(description: str, values: Mapping[str, Any]) -> Launch:
+    offsets = {name: view["offset"] for name, view in values.get("views", {}).items()}
+    parsed = Description.from_text(description)
+    return Launch(parsed, values["grid"], values["arguments"], values["tma_descriptor_metadata"], offsets)
+
+
+def read_bases(description: str, values: Mapping[str, Any]) -> list[Base]:
+    """Only `views` tells which operands share a base: the compiler may merge tensors that eager keeps apart."""
+    views, writes = values["views"], Description.from_text(description).writes
+    operands: dict[int, list[str]] = {}
+    for name, view in views.items():
+        operands.setdefault(view["base"], []).append(name)
+    groups = [operands[index] for index in sorted(operands)]
+    return [Base(names, views[names[0]]["strides"], any(name in writes for name in names)) for names in groups]
+
+
+def has_strides(tensor: torch.Tensor, strides: Sequence[Any]) -> bool:
+    dimensions = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return all(statically_known_true(has == wanted) or statically_known_true(n <= 1) for n, has, wanted in dimensions)
+
+
+def allocate_like(tensor: torch.Tensor, strides: Sequence[Any]) -> torch.Tensor:
+    """Keeps the storage offset, which later `as_strided` views count from."""
+    offset = tensor.storage_offset()
+    if statically_known_true(offset == 0):
+        return tensor.new_empty_strided(tensor.shape, strides)
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    return tensor.new_empty(offset + torch.sym_max(extent, 0)).as_strided(tensor.shape, strides, offset).detach()
+
+
+@mutation.py_impl(DispatchKey.CompositeExplicitAutograd)
+def _mutate(description: str, **values: Any) -> None:
+    run_directly(read_launch(description, values))
+
+
+@functional.py_impl(DispatchKey.CompositeExplicitAutograd)
+def _launch_on_copies(description: str, **values: Any) -> tuple[torch.Tensor, ...]:
+    launch = read_launch(description, values)
+    operands, results = dict(launch.operands), []
+    for base in read_bases(description, values):
+        tensor = operands[base.operands[0]]
+        if not has_strides(tensor, base.strides):
+            tensor = allocate_like(tensor, base.strides).copy_(tensor)
+        elif base.written:  # the whole storage: a graph input may itself be a view that the kernel steps out of
+            storage = tensor.untyped_storage().clone()
+            tensor = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        operands.update(dict.fromkeys(base.operands, tensor))
+        results += [tensor] if base.written else []
+    run_directly(dataclasses.replace(launch, operands=operands))
+    return tuple(results)
+
+
+@mutation.py_impl(FakeTensorMode)
+def _fake_mutation(mode: FakeTensorMode, description: str, **values: Any) -> None:
+    return None
+
+
+@functional.py_impl(FakeTensorMode)
+def _fake_results(mode: FakeTensorMode, description: str, **values: Any) -> tuple[torch.Tensor, ...]:
+    written = [base for base in read_bases(description, values) if base.written]
+    with mode:
+        return tuple(allocate_like(values["arguments"][base.operands[0]], base.strides) for base in written)
+
+
+def _trace(op: LaunchOperator, mode: ProxyTorchDispatchMode, description: str, **values: Any) -> Any:
+    with disable_proxy_modes_tracing():
+        results = op(description, **values)
+    proxies = pytree.tree_map(mode.tracer.unwrap_proxy, values)
+    proxy = mode.tracer.create_proxy("call_function", op, (description,), proxies)
+    return track_tensor_tree(results, proxy, constant=None, tracer=mode.tracer)
+
+
+def _hide_from_autograd(op: LaunchOperator, description: str, **values: Any) -> Any:
+    """Autograd does not see an eager launch either."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(description, **values)
+
+
+for _op in (mutation, functional):
+    _op.py_impl(ProxyTorchDispatchMode)(functools.partial(_trace, _op))
+    _op.py_impl(DispatchKey.Autograd)(functools.partial(_hide_from_autograd, _op))
+    for _mode in (_CachingTorchDispatchMode, _CachedTorchDispatchMode):  # selective activation checkpointing
+        redirect_to_mode(_op, _mode)

@@ -1,0 +1,73 @@
+"""Turns `triton_hop_mutation` into `triton_hop_functional`.
+
+A kernel is given addresses, not views, and may touch any part of the allocation behind one. So the functional
+op works on whole bases, and the operands that share a base keep their distance from each other.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..description.launch import Description
+from .bases import base_of
+from .definitions import functional, has_strides, mutation, read_bases
+
+
+@mutation.py_functionalize_impl
+def _functionalize_mutation(ctx: Any, description: str, **values: Any) -> None:
+    parsed = Description.from_text(description)
+    if not parsed.writes:
+        if parsed.reports:
+            _redispatch(ctx, mutation, description, values)
+        return
+    arguments, views = dict(values["arguments"]), {}
+    bases: dict[int, int] = {}
+    for name in parsed.tensors:
+        view, base = arguments[name], base_of(arguments[name])
+        _restore_eager_strides(ctx, base)
+        index = bases.setdefault(id(base), len(bases))
+        arguments[name] = base
+        views[name] = {"base": index, "offset": _byte_offset(ctx, view, base), "strides": _strides(ctx, base)}
+    values = {**values, "arguments": arguments, "views": views}
+    written = [arguments[base.operands[0]] for base in read_bases(description, values) if base.written]
+    for base, result in zip(written, _redispatch(ctx, functional, description, values), strict=True):
+        _update(ctx, base, result)
+
+
+@functional.py_functionalize_impl
+def _functionalize_functional(ctx: Any, description: str, **values: Any) -> Any:
+    return ctx.wrap_tensors(_redispatch(ctx, functional, description, values))
+
+
+def _redispatch(ctx: Any, op: Any, description: str, values: dict[str, Any]) -> Any:
+    unwrapped = ctx.unwrap_tensors(values)
+    with ctx.redispatch_to_next():
+        return op(description, **unwrapped)
+
+
+def _update(ctx: Any, base: torch.Tensor, value: torch.Tensor) -> None:
+    ctx.replace(base, value)
+    ctx.mark_mutation_hidden_from_autograd(base)
+    ctx.commit_update(base)
+    ctx.sync(base)
+
+
+def _restore_eager_strides(ctx: Any, base: torch.Tensor) -> None:
+    """`x.add_(1)` becomes `x + 1`, whose strides need not be those of `x`. The wrapper still has the old ones."""
+    value = ctx.unwrap_tensors(base)
+    if not has_strides(value, base.stride()):
+        with ctx.redispatch_to_next():
+            restrided = torch.ops.aten.copy.default(value.new_empty_strided(value.shape, base.stride()), value)
+        _update(ctx, base, restrided)
+
+
+def _strides(ctx: Any, base: torch.Tensor) -> list[Any]:
+    return list(ctx.unwrap_tensors(base).stride())
+
+
+def _byte_offset(ctx: Any, view: torch.Tensor, base: torch.Tensor) -> Any:
+    if view is base:
+        return 0
+    start, origin = (each.storage_offset() * each.element_size() for each in ctx.unwrap_tensors((view, base)))
+    return 0 if statically_known_true(start == origin) else start - origin

@@ -1,0 +1,100 @@
+"""`install()` and `uninstall()`, and the table of everything that they change in torch and Triton."""
+
+import contextlib
+import importlib
+import pkgutil
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from .compat.hooks import require
+from .patching import Undo, wrap
+
+# What is replaced: our function that takes the original and returns its replacement.
+# Ours are named, not imported, because importing them needs the very hooks that install() checks first.
+PATCHES = {
+    "triton.runtime.jit:JITFunction.run": "runtime.eager:interpreting_without_gpu",
+    "torch._dynamo.variables.builder:VariableBuilder._wrap": "capture.trackers:tracking_inputs",
+    "torch._dynamo.side_effects:SideEffects.get_variable_cls": "capture.trackers:tracking_new_objects",
+    "torch._dynamo.variables.tensor:DataPtrVariable": "capture.trackers:tracking_addresses",
+    "torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return": (
+        "capture.calls:intercepting_calls"
+    ),
+    "torch._subclasses.functional_tensor:FunctionalTensor.__new__": "ops.bases:noting_bases",
+    "torch._inductor.compile_fx:post_grad_passes": "inductor.write_backs:after_post_grad_passes",
+    "torch._inductor.codecache:FxGraphHashDetails.__init__": "inductor.cache_key:keyed_by_plugin",
+}
+
+# After a graph break these run as in eager. Dynamo must not try to compile them as frames of their own.
+NEVER_COMPILED = (
+    "triton.runtime.jit:KernelInterface.__getitem__",
+    "triton.runtime.jit:KernelInterface.warmup",
+    "triton.runtime.jit:JITFunction.run",
+    "triton.runtime.interpreter:InterpretedFunction.run",
+    "triton.runtime.autotuner:Autotuner.run",
+    "triton.runtime.autotuner:Heuristics.run",
+    "triton.tools.tensor_descriptor:TensorDescriptor.__init__",
+    "triton.tools.tensor_descriptor:TensorDescriptor.from_tensor",
+)
+_OURS_NEVER_COMPILED = (
+    "legacy_tma:create_1d_tma_descriptor",
+    "legacy_tma:create_2d_tma_descriptor",
+    "capture.addresses:TensorAddress.__new__",
+    "capture.addresses:TensorAddress.tensor.fget",
+)
+
+# Importing these registers the rules of our own ops. That changes nothing for any other op, and it stays, so that
+# a backward graph can still be compiled after uninstall().
+_RULES = (".ops.functionalize", ".inductor.lowering")
+
+_lock = threading.RLock()
+_installed: list[contextlib.ExitStack] = []
+
+
+def install() -> Undo:
+    """Capture Triton launches with this plugin, in the whole process. Calling it again does nothing.
+
+    In a `with` statement, the end of the block undoes what this call did.
+    """
+    with _lock:
+        if _installed:
+            return Undo(None)
+        require([*PATCHES, *NEVER_COMPILED])
+        with contextlib.ExitStack() as stack:
+            for change in _changes():
+                stack.enter_context(change)
+            _forget_compiled_code()
+            _installed.append(stack.pop_all())
+        return Undo(uninstall)
+
+
+def uninstall() -> None:
+    """Undo `install()`, if it is in effect."""
+    with _lock:
+        if _installed:
+            _installed.pop().close()
+            _forget_compiled_code()
+
+
+def _changes() -> Iterator[Undo]:
+    from .compat.dynamo import never_compile
+
+    for module in _RULES:
+        importlib.import_module(module, __package__)
+    wrappers = {target: _ours(name) for target, name in PATCHES.items()}
+    for target, wrapper in wrappers.items():
+        yield wrap(target, wrapper)
+    for function in (*map(pkgutil.resolve_name, NEVER_COMPILED), *map(_ours, _OURS_NEVER_COMPILED)):
+        code = function.__code__
+        for each in (code, *(inner for inner in code.co_consts if isinstance(inner, types.CodeType))):
+            yield never_compile(each)
+
+
+def _ours(name: str) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{name}")
+
+
+def _forget_compiled_code() -> None:
+    """A function that was compiled with the other capture must not keep that graph."""
+    pkgutil.resolve_name("torch._dynamo:reset_code_caches")()

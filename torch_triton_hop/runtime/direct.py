@@ -1,0 +1,50 @@
+"""The general way to run a launch: rebuild the user's call and hand it to Triton."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..compat.triton_language import compilable, compiling_if_interpreted
+from ..description.address import Address
+from ..description.launch import Call, Descriptor, Launch, Operand, Scalar, dtype_name
+from .interpreter.execute import interpret
+
+
+def run_directly(launch: Launch) -> None:
+    kernel, call = launch.description.kernel.resolve(), call_arguments(launch)
+    device = device_of(launch)
+    if device.type == "cpu":
+        interpret(kernel, launch.grid, call)
+    elif device.type != "meta":
+        # Compiled even under TRITON_INTERPRET=1: the interpreter cannot copy a bare address to the host.
+        with torch.get_device_module(device).device(device), compiling_if_interpreted(kernel):
+            compilable(kernel).run(*call.args, grid=tuple(launch.grid), warmup=False, **call.kwargs)
+
+
+def device_of(launch: Launch) -> torch.device:
+    return choose_device(launch.operands[name].device for name in launch.description.tensors)
+
+
+def choose_device(devices: Iterable[torch.device]) -> torch.device:
+    """A GPU kernel may be given pinned host memory, so any GPU tensor decides."""
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def call_arguments(launch: Launch) -> Call:
+    def value_of(name: str, operand: Operand) -> Any:
+        if isinstance(operand, Scalar):
+            return launch.operands[name]
+        pointer = _pointer(launch.operands[name], launch.offsets.get(name, 0), operand.dtype)
+        return TensorDescriptor(pointer, **launch.descriptors[name]) if isinstance(operand, Descriptor) else pointer
+
+    return launch.description.call_arguments(value_of)
+
+
+def _pointer(tensor: torch.Tensor, offset: int, dtype: str) -> Any:
+    if offset == 0 and dtype == dtype_name(tensor.dtype):
+        return tensor
+    element_type = getattr(torch, dtype, None) or tl.dtype(dtype)
+    return Address(tensor.data_ptr() + offset, element_type, tensor.untyped_storage().nbytes())

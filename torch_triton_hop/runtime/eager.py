@@ -1,0 +1,54 @@
+"""Launches that no graph holds, on a machine with no GPU.
+
+There Triton's own launch can only raise, so a graph break at a launch would end the program.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from triton.backends import backends
+from triton.runtime.driver import driver
+
+from ..analysis.accesses import find_accesses, target_for
+from ..description.launch import Call, leaves
+from ..errors import InterpreterLimitError, explained
+from .interpreter.execute import interpret
+
+
+def interpreting_without_gpu(original_run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original_run)
+    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if driver._active is not None or _has_gpu():
+            return original_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        return _launch(kernel, grid, warmup, Call(args, kwargs))
+
+    return run
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    return any(backend.driver.is_active() for backend in backends.values())
+
+
+def _launch(kernel: Any, grid: Any, warmup: bool, call: Call) -> None:
+    for hook in kernel.pre_run_hooks:
+        hook(*call.args, **call.kwargs)
+    find_accesses(kernel, call, target_for(None))  # raises what a GPU's compiler would
+    if warmup:
+        return
+    _require_real_memory(call)
+    if callable(grid):
+        defaults = {each.name: each.default for each in kernel.params if each.has_default}
+        grid = grid({**defaults, **dict(zip(kernel.arg_names, call.args, strict=False)), **call.kwargs})
+    interpret(kernel, grid, call)
+
+
+def _require_real_memory(call: Call) -> None:
+    """Fake, meta and wrapper tensors have a null address, and the interpreter would follow it."""
+    for _, value in leaves("", (*call.args, *call.kwargs.values())):
+        tensor = getattr(value, "base", value)
+        if isinstance(tensor, torch.Tensor) and tensor.numel() and not (tensor.is_cpu and tensor.data_ptr()):
+            cause = f"A kernel was launched on a {type(tensor).__name__} that has no memory."
+            raise InterpreterLimitError(explained(cause, "Pass real tensors, or launch under torch.compile."))

@@ -1,0 +1,1 @@
+"""Runs a kernel on CPU tensors in Triton's interpreter, mended where it differs from the GPU."""

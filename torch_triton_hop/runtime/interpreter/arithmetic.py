@@ -1,0 +1,75 @@
+"""Mends the operations where some supported version of the interpreter fails or disagrees with the GPU."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.runtime.interpreter import TensorHandle
+from triton.runtime.interpreter import interpreter_builder as builder
+
+from ...compat.triton_interpreter import addressed, load, store
+from ...patching import replace
+
+_binary_op = builder.binary_op
+
+
+@contextlib.contextmanager
+def mended() -> Iterator[None]:
+    methods = {
+        "binary_op": _wrapping_binary_op,
+        "create_minnumf": lambda lhs, rhs: builder.binary_op(lhs, rhs, np.fmin),  # these two pass over NaN
+        "create_maxnumf": lambda lhs, rhs: builder.binary_op(lhs, rhs, np.fmax),
+        "create_clampf": _clamp,
+        "create_umulhi": _high_product,
+        "create_histogram": _histogram_of_range,
+        "create_descriptor_reduce": _descriptor_reduce,
+    }
+    with contextlib.ExitStack() as stack:
+        # Triton 3.6 calls int() on a one-element array, which NumPy refuses from 2.4 on.
+        stack.enter_context(replace(tl.tensor, "__index__", lambda self: int(self.handle.data.item())))
+        for name, method in methods.items():
+            stack.enter_context(replace(builder, name, method))
+        yield
+
+
+def _wrapping_binary_op(lhs: TensorHandle, rhs: TensorHandle, op: Any) -> TensorHandle:
+    """int1 is a one-bit integer, where NumPy's bool saturates."""
+    if lhs.data.dtype == np.bool_ and op in (np.add, np.subtract):
+        op = np.logical_xor
+    return _binary_op(lhs, rhs, op)
+
+
+def _clamp(value: TensorHandle, low: TensorHandle, high: TensorHandle, nans: Any) -> TensorHandle:
+    larger, smaller = (np.fmax, np.fmin) if nans == ir.PROPAGATE_NAN.NONE else (np.maximum, np.minimum)
+    return builder.binary_op(builder.binary_op(value, low, larger), high, smaller)
+
+
+def _high_product(lhs: TensorHandle, rhs: TensorHandle) -> TensorHandle:
+    """Signed operands take part by their bits."""
+    bits = 8 * lhs.data.itemsize
+    unsigned, wide = np.dtype(f"uint{bits}"), object if bits == 64 else np.uint64
+    product = lhs.data.astype(unsigned).astype(wide) * rhs.data.astype(unsigned).astype(wide)
+    return TensorHandle((product // 2**bits).astype(unsigned).astype(lhs.data.dtype), lhs.dtype.scalar)
+
+
+def _histogram_of_range(values: TensorHandle, bins: int, mask: TensorHandle | None) -> TensorHandle:
+    counted = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)
+    return TensorHandle(np.bincount(values.data[counted], minlength=bins).astype(np.int32), tl.int32)
+
+
+def _descriptor_reduce(kind: Any, descriptor: Any, value: TensorHandle, offsets: list[TensorHandle]) -> None:
+    """Programs run one after another, so a load and a store are atomic enough."""
+    kinds = ir.DESCRIPTOR_REDUCE_KIND
+    combine = {
+        kinds.ADD: np.add,
+        kinds.MIN: np.fmin,
+        kinds.MAX: np.fmax,
+        kinds.AND: np.bitwise_and,
+        kinds.OR: np.bitwise_or,
+        kinds.XOR: np.bitwise_xor,
+    }[kind]
+    pointers, inside = addressed(descriptor, offsets)
+    store(pointers, builder.binary_op(load(pointers, inside), value, combine), inside)

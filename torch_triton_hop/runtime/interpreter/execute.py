@@ -1,0 +1,90 @@
+"""Drives the interpreter over a grid, leaving `triton.language` as it was found."""
+
+import contextlib
+import itertools
+import traceback
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import mangle_type
+
+from ...compat.triton_language import KERNEL_TYPES, LANGUAGE_LOCK, compilable, jitted_tensor_methods
+from ...description.constants import make_tuple
+from ...description.launch import Call
+from ...errors import InterpreterLimitError, explained
+from ...patching import replace
+from . import arithmetic, narrow_floats
+from .functions import Functions, scalar
+
+_REMEDY = "Run this kernel on a GPU."
+
+
+def interpret(kernel: Any, grid: Sequence[int], call: Call) -> None:
+    function = compilable(kernel)
+    if function.is_gluon():
+        raise InterpreterLimitError(explained(f"`{function.__name__}` is a Gluon kernel.", _REMEDY))
+    without_options = {name: value for name, value in call.kwargs.items() if name in function.arg_names}
+    bound = function.signature.bind(*call.args, **without_options)
+    bound.apply_defaults()
+    sizes = (*grid, 1, 1)[:3]
+    with LANGUAGE_LOCK, _interpreting() as functions, _failures_explained(functions, function.__name__):
+        # Under TRITON_INTERPRET=1 eager leaves a float a Python float, and eager is what we must match.
+        floats = function is kernel
+        values = {each.name: _argument(each, bound.arguments[each.name], floats) for each in function.params}
+        interpreter.interpreter_builder.set_grid_dim(*sizes)
+        for program in itertools.product(*map(range, sizes)):
+            interpreter.interpreter_builder.set_grid_idx(*program)
+            functions.call(kernel, **values)
+
+
+@contextlib.contextmanager
+def _interpreting() -> Iterator[Functions]:
+    functions = Functions()
+    methods = jitted_tensor_methods()
+    with contextlib.ExitStack() as stack:
+        # _patch_lang patches the modules that it finds among a function's globals.
+        sees_everything = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+        stack.callback(interpreter._patch_lang(sees_everything).restore)
+        stack.enter_context(arithmetic.mended())
+        stack.enter_context(narrow_floats.mended())
+        stack.enter_context(np.errstate(all="ignore"))  # masked lanes overflow and divide by zero all the time
+        for kernel_type in KERNEL_TYPES:
+            stack.enter_context(replace(kernel_type, "__call__", lambda *args, **kw: functions.call(*args, **kw)))
+        for name, method in methods.items():
+            stack.enter_context(replace(tl.tensor, name, lambda *args, _method=method, **kw: _method(*args, **kw)))
+        yield functions
+
+
+@contextlib.contextmanager
+def _failures_explained(functions: Functions, name: str) -> Iterator[None]:
+    """The kernel has compiled to TTIR, so what fails here, but for its own assertions, is the interpreter."""
+    try:
+        yield
+    except AssertionError:
+        raise
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in functions.files]
+        location = f"{frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else None
+        cause = f"Triton's interpreter cannot run `{name}` on CPU tensors: {error!r}"
+        raise InterpreterLimitError(explained(cause, _REMEDY, location)) from error
+
+
+def _argument(parameter: Any, value: Any, convert_floats: bool) -> Any:
+    if parameter.is_constexpr:
+        return value
+    if parameter.annotation_type and isinstance(value, int | float):
+        return scalar(value, tl.str_to_ty(parameter.annotation_type, None))
+    return _typed(value, convert_floats)
+
+
+def _typed(value: Any, convert_floats: bool) -> Any:
+    """Triton's own conversion mistypes bools and integers from 2**31 to 2**32."""
+    if isinstance(value, tuple):
+        return make_tuple((_typed(item, convert_floats) for item in value), getattr(value, "_fields", None))
+    if isinstance(value, int) or (convert_floats and isinstance(value, float)):
+        return scalar(value, tl.str_to_ty(mangle_type(value), None))
+    return interpreter._implicit_cvt(value)

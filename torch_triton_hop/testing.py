@@ -1,0 +1,71 @@
+"""Helpers for tests of code that launches Triton kernels."""
+
+import dataclasses
+import itertools
+import re
+import textwrap
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .plugin import install
+
+__all__ = ["captured_graphs"]
+
+_frames = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True)
+class CapturedGraphs:
+    dynamo: str
+    functional: str
+
+
+def captured_graphs(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CapturedGraphs:
+    """Compile `fn` whole, call it once, and return Dynamo's graph and the functionalized forward graph as text.
+
+    The text leaves out what varies between runs: source locations, and each kernel's module and hash.
+    Mark dimensions with `torch._dynamo.mark_dynamic` to see symbolic sizes.
+    """
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    dynamo: list[str] = []
+    functional: list[str] = []
+
+    def record_functional(module: torch.fx.GraphModule, inputs: Any) -> Any:
+        functional.append(_stable_text(module))
+        return make_boxed_func(module.forward)
+
+    def record_dynamo(module: torch.fx.GraphModule, inputs: Any) -> Any:
+        dynamo.append(_stable_text(module))
+        compile_module = aot_autograd(fw_compiler=record_functional, bw_compiler=lambda m, _: make_boxed_func(m))
+        return compile_module(module, inputs)
+
+    with install():
+        torch.compile(_own_frame(fn), backend=record_dynamo, fullgraph=True)(*args, **kwargs)
+    return CapturedGraphs("\n".join(dynamo), "\n".join(functional))
+
+
+def _own_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo remembers each code object's earlier shapes, which would make this graph depend on those calls."""
+    if not isinstance(fn, types.FunctionType):
+        return _own_frame(lambda *args, **kwargs: fn(*args, **kwargs))
+    code = fn.__code__.replace(co_name=f"{fn.__code__.co_name}_{next(_frames)}")
+    copy = types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+    copy.__kwdefaults__ = fn.__kwdefaults__
+    return copy
+
+
+def _stable_text(module: torch.fx.GraphModule) -> str:
+    graphs = [(name, each) for name, each in module.named_modules() if isinstance(each, torch.fx.GraphModule)]
+    text = "\n\n".join(_code(name or "forward", each) for name, each in graphs)
+    return re.sub(r'"(kernel|function)": "[^"]*?([^".:]+)#[0-9a-f]+"', r'"\1": "\2"', text) + "\n"
+
+
+def _code(name: str, module: torch.fx.GraphModule) -> str:
+    code = textwrap.dedent(module.code).strip().replace("def forward(", f"def {name.replace('.', '_')}(", 1)
+    without_frees = re.sub(r";  (\w+ = )+None$", "", code, flags=re.MULTILINE)
+    return "\n".join(line.rstrip() for line in without_frees.splitlines() if line.strip())

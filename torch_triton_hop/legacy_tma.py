@@ -63,7 +63,9 @@ def _legacy_module() -> types.ModuleType:
 
 
 @tl.core.builtin
-def _experimental_descriptor_load(desc_pointer: Any, offsets: Any, shape: Any, dtype: Any, _semantic: Any = None) -> Any:
+def _experimental_descriptor_load(
+    desc_pointer: Any, offsets: Any, shape: Any, dtype: Any, _semantic: Any = None
+) -> Any:
     block = desc_pointer.load(offsets, _semantic=_semantic)
     wanted, described = ([int(size) for size in sizes] for sizes in (shape, block.shape))
     if wanted != described:

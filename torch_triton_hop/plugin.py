@@ -15,6 +15,7 @@ from .patching import Undo, wrap
 # Ours are named, not imported, because importing them needs the very hooks that install() checks first.
 PATCHES = {
     "triton.runtime.jit:JITFunction.run": "runtime.eager:interpreting_without_gpu",
+    "torch._dynamo.convert_frame:has_tensor_in_frame": "capture.trackers:seeing_hidden_tensors",
     "torch._dynamo.variables.builder:VariableBuilder._wrap": "capture.trackers:tracking_inputs",
     "torch._dynamo.side_effects:SideEffects.get_variable_cls": "capture.trackers:tracking_new_objects",
     "torch._dynamo.variables.tensor:DataPtrVariable": "capture.trackers:tracking_addresses",

@@ -36,11 +36,11 @@ def captured_graphs(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cap
     functional: list[str] = []
 
     def record_functional(module: torch.fx.GraphModule, inputs: Any) -> Any:
-        functional.append(_stable_text(module))
+        functional.append(stable_text(module))
         return make_boxed_func(module.forward)
 
     def record_dynamo(module: torch.fx.GraphModule, inputs: Any) -> Any:
-        dynamo.append(_stable_text(module))
+        dynamo.append(stable_text(module))
         compile_module = aot_autograd(fw_compiler=record_functional, bw_compiler=lambda m, _: make_boxed_func(m))
         return compile_module(module, inputs)
 
@@ -59,9 +59,10 @@ def _own_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
     return copy
 
 
-def _stable_text(module: torch.fx.GraphModule) -> str:
+def stable_text(module: torch.fx.GraphModule) -> str:
     graphs = [(name, each) for name, each in module.named_modules() if isinstance(each, torch.fx.GraphModule)]
     text = "\n\n".join(_code(name or "forward", each) for name, each in graphs)
+    text = re.sub(r", (grid|arguments|tma_descriptor_metadata|views) = ", r",\n        \1 = ", text)
     return re.sub(r'"(kernel|function)": "[^"]*?([^".:]+)#[0-9a-f]+"', r'"\1": "\2"', text) + "\n"
 
 

@@ -46,7 +46,9 @@ def intercepting_calls(original_inline: Handler) -> Handler:
     return inline
 
 
-def _launch(tx: Any, variable: VariableTracker, /, *args: VariableTracker, **kwargs: VariableTracker) -> VariableTracker:
+def _launch(
+    tx: Any, variable: VariableTracker, /, *args: VariableTracker, **kwargs: VariableTracker
+) -> VariableTracker:
     kernel = read(tx, variable)
     grid, warmup = kwargs.pop("grid", None), kwargs.pop("warmup", None)
     if grid is None or warmup is None or read(tx, warmup):

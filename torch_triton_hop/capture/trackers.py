@@ -98,3 +98,18 @@ def tracking_new_objects(original_get_variable_cls: Callable[..., type]) -> Call
 def tracking_addresses(original_class: type) -> type:
     """For `Tensor.data_ptr()`."""
     return DataPtrVariable
+
+
+def seeing_hidden_tensors(original_has_tensor: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Dynamo skips a frame in which it sees no tensor, as when all of them are behind descriptors."""
+
+    def has_tensor_in_frame(frame: Any) -> bool:
+        return original_has_tensor(frame) or any(_hides_tensor(value, depth=3) for value in frame.f_locals.values())
+
+    return has_tensor_in_frame
+
+
+def _hides_tensor(value: Any, depth: int) -> bool:
+    if depth and issubclass(type(value), list | tuple | dict):  # the limit ends cycles
+        return any(_hides_tensor(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
+    return issubclass(type(value), TensorAddress | TensorDescriptor)

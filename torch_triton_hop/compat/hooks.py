@@ -1,5 +1,6 @@
 """The private names of torch and Triton that the plugin uses. `install()` checks them before it changes anything."""
 
+import contextlib
 import importlib
 import pkgutil
 from collections.abc import Iterable
@@ -8,6 +9,64 @@ from ..errors import MissingHookError, explained
 
 # By module. A test keeps this in step with the package's imports.
 REQUIRED = {
+    "torch._C": "DispatchKey",
+    "torch._C._dynamo.eval_frame": "set_code_exec_strategy",
+    "torch._dynamo": "reset_code_caches",
+    "torch._dynamo.backends.common": "aot_autograd",
+    "torch._dynamo.exc": "Unsupported",
+    "torch._dynamo.guards": "GuardBuilder",
+    "torch._dynamo.side_effects": "SideEffects.track_object_existing",
+    "torch._dynamo.source": "AttrSource",
+    "torch._dynamo.types": "FrameAction FrameExecStrategy",
+    "torch._dynamo.variables": (
+        "ConstantVariable UserDefinedObjectVariable UserFunctionVariable VariableTracker.build tensor"
+    ),
+    "torch._dynamo.variables.tensor": (
+        "NumpyNdarrayVariable SymNodeVariable TensorVariable UnspecializedPythonVariable"
+    ),
+    "torch._functorch._aot_autograd.schemas": "OutputType",
+    "torch._functorch.aot_autograd": "make_boxed_func",
+    "torch._higher_order_ops.effects": "_EffectType _register_effectful_op",
+    "torch._higher_order_ops.utils": "redirect_to_mode",
+    "torch._inductor": "ir lowering",
+    "torch._inductor.codegen.wrapper": "PythonWrapperCodegen.codegen_sizevar",
+    "torch._inductor.fx_utils": "get_node_storage",
+    "torch._inductor.graph": "GraphLowering.try_get_buffer",
+    "torch._inductor.ir": (
+        "DonatedBuffer ExternKernel.require_exact_strides ExternKernel.unwrap_storage_for_input MutationOutput "
+        "NoneLayout ReinterpretView as_storage_and_layout is_storage_and_layout"
+    ),
+    "torch._inductor.lowering": "as_strided clone empty_strided register_lowering",
+    "torch._inductor.virtualized": "V",
+    "torch._ops": "HigherOrderOperator",
+    "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode",
+    "torch._subclasses.functional_tensor": (
+        "FunctionalTensor.is_base_tensor PythonFunctionalizeAPI.mark_mutation_hidden_from_autograd"
+    ),
+    "torch.fx": "Graph GraphModule Node",
+    "torch.fx.experimental.proxy_tensor": "ProxyTorchDispatchMode disable_proxy_modes_tracing track_tensor_tree",
+    "torch.fx.experimental.symbolic_shapes": "GuardOnDataDependentSymNode guard_or_false statically_known_true",
+    "torch.utils.checkpoint": "_CachedTorchDispatchMode _CachingTorchDispatchMode",
+    "triton._C.libtriton": "interpreter ir",
+    "triton.backends": "backends",
+    "triton.backends.compiler": "GPUTarget",
+    "triton.backends.nvidia.driver": "TMA_DTYPE_DEVICE_TO_HOST",
+    "triton.compiler": "ASTSource make_backend",
+    "triton.compiler.errors": "CompilationError CompileTimeAssertionFailure",
+    "triton.experimental.gluon._runtime": "GluonASTSource",
+    "triton.runtime": "interpreter",
+    "triton.runtime.autotuner": "Autotuner Heuristics",
+    "triton.runtime.build": "compile_module_from_src",
+    "triton.runtime.driver": "driver",
+    "triton.runtime.interpreter": (
+        "ASTTransformer InterpretedFunction ReduceOps ScanOps TensorHandle _get_np_dtype _implicit_cvt _patch_lang "
+        "interpreter_builder interpreter_semantic"
+    ),
+    "triton.runtime.jit": (
+        "JITCallable JITFunction._pack_args KernelInterface MockTensor TensorWrapper create_function_from_signature "
+        "mangle_type"
+    ),
+    "triton.tools.tensor_descriptor": "TensorDescriptor",
 }
 
 
@@ -16,16 +75,18 @@ def require(targets: Iterable[str] = ()) -> None:
     listed = (f"{module}:{name}" for module, names in REQUIRED.items() for name in names.split())
     if missing := [target for target in dict.fromkeys((*listed, *targets)) if not _exists(target)]:
         names = ", ".join(target.replace(":", ".") for target in missing)
-        cause = f"torch_triton_hop needs {names}, which torch {_version('torch')} with Triton {_version('triton')} lacks."
+        cause = (
+            f"torch_triton_hop needs {names}, which torch {_version('torch')} with Triton {_version('triton')} lacks."
+        )
         raise MissingHookError(explained(cause, "Use torch 2.11 to 2.16, with the Triton that it ships with."))
 
 
 def _exists(target: str) -> bool:
-    try:
-        pkgutil.resolve_name(target)
-    except (ImportError, AttributeError):
-        return False
-    return True
+    for name in (target, target.replace(":", ".")):  # the second form finds a submodule that is not imported yet
+        with contextlib.suppress(ImportError, AttributeError):
+            pkgutil.resolve_name(name)
+            return True
+    return False
 
 
 def _version(package: str) -> str:

@@ -109,14 +109,7 @@ class Description:
         return [name for name, operand in self.operands.items() if not isinstance(operand, Scalar)]
 
     def call_arguments(self, value_of: Callable[[str, Operand], Any]) -> "Call":
-
-        def build(name: str, parameter: Parameter) -> Any:
-            if isinstance(parameter, Group):
-                items = (build(item_name(name, index), item) for index, item in enumerate(parameter.items))
-                return constants.make_tuple(items, parameter.fields)
-            return parameter.value if isinstance(parameter, Constant) else value_of(name, parameter)
-
-        values = [(name, build(name, parameter)) for name, parameter in self.parameters.items()]
+        values = [(name, _build(name, parameter, value_of)) for name, parameter in self.parameters.items()]
         args = tuple(value for _, value in values[: self.positional])
         return Call(args, {**dict(values[self.positional :]), **self.options})
 
@@ -137,13 +130,7 @@ class Launch:
 
     def map(self, convert: Callable[[Any], Any]) -> "Launch":
         """The same launch with each value converted."""
-
-        def visit(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {key: visit(item) for key, item in value.items()}
-            return [visit(item) for item in value] if isinstance(value, list | tuple) else convert(value)
-
-        return Launch(self.description, **visit(self.values()))
+        return Launch(self.description, **_converted(self.values(), convert))
 
 
 def item_name(group: str, index: int) -> str:
@@ -165,6 +152,22 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from leaves(item_name(name, index), item)
     else:
         yield name, value
+
+
+# These recurse at the top level because a recursive closure is a reference cycle, which would keep tensors alive.
+
+
+def _converted(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _converted(item, convert) for key, item in value.items()}
+    return [_converted(item, convert) for item in value] if isinstance(value, list | tuple) else convert(value)
+
+
+def _build(name: str, parameter: Parameter, value_of: Callable[[str, Operand], Any]) -> Any:
+    if isinstance(parameter, Group):
+        items = (_build(item_name(name, index), item, value_of) for index, item in enumerate(parameter.items))
+        return constants.make_tuple(items, parameter.fields)
+    return parameter.value if isinstance(parameter, Constant) else value_of(name, parameter)
 
 
 def _operands(name: str, parameter: Parameter) -> Iterator[tuple[str, Operand]]:

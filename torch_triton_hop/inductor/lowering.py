@@ -68,7 +68,9 @@ def _misaligns_descriptor(launch: Launch, base: Base) -> bool:
     example = _fx_node(base.operands[0]).meta["val"]
     start = _expression(example.storage_offset()) * example.element_size()
     described = (name for name in base.operands if isinstance(launch.description.operands[name], Descriptor))
-    hints = (sympy.sympify(start + launch.offsets[name]).xreplace(V.graph.sizevars.backed_var_to_val) for name in described)
+    hints = (
+        sympy.sympify(start + launch.offsets[name]).xreplace(V.graph.sizevars.backed_var_to_val) for name in described
+    )
     return any(hint.is_number and hint % 16 != 0 for hint in hints)
 
 

@@ -118,7 +118,12 @@ def _needs_own_memory(result: Node, user: Node, write_back: Node, results: list[
 
 def _same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
     same_start = statically_known_true(first.storage_offset() == second.storage_offset())
-    return first.dtype == second.dtype and first.dim() == second.dim() and same_start and has_strides(first, second.stride())
+    return (
+        first.dtype == second.dtype
+        and first.dim() == second.dim()
+        and same_start
+        and has_strides(first, second.stride())
+    )
 
 
 def _returned_as_alias(result: Node, output: Node, destination: Node) -> bool:

@@ -1,0 +1,28 @@
+"""What a user gets: the wheel, the demo and the examples."""
+
+import shutil
+import zipfile
+
+import pytest
+from support import ROOT, run_python
+
+
+def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "torch_triton_hop", source / "torch_triton_hop")
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, source)
+    run_python("-c", "from setuptools import build_meta; build_meta.build_wheel('..')", cwd=source)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert wheel.filename.endswith("-py3-none-any.whl")
+        assert {"torch_triton_hop/runtime/launcher.c", "torch_triton_hop/py.typed"} <= set(wheel.namelist())
+        wheel.extractall(site)
+    printed = run_python("-m", "torch_triton_hop", "demo", cwd=site)
+    assert printed.count("persistent_matmul writes `c`") == 6
+    assert "tma_descriptor_metadata" in printed
+    assert printed.endswith("\nOK\n")
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_example(path):
+    assert "matches" in run_python(path)

@@ -1,0 +1,134 @@
+import ast
+import pkgutil
+import sys
+
+import pytest
+import torch
+import triton.language as tl
+from support import ROOT, Recorder, double, numbers, run_python
+
+import torch_triton_hop as tth
+from torch_triton_hop import plugin
+from torch_triton_hop.compat.hooks import REQUIRED
+from torch_triton_hop.errors import MissingHookError
+
+
+def patched_attributes():
+    """What each owner itself holds, so that a staticmethod or an inherited attribute would show."""
+    found = []
+    for target in plugin.PATCHES:
+        module, _, path = target.partition(":")
+        owner, _, name = path.rpartition(".")
+        found.append(vars(pkgutil.resolve_name(f"{module}:{owner}")).get(name))
+    return found
+
+
+def test_import_is_light():
+    code = "import sys, torch_triton_hop; print([m for m in ('torch', 'triton') if m in sys.modules])"
+    assert run_python("-c", code).strip() == "[]"
+
+
+def test_analysis_imports_no_torch():
+    code = "import sys, torch_triton_hop as tth; tth.analyze; print('torch' in sys.modules)"
+    assert run_python("-c", code).strip() == "False"
+
+
+def test_every_public_name_exists():
+    assert all(getattr(tth, name) for name in tth.__all__)
+    with pytest.raises(AttributeError):
+        tth.no_such_name  # noqa: B018
+
+
+def test_install_is_idempotent_and_uninstall_restores_everything():
+    tth.uninstall()
+    before = patched_attributes()
+    tth.install()
+    installed = patched_attributes()
+    assert all(new is not old for new, old in zip(installed, before, strict=True))
+    tth.install()
+    assert patched_attributes() == installed
+    tth.uninstall()
+    tth.uninstall()
+    assert patched_attributes() == before
+
+
+def test_with_block_undoes_only_its_own_install():
+    installed = patched_attributes()
+    with tth.install():
+        pass
+    assert patched_attributes() == installed
+    tth.uninstall()
+    before = patched_attributes()
+    with pytest.raises(KeyError), tth.install():
+        raise KeyError
+    assert patched_attributes() == before
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        ("torch._dynamo.symbolic_convert:InstructionTranslatorBase", "inline_user_function_return"),
+        ("torch._inductor.ir:ExternKernel", "require_exact_strides"),
+        ("triton.runtime.jit", "create_function_from_signature"),
+    ],
+)
+def test_missing_hook_is_named_and_nothing_changes(monkeypatch, owner, name):
+    tth.uninstall()
+    before = patched_attributes()
+    with monkeypatch.context() as patch:
+        patch.delattr(pkgutil.resolve_name(owner), name)
+        with pytest.raises(MissingHookError, match=name):
+            tth.install()
+    assert patched_attributes() == before
+
+
+def test_failure_half_way_through_changes_nothing(monkeypatch):
+    tth.uninstall()
+    before = patched_attributes()
+    monkeypatch.setattr("torch_triton_hop.inductor.cache_key.keyed_by_plugin", lambda original: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        tth.install()
+    assert patched_attributes() == before
+
+
+def test_every_import_from_the_insides_of_torch_and_triton_is_checked():
+    checked = {(module, name.split(".")[0]) for module, names in REQUIRED.items() for name in names.split()}
+    imported = {
+        (node.module, alias.name)
+        for path in (ROOT / "torch_triton_hop").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.level == 0 and node.module.startswith(("torch.", "triton."))
+        for alias in node.names
+    }
+    assert imported - checked == set()
+
+
+def test_a_graph_from_before_install_is_not_reused(device):
+    recorder = Recorder("eager")
+    compiled = torch.compile(lambda x: x + 1, backend=recorder)
+    compiled(numbers(device, 4))
+    tth.uninstall()
+    compiled(numbers(device, 4))
+    tth.install()
+    compiled(numbers(device, 4))
+    assert recorder.graphs == 3
+
+
+def test_capture_works_again_after_reinstalling(device):
+    tth.uninstall()
+    x = numbers(device, 100)
+    with tth.install():
+        assert torch.equal(torch.compile(double, backend="aot_eager", fullgraph=True)(x), x * 2)
+
+
+def test_legacy_names_are_opt_in_and_reversible():
+    def names():
+        return hasattr(tl, "_experimental_descriptor_load"), "triton.tools.experimental_descriptor" in sys.modules
+
+    assert names() == (False, False)
+    with tth.enable_legacy_tma():
+        with tth.enable_legacy_tma():
+            from triton.tools.experimental_descriptor import create_2d_tma_descriptor
+        assert names() == (True, True)
+        assert create_2d_tma_descriptor is tth.create_2d_tma_descriptor
+    assert names() == (False, False)

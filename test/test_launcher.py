@@ -1,0 +1,234 @@
+"""The C launcher against a mock driver, with real Hopper binaries that Triton compiles offline."""
+
+import ctypes
+import re
+import struct
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ROOT, tile_kernel
+
+from torch_triton_hop.compat.triton_compiler import HOPPER, specialize
+from torch_triton_hop.description.identity import KernelId
+from torch_triton_hop.description.launch import Constant, Description, Descriptor, Group, Launch, Pointer, Scalar
+from torch_triton_hop.errors import DriverError
+from torch_triton_hop.runtime import native, site
+from torch_triton_hop.runtime.direct import call_arguments
+from torch_triton_hop.runtime.plan import Slot
+
+DEVICE, STREAM = 1, 77
+PTX_PARAMETER = re.compile(r"^\s*\.param .*?\.[a-z](\d+) .*?_param_\d+(?:\[(\d+)\])?,?$", re.MULTILINE)
+
+
+class MockDriver:
+    def __init__(self, path):
+        self.library = ctypes.CDLL(str(path))
+        self.binaries, self.handed_to_triton = [], []
+        for name in ("failure_of_launch", "failure_of_encode", "launches", "encodes"):
+            self.int(name).value = 0
+        self.handle("context").value = 100 + DEVICE
+
+    def int(self, name):
+        return ctypes.c_int.in_dll(self.library, name)
+
+    def handle(self, name):
+        return ctypes.c_ssize_t.in_dll(self.library, name)
+
+    def load_binary(self, launch, gpu):
+        chosen = specialize(launch.description.kernel.resolve(), *call_arguments(launch), HOPPER)
+        binary = triton.compile(chosen.source, target=HOPPER, options=vars(chosen.options))
+        binary.function = 1
+        self.binaries.append(binary)
+        # The binary's own idea of its parameters decides how many bytes the mock reads.
+        self.sizes = [int(bits) // 8 * int(count or 1) for bits, count in PTX_PARAMETER.findall(binary.asm["ptx"])]
+        (ctypes.c_int * 512).in_dll(self.library, "parameter_sizes")[: len(self.sizes) + 1] = [*self.sizes, 0]
+        return binary
+
+    def parameters(self, formats):
+        rows = (ctypes.c_char * 128 * 512).in_dll(self.library, "parameters")
+        pairs = zip(formats.split(), self.sizes, rows, strict=False)
+        assert len(formats.split()) == len(self.sizes)
+        values = [struct.unpack(layout, row.raw[:size]) for layout, size, row in pairs]
+        return [value[0] if len(value) == 1 else value[:10] for value in values]
+
+    def geometry(self):
+        return list((ctypes.c_uint * 5).in_dll(self.library, "geometry"))
+
+
+@pytest.fixture(scope="module")
+def mock_library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("driver") / "libmock.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", path, ROOT / "test" / "mock_libcuda.c"], check=True)
+    return path
+
+
+@pytest.fixture
+def driver(mock_library, monkeypatch):
+    mock, module = MockDriver(mock_library), native.load_launcher(str(mock_library))
+    monkeypatch.setattr(native, "launcher", lambda: module)
+    monkeypatch.setattr(site, "load_binary", mock.load_binary)
+    monkeypatch.setattr(site, "run_directly", mock.handed_to_triton.append)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: STREAM + device, raising=False)
+    yield mock
+    monkeypatch.undo()
+    native.launcher.cache_clear()  # the C module is shared, and must open the real driver again
+
+
+def make_site(kernel, parameters, roles, operands, grid=(1, 1, 1), descriptors=None, offsets=None, **options):
+    description = Description(KernelId.of(kernel), parameters, 0, options)
+    template = site.dump_template(Launch(description, grid, operands, descriptors or {}, offsets or {}))
+    return site.launch_site(description.to_text(), template, roles, DEVICE)
+
+
+@triton.jit
+def store_number(out, number):
+    tl.store(out, number)
+
+
+def number_site(**options):
+    parameters = {"out": Pointer("float32"), "number": Scalar()}
+    operands = {"out": Slot(0), "number": Slot(1)}
+    return make_site(store_number, parameters, "tsn", operands, grid=[Slot(2), 2, 3], **options)
+
+
+def tile_site(**fields):
+    fields = {"shape": [Slot(2), 64], "strides": [Slot(3), 1], "block_shape": [16, 32], "padding": "nan", **fields}
+    descriptors = {"src": fields, "dst": {**fields, "padding": "zero"}}
+    parameters = {"src": Descriptor("float32"), "dst": Descriptor("float32")}
+    return make_site(tile_kernel, parameters, "ttnn", {"src": Slot(0), "dst": Slot(1)}, descriptors=descriptors)
+
+
+def test_every_kind_of_parameter(driver):
+    @triton.jit
+    def kernel(out, small, one, pair, flag, real, precise: tl.float64, huge, nothing, BLOCK: tl.constexpr):
+        tl.store(out, small + one + pair[0] + tl.load(pair[1]) + flag + real + precise + huge)
+
+    parameters = dict.fromkeys(kernel.arg_names, Scalar())
+    parameters.update(out=Pointer("float32"), pair=Group((Scalar(), Pointer("int16")), None))
+    parameters.update(nothing=Constant(None), BLOCK=Constant(4))
+    operands = {"out": Slot(0), "small": -5, "one": 1, "pair.0": Slot(1), "pair.1": Slot(0), "flag": True}
+    operands.update(real=Slot(2), precise=0.1, huge=2**63 + 1)
+    launch = make_site(kernel, parameters, "tsso", operands, offsets={"pair.1": Slot(3)}, num_warps=2)
+    x = torch.zeros(8)
+    launch(x, -(2**40), 0.25, 6)
+    expected = [x.data_ptr(), -5, -(2**40), x.data_ptr() + 6, True, 0.25, 0.1, 2**63 + 1, 0, 0]
+    assert driver.parameters("Q i q Q ? f d Q Q Q") == expected
+    assert driver.geometry() == [1, 1, 1, 64, 0]
+    assert driver.handle("stream_of_launch").value == STREAM + DEVICE
+
+
+def test_a_plan_serves_only_what_triton_specializes_alike(driver):
+    edges = st.sampled_from([0, 1, 16, 2**31, -(2**31), 2**32, 2**63, 2**64 - 16])
+    integers = st.builds(lambda edge, step: edge + step, edges, st.sampled_from([-16, -1, 0, 1, 15]))
+    calls = st.tuples(st.integers(0, 8), st.one_of(integers, st.booleans(), st.floats()))
+    memory, asked = torch.zeros(16), []
+
+    def select(key, operands):
+        asked.append(operands)
+        return lambda *operands: None
+
+    def specialization(operands):
+        source = specialize(store_number, operands, {}, HOPPER).source
+        return source.signature, source.constants, source.attrs
+
+    @settings(max_examples=400)
+    @given(calls, calls)
+    def check(first, second):
+        launch = native.launcher().Site(b"ts", select)
+        for start, number in first, (first[0], second[1]), (second[0], second[1]):
+            launch(memory[start:], number)
+            assert specialization(asked[-1]) == specialization((memory[start:], number))
+
+    check()
+
+
+def test_binaries_are_chosen_once_for_each_class(driver):
+    launch, x = number_site(), torch.zeros(8)
+    for number in (2, 3, 16, 5, 32, 1, 7, 1):
+        launch(x, number, 4)
+    assert (len(driver.binaries), driver.int("launches").value) == (3, 8)
+    assert driver.geometry()[:3] == [4, 2, 3]
+
+
+def test_empty_grid_launches_nothing_and_huge_grid_raises(driver):
+    launch, x = number_site(), torch.zeros(8)
+    launch(x, 2, 0)
+    with pytest.raises(OverflowError, match="store_number"):
+        launch(x, 2, 2**32 + 1)
+    assert driver.int("launches").value == 0
+
+
+def test_tensor_maps_are_encoded_only_when_they_change(driver):
+    launch, x, y, z = tile_site(), *(torch.zeros(48, 80) for _ in range(3))
+    counts = []
+    for operands in (x, y, 32, 64), (x, y, 32, 64), (x, z, 32, 64), (x, z, 48, 64), (x, z, 48, 80):
+        launch(*operands)
+        counts.append(driver.int("encodes").value)
+    assert counts == [2, 2, 3, 5, 7]
+    float32, swizzle_128_bytes = 7, 3
+    maps = [(float32, 2, t.data_ptr(), 64, 48, 320, 32, 16, swizzle_128_bytes, nan) for t, nan in ((x, 1), (z, 0))]
+    sizes = [48, 64, 80, 1]
+    assert driver.parameters("16Q i i q q 16Q i i q q Q Q") == [maps[0], *sizes, maps[1], *sizes, 0, 0]
+
+
+@pytest.mark.parametrize("call", ["cuLaunchKernel", "cuTensorMapEncodeTiled"])
+def test_driver_errors_are_raised_and_not_cached(driver, call):
+    launch, x = tile_site(), torch.zeros(32, 64)
+    failure = driver.int("failure_of_launch" if call == "cuLaunchKernel" else "failure_of_encode")
+    failure.value = 700
+    for _ in range(2):
+        with pytest.raises(DriverError, match=rf"{call} failed with CUDA_ERROR_OF_THE_MOCK \(700\) .*`tile_kernel`"):
+            launch(x, x, 32, 64)
+    failure.value = 0
+    launch(x, x, 32, 64)
+
+
+def test_missing_driver_is_an_error():
+    with pytest.raises(DriverError, match="cannot load the CUDA driver"):
+        native.load_launcher("libno_such_driver.so")
+    native.launcher.cache_clear()
+
+
+def test_misaligned_descriptor_raises_as_in_eager(driver):
+    launch, x = tile_site(), torch.zeros(33 * 64)
+    launch(x, x, 32, 64)
+    with pytest.raises(AssertionError, match="16-byte aligned"):
+        launch(x[1:], x, 32, 64)
+
+
+@pytest.mark.parametrize(("before", "after"), [(100, 100), (0, 100 + DEVICE)], ids=["other device", "new thread"])
+def test_launch_runs_in_the_context_of_its_device(driver, before, after):
+    driver.handle("context").value = before
+    tile_site()(torch.zeros(32, 64), torch.zeros(32, 64), 32, 64)
+    assert (driver.handle("context_of_launch").value, driver.handle("context").value) == (100 + DEVICE, after)
+
+
+@pytest.mark.parametrize("options", [{"num_ctas": 2}, {"launch_cooperative_grid": True}, {"launch_pdl": True}], ids=str)
+def test_rare_launches_go_through_triton(driver, options):
+    x = torch.zeros(8)
+    number_site(**options)(x, 5, 4)
+    assert driver.int("launches").value == 0
+    assert [(each.grid, each.operands["number"]) for each in driver.handed_to_triton] == [([4, 2, 3], 5)]
+
+
+def test_other_vendors_go_through_triton(driver, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    number_site()(torch.zeros(8), 5, 4)
+    assert (len(driver.handed_to_triton), driver.binaries) == (1, [])
+
+
+def test_launches_leak_no_references(driver):
+    launch, x, number = number_site(), torch.zeros(8), 2**40
+    before = sys.getrefcount(x), sys.getrefcount(number)
+    for _ in range(10):
+        launch(x, number, 1)
+        launch(x, 1, 1)
+    assert (sys.getrefcount(x), sys.getrefcount(number)) == before
+    with pytest.raises(TypeError):
+        launch(x)

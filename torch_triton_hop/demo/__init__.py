@@ -1,0 +1,1 @@
+"""`python -m torch_triton_hop demo`."""

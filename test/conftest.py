@@ -15,6 +15,10 @@ HAS_TMA = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get
 torch._inductor.config.compile_threads = 1  # the tests run in parallel already
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long-hunt", action="store_true", help="generate 5,000 kernels and 1,000 programs")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_TMA:
@@ -27,6 +31,11 @@ def plugin():
     torch.manual_seed(0)
     with tth.install():
         yield
+
+
+@pytest.fixture
+def long_hunt(request):
+    return request.config.getoption("--long-hunt")
 
 
 @pytest.fixture

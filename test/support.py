@@ -1,5 +1,7 @@
 """Kernels and checks that several test files share."""
 
+import hashlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -76,6 +78,16 @@ class Recorder:
         for each in module.modules():
             self.launches += each.graph.find_nodes(op="call_function", target=mutation)
         return self.backend(module, inputs)
+
+
+def load_source(source, folder):
+    """Import Python source. Triton reads a kernel's source back from its file."""
+    path = Path(folder) / f"generated_{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def run_python(*args, cwd=ROOT, **variables):

@@ -31,10 +31,8 @@ BREAKS_THE_GRAPH = AUTOTUNED | {
     "data_ptr.alignment_branch",
     "data_ptr.compare_addresses",
     "data_ptr.pointer_tables",
-    "data_ptr.prebuilt_pointer_tables",
     "descriptors.on_device_allocator_inside",
     "field.grid_from_driver_query",
-    "mutation.pointer_through_memory",
 }
 RECOMPILES = {"dynamic.changing_float"}
 LEFT_TO_PYTORCH = {"integration.triton_op", "integration.triton_op_mutating"}

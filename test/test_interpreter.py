@@ -216,11 +216,14 @@ def libdevice_kernel(x):
 
 @pytest.mark.parametrize("kernel", [assembly_kernel, libdevice_kernel], ids=["assembly", "libdevice"])
 def test_what_cannot_run_is_named_and_leaves_triton_usable(kernel):
-    before = dict(vars(tl)), dict(vars(tl.core)), dict(vars(tl.tensor)), dict(globals())
+    def language():
+        return [{name: getattr(owner, name) for name in dir(owner)} for owner in (tl, tl.core, tl.tensor)]
+
+    before, our_globals = language(), set(globals())
     with pytest.raises(InterpreterLimitError, match=r"(?s)test_interpreter.py:\d+: tl.store\(x.*Remedy"):
         launch(kernel, torch.ones(1))
-    assert (vars(tl), vars(tl.core), vars(tl.tensor)) == before[:3]
-    assert all(name.startswith("__") for name in globals().keys() - before[3].keys())  # those are Dynamo's
+    assert language() == before
+    assert all(name.startswith("__") for name in globals().keys() - our_globals)  # those are Dynamo's
     assert tth.analyze(kernel, torch.float32).writes == {"x"}
 
 

@@ -1,6 +1,6 @@
 """The Triton 3.2 descriptor API, and the kernels that PyTorch tests its own capture with."""
 
-import importlib
+import importlib.util
 import sys
 from unittest import mock
 
@@ -112,10 +112,14 @@ def test_mistakes_are_reported(device):
 @pytest.fixture(scope="module")
 def pytorch_kernels():
     """The module defines its kernels only if it thinks that there is a GPU."""
-    importlib.import_module("torch.testing._internal.inductor_utils")
-    sys.modules.pop("torch.testing._internal.triton_utils", None)
-    with mock.patch("torch.utils._triton.has_triton", return_value=True):
-        return importlib.import_module("torch.testing._internal.triton_utils")
+    name, probes = "torch.testing._internal.triton_utils", "torch.testing._internal.inductor_utils"
+    spec = importlib.util.find_spec(name)
+    module = importlib.util.module_from_spec(spec)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, probes, mock.Mock())  # it would spend a minute on probing the C++ compiler
+        patch.setattr("torch.utils._triton.has_triton", lambda **_: True)
+        spec.loader.exec_module(module)
+    return module
 
 
 @pytest.mark.parametrize("api", ["old", "new"])

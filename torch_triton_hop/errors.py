@@ -51,5 +51,9 @@ class InterpreterLimitError(TritonHopError):
     """Triton's interpreter cannot run this kernel correctly on CPU tensors."""
 
 
+class UnexpectedWriteError(TritonHopError):
+    """Under TRITON_HOP_CHECK=1, a kernel changed a tensor that the analysis said it would not."""
+
+
 class DriverError(TritonHopError, RuntimeError):
     """The CUDA driver refused a call. Also a RuntimeError, which is what Triton's own launch raises."""

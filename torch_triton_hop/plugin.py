@@ -22,7 +22,10 @@ PATCHES = {
     "torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return": (
         "capture.calls:intercepting_calls"
     ),
+    "torch._dynamo.output_graph:OutputGraph.call_user_compiler": "capture.pieces:respecting_memory",
     "torch._subclasses.functional_tensor:FunctionalTensor.__new__": "ops.bases:noting_bases",
+    "torch._inductor.fx_passes.post_grad:remove_noop_ops": "inductor.copies:keeping_clones",
+    "torch._inductor.fx_passes.reinplace:is_node_realized": "inductor.copies:realized_by_launches",
     "torch._inductor.compile_fx:post_grad_passes": "inductor.write_backs:after_post_grad_passes",
     "torch._inductor.codecache:FxGraphHashDetails.__init__": "inductor.cache_key:keyed_by_plugin",
 }
@@ -47,7 +50,7 @@ _OURS_NEVER_COMPILED = (
 
 # Importing these registers the rules of our own ops. That changes nothing for any other op, and it stays, so that
 # a backward graph can still be compiled after uninstall().
-_RULES = (".ops.functionalize", ".inductor.lowering")
+_RULES = (".ops.functionalize", ".ops.on_copies", ".inductor.lowering")
 
 _lock = threading.RLock()
 _installed: list[contextlib.ExitStack] = []

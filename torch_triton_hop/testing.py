@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .patching import wrap
 from .plugin import install
 
 __all__ = ["captured_graphs"]
@@ -39,13 +40,16 @@ def captured_graphs(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cap
         functional.append(stable_text(module))
         return make_boxed_func(module.forward)
 
-    def record_dynamo(module: torch.fx.GraphModule, inputs: Any) -> Any:
-        dynamo.append(stable_text(module))
-        compile_module = aot_autograd(fw_compiler=record_functional, bw_compiler=lambda m, _: make_boxed_func(m))
-        return compile_module(module, inputs)
+    def recording_dynamo(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call_user_compiler(output: Any, module: torch.fx.GraphModule, inputs: Any) -> Any:
+            dynamo.append(stable_text(module))  # here it is whole: a backend may be given it in pieces
+            return original(output, module, inputs)
 
-    with install():
-        torch.compile(_own_frame(fn), backend=record_dynamo, fullgraph=True)(*args, **kwargs)
+        return call_user_compiler
+
+    backend = aot_autograd(fw_compiler=record_functional, bw_compiler=lambda module, _: make_boxed_func(module))
+    with install(), wrap("torch._dynamo.output_graph:OutputGraph.call_user_compiler", recording_dynamo):
+        torch.compile(_own_frame(fn), backend=backend, fullgraph=True)(*args, **kwargs)
     return CapturedGraphs("\n".join(dynamo), "\n".join(functional))
 
 

@@ -44,9 +44,9 @@ class Accesses:
         return frozenset(each.operand for each in self.reasons if each.access is access and each.operand is not None)
 
     @property
-    def untracked(self) -> list[Reason]:
-        """Accesses that involve memory which a graph cannot tie to an operand."""
-        return [each for each in self.reasons if each.operand is None or each.access is Access.ESCAPE]
+    def untracked(self) -> bool:
+        """Whether some access involves memory that a graph cannot tie to an operand."""
+        return any(each.operand is None or each.access is Access.ESCAPE for each in self.reasons)
 
     @property
     def reports(self) -> bool:

@@ -1,11 +1,12 @@
 """Which of a kernel's arguments each memory operation can reach: a forward, flow-insensitive fixpoint.
 
-Each function is solved once and its summary is applied at every call, which keeps callers apart and the
-work near-linear in the size of the TTIR.
+A function is solved once for each pattern of arguments (address, number, or either) that it is called with, and
+the summary is applied at each such call. That keeps callers apart and the work near-linear in the size of the TTIR.
 """
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from . import operations as known
@@ -24,11 +25,10 @@ class Effect:
 def find_effects(module: Module, pointers: Collection[int]) -> list[Effect]:
     """`pointers` are the positions of the entry function's arguments that the host made from tensors."""
     count = len(module.functions[module.entry].regions[0][0].arguments)
-    actuals = [Origins.parameter(index) if index in pointers else FOREIGN for index in range(count)]
+    parameters = tuple(Origins(1 << index, False) if index in pointers else FOREIGN for index in range(count))
     effects = []
-    for (access, operation), origins in _Program(module).summary(module.entry).effects.items():
-        reached = origins.substitute(actuals)
-        arguments = [*reached.parameters(), *([None] if reached.is_foreign else [])]
+    for (access, operation), reached in _Program(module).summary(module.entry, parameters).effects.items():
+        arguments = [*reached.parameters(), *([None] if reached.foreign else [])]
         effects += [Effect(access, argument, operation) for argument in arguments]
     effects += _through_tensor_maps(effects)
     # A foreign value that is stored is just data.
@@ -58,18 +58,16 @@ class _Summary:
 class _Program:
     def __init__(self, module: Module) -> None:
         self.module = module
-        self._summaries: dict[str, _Summary | None] = {}
+        self.being_solved: set[str] = set()
+        self._summaries: dict[tuple[str, tuple[Origins, ...]], _Summary] = {}
 
-    def summary(self, name: str) -> _Summary:
-        summary = self.summary_unless_recursive(name)
-        assert summary is not None
-        return summary
-
-    def summary_unless_recursive(self, name: str) -> _Summary | None:
-        if name not in self._summaries:
-            self._summaries[name] = None
-            self._summaries[name] = _Function(self, self.module.functions[name]).solve()
-        return self._summaries[name]
+    def summary(self, name: str, arguments: Sequence[Origins]) -> _Summary:
+        parameters = tuple(each.as_parameter(index) for index, each in enumerate(arguments))
+        if (name, parameters) not in self._summaries:
+            self.being_solved.add(name)
+            self._summaries[name, parameters] = _Function(self, self.module.functions[name]).solve(parameters)
+            self.being_solved.remove(name)
+        return self._summaries[name, parameters]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,25 +91,24 @@ class _Function:
         self._function = function
         self._flows: list[_Flow] = []
         self._accesses: list[tuple[Access, Operation, Sequence[Value]]] = []
-        self._calls: list[tuple[_Summary, Sequence[Value]]] = []
+        self._calls: list[tuple[str, Sequence[Value]]] = []
 
-    def solve(self) -> _Summary:
+    def solve(self, parameters: Sequence[Origins]) -> _Summary:
         (body,) = self._function.regions
         self._add_region(body)
-        origins = self._propagate(body[0].arguments)
+        origins = self._propagate(dict(zip(body[0].arguments, parameters, strict=True)))
         effects: dict[tuple[Access, Operation], Origins] = collections.defaultdict(lambda: NOTHING)
         for access, operation, values in self._accesses:
             effects[access, operation] |= Origins.union(origins[value] for value in values)
-        for summary, arguments in self._calls:
+        for callee, arguments in self._calls:
             actuals = [origins[value] for value in arguments]
-            for key, reached in summary.effects.items():
-                effects[key] |= reached.substitute(actuals)
+            for key, reached in self._program.summary(callee, actuals).effects.items():
+                effects[key] |= reached.in_caller(actuals)
         returned = zip(*_exits(body, "tt.return"), strict=True)
         return _Summary([Origins.union(origins[value] for value in values) for values in returned], effects)
 
-    def _propagate(self, parameters: list[Value]) -> dict[Value, Origins]:
-        origins: dict[Value, Origins] = collections.defaultdict(lambda: NOTHING)
-        origins.update({value: Origins.parameter(index) for index, value in enumerate(parameters)})
+    def _propagate(self, parameters: dict[Value, Origins]) -> dict[Value, Origins]:
+        origins: dict[Value, Origins] = collections.defaultdict(lambda: NOTHING, parameters)
         readers = collections.defaultdict(list)
         for index, flow in enumerate(self._flows):
             for source in flow.sources:
@@ -231,17 +228,22 @@ class _Function:
         accesses = known.MEMORY[operation.name]
         self._accesses += [(access, operation, [address]) for access in accesses]
         if Access.WRITE in accesses:
-            self._accesses.append((Access.ESCAPE, operation, others))
+            stored = others[:1] if operation.name == known.TENSOR_MAP_CREATE else others
+            self._accesses.append((Access.ESCAPE, operation, stored))
         self._flow(others, operation.results, _computed)  # a masked load passes its `other` through
 
     def _add_call(self, call: Operation) -> None:
-        summary = self._program.summary_unless_recursive(call.symbol or "")
-        if summary is None:
+        callee = call.symbol or ""
+        if callee in self._program.being_solved:  # recursion
             self._add_unknown(call)
             return
-        self._calls.append((summary, call.operands))
-        for target, returned in zip(call.results, summary.results, strict=False):  # none, if it never returns
-            self._flow(call.operands, [target], returned.substitute)
+        self._calls.append((callee, call.operands))
+        for index, result in enumerate(call.results):
+            self._flow(call.operands, [result], functools.partial(self._returned, callee, index))
+
+    def _returned(self, callee: str, index: int, arguments: list[Origins]) -> Origins:
+        results = self._program.summary(callee, arguments).results
+        return results[index].in_caller(arguments) if results else NOTHING  # it may never return
 
     def _add_pure_opaque(self, operation: Operation) -> None:
         """Pure assembly writes nothing, but nothing stops it from loading."""

@@ -31,7 +31,7 @@ def intercepting_calls(original_inline: Handler) -> Handler:
         InterpretedFunction.run.__code__: _launch,
         Autotuner.run.__code__: _launch_autotuned,
         TensorDescriptor.__post_init__.__code__: _check_descriptor,
-        torch.library.wrap_triton.__code__: lambda tx, triton_kernel: triton_kernel,
+        torch.library.wrap_triton.__code__: _unwrapped,
     }
 
     def inline(tx: Any, function: Any, args: Sequence[Any], kwargs: Any, *rest: Any, **options: Any) -> VariableTracker:
@@ -87,6 +87,11 @@ def _run_only_config(_tuner: Any, *args: Any, **kwargs: Any) -> None:
     if config.pre_hook is not None:
         config.pre_hook({**dict(zip(_tuner.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()})
     _tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
+def _unwrapped(tx: Any, triton_kernel: VariableTracker) -> VariableTracker:
+    """`wrap_triton` makes a launch visible to PyTorch's own capture. We see it anyway."""
+    return triton_kernel
 
 
 def _check_descriptor(tx: Any, variable: VariableTracker) -> VariableTracker:

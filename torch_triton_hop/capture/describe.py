@@ -39,10 +39,9 @@ def describe_launch(kernel: Any, grid: Any, call: Call) -> Launch:
     """The result holds proxies. Raises UnsupportedLaunchError for a launch that no graph can hold."""
     launch = _normalize(kernel, grid, call)
     accesses = _analyze(launch)
-    _require_tracked_memory(launch, accesses)
     launch = _with_native_descriptor_types(launch, accesses)
     writes = tuple(name for name in launch.description.tensors if name in accesses.operands(Access.WRITE))
-    description = dataclasses.replace(launch.description, writes=writes, reports=accesses.reports)
+    description = dataclasses.replace(launch.description, writes=writes, reports=accesses.reports, untracked=accesses.untracked)
     return dataclasses.replace(launch, description=description).map(lambda value: getattr(value, "proxy", value))
 
 
@@ -153,13 +152,6 @@ def _example(value: Any) -> Any:
         return value
     node = value.example.node
     return node.pytype(2 if node.hint is None else node.hint)
-
-
-def _require_tracked_memory(launch: Launch, accesses: Accesses) -> None:
-    if accesses.untracked:
-        name, reason = launch.description.kernel.short_name, accesses.untracked[0]
-        cause = f"`{name}` involves memory that the graph cannot follow: {reason}"
-        raise UnsupportedLaunchError(explained(cause, f"Pass the tensors themselves. Or: {RUN_IT_EAGERLY}"))
 
 
 def _with_native_descriptor_types(launch: Launch, accesses: Accesses) -> Launch:

@@ -40,7 +40,9 @@ def read(tx: Any, variable: VariableTracker) -> Any:
     return _read_object(tx, variable, type_of(variable))
 
 
-def _read_object(tx: Any, variable: VariableTracker, kind: type) -> Any:
+def _read_object(tx: Any, variable: VariableTracker, kind: Any) -> Any:
+    if kind is tl.constexpr:
+        return tl.constexpr(specialized(_read_attribute(tx, variable, "value")))
     if issubclass(kind, tuple | list):
         items = [read(tx, item) for item in get_items(tx, variable)]
         return items if issubclass(kind, list) else make_tuple(items, getattr(kind, "_fields", None))
@@ -48,8 +50,6 @@ def _read_object(tx: Any, variable: VariableTracker, kind: type) -> Any:
         return dataclasses.replace(_read_attribute(tx, variable, "base"), dtype=_read_attribute(tx, variable, "dtype"))
     if kind is UntypedMemory:
         return _read_untyped_memory(tx, variable)
-    if kind is tl.constexpr:
-        return tl.constexpr(specialized(_read_attribute(tx, variable, "value")))
     if variable.is_python_constant():
         return variable.as_python_constant()
     raise UnsupportedLaunchError(explained(f"A graph cannot pass a kernel a {kind.__qualname__}.", RUN_IT_EAGERLY))

@@ -38,7 +38,8 @@ def type_of(variable: VariableTracker) -> type:
 
 def break_graph(error: TritonHopError) -> NoReturn:
     """With `fullgraph=True` the user gets it, as both an `Unsupported` and the error that it is."""
-    raise _graph_break_type(type(error))(str(error), type(error).__name__) from error.__cause__
+    error_type: type = type(error)
+    raise _graph_break_type(error_type)(str(error), error_type.__name__) from error.__cause__
 
 
 @functools.cache

@@ -68,6 +68,7 @@ class Description:
     options: Mapping[str, Any]  # num_warps and the like
     writes: tuple[str, ...] = ()  # operands that the kernel may write through
     reports: bool = False  # it prints or asserts, so it matters even when it writes nothing
+    untracked: bool = False  # it follows addresses of unknown origin, or stores addresses
 
     def to_text(self) -> str:
         data = {
@@ -77,6 +78,7 @@ class Description:
             "options": {name: constants.encode(value) for name, value in self.options.items()},
             "writes": list(self.writes),
             "reports": self.reports,
+            "untracked": self.untracked,
         }
         return json.dumps({**{key: value for key, value in data.items() if value}, "version": FORMAT_VERSION})
 
@@ -94,6 +96,7 @@ class Description:
                 {name: constants.decode(value) for name, value in data.get("options", {}).items()},
                 tuple(data.get("writes", ())),
                 data.get("reports", False),
+                data.get("untracked", False),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             remedy = "Upgrade torch_triton_hop, or capture the graph again."

@@ -1,20 +1,33 @@
-"""Makes the plugin's own code a part of the keys of PyTorch's two graph caches."""
+"""Adds to the keys of PyTorch's two graph caches what they leave out: our own code, and aliasing among inputs."""
 
+import collections
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import triton
+from torch._C import _storage_address
+from torch._subclasses.fake_tensor import FakeTensor
 
 
 def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:
-    def init(details: Any, *args: Any, **kwargs: Any) -> None:
-        original_init(details, *args, **kwargs)
-        details.triton_hop = _source_hash(), triton.__version__
+    def init(details: Any, gm: Any, example_inputs: Sequence[Any], *args: Any, **kwargs: Any) -> None:
+        original_init(details, gm, example_inputs, *args, **kwargs)
+        details.triton_hop = _source_hash(), triton.__version__, _shared_storages(example_inputs)
 
     return init
+
+
+def _shared_storages(inputs: Sequence[Any]) -> list[list[tuple[int, str]]]:
+    """AOTAutograd merges inputs that share a storage and builds their offsets into the graph."""
+    groups = collections.defaultdict(list)
+    for index, each in enumerate(inputs):
+        if type(each) in (torch.Tensor, torch.nn.Parameter, FakeTensor) and torch._C._has_storage(each):
+            groups[_storage_address(each)].append((index, str(each.storage_offset())))
+    return [group for group in groups.values() if len(group) > 1]
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from .write_backs import write_back_of
 def may_overwrite(tensor: ir.TensorBox) -> bool:
     """Whether nothing after the current node needs the present value of this realized tensor."""
     memory, buffer = memory_of(tensor), _underlying(tensor)
-    # A part of a larger buffer is what remains of a clone, and later views will take it to start at 0.
+    # A part of a larger buffer is what remains of a folded copy, and later views will take it to start at 0.
     if len(memory) != 1 or tensor.get_layout().offset != 0:
         return False
     sharers = [node for node, value in V.graph.env.items() if memory & memory_of(value)]
@@ -41,9 +41,9 @@ def realize_readers_of(tensor: ir.TensorBox) -> None:
     memory = memory_of(tensor)
     for node, value in V.graph.env.items():
         for lazy in _tensors(value):
-            if isinstance(_underlying(lazy), ir.Loops) and _later_users(node):
-                if any(memory & _aliased_names(name) for name in lazy.get_read_names()):
-                    lazy.realize()
+            is_pending = isinstance(_underlying(lazy), ir.Loops) and _later_users(node)
+            if is_pending and any(memory & _aliased_names(name) for name in lazy.get_read_names()):
+                lazy.realize()
 
 
 def memory_of(value: Any) -> set[str]:

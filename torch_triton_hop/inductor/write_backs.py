@@ -2,7 +2,8 @@
 
 A mutated input gets its new value from a `copy_` at the end of the graph: its *write-back*. Until then a launch
 may use the input's memory for its result, provided that the result is not needed as a separate tensor after the
-write-back, as it is in `c = x.clone(); kernel(c); x.zero_(); return c`. This pass gives such uses a copy.
+write-back, as it is in `c = x * 1; kernel(c); x.zero_(); return c` once Inductor has folded the product.
+This pass gives such uses a copy.
 """
 
 import collections
@@ -14,9 +15,9 @@ import torch
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..ops.definitions import functional, has_strides, read_bases
+from ..ops.definitions import functional, read_bases
+from ..ops.layouts import same_view
 
 aten = torch.ops.aten
 
@@ -111,23 +112,13 @@ def _needs_own_memory(result: Node, user: Node, write_back: Node, results: list[
     if user < write_back:
         return False
     survives = source in results and get_node_storage(result) == get_node_storage(source)
-    if not (survives and _same_layout(source.meta["val"], destination.meta["val"])):
+    if not (survives and same_view(source.meta["val"], destination.meta["val"])):
         return True
     return user.op == "output" and not _returned_as_alias(result, user, destination)
 
 
-def _same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
-    same_start = statically_known_true(first.storage_offset() == second.storage_offset())
-    return (
-        first.dtype == second.dtype
-        and first.dim() == second.dim()
-        and same_start
-        and has_strides(first, second.stride())
-    )
-
-
 def _returned_as_alias(result: Node, output: Node, destination: Node) -> bool:
-    """Tells `return x` from `return x.clone()`, which look alike once Inductor has removed the clone."""
+    """Tells `return x` from `return x * 1`, which look alike once Inductor has folded the product."""
     metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     inputs = output.graph.find_nodes(op="placeholder")
     if metadata is None or destination not in inputs or any(each.name.startswith("tangents") for each in inputs):

@@ -1,8 +1,8 @@
-"""`triton_hop_mutation` and `triton_hop_functional`, and what they do on real, fake and traced tensors.
+"""`triton_hop_mutation` and `triton_hop_functional`, and how they are traced.
 
 Both take the description's text, then `grid`, `arguments` (the operands by name) and `tma_descriptor_metadata`.
 In the functional op each tensor argument is a whole base, and `views` says where in it the kernel's pointer is.
-It returns the new value of each written base.
+It returns the new value of each written base. Its `serial` only keeps two equal launches from being merged.
 """
 
 import dataclasses
@@ -18,11 +18,11 @@ from torch._higher_order_ops.utils import redirect_to_mode
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, disable_proxy_modes_tracing, track_tensor_tree
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from ..description.launch import Description, Launch
 from ..runtime.direct import run_directly
+from .layouts import allocate_like
 
 
 class LaunchOperator(HigherOrderOperator):
@@ -70,40 +70,9 @@ def read_bases(description: str, values: Mapping[str, Any]) -> list[Base]:
     return [Base(names, views[names[0]]["strides"], any(name in writes for name in names)) for names in groups]
 
 
-def has_strides(tensor: torch.Tensor, strides: Sequence[Any]) -> bool:
-    dimensions = zip(tensor.shape, tensor.stride(), strides, strict=True)
-    return all(statically_known_true(has == wanted) or statically_known_true(n <= 1) for n, has, wanted in dimensions)
-
-
-def allocate_like(tensor: torch.Tensor, strides: Sequence[Any]) -> torch.Tensor:
-    """Keeps the storage offset, which later `as_strided` views count from."""
-    offset = tensor.storage_offset()
-    if statically_known_true(offset == 0):
-        return tensor.new_empty_strided(tensor.shape, strides)
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-    return tensor.new_empty(offset + torch.sym_max(extent, 0)).as_strided(tensor.shape, strides, offset).detach()
-
-
 @mutation.py_impl(DispatchKey.CompositeExplicitAutograd)
 def _mutate(description: str, **values: Any) -> None:
     run_directly(read_launch(description, values))
-
-
-@functional.py_impl(DispatchKey.CompositeExplicitAutograd)
-def _launch_on_copies(description: str, **values: Any) -> tuple[torch.Tensor, ...]:
-    launch = read_launch(description, values)
-    operands, results = dict(launch.operands), []
-    for base in read_bases(description, values):
-        tensor = operands[base.operands[0]]
-        if not has_strides(tensor, base.strides):
-            tensor = allocate_like(tensor, base.strides).copy_(tensor)
-        elif base.written:  # the whole storage: a graph input may itself be a view that the kernel steps out of
-            storage = tensor.untyped_storage().clone()
-            tensor = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-        operands.update(dict.fromkeys(base.operands, tensor))
-        results += [tensor] if base.written else []
-    run_directly(dataclasses.replace(launch, operands=operands))
-    return tuple(results)
 
 
 @mutation.py_impl(FakeTensorMode)

@@ -4,19 +4,26 @@ A kernel is given addresses, not views, and may touch any part of the allocation
 op works on whole bases, and the operands that share a base keep their distance from each other.
 """
 
+import itertools
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..description.launch import Description
+from ..errors import UnsupportedModeError, explained
 from .bases import base_of
-from .definitions import functional, has_strides, mutation, read_bases
+from .definitions import functional, mutation, read_bases
+from .layouts import has_strides
 
 
 @mutation.py_functionalize_impl
 def _functionalize_mutation(ctx: Any, description: str, **values: Any) -> None:
     parsed = Description.from_text(description)
+    if parsed.untracked:
+        cause = f"`{parsed.kernel.short_name}` uses addresses that a functional graph cannot follow."
+        remedy = "Use torch.compile, which runs such a launch between graphs. `analyze()` names the kernel's lines."
+        raise UnsupportedModeError(explained(cause, remedy))
     if not parsed.writes:
         if parsed.reports:
             _redispatch(ctx, mutation, description, values)
@@ -29,7 +36,7 @@ def _functionalize_mutation(ctx: Any, description: str, **values: Any) -> None:
         index = bases.setdefault(id(base), len(bases))
         arguments[name] = base
         views[name] = {"base": index, "offset": _byte_offset(ctx, view, base), "strides": _strides(ctx, base)}
-    values = {**values, "arguments": arguments, "views": views}
+    values = {**values, "arguments": arguments, "views": views, "serial": _next_serial(ctx)}
     written = [arguments[base.operands[0]] for base in read_bases(description, values) if base.written]
     for base, result in zip(written, _redispatch(ctx, functional, description, values), strict=True):
         _update(ctx, base, result)
@@ -44,6 +51,10 @@ def _redispatch(ctx: Any, op: Any, description: str, values: dict[str, Any]) -> 
     unwrapped = ctx.unwrap_tensors(values)
     with ctx.redispatch_to_next():
         return op(description, **unwrapped)
+
+
+def _next_serial(ctx: Any) -> int:
+    return next(vars(ctx.mode).setdefault("_triton_hop_serials", itertools.count()))
 
 
 def _update(ctx: Any, base: torch.Tensor, value: torch.Tensor) -> None:

@@ -1,5 +1,6 @@
 """The general way to run a launch: rebuild the user's call and hand it to Triton."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,10 +11,16 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..compat.triton_language import compilable, compiling_if_interpreted
 from ..description.address import Address
 from ..description.launch import Call, Descriptor, Launch, Operand, Scalar, dtype_name
+from .checking import checking_is_on, writes_checked
 from .interpreter.execute import interpret
 
 
 def run_directly(launch: Launch) -> None:
+    with writes_checked(launch) if checking_is_on() else contextlib.nullcontext():
+        _run(launch)
+
+
+def _run(launch: Launch) -> None:
     kernel, call = launch.description.kernel.resolve(), call_arguments(launch)
     device = device_of(launch)
     if device.type == "cpu":

@@ -11,6 +11,7 @@ from triton.runtime.jit import JITFunction
 
 from ..description.launch import Description, Launch
 from . import native
+from .checking import checking_is_on
 from .direct import call_arguments, run_directly
 from .plan import NotCovered, Slot, lay_out
 
@@ -29,7 +30,7 @@ def launch_site(description: str, template: str, roles: str, gpu: int | None) ->
     """A function of the launch's operands. `gpu` is the CUDA device that holds all its tensors, if one does."""
     values = json.loads(template, object_hook=lambda data: Slot(data["$slot"]) if "$slot" in data else data)
     planner = Planner(Launch(Description.from_text(description), **values), gpu)
-    if gpu is None or torch.version.hip or len(roles) > native.launcher().MAX_OPERANDS:
+    if gpu is None or torch.version.hip or checking_is_on() or len(roles) > native.launcher().MAX_OPERANDS:
         return planner.run_directly
     return native.launcher().Site(roles.encode(), planner.select)
 

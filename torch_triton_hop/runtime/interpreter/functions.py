@@ -110,8 +110,8 @@ def _logical_not(value: Any) -> Any:
 def _run_time_range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) -> Iterator[tl.tensor]:
     """A loop counter is a tensor: it wraps around, and its `//` and `%` round towards zero."""
     semantic = interpreter.interpreter_semantic
-    bounds = [0, arg1] if arg2 is None else [arg1, arg2]
-    bounds = [semantic.to_tensor(bound) for bound in (*bounds, 1 if step is None else step)]
+    start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
+    bounds = [semantic.to_tensor(bound) for bound in (start, stop, 1 if step is None else step)]
     dtype = functools.reduce(semantic.integer_promote_impl, (bound.dtype for bound in bounds))
     return (scalar(index, dtype) for index in range(*map(operator.index, bounds)))
 

@@ -1,0 +1,129 @@
+"""Compiles a graph in pieces around its launches, which then run on real memory exactly as in eager.
+
+This is for the launches that a functional graph cannot express: those that follow addresses of unknown origin or
+store addresses, and those that write inputs which share memory. Between two pieces every live tensor has its
+current value at its final address, so nothing needs to be known about what a launch touches, and nothing is copied.
+"""
+
+import dataclasses
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.distributed import SubmodCompiler, propagate_dynamo_source, propagate_metadata
+from torch._guards import detect_fake_mode
+from torch.fx import GraphModule, Node
+from torch.fx.passes.split_module import split_module
+
+from ..description.launch import Description
+from ..ops.definitions import mutation
+from ..patching import replace
+from .graph_inputs import GraphInputs, launches_in, may_change_shared_input
+
+Compiled = Callable[..., Any]
+Backend = Callable[[GraphModule, Sequence[Any]], Compiled]
+
+# split_module repeats these in each piece.
+_MODES_THAT_SURVIVE_A_CUT = (torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._exit_autocast)
+
+
+def respecting_memory(original_call: Callable[..., Compiled]) -> Callable[..., Compiled]:
+    def call_user_compiler(output: Any, module: GraphModule, inputs: Sequence[Any]) -> Compiled:
+        if output.export or torch.compiler.is_exporting() or not any(launches_in(module)):
+            return original_call(output, module, inputs)
+        backend, uses = output.compiler_fn, GraphInputs.of(module, inputs)
+        if any(map(_is_untracked, launches_in(module))) or uses.defeat_functionalization(inputs):
+            with replace(output, "compiler_fn", lambda *graph: _compile_in_pieces(backend, *graph)):
+                compiled = original_call(output, module, inputs)
+            uses = dataclasses.replace(uses, written=set())  # launches now work on the inputs themselves
+        else:
+            compiled = original_call(output, module, inputs)
+        return _checking_aliasing(compiled, module, uses, inputs) if uses.written or uses.mutated else compiled
+
+    return call_user_compiler
+
+
+def _is_untracked(launch: Node) -> bool:
+    return Description.from_text(launch.args[0]).untracked
+
+
+def _checking_aliasing(compiled: Compiled, module: GraphModule, uses: GraphInputs, example: Sequence[Any]) -> Compiled:
+    """Dynamo has no guard that tells two tensors from two views of one."""
+    expected = uses.aliasing(example)
+
+    def run(*inputs: Any) -> Any:
+        if uses.aliasing(inputs) == expected:
+            return compiled(*inputs)
+        warnings.warn(
+            "A compiled Triton launch was given inputs that share memory differently than when it was compiled, "
+            "so its graph runs uncompiled. To avoid this, make the first call with inputs like these.",
+            stacklevel=2,
+        )
+        return module(*inputs)
+
+    return run
+
+
+def _compile_in_pieces(backend: Backend, module: GraphModule, inputs: Sequence[Any]) -> Compiled:
+    if any(map(_sets_unknown_mode, module.graph.nodes)):
+        return module.forward
+    _keep_addressed_tensors_alive(module)
+    numbers = _number_pieces(module)
+    outer = split_module(module, None, numbers.__getitem__, keep_original_order=True)
+    propagate_dynamo_source(module, outer)
+    propagate_metadata(module, outer)
+    # A backward graph that is compiled later would be given the metadata of whichever piece came last.
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+        _PieceCompiler(outer, backend, detect_fake_mode(inputs)).run(*inputs)
+    outer.recompile()
+    return outer.forward
+
+
+class _PieceCompiler(SubmodCompiler):
+    def compile_submod(self, piece: GraphModule, args: Any, kwargs: Any) -> Any:
+        if any(_stays_uncompiled(piece, node) for node in piece.graph.nodes) or may_change_shared_input(piece):
+            return piece
+        return super().compile_submod(piece, args, kwargs)
+
+
+def _sets_unknown_mode(node: Node) -> bool:
+    """A call that gives no value is there for its effect on global state, which must not be cut in two."""
+    if node.op != "call_function" or node.target in (mutation, operator.setitem, *_MODES_THAT_SURVIVE_A_CUT):
+        return False
+    return not isinstance(node.target, torch._ops.OperatorBase) and "example_value" not in node.meta
+
+
+def _number_pieces(module: GraphModule) -> dict[Node, int]:
+    """Runs of nodes that launch, and runs of nodes that do not, in turn."""
+    numbers, number = {}, 0
+    for node in module.graph.nodes:
+        if node.op.startswith("call") and not _unpacks_tuple(node):
+            number += _stays_uncompiled(module, node) != number % 2
+        numbers[node] = number
+    for node in module.graph.find_nodes(op="get_attr"):  # a subgraph belongs with the op that runs it
+        numbers[node] = min(map(numbers.__getitem__, node.users), default=0)
+    return numbers
+
+
+def _unpacks_tuple(node: Node) -> bool:
+    return node.target is operator.getitem and isinstance(node.args[0].meta.get("example_value"), tuple | list)
+
+
+def _stays_uncompiled(module: GraphModule, node: Node) -> bool:
+    attributes = (getattr(module, each.target, None) for each in node.all_input_nodes if each.op == "get_attr")
+    in_subgraph = any(any(launches_in(each)) for each in attributes if isinstance(each, GraphModule))
+    return in_subgraph or node.target in (mutation, _keep_alive)
+
+
+def _keep_addressed_tensors_alive(module: GraphModule) -> None:
+    """A launch may store a tensor's address for a later one, which the graph does not see as a use."""
+    launches = filter(_is_untracked, module.graph.find_nodes(op="call_function", target=mutation))
+    if operands := [operand for launch in launches for operand in launch.all_input_nodes]:
+        with module.graph.inserting_before(module.graph.output_node()):
+            module.graph.call_function(_keep_alive, tuple(operands))
+
+
+def _keep_alive(*operands: Any) -> None:
+    pass

@@ -1,0 +1,76 @@
+"""Keeps the copies around a launch as they are in eager: the user's clones stay, and none is added."""
+
+import contextlib
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor.fx_passes import reinplace
+from torch._inductor.fx_utils import get_node_storage
+from torch.fx import Graph, Node
+
+from ..ops.definitions import functional
+from ..ops.layouts import same_view
+
+aten = torch.ops.aten
+
+_VIEW_OF_SCATTER = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_SCATTERS = (reinplace._generalized_scatter, reinplace._inplace_generalized_scatter)
+
+
+def keeping_clones(original_remove_noop_ops: Callable[..., Any]) -> Callable[..., Any]:
+    """To Inductor a clone is a no-op. Next to a launch it decides which memory the kernel overwrites."""
+
+    def remove_noop_ops(graph: Graph, *args: Any, **kwargs: Any) -> Any:
+        launches = graph.find_nodes(op="call_function", target=functional)
+        if not launches:
+            return original_remove_noop_ops(graph, *args, **kwargs)
+        storages = {get_node_storage(node) for launch in launches for node in (*launch.all_input_nodes, *launch.users)}
+        with contextlib.ExitStack() as hidden:
+            for clone in graph.find_nodes(op="call_function", target=aten.clone.default):
+                if storages & {get_node_storage(clone), get_node_storage(clone.args[0])} - {None}:
+                    hidden.callback(setattr, clone, "target", clone.target)
+                    clone.target = aten.alias_copy.default  # the same thing, under a name that the pass ignores
+            result = original_remove_noop_ops(graph, *args, **kwargs)
+        _remove_self_assignments(graph)
+        return result
+
+    return remove_noop_ops
+
+
+def _remove_self_assignments(graph: Graph) -> None:
+    """`part = x[a:b]; kernel(part); x[a:b] = part` copies nothing in eager. torch 2.11 would copy all of `x`."""
+    for node in list(graph.nodes):
+        if node.target in _VIEW_OF_SCATTER and not any(user.op == "output" for user in node.users):
+            (base, source, *where), options = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+            if get_node_storage(node.args[0]) == get_node_storage(node.args[1]):
+                with base.fake_mode:
+                    destination = _VIEW_OF_SCATTER[node.target](base, *where, **options)
+                if same_view(destination, source):
+                    node.replace_all_uses_with(node.args[0])
+                    graph.erase_node(node)
+
+
+def realized_by_launches(original_is_node_realized: Callable[[Node], bool]) -> Callable[[Node], bool]:
+    """Inductor does `x[i] = row` in place only if it knows that `x` is in memory before and after."""
+
+    def is_node_realized(node: Node) -> bool:
+        return original_is_node_realized(node) or _follows_launch(node) or _leads_to_launch(node)
+
+    return is_node_realized
+
+
+def _follows_launch(node: Node) -> bool:
+    while node.target in _SCATTERS:
+        node = node.args[0]
+    return node.target is operator.getitem and node.args[0].target is functional
+
+
+def _leads_to_launch(node: Node) -> bool:
+    versions = [node]
+    for version in versions:
+        if any(user.target is functional for user in version.users):
+            return True
+        versions += [user for user in version.users if user.target in _SCATTERS and user.args[0] is version]
+    return False

@@ -1,0 +1,32 @@
+"""Questions about strides and storages that hold for real, fake and symbolic tensors alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+
+def has_strides(tensor: torch.Tensor, strides: Sequence[Any]) -> bool:
+    dimensions = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return all(statically_known_true(has == wanted) or statically_known_true(n <= 1) for n, has, wanted in dimensions)
+
+
+def same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether the two would be the same elements, given one storage."""
+    places = [(*each.shape, each.storage_offset()) for each in (first, second)]
+    return first.dtype == second.dtype and statically_known_true(sym_eq(*places)) and has_strides(first, second.stride())
+
+
+def owns_storage(tensor: torch.Tensor) -> bool:
+    """For a real tensor: whether its storage holds its elements and nothing else."""
+    return tensor.untyped_storage().nbytes() <= tensor.nbytes
+
+
+def allocate_like(tensor: torch.Tensor, strides: Sequence[Any]) -> torch.Tensor:
+    """Keeps the storage offset, which later `as_strided` views count from."""
+    offset = tensor.storage_offset()
+    if statically_known_true(offset == 0):
+        return tensor.new_empty_strided(tensor.shape, strides)
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    return tensor.new_empty(offset + torch.sym_max(extent, 0)).as_strided(tensor.shape, strides, offset).detach()

@@ -1,0 +1,48 @@
+"""The functional op on real tensors, for the backends that do not put launches back in place."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+
+from ..runtime.checking import as_bytes
+from ..runtime.direct import run_directly
+from .definitions import functional, read_bases, read_launch
+from .layouts import allocate_like, has_strides, owns_storage
+
+
+@functional.py_impl(DispatchKey.CompositeExplicitAutograd)
+def _launch_on_copies(description: str, **values: Any) -> tuple[torch.Tensor, ...]:
+    launch = read_launch(description, values)
+    operands, results, windows = dict(launch.operands), [], []
+    for base in read_bases(description, values):
+        tensor = original = operands[base.operands[0]]
+        if not has_strides(tensor, base.strides):
+            tensor = allocate_like(tensor, base.strides).copy_(tensor)
+        elif base.written:
+            tensor = _in_storage(tensor, tensor.untyped_storage().clone())
+            windows += [] if owns_storage(tensor) else [(original, tensor)]
+        operands.update(dict.fromkeys(base.operands, tensor))
+        results += [tensor] if base.written else []
+    run_directly(dataclasses.replace(launch, operands=operands))
+    for original, result in windows:
+        _deliver_writes_around(original, result)
+    return tuple(results)
+
+
+def _deliver_writes_around(original: torch.Tensor, result: torch.Tensor) -> None:
+    """A graph input can be a view that the kernel steps out of.
+
+    No value in the graph stands for the memory around it, so those writes go straight to the caller's storage.
+    """
+    home = result._triton_hop_home = getattr(original, "_triton_hop_home", original.untyped_storage())
+    around = result.untyped_storage().clone()
+    _in_storage(original, around).copy_(original)
+    changed = as_bytes(around) != as_bytes(original.untyped_storage())
+    if changed.any():
+        as_bytes(home)[changed] = as_bytes(around)[changed]
+
+
+def _in_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -1,0 +1,38 @@
+"""TRITON_HOP_CHECK=1: verify at each launch that the kernel changed nothing but what the analysis predicted."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+
+from ..description.launch import Launch
+from ..errors import UnexpectedWriteError, explained
+
+
+def checking_is_on() -> bool:
+    return os.environ.get("TRITON_HOP_CHECK", "").strip().lower() in ("1", "true", "yes", "on")
+
+
+@contextlib.contextmanager
+def writes_checked(launch: Launch) -> Iterator[None]:
+    description = launch.description
+    storages = {name: launch.operands[name].untyped_storage() for name in description.tensors}
+    written = {storages[name].data_ptr() for name in description.writes}
+    watched = {name: as_bytes(each) for name, each in storages.items() if each.data_ptr() not in written}
+    if description.untracked or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        watched = {}  # nothing was predicted, or a comparison cannot wait for the GPU
+    before = {name: memory.clone() for name, memory in watched.items()}
+    yield
+    if changed := [f"`{name}`" for name, memory in watched.items() if not torch.equal(memory, before[name])]:
+        code = description.kernel.resolve().fn.__code__
+        cause = (
+            f"`{description.kernel.short_name}` changed the memory of {', '.join(changed)}, "
+            f"but the analysis found writes only through {list(description.writes)}."
+        )
+        remedy = "Look for a store that leaves its own tensor. If there is none, the analysis is wrong: please report it."
+        raise UnexpectedWriteError(explained(cause, remedy, f"{code.co_filename}:{code.co_firstlineno}"))
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

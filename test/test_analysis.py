@@ -72,7 +72,11 @@ BODIES = {
     f"tl.store(tl.reduce((b + i).to(tl.int64), 0, keep_first){POINTER}, 1)": ("", "b", True),
     f"tl.store(a + i, tl.sum({DESCRIPTOR.format(8)}.load([0, 0]), 0))": ("b", "a", False),
     f"{DESCRIPTOR.format(8)}.store([tl.load(a).to(tl.int32), 0], {BLOCK})": ("a", "b", False),
-    f"b = b.to(tl.pointer_type(tl.int32)); {DESCRIPTOR.format(1)}.scatter({BLOCK}.to(tl.int32), i, 0)": ("", "b", False),
+    f"b = b.to(tl.pointer_type(tl.int32)); {DESCRIPTOR.format(1)}.scatter({BLOCK}.to(tl.int32), i, 0)": (
+        "",
+        "b",
+        False,
+    ),
     f"tl.store(b, {ASSEMBLY.format('tl.load(a)', True)})": ("a", "b", False),
     ASSEMBLY.format("b.to(tl.int64)", False): ("b", "b", False),
     ASSEMBLY.format("tl.load(a)", False): ("a", "", True),

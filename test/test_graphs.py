@@ -71,7 +71,7 @@ def forward(self, arg0_1, arg1_1):
         grid = [1, 1, 1],
         arguments = {'src': arg0_1, 'dst': arg1_1},
         tma_descriptor_metadata = {'src': {'shape': [64], 'strides': [1], 'block_shape': [32], 'padding': 'zero'}, 'dst': {'shape': [64], 'strides': [1], 'block_shape': [32], 'padding': 'zero'}},
-        views = {'src': {'base': 0, 'offset': 0, 'strides': [1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [1]}})
+        views = {'src': {'base': 0, 'offset': 0, 'strides': [1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [1]}}, serial = 0)
     getitem = triton_hop_functional[0]
     return (getitem,)
 """,
@@ -101,7 +101,7 @@ def forward(self, arg0_1, arg1_1, arg2_1, arg3_1):
         grid = [1, 1, 1],
         arguments = {'src': arg1_1, 'dst': arg3_1},
         tma_descriptor_metadata = {'src': {'shape': [arg0_1], 'strides': [1], 'block_shape': [32], 'padding': 'zero'}, 'dst': {'shape': [arg2_1], 'strides': [1], 'block_shape': [32], 'padding': 'zero'}},
-        views = {'src': {'base': 0, 'offset': 0, 'strides': [1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [1]}})
+        views = {'src': {'base': 0, 'offset': 0, 'strides': [1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [1]}}, serial = 0)
     getitem = triton_hop_functional[0]
     return (getitem,)
 """,
@@ -131,7 +131,7 @@ def forward(self, arg0_1, arg1_1):
         grid = [2, 2, 1],
         arguments = {'src': arg0_1, 'dst': arg1_1},
         tma_descriptor_metadata = {'src': {'shape': [32, 64], 'strides': [64, 1], 'block_shape': [16, 32], 'padding': 'nan'}, 'dst': {'shape': [32, 64], 'strides': [64, 1], 'block_shape': [16, 32], 'padding': 'zero'}},
-        views = {'src': {'base': 0, 'offset': 0, 'strides': [64, 1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [64, 1]}})
+        views = {'src': {'base': 0, 'offset': 0, 'strides': [64, 1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [64, 1]}}, serial = 0)
     getitem = triton_hop_functional[0]
     return (getitem,)
 """,
@@ -163,7 +163,7 @@ def forward(self, arg0_1, arg1_1, arg2_1, arg3_1):
         grid = [floordiv, 2, 1],
         arguments = {'src': arg1_1, 'dst': arg3_1},
         tma_descriptor_metadata = {'src': {'shape': [arg0_1, 64], 'strides': [64, 1], 'block_shape': [16, 32], 'padding': 'nan'}, 'dst': {'shape': [arg2_1, 64], 'strides': [64, 1], 'block_shape': [16, 32], 'padding': 'zero'}},
-        views = {'src': {'base': 0, 'offset': 0, 'strides': [64, 1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [64, 1]}})
+        views = {'src': {'base': 0, 'offset': 0, 'strides': [64, 1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [64, 1]}}, serial = 0)
     getitem = triton_hop_functional[0]
     return (getitem,)
 """,
@@ -193,7 +193,7 @@ def forward(self, arg0_1, arg1_1):
         grid = [2, 1, 1],
         arguments = {'src': arg0_1, 'dst': arg1_1},
         tma_descriptor_metadata = {'src': {'shape': [64], 'strides': [1], 'block_shape': [32], 'padding': 'zero'}, 'dst': {'shape': [64], 'strides': [1], 'block_shape': [32], 'padding': 'zero'}},
-        views = {'src': {'base': 0, 'offset': 0, 'strides': [1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [1]}})
+        views = {'src': {'base': 0, 'offset': 0, 'strides': [1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [1]}}, serial = 0)
     getitem = triton_hop_functional[0]
     return (getitem,)
 """,
@@ -225,7 +225,7 @@ def forward(self, arg0_1, arg1_1, arg2_1, arg3_1):
         grid = [floordiv, 1, 1],
         arguments = {'src': arg1_1, 'dst': arg3_1},
         tma_descriptor_metadata = {'src': {'shape': [arg0_1], 'strides': [1], 'block_shape': [32], 'padding': 'zero'}, 'dst': {'shape': [arg0_1], 'strides': [1], 'block_shape': [32], 'padding': 'zero'}},
-        views = {'src': {'base': 0, 'offset': 0, 'strides': [1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [1]}})
+        views = {'src': {'base': 0, 'offset': 0, 'strides': [1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [1]}}, serial = 0)
     getitem = triton_hop_functional[0]
     return (getitem,)
 """,
@@ -255,7 +255,7 @@ def forward(self, arg0_1, arg1_1):
         grid = [1, 1, 1],
         arguments = {'src': arg0_1, 'dst': arg1_1},
         tma_descriptor_metadata = {'src': {'shape': [32, 64], 'strides': [64, 1], 'block_shape': [16, 32], 'padding': 'zero'}, 'dst': {'shape': [32, 64], 'strides': [64, 1], 'block_shape': [16, 32], 'padding': 'zero'}},
-        views = {'src': {'base': 0, 'offset': 0, 'strides': [64, 1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [64, 1]}})
+        views = {'src': {'base': 0, 'offset': 0, 'strides': [64, 1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [64, 1]}}, serial = 0)
     getitem = triton_hop_functional[0]
     return (getitem,)
 """,
@@ -285,7 +285,7 @@ def forward(self, arg0_1, arg1_1, arg2_1, arg3_1):
         grid = [1, 1, 1],
         arguments = {'src': arg1_1, 'dst': arg3_1},
         tma_descriptor_metadata = {'src': {'shape': [arg0_1, 64], 'strides': [64, 1], 'block_shape': [16, 32], 'padding': 'zero'}, 'dst': {'shape': [arg0_1, 64], 'strides': [64, 1], 'block_shape': [16, 32], 'padding': 'zero'}},
-        views = {'src': {'base': 0, 'offset': 0, 'strides': [64, 1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [64, 1]}})
+        views = {'src': {'base': 0, 'offset': 0, 'strides': [64, 1]}, 'dst': {'base': 1, 'offset': 0, 'strides': [64, 1]}}, serial = 0)
     getitem = triton_hop_functional[0]
     return (getitem,)
 """,
@@ -304,7 +304,7 @@ def forward(self, arg0_1):
         grid = [1, 1, 1],
         arguments = {'src': arg0_1, 'dst': arg0_1, 'n': 16},
         tma_descriptor_metadata = {},
-        views = {'src': {'base': 0, 'offset': 0, 'strides': [1]}, 'dst': {'base': 0, 'offset': 128, 'strides': [1]}})
+        views = {'src': {'base': 0, 'offset': 0, 'strides': [1]}, 'dst': {'base': 0, 'offset': 128, 'strides': [1]}}, serial = 0)
     getitem = triton_hop_functional[0]
     return (getitem,)
 """,

@@ -138,7 +138,11 @@ def test_hunt_catches_a_planted_fault(fault, monkeypatch, tmp_path):
     monkeypatch.setattr(accesses, "_cache", type(accesses._cache)())
     exits = points_to._exits
     if fault == "loops carry nothing":
-        monkeypatch.setattr(points_to, "_exits", lambda region, name: [] if region and region[0].arguments and name == "scf.yield" else exits(region, name))
+        monkeypatch.setattr(
+            points_to,
+            "_exits",
+            lambda region, name: [] if region and region[0].arguments and name == "scf.yield" else exits(region, name),
+        )
     elif fault == "branches carry nothing":
         monkeypatch.setattr(points_to._Function, "_add_branch", lambda *_: None)
     else:

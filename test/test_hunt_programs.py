@@ -47,14 +47,24 @@ VIEWS = ["{x}[1:]", "{x}[:-1]", "{x}[::2]", "{x}[..., 1:]", "{x}[-1]", "{x}[...,
 FRESH = [
     "{x} + 1",
     "{x}.clone()",
-    "{x} * 1",
+    "{x} ** 1",  # Inductor folds this one and the next two away
+    "{x} + torch.zeros_like({x})",
+    "torch.empty_like({x}).copy_({x})",
     "{x}.flip(0)",
     "torch.zeros_like({x})",
     "torch.empty_like({x}).fill_(3)",
     "torch.cat([{x}, {x} + 2])",
     "{x}.sum(0, keepdim=True) % 7",
 ]
-IN_PLACE = ["{x}.add_(1)", "{x}.zero_()", "{x}[0] = 5", "{x}.copy_({x}.flip(0))", "{x}[-1:] += {y}.max() % 5"]
+IN_PLACE = [
+    "{x}[1:] = {x}[:-1] ** 1",
+    "{x}[1:] = {x}[:-1].clone()",
+    "{x}.add_(1)",
+    "{x}.zero_()",
+    "{x}[0] = 5",
+    "{x}.copy_({x}.flip(0))",
+    "{x}[-1:] += {y}.max() % 5",
+]
 OPERANDS = ["{x}", "{x}", "{x}", "{x}.view(torch.int32)", "{x}.expand(2, *{x}.shape)"]
 
 
@@ -97,7 +107,12 @@ def programs(draw):
                 lines.append(f"v{len(values)} = {expression}")
                 values[f"v{len(values)}"] = value
     results = draw(st.lists(st.sampled_from(sorted(values)), min_size=1, max_size=4, unique=True))
-    lines.append("return " + "".join(draw(st.sampled_from(["{}, ", "{} * 2, ", "{}.clone(), "])).format(each) for each in results))
+    lines.append(
+        "return "
+        + "".join(
+            draw(st.sampled_from(["{}, ", "{} * 2, ", "{}.clone(), ", "{} ** 1, "])).format(each) for each in results
+        )
+    )
     return kind, lines, draw(st.sampled_from([False, False, False, True]))
 
 

@@ -41,7 +41,9 @@ def describe_launch(kernel: Any, grid: Any, call: Call) -> Launch:
     accesses = _analyze(launch)
     launch = _with_native_descriptor_types(launch, accesses)
     writes = tuple(name for name in launch.description.tensors if name in accesses.operands(Access.WRITE))
-    description = dataclasses.replace(launch.description, writes=writes, reports=accesses.reports, untracked=accesses.untracked)
+    description = dataclasses.replace(
+        launch.description, writes=writes, reports=accesses.reports, untracked=accesses.untracked
+    )
     return dataclasses.replace(launch, description=description).map(lambda value: getattr(value, "proxy", value))
 
 

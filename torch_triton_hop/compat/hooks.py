@@ -9,10 +9,11 @@ from ..errors import MissingHookError, explained
 
 # By module. A test keeps this in step with the package's imports.
 REQUIRED = {
-    "torch._C": "DispatchKey",
+    "torch._C": "DispatchKey _storage_address",
     "torch._C._dynamo.eval_frame": "set_code_exec_strategy",
     "torch._dynamo": "reset_code_caches",
     "torch._dynamo.backends.common": "aot_autograd",
+    "torch._dynamo.backends.distributed": "SubmodCompiler.compile_submod propagate_dynamo_source propagate_metadata",
     "torch._dynamo.exc": "Unsupported",
     "torch._dynamo.guards": "GuardBuilder",
     "torch._dynamo.side_effects": "SideEffects.track_object_existing",
@@ -26,10 +27,15 @@ REQUIRED = {
     ),
     "torch._functorch._aot_autograd.schemas": "OutputType",
     "torch._functorch.aot_autograd": "make_boxed_func",
+    "torch._functorch.config": "donated_buffer force_non_lazy_backward_lowering",
+    "torch._guards": "detect_fake_mode",
     "torch._higher_order_ops.effects": "_EffectType _register_effectful_op",
     "torch._higher_order_ops.utils": "redirect_to_mode",
     "torch._inductor": "ir lowering",
     "torch._inductor.codegen.wrapper": "PythonWrapperCodegen.codegen_sizevar",
+    "torch._inductor.dependencies": "MemoryDep WeakDep",
+    "torch._inductor.fx_passes": "reinplace",
+    "torch._inductor.fx_passes.reinplace": "_generalized_scatter _inplace_generalized_scatter",
     "torch._inductor.fx_utils": "get_node_storage",
     "torch._inductor.graph": "GraphLowering.try_get_buffer",
     "torch._inductor.ir": (
@@ -45,7 +51,10 @@ REQUIRED = {
     ),
     "torch.fx": "Graph GraphModule Node",
     "torch.fx.experimental.proxy_tensor": "ProxyTorchDispatchMode disable_proxy_modes_tracing track_tensor_tree",
-    "torch.fx.experimental.symbolic_shapes": "GuardOnDataDependentSymNode guard_or_false statically_known_true",
+    "torch.fx.experimental.symbolic_shapes": (
+        "GuardOnDataDependentSymNode guard_or_false statically_known_true sym_eq"
+    ),
+    "torch.fx.passes.split_module": "split_module",
     "torch.utils.checkpoint": "_CachedTorchDispatchMode _CachingTorchDispatchMode",
     "triton._C.libtriton": "interpreter ir",
     "triton.backends": "backends",

@@ -26,7 +26,10 @@ def keeping_clones(original_remove_noop_ops: Callable[..., Any]) -> Callable[...
         launches = graph.find_nodes(op="call_function", target=functional)
         if not launches:
             return original_remove_noop_ops(graph, *args, **kwargs)
-        storages = {get_node_storage(node) for launch in launches for node in (*launch.all_input_nodes, *launch.users)}
+        results = {get_node_storage(result) for launch in launches for result in launch.users}
+        operands = {get_node_storage(operand) for launch in launches for operand in launch.all_input_nodes}
+        write_backs = graph.find_nodes(op="call_function", target=aten.copy_.default)
+        storages = results | operands | {get_node_storage(each.args[1]) for each in write_backs}
         with contextlib.ExitStack() as hidden:
             for clone in graph.find_nodes(op="call_function", target=aten.clone.default):
                 if storages & {get_node_storage(clone), get_node_storage(clone.args[0])} - {None}:
@@ -42,23 +45,35 @@ def keeping_clones(original_remove_noop_ops: Callable[..., Any]) -> Callable[...
 def _remove_self_assignments(graph: Graph) -> None:
     """`part = x[a:b]; kernel(part); x[a:b] = part` copies nothing in eager. torch 2.11 would copy all of `x`."""
     for node in list(graph.nodes):
-        if node.target in _VIEW_OF_SCATTER and not any(user.op == "output" for user in node.users):
-            (base, source, *where), options = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-            if get_node_storage(node.args[0]) == get_node_storage(node.args[1]):
-                with base.fake_mode:
-                    destination = _VIEW_OF_SCATTER[node.target](base, *where, **options)
-                if same_view(destination, source):
-                    node.replace_all_uses_with(node.args[0])
-                    graph.erase_node(node)
+        if node.target in _VIEW_OF_SCATTER and _assigns_to_itself(node):
+            base, output = node.args[0], graph.output_node()
+            if output not in node.users or (_follows_launch(base) and output not in base.users):
+                node.replace_all_uses_with(base)
+                graph.erase_node(node)
+
+
+def _assigns_to_itself(scatter: Node) -> bool:
+    if get_node_storage(scatter.args[0]) != get_node_storage(scatter.args[1]):
+        return False
+    (base, source, *where), options = torch.fx.map_arg((scatter.args, scatter.kwargs), lambda each: each.meta["val"])
+    with base.fake_mode:
+        return same_view(_VIEW_OF_SCATTER[scatter.target](base, *where, **options), source)
 
 
 def realized_by_launches(original_is_node_realized: Callable[[Node], bool]) -> Callable[[Node], bool]:
     """Inductor does `x[i] = row` in place only if it knows that `x` is in memory before and after."""
 
     def is_node_realized(node: Node) -> bool:
-        return original_is_node_realized(node) or _follows_launch(node) or _leads_to_launch(node)
+        if original_is_node_realized(node):
+            return True
+        return not _scatters_into_itself(node) and (_follows_launch(node) or _leads_to_launch(node))
 
     return is_node_realized
+
+
+def _scatters_into_itself(node: Node) -> bool:
+    """`x[1:] = x[:-1] ** 1` has lost its temporary by now, and torch 2.11 would do it in place all the same."""
+    return node.target in _SCATTERS and get_node_storage(node.args[0]) == get_node_storage(node.args[1])
 
 
 def _follows_launch(node: Node) -> bool:

@@ -1,9 +1,11 @@
 """Prepares the finished FX graph for launches that write a graph input in place.
 
 A mutated input gets its new value from a `copy_` at the end of the graph: its *write-back*. Until then a launch
-may use the input's memory for its result, provided that the result is not needed as a separate tensor after the
-write-back, as it is in `c = x * 1; kernel(c); x.zero_(); return c` once Inductor has folded the product.
-This pass gives such uses a copy.
+may use the input's memory for its result. Inductor folds away ops that change no value, such as `x ** 1` and
+`y.copy_(x)`, so that memory may also stand for a tensor that eager keeps apart. This pass gives those a copy:
+
+    old = x ** 1; kernel(x); return old                a value that outlives the launch
+    new = x ** 1; kernel(new); x.zero_(); return new   a result that outlives the write-back
 """
 
 import collections
@@ -26,10 +28,13 @@ _LENDS_MEMORY = "triton_hop_lends_memory"
 
 def after_post_grad_passes(original: Callable[..., Any]) -> Callable[..., Any]:
     def post_grad_passes(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        result = original(module, *args, **kwargs)
-        if launches := module.graph.find_nodes(op="call_function", target=functional):
-            _prepare(module.graph, launches)
-            module.recompile()
+        if not module.graph.find_nodes(op="call_function", target=functional):
+            return original(module, *args, **kwargs)
+        # That pass moves reads of a tensor below the launch that overwrites it, which then needs a copy.
+        with torch._inductor.config.patch(reorder_for_locality=False):
+            result = original(module, *args, **kwargs)
+        _prepare(module.graph)
+        module.recompile()
         return result
 
     return post_grad_passes
@@ -44,13 +49,44 @@ def _write_backs(node: Node) -> list[Node]:
     return [user for user in node.users if user.target is aten.copy_.default and user.args[0] is node]
 
 
-def _prepare(graph: Graph, launches: list[Node]) -> None:
-    for launch in launches:
+def _prepare(graph: Graph) -> None:
+    for launch in graph.find_nodes(op="call_function", target=functional):
         for operand in launch.all_input_nodes:
             operand.meta["dislike_padding"] = True  # padded strides would have to be copied away again
     for node in list(graph.nodes):
         if node.op in ("placeholder", "get_attr") and len(write_backs := _write_backs(node)) == 1:
+            _protect_old_values(node, write_backs[0])
             node.meta[_LENDS_MEMORY] = _protect_results(node, write_backs[0])
+
+
+def _protect_old_values(destination: Node, write_back: Node) -> None:
+    """Copy for the readers, not for the kernel, which may count on the memory around the input."""
+    for result in _results_within(destination, write_back):
+        if result.target is not operator.getitem or (launch := result.args[0]).target is not functional:
+            continue
+        readers = {
+            view: users
+            for view in _views_before(_written_bases(launch)[result.args[1]], launch)
+            if (users := [user for user in view.users if user > launch and user is not write_back])
+        }
+        if len(readers) == 1 and write_back.args[1] in _aliases_within(result, write_back):
+            _give_copy(*readers.popitem(), before=launch)
+
+
+def _views_before(base: Node, launch: Node) -> list[Node]:
+    views = [base]
+    for view in views:
+        views += [each for each in view.users if each < launch and get_node_storage(each) == get_node_storage(base)]
+    return views
+
+
+def _give_copy(value: Node, users: list[Node], before: Node) -> None:
+    with value.graph.inserting_before(before):
+        copy = value.graph.call_function(aten.clone.default, (value,))
+    with value.meta["val"].fake_mode:
+        copy.meta["val"] = value.meta["val"].clone()
+    for user in users:
+        user.replace_input_with(value, copy)
 
 
 def _protect_results(destination: Node, write_back: Node) -> bool:
@@ -64,18 +100,19 @@ def _protect_results(destination: Node, write_back: Node) -> bool:
     if any(count > 1 for count in collections.Counter(map(get_node_storage, endangered)).values()):
         return False  # separate copies of two views would no longer alias each other
     for result, users in endangered.items():
-        with write_back.graph.inserting_before(write_back):
-            copy = write_back.graph.call_function(aten.clone.default, (result,))
-        with result.meta["val"].fake_mode:
-            copy.meta["val"] = result.meta["val"].clone()
-        for user in users:
-            user.replace_input_with(result, copy)
+        _give_copy(result, users, before=write_back)
     return True
 
 
 def _results_within(destination: Node, write_back: Node) -> list[Node]:
     """The results of launches, and their views, that may come to live in the destination's memory."""
-    follows_launch, pending = {destination: False}, [destination]
+    aliases = _aliases_within(destination, write_back)
+    return sorted(node for node, follows_launch in aliases.items() if follows_launch and _is_tensor(node))
+
+
+def _aliases_within(start: Node, write_back: Node) -> dict[Node, bool]:
+    """Every node that may come to share the memory of `start`, and whether a launch lies between the two."""
+    follows_launch, pending = {start: False}, [start]
     while pending:
         node = pending.pop()
         for user in (user for user in node.users if user < write_back):
@@ -84,14 +121,17 @@ def _results_within(destination: Node, write_back: Node) -> list[Node]:
                 if alias not in follows_launch or (follows and not follows_launch[alias]):
                     follows_launch[alias] = follows
                     pending.append(alias)
-    return sorted(node for node, follows in follows_launch.items() if follows and _is_tensor(node))
+    return follows_launch
+
+
+def _written_bases(launch: Node) -> list[Node]:
+    bases = read_bases(launch.args[0], launch.kwargs)
+    return [launch.kwargs["arguments"][base.operands[0]] for base in bases if base.written]
 
 
 def _possible_aliases(node: Node, user: Node) -> Iterator[Node]:
     if user.target is functional:
-        written = [base for base in read_bases(user.args[0], user.kwargs) if base.written]
-        sources = [user.kwargs["arguments"][base.operands[0]] for base in written]
-        yield from (result for result in user.users if sources[result.args[1]] is node)
+        yield from (result for result in user.users if _written_bases(user)[result.args[1]] is node)
     elif not isinstance(user.target, torch._ops.OpOverload):
         if user.target is operator.getitem or not isinstance(user.meta.get("val"), torch.SymInt):
             yield user
@@ -118,7 +158,7 @@ def _needs_own_memory(result: Node, user: Node, write_back: Node, results: list[
 
 
 def _returned_as_alias(result: Node, output: Node, destination: Node) -> bool:
-    """Tells `return x` from `return x * 1`, which look alike once Inductor has folded the product."""
+    """Tells `return x` from `return x ** 1`, which look alike once Inductor has folded the power."""
     metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     inputs = output.graph.find_nodes(op="placeholder")
     if metadata is None or destination not in inputs or any(each.name.startswith("tangents") for each in inputs):

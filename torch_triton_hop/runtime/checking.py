@@ -30,7 +30,9 @@ def writes_checked(launch: Launch) -> Iterator[None]:
             f"`{description.kernel.short_name}` changed the memory of {', '.join(changed)}, "
             f"but the analysis found writes only through {list(description.writes)}."
         )
-        remedy = "Look for a store that leaves its own tensor. If there is none, the analysis is wrong: please report it."
+        remedy = (
+            "Look for a store that leaves its own tensor. If there is none, the analysis is wrong: please report it."
+        )
         raise UnexpectedWriteError(explained(cause, remedy, f"{code.co_filename}:{code.co_firstlineno}"))
 
 

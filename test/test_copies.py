@@ -1,0 +1,167 @@
+"""No allocation or copy that eager does not make, judged on Inductor's generated code."""
+
+import re
+
+import pytest
+import torch
+from support import double, numbers, observe
+from torch._inductor.utils import run_and_get_code
+
+from torch_triton_hop.errors import UnsupportedModeError
+
+STEPS = {
+    "allocate": r"= empty_strided_\w+\(",
+    "compute": r"^\s*(cpp_fused\w*\(|triton_\w+\.run\(|extern_kernels\.|.*\baten\.)",
+    "launch": r"^\s*launch_\w+\(",
+}
+
+
+def steps(fn, make_inputs, **options):
+    """What the compiled function does, in order, once it has been checked against eager."""
+    compiled = torch.compile(fn, fullgraph=True, **options)
+    actual, (code,) = run_and_get_code(observe, compiled, make_inputs)
+    torch.testing.assert_close(actual, observe(fn, make_inputs), rtol=0, atol=0)
+    body = code[
+        re.search(r"def (partition_0|call)\(", code).start() : code.index(
+            "def get_args" if "def get_args" in code else "def benchmark"
+        )
+    ]
+    lines = [line for line in body.splitlines() if not line.lstrip().startswith("#")]
+    return [step for line in lines for step, pattern in STEPS.items() if re.search(pattern, line)], body
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_fresh_output(device, dynamic):
+    assert steps(double, lambda: [numbers(device, 8, 24)], dynamic=dynamic)[0] == ["allocate", "launch"]
+
+
+def test_fresh_transposed_output(device):
+    assert steps(double, lambda: [numbers(device, 8, 24).t()])[0] == ["allocate", "launch"]
+
+
+@pytest.mark.parametrize("returns_input", [False, True])
+def test_chain_of_in_place_launches(device, returns_input):
+    def fn(x):
+        for _ in range(3):
+            double(x, x)
+        return x if returns_input else None
+
+    assert steps(fn, lambda: [numbers(device, 100)])[0] == ["launch"] * 3
+
+
+def test_chain_on_an_intermediate(device):
+    def fn(x):
+        y = x + 1
+        return double(double(y, y), y)
+
+    assert steps(fn, lambda: [numbers(device, 100)])[0] == ["allocate", "compute", "launch", "launch"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_row_of_a_cache(device, dynamic):
+    def fn(cache, row):
+        double(row, cache[3, 5])
+        double(row, cache[4][5:])
+
+    assert steps(fn, lambda: [numbers(device, 8, 9, 64), numbers(device, 64)], dynamic=dynamic)[0] == ["launch"] * 2
+
+
+def test_rows_of_a_cache_written_by_launches_and_by_torch(device):
+    def fn(cache, row):
+        cache[0, 0] = row
+        double(row, cache[3, 5])
+        cache[2, 1] = row
+        double(row, cache[4, 5])
+        cache[1, 1] += row
+        return cache[3, 5].clone(), cache[4, 5].clone()
+
+    _, code = steps(fn, lambda: [numbers(device, 8, 9, 64), numbers(device, 64)])
+    assert set(re.findall(r"empty_strided_\w+\((\(.*?\))", code)) == {"(64, )"}
+
+
+def test_users_clone_is_the_only_copy(device):
+    def fn(x):
+        old = x.clone()
+        double(x, x)
+        return old
+
+    assert steps(fn, lambda: [numbers(device, 100)])[0] == ["allocate", "compute", "launch"]
+
+
+def chunked_loss(values):
+    losses = torch.zeros_like(values)
+    for start in range(0, 128, 32):
+        part = losses[start : start + 32]
+        double(values[start : start + 32], part)
+        losses[start : start + 32] = part
+    return losses
+
+
+def test_loss_in_chunks(device):
+    assert steps(chunked_loss, lambda: [numbers(device, 128)])[0] == ["allocate", "compute", *["launch"] * 4]
+
+
+def test_backward_overwrites_what_only_it_holds(device):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(double(x))
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            (saved,) = ctx.saved_tensors
+            return double(saved, saved)
+
+    x = numbers(device, 64).requires_grad_()
+    _, (_, backward) = run_and_get_code(
+        lambda: torch.compile(lambda x: Square.apply(x), fullgraph=True)(x).sum().backward()
+    )
+    assert torch.equal(x.grad, x * 4)
+    assert not re.search(STEPS["allocate"], backward)
+
+
+def test_cpp_wrapper_is_refused_by_name(device):
+    with pytest.raises(Exception, match="can only be part of Inductor's Python wrapper") as caught:
+        torch.compile(double, options={"cpp_wrapper": True}, fullgraph=True)(numbers(device, 64))
+    assert isinstance(caught.value.inner_exception, UnsupportedModeError)
+
+
+def peak_allocation(fn, *args):
+    fn(*args)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fn(*args)
+    return torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.gpu
+def test_update_of_a_1_gib_cache_allocates_under_1_mib():
+    def fn(cache, row):
+        double(row, cache[3, 5])
+        double(row, cache[-1, -1])
+        return cache[3, 5] + cache[-1, -1]
+
+    cache, row = torch.zeros(32, 8192, 1024, device="cuda"), numbers("cuda", 1024)
+    compiled = torch.compile(fn, fullgraph=True)
+    torch.cuda.reset_peak_memory_stats()
+    assert torch.equal(compiled(cache, row), row * 4)
+    assert peak_allocation(compiled, cache, row) < 2**20
+    assert cache.sum() == row.sum() * 4
+
+
+@pytest.mark.gpu
+def test_chunks_are_freed_as_in_eager():
+    def fn(hidden, weight):
+        losses = hidden.new_zeros(hidden.shape[0])
+        for start in range(0, hidden.shape[0], 256):
+            logits = hidden[start : start + 256] @ weight
+            double(logits, logits)
+            double(logits, losses[start : start + 256], 256)
+            del logits
+        return losses
+
+    hidden, weight = numbers("cuda", 2048, 64), numbers("cuda", 64, 32768)
+    compiled = torch.compile(fn, fullgraph=True)
+    assert torch.equal(compiled(hidden, weight), fn(hidden, weight))
+    assert peak_allocation(compiled, hidden, weight) <= peak_allocation(fn, hidden, weight)

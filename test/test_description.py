@@ -1,0 +1,134 @@
+"""A launch's description and its kernel's identity: the same in every process, and different when the code is."""
+
+import json
+import sys
+
+import pytest
+import triton.language as tl
+from hypothesis import given
+from hypothesis import strategies as st
+from support import double_kernel, load_source, run_python
+
+from torch_triton_hop.description import constants, identity
+from torch_triton_hop.description.identity import KernelId
+from torch_triton_hop.description.launch import Description, Pointer
+from torch_triton_hop.errors import DescriptionFormatError, KernelChangedError, KernelNotFoundError
+
+SOURCE = """
+import types
+import triton
+import triton.language as tl
+
+GAIN = tl.constexpr(2)
+settings = types.ModuleType("settings")
+settings.BIAS = tl.constexpr(10)
+
+@triton.constexpr_function
+def width():
+    return 16
+
+@triton.jit
+def inner(x, shift=100):
+    return x + shift
+
+@triton.jit
+def outer(x):
+    return inner(x) * GAIN + settings.BIAS
+
+@triton.jit
+def unused(x):
+    return x - 7
+
+@triton.autotune([triton.Config({})], key=[])
+@triton.jit
+def kernel(dst, n):
+    tl.store(dst + tl.arange(0, width()), outer(n))
+"""
+
+
+def digest(source, folder):
+    module = load_source(source, folder)
+    for function in vars(module).values():  # the file's name follows its content
+        if getattr(function, "__module__", None) == module.__name__:
+            function.__module__ = "kernels"
+    module.kernel.fn.__module__ = "kernels"
+    return KernelId.of(module.kernel.fn).digest
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "matters"),
+    [
+        ("outer(n)", "outer(n + 1)", True),
+        ("x + shift", "x - shift", True),
+        ("constexpr(2)", "constexpr(3)", True),
+        ("constexpr(10)", "constexpr(11)", True),
+        ("return 16", "return 32", True),
+        ("@triton.jit\ndef kernel", '@triton.jit(do_not_specialize=["n"])\ndef kernel', True),
+        ("x - 7", "x - 8", False),
+        ("GAIN = ", "\n\n\nGAIN = ", False),
+    ],
+)
+def test_identity_follows_what_the_kernel_uses(old, new, matters, tmp_path):
+    assert (digest(SOURCE, tmp_path) != digest(SOURCE.replace(old, new), tmp_path)) == matters
+
+
+@pytest.mark.parametrize("interpret", ["0", "1"])
+def test_another_process_finds_the_kernel(interpret):
+    code = f"from torch_triton_hop.description.identity import KernelId as K; print(K.parse({str(KernelId.of(double_kernel))!r}).resolve().__name__)"
+    assert run_python("-c", code, TRITON_INTERPRET=interpret).strip() == "double_kernel"
+
+
+def test_missing_and_changed_kernels_are_told_apart(tmp_path, monkeypatch):
+    module = load_source(SOURCE, tmp_path)
+    kernel = KernelId.of(module.kernel.fn)
+    monkeypatch.setattr(identity, "_registry", {})
+    assert kernel.resolve() is module.kernel.fn
+    identity._registry.clear()
+    module.GAIN = tl.constexpr(5)
+    with pytest.raises(KernelChangedError):
+        kernel.resolve()
+    del sys.modules[module.__name__]
+    with pytest.raises(KernelNotFoundError, match=module.__name__):
+        kernel.resolve()
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.sampled_from([tl.int8, tl.bfloat16])
+
+
+@given(
+    st.recursive(scalars, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner))
+)
+def test_constants_come_back_the_same(value):
+    text = json.dumps(constants.encode(value), allow_nan=False)
+    assert repr(constants.decode(json.loads(text))) == repr(value)
+
+
+@pytest.mark.parametrize(("old", "new"), [('"version": 1', '"version": 2'), ("pointer", "pointy"), ("{", "[")])
+def test_unreadable_description_is_named(old, new):
+    text = Description(KernelId.of(double_kernel), {"src": Pointer("float32")}, 0, {}).to_text()
+    with pytest.raises(DescriptionFormatError):
+        Description.from_text(text.replace(old, new))
+
+
+CACHED_PROGRAM = """
+import os, torch, triton, triton.language as tl, torch_triton_hop as tth
+from torch._dynamo.utils import counters
+
+GAIN = tl.constexpr(int(os.environ["GAIN"]))
+
+@triton.jit
+def kernel(x):
+    tl.store(x, tl.load(x) * GAIN)
+
+tth.install()
+x = torch.ones(1)
+torch.compile(lambda x: kernel[(1,)](x), fullgraph=True)(x)
+print(x.item(), counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+def test_graph_cache_hits_in_a_new_process_until_the_kernel_changes(tmp_path):
+    (tmp_path / "program.py").write_text(CACHED_PROGRAM)
+    variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+    printed = [run_python(tmp_path / "program.py", GAIN=gain, **variables).split() for gain in "223"]
+    assert printed == [["2.0", "0"], ["2.0", "1"], ["3.0", "0"]]

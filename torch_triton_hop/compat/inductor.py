@@ -1,0 +1,30 @@
+"""Faults of Inductor that in-place launches would expose."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor.dependencies import MemoryDep, WeakDep
+
+
+def seeing_earlier_mutations(original_fusable: Callable[..., bool]) -> Callable[..., bool]:
+    """Keeps a read from being fused with a write to other elements of the same buffer.
+
+    Before 2.16 the scheduler looks for such reads under the buffer's first name only. A buffer that has been
+    mutated once has another, so `kernel(x); x.copy_(x.flip(0))` would overwrite what it has yet to read.
+    """
+    if torch.__version__ >= "2.16":
+        return original_fusable
+
+    def fusable_weak_dep(scheduler: Any, dependency: WeakDep, reader: Any, writer: Any) -> bool:
+        if not original_fusable(scheduler, dependency, reader, writer):
+            return False
+        first_names = scheduler.mutation_real_name
+        (write,) = (each for each in writer.read_writes.writes if each.name == dependency.mutating_buf)
+        return all(
+            isinstance(read, MemoryDep) and (read.index, read.size) == (write.index, write.size)
+            for read in reader.read_writes.reads
+            if not isinstance(read, WeakDep) and first_names.get(read.name) == first_names[write.name]
+        )
+
+    return fusable_weak_dep

@@ -51,7 +51,7 @@ def test_written_inputs(device, functional_backend, kind, dynamic):
 
 def test_write_beyond_an_input_whose_old_value_is_kept(device, functional_backend):
     def fn(x, y):
-        old = torch.empty_like(x).copy_(x)
+        old = folded_copy(x)
         bump_kernel[(1,)](x, y)
         return old + x
 
@@ -110,13 +110,18 @@ def equal_launches_in_a_training_graph(x, y):
     return double(x), double(x), torch.nn.functional.silu(WEIGHT)
 
 
+def folded_copy(x):
+    """Inductor replaces this with `x` itself."""
+    return torch.empty_like(x).copy_(x)
+
+
 def folded_copy_of_an_operand(x, y):
-    bump_kernel[(1,)](x, x**1)
+    bump_kernel[(1,)](x, folded_copy(x))
     return x + 1
 
 
 def folded_copy_outlives_its_input(x, y):
-    kept = x**1
+    kept = folded_copy(x)
     double(y, kept)
     x.zero_()
     return kept
@@ -124,7 +129,7 @@ def folded_copy_outlives_its_input(x, y):
 
 def folded_copy_of_a_written_input(x, y):
     double(y, x)
-    return x**1, x
+    return folded_copy(x), x
 
 
 def clones_of_a_written_input(x, y):
@@ -141,8 +146,9 @@ def reversed_after_a_launch(x, y):
 
 
 def shifted_between_launches(x, y):
+    y[1:] = y[:-1].clone()
     z = double(x).view(8, 8)
-    z[1:] = z[:-1] ** 1
+    z[1:] = folded_copy(z[:-1])
     z[:, 1:] = z[:, :-1].clone()
     return double(z)
 
@@ -271,11 +277,24 @@ def test_address_stored_by_one_launch_is_valid_in_the_next(device, backend):
         src, dst, table = x + 1, torch.zeros_like(x), x.new_zeros(2, dtype=torch.int64)
         fill_table_kernel[(1,)](table, src, dst)
         src.mul_(5)
-        noise = (x**100).sin()  # would take over the memory of `src`, which is not named again
+        noise = (x * 100).sin()  # would take over the memory of `src`, which is not named again
         through_table_kernel[(1,)](table)
         return dst + noise.gt(2)
 
     assert_matches_eager(fn, lambda: [numbers(device, 16)], backend)
+
+
+def test_pieces_return_separate_tensors(device):
+    def fn(x, table):
+        copies = [x + torch.zeros_like(x), folded_copy(x), (x + 1)[1:].clone(), (x + 1)[1:].clone()]
+        through_table_kernel[(1,)](table)
+        for each in copies:
+            double(each, each)
+        return copies
+
+    other = numbers(device, 16)
+    table = table_of(other, other)
+    assert_matches_eager(fn, lambda: [numbers(device, 16), table], "inductor")
 
 
 def test_unknown_write_inside_an_autograd_function(device, functional_backend):

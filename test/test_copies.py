@@ -102,7 +102,7 @@ def test_loss_in_chunks(device):
 
 
 def test_backward_overwrites_what_only_it_holds(device):
-    class Square(torch.autograd.Function):
+    class Overwrite(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
             ctx.save_for_backward(double(x))
@@ -111,13 +111,13 @@ def test_backward_overwrites_what_only_it_holds(device):
         @staticmethod
         def backward(ctx, grad):
             (saved,) = ctx.saved_tensors
-            return double(saved, saved)
+            return double(grad.contiguous(), saved, 32)
 
     x = numbers(device, 64).requires_grad_()
     _, (_, backward) = run_and_get_code(
-        lambda: torch.compile(lambda x: Square.apply(x), fullgraph=True)(x).sum().backward()
+        lambda: torch.compile(lambda x: Overwrite.apply(x), fullgraph=True)(x).sum().backward()
     )
-    assert torch.equal(x.grad, x * 4)
+    assert x.grad.tolist() == [2] * 32 + (x[32:] * 2).tolist()
     assert not re.search(STEPS["allocate"], backward)
 
 

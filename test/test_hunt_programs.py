@@ -47,7 +47,7 @@ VIEWS = ["{x}[1:]", "{x}[:-1]", "{x}[::2]", "{x}[..., 1:]", "{x}[-1]", "{x}[...,
 FRESH = [
     "{x} + 1",
     "{x}.clone()",
-    "{x} ** 1",  # Inductor folds this one and the next two away
+    "{x} ** 1",  # Inductor would fold this one and the next two away
     "{x} + torch.zeros_like({x})",
     "torch.empty_like({x}).copy_({x})",
     "{x}.flip(0)",

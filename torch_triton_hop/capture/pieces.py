@@ -5,10 +5,11 @@ store addresses, and those that write inputs which share memory. Between two pie
 current value at its final address, so nothing needs to be known about what a launch touches, and nothing is copied.
 """
 
+import contextlib
 import dataclasses
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
 from ..description.launch import Description
-from ..ops.definitions import mutation
+from ..ops.definitions import COMPILING_PIECES, mutation
 from ..patching import replace
 from .graph_inputs import GraphInputs, launches_in, may_change_shared_input
 
@@ -74,11 +75,19 @@ def _compile_in_pieces(backend: Backend, module: GraphModule, inputs: Sequence[A
     outer = split_module(module, None, numbers.__getitem__, keep_original_order=True)
     propagate_dynamo_source(module, outer)
     propagate_metadata(module, outer)
-    # A backward graph that is compiled later would be given the metadata of whichever piece came last.
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+    with _settings_for_pieces():
         _PieceCompiler(outer, backend, detect_fake_mode(inputs)).run(*inputs)
     outer.recompile()
     return outer.forward
+
+
+@contextlib.contextmanager
+def _settings_for_pieces() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        # A backward graph that is compiled later would be given the metadata of whichever piece came last.
+        stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False))
+        stack.callback(COMPILING_PIECES.reset, COMPILING_PIECES.set(True))
+        yield
 
 
 class _PieceCompiler(SubmodCompiler):

@@ -35,6 +35,7 @@ REQUIRED = {
     "torch._inductor.codegen.wrapper": "PythonWrapperCodegen.codegen_sizevar",
     "torch._inductor.dependencies": "MemoryDep WeakDep",
     "torch._inductor.fx_passes": "reinplace",
+    "torch._inductor.fx_passes.post_grad": "noop_registry",
     "torch._inductor.fx_passes.reinplace": "_generalized_scatter _inplace_generalized_scatter",
     "torch._inductor.fx_utils": "get_node_storage",
     "torch._inductor.graph": "GraphLowering.try_get_buffer",

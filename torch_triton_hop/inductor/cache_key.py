@@ -12,11 +12,18 @@ import triton
 from torch._C import _storage_address
 from torch._subclasses.fake_tensor import FakeTensor
 
+from ..ops.definitions import COMPILING_PIECES
+
 
 def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:
     def init(details: Any, gm: Any, example_inputs: Sequence[Any], *args: Any, **kwargs: Any) -> None:
         original_init(details, gm, example_inputs, *args, **kwargs)
-        details.triton_hop = _source_hash(), triton.__version__, _shared_storages(example_inputs)
+        details.triton_hop = (
+            _source_hash(),
+            triton.__version__,
+            _shared_storages(example_inputs),
+            COMPILING_PIECES.get(),
+        )
 
     return init
 

@@ -2,15 +2,16 @@
 
 import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch._inductor.fx_passes import reinplace
+from torch._inductor.fx_passes.post_grad import noop_registry
 from torch._inductor.fx_utils import get_node_storage
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
-from ..ops.definitions import functional
+from ..ops.definitions import COMPILING_PIECES, functional
 from ..ops.layouts import same_view
 
 aten = torch.ops.aten
@@ -19,27 +20,53 @@ _VIEW_OF_SCATTER = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_s
 _SCATTERS = (reinplace._generalized_scatter, reinplace._inplace_generalized_scatter)
 
 
-def keeping_clones(original_remove_noop_ops: Callable[..., Any]) -> Callable[..., Any]:
+def keeping_copies(original_remove_noop_ops: Callable[..., Any]) -> Callable[..., Any]:
     """To Inductor a clone is a no-op. Next to a launch it decides which memory the kernel overwrites."""
 
     def remove_noop_ops(graph: Graph, *args: Any, **kwargs: Any) -> Any:
         launches = graph.find_nodes(op="call_function", target=functional)
-        if not launches:
+        if not launches and not COMPILING_PIECES.get():
             return original_remove_noop_ops(graph, *args, **kwargs)
-        results = {get_node_storage(result) for launch in launches for result in launch.users}
-        operands = {get_node_storage(operand) for launch in launches for operand in launch.all_input_nodes}
-        write_backs = graph.find_nodes(op="call_function", target=aten.copy_.default)
-        storages = results | operands | {get_node_storage(each.args[1]) for each in write_backs}
         with contextlib.ExitStack() as hidden:
-            for clone in graph.find_nodes(op="call_function", target=aten.clone.default):
-                if storages & {get_node_storage(clone), get_node_storage(clone.args[0])} - {None}:
-                    hidden.callback(setattr, clone, "target", clone.target)
-                    clone.target = aten.alias_copy.default  # the same thing, under a name that the pass ignores
+            for node in _copies_that_matter(graph, launches):
+                hidden.callback(setattr, node, "target", node.target)
+                node.target = aten.alias_copy.default  # a name that the pass ignores
             result = original_remove_noop_ops(graph, *args, **kwargs)
         _remove_self_assignments(graph)
         return result
 
     return remove_noop_ops
+
+
+def keeping_arithmetic(original_remove_no_ops: Callable[..., Any]) -> Callable[..., Any]:
+    """Folding `x + zeros` or `x * ones` into `x` would hand a launch one tensor where eager has two."""
+
+    def remove_no_ops(module: GraphModule, zeros: Any, ones: Any, *args: Any, **kwargs: Any) -> Any:
+        if COMPILING_PIECES.get() or module.graph.find_nodes(op="call_function", target=functional):
+            zeros, ones = type(zeros)(), type(ones)()
+        return original_remove_no_ops(module, zeros, ones, *args, **kwargs)
+
+    return remove_no_ops
+
+
+def _copies_that_matter(graph: Graph, launches: list[Node]) -> list[Node]:
+    write_backs = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    touched = _storages(node for user in (*launches, *write_backs) for node in (*user.all_input_nodes, *user.users))
+    # What a piece returns, a launch may be about to write.
+    returned = _storages(graph.output_node().all_input_nodes if COMPILING_PIECES.get() else ())
+    matter = []
+    for node in graph.nodes:
+        if node.target in noop_registry and not getattr(node.target, "is_view", False):
+            is_assignment = node.target is aten.copy.default or node.target in _VIEW_OF_SCATTER
+            if _storages([node]) & returned or (
+                not is_assignment and _storages([node, *node.all_input_nodes]) & touched
+            ):
+                matter.append(node)
+    return matter
+
+
+def _storages(nodes: Iterable[Node]) -> set[int]:
+    return {get_node_storage(node) for node in nodes} - {None}
 
 
 def _remove_self_assignments(graph: Graph) -> None:
@@ -72,7 +99,7 @@ def realized_by_launches(original_is_node_realized: Callable[[Node], bool]) -> C
 
 
 def _scatters_into_itself(node: Node) -> bool:
-    """`x[1:] = x[:-1] ** 1` has lost its temporary by now, and torch 2.11 would do it in place all the same."""
+    """`x[1:] = copy_of(x[:-1])` may have lost its temporary, and torch 2.11 would do it in place all the same."""
     return node.target in _SCATTERS and get_node_storage(node.args[0]) == get_node_storage(node.args[1])
 
 

@@ -48,7 +48,7 @@ def _fx_node(operand: str) -> torch.fx.Node:
 def _place(launch: Launch, base: Base) -> ir.TensorBox:
     """The memory that the kernel gets for a base.
 
-    Inductor folds away ops that change no value, such as `x ** 1` and `y.copy_(x)`. Their copy comes back if the kernel could tell.
+    Inductor folds `y.copy_(x)` into `x`. The copy comes back here if the kernel could tell.
     """
     tensor = _with_strides(launch.operands[base.operands[0]], base.strides)
     if _misaligns_descriptor(launch, base) or (base.written and not may_overwrite(tensor)):

@@ -1,11 +1,11 @@
 """Prepares the finished FX graph for launches that write a graph input in place.
 
 A mutated input gets its new value from a `copy_` at the end of the graph: its *write-back*. Until then a launch
-may use the input's memory for its result. Inductor folds away ops that change no value, such as `x ** 1` and
-`y.copy_(x)`, so that memory may also stand for a tensor that eager keeps apart. This pass gives those a copy:
+may use the input's memory for its result. Inductor folds `y.copy_(x)` into `x`, so that memory may also stand for
+a tensor that eager keeps apart. This pass gives such a tensor its copy back:
 
-    old = x ** 1; kernel(x); return old                a value that outlives the launch
-    new = x ** 1; kernel(new); x.zero_(); return new   a result that outlives the write-back
+    old.copy_(x); kernel(x); return old                 a value that outlives the launch
+    new.copy_(x); kernel(new); x.zero_(); return new    a result that outlives the write-back
 """
 
 import collections
@@ -158,7 +158,7 @@ def _needs_own_memory(result: Node, user: Node, write_back: Node, results: list[
 
 
 def _returned_as_alias(result: Node, output: Node, destination: Node) -> bool:
-    """Tells `return x` from `return x ** 1`, which look alike once Inductor has folded the power."""
+    """Tells `return x` from `return y.copy_(x)`, which look alike once Inductor has folded the copy."""
     metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     inputs = output.graph.find_nodes(op="placeholder")
     if metadata is None or destination not in inputs or any(each.name.startswith("tangents") for each in inputs):

@@ -5,6 +5,7 @@ In the functional op each tensor argument is a whole base, and `views` says wher
 It returns the new value of each written base. Its `serial` only keeps two equal launches from being merged.
 """
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -38,6 +39,9 @@ functional = LaunchOperator("triton_hop_functional")
 
 # It returns nothing, so dead code elimination would take it. torch 2.11 ignores `has_side_effect` on such ops.
 _register_effectful_op(mutation, _EffectType.ORDERED)
+
+# True while a backend compiles the parts of a graph that lie between its launches (capture/pieces.py).
+COMPILING_PIECES = contextvars.ContextVar("COMPILING_PIECES", default=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import assert_matches_eager, double, numbers, observe, tile_kernel
+from support import Recorder, assert_matches_eager, double, numbers, observe, tile_kernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
@@ -27,6 +27,7 @@ def bump(a, b):
 
 INPUTS = {
     "overlapping": lambda x, y: (x[:16], x[8:24]),
+    "a tensor and its view": lambda x, y: (x[8:24], x),
     "disjoint": lambda x, y: (x[:16], x[32:48]),
     "one tensor twice": lambda x, y: (x, x),
     "dtype view": lambda x, y: (x[:16], x.view(torch.int32)[8:24]),
@@ -65,8 +66,59 @@ def test_inputs_that_alias_only_in_a_later_call(device, functional_backend):
     def make_inputs():
         return INPUTS["overlapping"](numbers(device, 64), None)
 
-    with pytest.warns(UserWarning, match="share memory differently"):
+    with pytest.warns(UserWarning, match="runs uncompiled"):
         torch.testing.assert_close(observe(compiled, make_inputs), observe(bump, make_inputs), rtol=0, atol=0)
+
+
+def test_view_of_an_input_that_moves_between_calls(device, functional_backend):
+    def inputs_at(start):
+        return lambda: (whole := numbers(device, 64), whole[start : start + 16])[::-1]
+
+    def fn(a, b):
+        return bump(a, b[:16])
+
+    recorder = Recorder(functional_backend)
+    compiled = torch.compile(fn, backend=recorder, fullgraph=True)
+    torch.testing.assert_close(observe(compiled, inputs_at(8)), observe(fn, inputs_at(8)), rtol=0, atol=0)
+    assert len(recorder.launches) == 1  # the graph is whole
+    with pytest.warns(UserWarning, match="runs uncompiled"):
+        torch.testing.assert_close(observe(compiled, inputs_at(4)), observe(fn, inputs_at(4)), rtol=0, atol=0)
+
+
+def test_views_of_a_changed_input_cross_a_cut(device, functional_backend):
+    def fn(x, y):
+        x.add_(1)
+        alias = x.detach()
+        bump_kernel[(1,)](alias.view(torch.int32), alias.expand(2, 16))
+        return y + 1
+
+    assert_matches_eager(fn, lambda: [numbers(device, 64)[16:32], numbers(device, 4)], functional_backend, dynamic=True)
+
+
+def test_input_that_is_a_view_only_in_a_later_call(device, functional_backend):
+    @triton.jit
+    def kernel(src, dst, count):
+        i = tl.arange(0, 8)
+        tl.store(dst + i, tl.load(src + i, i < tl.load(count)))
+
+    def fn(x, count):
+        x.add_(1)
+        out = x.new_empty(8)
+        kernel[(1,)](x, out, count)
+        return out
+
+    compiled = torch.compile(fn, backend=functional_backend, fullgraph=True)
+    compiled(numbers(device, 4), torch.tensor([4], device=device))
+    with pytest.warns(UserWarning, match="runs uncompiled"):
+        out = compiled(torch.arange(8.0, device=device)[:4], torch.tensor([8], device=device))
+    assert out.tolist() == [1, 2, 3, 4, 4, 5, 6, 7]
+
+
+def gaps_survive_an_in_place_op(x, y):
+    z = torch.empty_strided((8,), (2,), device=x.device)
+    double(x, z, 15)
+    z.add_(1)
+    return double(z, torch.zeros_like(y), 15)
 
 
 def views_that_autograd_forgets(x, y):
@@ -179,6 +231,7 @@ def descriptor_and_pointer_to_one_base(x, y):
     [
         views_that_autograd_forgets,
         inference_mode,
+        gaps_survive_an_in_place_op,
         strides_after_an_in_place_op,
         parts_of_a_concatenation,
         two_fresh_outputs,
@@ -282,6 +335,31 @@ def test_address_stored_by_one_launch_is_valid_in_the_next(device, backend):
         return dst + noise.gt(2)
 
     assert_matches_eager(fn, lambda: [numbers(device, 16)], backend)
+
+
+def test_tensors_behind_a_table_outlive_the_graph_break_that_builds_it(device, backend):
+    def fn(x):
+        sources, out = [x + 1], torch.zeros_like(x)
+        table = table_of(sources[0], out)
+        noise = [x * 100 for _ in range(4)]  # would take over the memory of `sources`
+        through_table_kernel[(1,)](table)
+        return out, noise
+
+    assert_matches_eager(fn, lambda: [numbers(device, 16)], backend, fullgraph=False)
+
+
+def test_pieces_take_changing_floats_and_retain_their_backward(device, functional_backend):
+    def fn(x, table, rate):
+        y = (x * rate).sin().sin()
+        through_table_kernel[(1,)](table)
+        return (y * (rate + 1)).sum()
+
+    compiled, other = torch.compile(fn, backend=functional_backend, fullgraph=True), torch.zeros(16, device=device)
+    x, table = numbers(device, 16).requires_grad_(), table_of(other, other)
+    for rate in 0.5, 0.25, 2.0:
+        loss = compiled(x, table, rate)
+        gradients = [torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2)]
+        torch.testing.assert_close(gradients, [torch.autograd.grad(fn(x, table, rate), x)] * 2)
 
 
 def test_pieces_return_separate_tensors(device):

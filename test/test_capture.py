@@ -233,6 +233,64 @@ def test_launch_that_only_prints_is_kept(device, backend, capfd):
     assert capfd.readouterr().out.count("42.") == (32 if device == "cuda" else 1)
 
 
+def test_launch_that_prints_is_kept_though_nothing_reads_what_it_writes(device, functional_backend, capfd):
+    @triton.jit
+    def kernel(src, dst):
+        tl.device_print("seen", tl.load(src))
+        tl.store(dst, 1)
+
+    def fn(x):
+        kernel[(1,)](x, torch.empty_like(x), num_warps=1)
+
+    torch.compile(fn, backend=functional_backend, fullgraph=True)(torch.full((1,), 42.0, device=device))
+    if device == "cuda":
+        torch.cuda.synchronize()
+    assert "42." in capfd.readouterr().out
+
+
+@triton.jit
+def increment_kernel(counter):
+    tl.store(counter, tl.load(counter) + 1)
+
+
+def item_of_a_counter(x):
+    counter, seen = x[:2].long(), []
+    view = counter[0]
+    for _ in range(3):
+        increment_kernel[(1,)](counter)
+        seen.append(view.item())
+    return x * seen[0], x * seen[1], x * seen[2]
+
+
+def nonzero_of_a_mask(x):
+    mask = torch.zeros_like(x)
+    before = mask.nonzero()
+    increment_kernel[(1,)](mask)
+    return before.sum(), mask.nonzero().shape[0] + x
+
+
+def small_constant(x):
+    index = torch.tensor(0, device=x.device)
+    increment_kernel[(1,)](index)
+    return x * index.item(), x.index_select(0, index)
+
+
+@pytest.mark.parametrize("fn", [item_of_a_counter, nonzero_of_a_mask, small_constant])
+def test_values_known_while_tracing_do_not_survive_a_write(device, functional_backend, fn):
+    assert_matches_eager(fn, lambda: [numbers(device, 8)], functional_backend)
+
+
+def test_float_that_simplifies_to_an_integer_stays_a_float(device):
+    @triton.jit
+    def kernel(dst, number):
+        tl.store(dst, number.dtype == tl.float32)
+
+    def fn(x):
+        kernel[(1,)](x, x.shape[0] * 0.0)
+
+    assert_matches_eager(fn, lambda: [numbers(device, 8)], "inductor", dynamic=True)
+
+
 def test_descriptor_that_becomes_invalid_raises_as_in_eager(device, functional_backend):
     def fn(x):
         out = torch.zeros_like(x)
@@ -272,6 +330,7 @@ REFUSALS = {
     "option": (lambda x: double_kernel[(1,)](x, x, 1, 64, warps=2), KernelCompilationError, "warps"),
     "tensor grid": (lambda x: double_kernel[(x[0].int(),)](x, x, 1, 64), UnsupportedLaunchError, "grid"),
     "numpy": (lambda x: double_kernel[(1,)](x, x, np.int32(3), 64), UnsupportedLaunchError, "NumPy"),
+    "data-dependent": (lambda x: double_kernel[(1,)](x, x, 1, x[0].int().item()), UnsupportedLaunchError, "contents"),
     "hooks": (lambda x: HOOKED[(1,)](x, x, 1, 64), UnsupportedLaunchError, "pre-run hooks"),
     "autotuning": (lambda x: TUNED[(1,)](x, x, 1), UnsupportedLaunchError, "Autotuning"),
 }

@@ -74,7 +74,8 @@ def test_identity_follows_what_the_kernel_uses(old, new, matters, tmp_path):
 
 @pytest.mark.parametrize("interpret", ["0", "1"])
 def test_another_process_finds_the_kernel(interpret):
-    code = f"from torch_triton_hop.description.identity import KernelId as K; print(K.parse({str(KernelId.of(double_kernel))!r}).resolve().__name__)"
+    found = f"KernelId.parse({str(KernelId.of(double_kernel))!r}).resolve()"
+    code = f"from torch_triton_hop.description.identity import KernelId; print({found}.__name__)"
     assert run_python("-c", code, TRITON_INTERPRET=interpret).strip() == "double_kernel"
 
 

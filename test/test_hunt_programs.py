@@ -40,6 +40,7 @@ INPUTS = {
     "parts of larger tensors": lambda x, y: (x[2:6], y[:, 1:5]),
     "one tensor twice": lambda x, y: (x, x),
     "overlapping": lambda x, y: (x[:6], x[2:]),
+    "a tensor and its view": lambda x, y: (x, x[2:, 1:]),
     "disjoint": lambda x, y: (x[:4], x[4:]),
     "interleaved": lambda x, y: (x[:, :4], x[:, 4:]),
 }
@@ -47,6 +48,7 @@ VIEWS = ["{x}[1:]", "{x}[:-1]", "{x}[::2]", "{x}[..., 1:]", "{x}[-1]", "{x}[...,
 FRESH = [
     "{x} + 1",
     "{x}.clone()",
+    "{x} * 1",
     "{x} ** 1",  # Inductor would fold this one and the next two away
     "{x} + torch.zeros_like({x})",
     "torch.empty_like({x}).copy_({x})",

@@ -33,6 +33,15 @@ def test_analysis_imports_no_torch():
     assert run_python("-c", code).strip() == "False"
 
 
+def test_public_names_can_first_be_used_in_compiled_code():
+    code = (
+        "import torch, torch_triton_hop as tth; tth.install(); "
+        "describe = lambda x: (x + 1, tth.create_1d_tma_descriptor(x.data_ptr(), 64, 32, 4).shape); "
+        "print(torch.compile(describe, backend='eager', fullgraph=True)(torch.ones(64))[1])"
+    )
+    assert run_python("-c", code).strip() == "[64]"
+
+
 def test_every_public_name_exists():
     assert all(getattr(tth, name) for name in tth.__all__)
     with pytest.raises(AttributeError):

@@ -22,6 +22,7 @@ PATCHES = {
     "torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return": (
         "capture.calls:intercepting_calls"
     ),
+    "torch._dynamo.symbolic_convert:livevars_analysis": "capture.trackers:keeping_locals",
     "torch._dynamo.output_graph:OutputGraph.call_user_compiler": "capture.pieces:respecting_memory",
     "torch._subclasses.functional_tensor:FunctionalTensor.__new__": "ops.bases:noting_bases",
     "torch._inductor.fx_passes.joint_graph:remove_no_ops": "inductor.copies:keeping_arithmetic",
@@ -86,6 +87,8 @@ def uninstall() -> None:
 def _changes() -> Iterator[Undo]:
     from .compat.dynamo import never_compile
 
+    for name in importlib.import_module(__package__).__all__:  # Dynamo could not trace their lazy import
+        getattr(importlib.import_module(__package__), name)
     for module in _RULES:
         importlib.import_module(module, __package__)
     wrappers = {target: _ours(name) for target, name in PATCHES.items()}

@@ -6,10 +6,7 @@ import torch
 
 
 class TensorAddress(int):
-    """The value of `tensor.data_ptr()`, which remembers the tensor.
-
-    It also keeps the tensor alive: at a graph break Dynamo drops the locals that are not used again.
-    """
+    """The value of `tensor.data_ptr()`, which remembers the tensor and keeps it alive."""
 
     _tensor: torch.Tensor
 

@@ -19,6 +19,7 @@ from ..errors import InvalidDescriptorError, UnsupportedLaunchError, explained
 from ..ops.definitions import mutation, op_values
 from .describe import RUN_IT_EAGERLY, bind, describe_launch, descriptor_fields
 from .reading import read
+from .stale_values import forget_written_values
 from .trackers import KernelVariable
 from .values import TracedNumber
 
@@ -60,6 +61,7 @@ def _launch(
     call = Call(tuple(read(tx, each) for each in args), {name: read(tx, each) for name, each in kwargs.items()})
     launch = describe_launch(kernel, read(tx, grid), call)
     tx.output.create_proxy("call_function", mutation, (launch.description.to_text(),), op_values(launch))
+    forget_written_values(tx, launch)
     return ConstantVariable.create(None)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch._C import _storage_address
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
@@ -18,8 +19,8 @@ from ..description.launch import Description
 from ..ops.definitions import mutation
 from ..ops.layouts import owns_storage
 
-# For each pair of inputs in one storage: their positions, and the distance between their addresses.
-Aliasing = list[tuple[int, int, int]]
+# For each group of inputs that share a storage: their positions and storage offsets.
+Layout = list[dict[int, int]]
 
 
 def launches_in(module: GraphModule) -> Iterator[Node]:
@@ -55,35 +56,58 @@ class GraphInputs:
         mutated = {index for index, fake in fakes.items() if _was_mutated(fake)}
         return cls(list(fakes), within(launched_on), within(written), mutated)
 
-    def defeat_functionalization(self, inputs: Sequence[Any]) -> bool:
-        changed = self.written | (self.mutated & self.launched_on)
-        return (
-            any(changed.intersection(pair[:2]) for pair in self.aliasing(inputs))
+    def layout(self, inputs: Sequence[Any]) -> Layout | None:
+        """What a functional graph assumes of these inputs; None if none can serve them. Runs on every call."""
+        shared = self._sharing_changed_memory(inputs)
+        if (
+            not all(_is_base_and_its_views(inputs, group) for group in shared)
             or any(torch._debug_has_internal_overlap(inputs[index]) == 1 for index in self.written)
             # An ordinary op moves the value to new memory, where a kernel would not find what lay around it.
             or not all(owns_storage(inputs[index]) for index in self.mutated & self.launched_on)
-        )
+        ):
+            return None
+        return [{index: inputs[index].storage_offset() for index in group} for group in shared]
 
-    def aliasing(self, inputs: Sequence[Any]) -> Aliasing:
-        """Among the pairs of which the graph changes at least one. Runs on every call, so the usual case is quick."""
+    def _sharing_changed_memory(self, inputs: Sequence[Any]) -> list[set[int]]:
         storages = [_storage_address(inputs[index]) for index in self.tensors]
         if len(set(storages)) == len(storages):
             return []
-        storage_of = dict(zip(self.tensors, storages, strict=True))
-        return [
-            (changed, other, inputs[other].data_ptr() - inputs[changed].data_ptr())
-            for changed in sorted(self.written | self.mutated)
-            for other in self.tensors
-            if other != changed and storage_of[other] == storage_of[changed]
-        ]
+        sharers = collections.defaultdict(set)
+        for index, storage in zip(self.tensors, storages, strict=True):
+            sharers[storage].add(index)
+        changed = self.written | self.mutated
+        return [group for group in sharers.values() if len(group) > 1 and group & changed and group & self.launched_on]
 
 
-def may_change_shared_input(piece: GraphModule) -> bool:
-    """Whether two inputs share a storage that an ordinary op writes, in this piece of the graph or another."""
-    values = (node.meta.get("example_value") for node in piece.graph.find_nodes(op="placeholder"))
-    fakes = [value for value in values if isinstance(value, FakeTensor) and value.layout is torch.strided]
-    sharers = collections.Counter(map(_storage_address, fakes))
-    return any(_was_mutated(fake) and (sharers[_storage_address(fake)] > 1) for fake in fakes)
+def _is_base_and_its_views(inputs: Sequence[Any], group: set[int]) -> bool:
+    """The case that AOTAutograd merges into one input reliably, and that graph breaks leave behind."""
+    tensors = [inputs[index] for index in group]
+    base, *other_bases = [each for each in tensors if each._base is None] or [None]
+    if base is None or other_bases or not (base.is_contiguous() and owns_storage(base)):
+        return False
+    is_static = all(isinstance(each, torch.Tensor) for each in inputs)
+    return is_static and all(each.dtype == base.dtype and each.numel() and not each.requires_grad for each in tensors)
+
+
+def may_lose_gaps(launch: Node) -> bool:
+    """Whether an ordinary op changes an operand whose base has gaps. Its result has none, and the kernel sees them."""
+    fakes = (
+        launch.kwargs["arguments"][name].meta["example_value"] for name in Description.from_text(launch.args[0]).tensors
+    )
+    bases = (fake if fake._base is None else fake._base for fake in fakes if _was_mutated(fake))
+    return not all(map(is_non_overlapping_and_dense_or_false, bases))
+
+
+def passes_on_changed_views(piece: GraphModule) -> bool:
+    """Whether a piece takes or returns several views of a storage that an ordinary op writes, here or elsewhere.
+
+    AOTAutograd does not keep all such views tied to each other.
+    """
+    nodes = (*piece.graph.find_nodes(op="placeholder"), *piece.graph.output_node().all_input_nodes)
+    values = (node.meta.get("example_value") for node in nodes)
+    fakes = {id(each): each for each in values if isinstance(each, FakeTensor) and each.layout is torch.strided}
+    sharers = collections.Counter(map(_storage_address, fakes.values()))
+    return any(_was_mutated(fake) and sharers[_storage_address(fake)] > 1 for fake in fakes.values())
 
 
 def _was_mutated(fake: torch.Tensor) -> bool:

@@ -1,12 +1,11 @@
 """Compiles a graph in pieces around its launches, which then run on real memory exactly as in eager.
 
-This is for the launches that a functional graph cannot express: those that follow addresses of unknown origin or
-store addresses, and those that write inputs which share memory. Between two pieces every live tensor has its
-current value at its final address, so nothing needs to be known about what a launch touches, and nothing is copied.
+This is for the launches that a functional graph cannot express: those that follow addresses of unknown origin, store
+addresses, print or assert, and those that write inputs which share memory. Between two pieces every live tensor has
+its current value at its final address, so nothing needs to be known about what a launch touches, and nothing is copied.
 """
 
 import contextlib
-import dataclasses
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +13,16 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.distributed import SubmodCompiler, propagate_dynamo_source, propagate_metadata
+from torch._functorch._aot_autograd import graph_compile
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.passes.split_module import split_module
 
 from ..description.launch import Description
 from ..ops.definitions import COMPILING_PIECES, mutation
 from ..patching import replace
-from .graph_inputs import GraphInputs, launches_in, may_change_shared_input
+from .graph_inputs import GraphInputs, Layout, launches_in, may_lose_gaps, passes_on_changed_views
 
 Compiled = Callable[..., Any]
 Backend = Callable[[GraphModule, Sequence[Any]], Compiled]
@@ -35,31 +36,33 @@ def respecting_memory(original_call: Callable[..., Compiled]) -> Callable[..., C
         if output.export or torch.compiler.is_exporting() or not any(launches_in(module)):
             return original_call(output, module, inputs)
         backend, uses = output.compiler_fn, GraphInputs.of(module, inputs)
-        if any(map(_is_untracked, launches_in(module))) or uses.defeat_functionalization(inputs):
+        layout = uses.layout(inputs)
+        if layout is None or any(map(_needs_real_memory, launches_in(module))):
             with replace(output, "compiler_fn", lambda *graph: _compile_in_pieces(backend, *graph)):
-                compiled = original_call(output, module, inputs)
-            uses = dataclasses.replace(uses, written=set())  # launches now work on the inputs themselves
-        else:
-            compiled = original_call(output, module, inputs)
-        return _checking_aliasing(compiled, module, uses, inputs) if uses.written or uses.mutated else compiled
+                return original_call(output, module, inputs)
+        compiled = original_call(output, module, inputs)
+        return _checking_inputs(compiled, module, uses, layout) if uses.written or uses.mutated else compiled
 
     return call_user_compiler
+
+
+def _needs_real_memory(launch: Node) -> bool:
+    return _is_untracked(launch) or Description.from_text(launch.args[0]).reports or may_lose_gaps(launch)
 
 
 def _is_untracked(launch: Node) -> bool:
     return Description.from_text(launch.args[0]).untracked
 
 
-def _checking_aliasing(compiled: Compiled, module: GraphModule, uses: GraphInputs, example: Sequence[Any]) -> Compiled:
-    """Dynamo has no guard that tells two tensors from two views of one."""
-    expected = uses.aliasing(example)
+def _checking_inputs(compiled: Compiled, module: GraphModule, uses: GraphInputs, layout: Layout) -> Compiled:
+    """Dynamo has no guard that tells a tensor from a view of a larger one."""
 
     def run(*inputs: Any) -> Any:
-        if uses.aliasing(inputs) == expected:
+        if uses.layout(inputs) == layout:
             return compiled(*inputs)
         warnings.warn(
-            "A compiled Triton launch was given inputs that share memory differently than when it was compiled, "
-            "so its graph runs uncompiled. To avoid this, make the first call with inputs like these.",
+            "The inputs of a graph with a Triton launch share memory differently than when it was compiled, "
+            "so it runs uncompiled. To avoid this, make the first call with inputs like these.",
             stacklevel=2,
         )
         return module(*inputs)
@@ -72,6 +75,7 @@ def _compile_in_pieces(backend: Backend, module: GraphModule, inputs: Sequence[A
         return module.forward
     _keep_addressed_tensors_alive(module)
     numbers = _number_pieces(module)
+    _recompute_floats_in_each_piece(module, numbers)
     outer = split_module(module, None, numbers.__getitem__, keep_original_order=True)
     propagate_dynamo_source(module, outer)
     propagate_metadata(module, outer)
@@ -85,14 +89,16 @@ def _compile_in_pieces(backend: Backend, module: GraphModule, inputs: Sequence[A
 def _settings_for_pieces() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # A backward graph that is compiled later would be given the metadata of whichever piece came last.
-        stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False))
+        stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
+        # Compiled that early, it cannot know whether the caller retains it, so it must spare its saved tensors.
+        stack.enter_context(replace(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []))
         stack.callback(COMPILING_PIECES.reset, COMPILING_PIECES.set(True))
         yield
 
 
 class _PieceCompiler(SubmodCompiler):
     def compile_submod(self, piece: GraphModule, args: Any, kwargs: Any) -> Any:
-        if any(_stays_uncompiled(piece, node) for node in piece.graph.nodes) or may_change_shared_input(piece):
+        if any(_stays_uncompiled(piece, node) for node in piece.graph.nodes) or passes_on_changed_views(piece):
             return piece
         return super().compile_submod(piece, args, kwargs)
 
@@ -114,6 +120,24 @@ def _number_pieces(module: GraphModule) -> dict[Node, int]:
     for node in module.graph.find_nodes(op="get_attr"):  # a subgraph belongs with the op that runs it
         numbers[node] = min(map(numbers.__getitem__, node.users), default=0)
     return numbers
+
+
+def _recompute_floats_in_each_piece(module: GraphModule, numbers: dict[Node, int]) -> None:
+    """A changing float argument arrives as `tensor.item()`, and a backend can neither return nor take the number."""
+
+    def within(user: Node, value: Node) -> Node:
+        is_float = isinstance(value.meta.get("example_value"), torch.SymFloat)
+        if not is_float or value.op == "placeholder" or free_unbacked_symbols(value.meta["example_value"]):
+            return value
+        with module.graph.inserting_before(user):
+            copy = module.graph.node_copy(value, lambda operand: within(user, operand))
+        numbers[copy] = numbers[user]
+        return copy
+
+    for user in list(module.graph.nodes):
+        for value in user.all_input_nodes:
+            if numbers[value] != numbers[user]:
+                user.replace_input_with(value, within(user, value))
 
 
 def _unpacks_tuple(node: Node) -> bool:

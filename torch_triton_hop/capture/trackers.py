@@ -9,6 +9,7 @@ from typing import Any
 
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import UserDefinedObjectVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables import tensor as tensor_variables
 from triton.runtime.jit import KernelInterface
@@ -24,6 +25,11 @@ class DataPtrVariable(tensor_variables.DataPtrVariable):
     """The address of `from_tensor`."""
 
     in_descriptor = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The log outlives the restart with which Dynamo goes back to place a graph break.
+        InstructionTranslator.current_tx().speculation_log.takes_addresses = True
 
     @classmethod
     def create(cls, *args: Any, **kwargs: Any) -> "DataPtrVariable":
@@ -98,6 +104,18 @@ def tracking_new_objects(original_get_variable_cls: Callable[..., type]) -> Call
 def tracking_addresses(original_class: type) -> type:
     """For `Tensor.data_ptr()`."""
     return DataPtrVariable
+
+
+def keeping_locals(original_live_variables: Callable[..., set[str]]) -> Callable[..., set[str]]:
+    """At a graph break Dynamo frees the locals that are not named again, though an address may still lead to one."""
+
+    def livevars_analysis(instructions: Any, instruction: Any) -> set[str]:
+        live, tx = original_live_variables(instructions, instruction), InstructionTranslator.current_tx()
+        if instructions is tx.instructions and getattr(tx.speculation_log, "takes_addresses", False):
+            return {*live, *(name for name in tx.symbolic_locals if not name.startswith("__"))}  # those are Dynamo's
+        return live
+
+    return livevars_analysis
 
 
 def seeing_hidden_tensors(original_has_tensor: Callable[[Any], bool]) -> Callable[[Any], bool]:

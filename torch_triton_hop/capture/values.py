@@ -4,6 +4,9 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from ..errors import UnsupportedLaunchError, explained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,11 @@ class TracedDescriptor:
 def specialized(value: Any) -> Any:
     """The value with each symbolic number fixed to what it is now, under a guard."""
     if isinstance(value, TracedNumber):
-        return value.example.node.pytype(value.example)
+        try:
+            return value.example.node.pytype(value.example)
+        except GuardOnDataDependentSymNode:
+            cause = "A constexpr, a block shape or a bool depends on the contents of a tensor."
+            raise UnsupportedLaunchError(explained(cause, "Pass it as a run-time integer.")) from None
     if isinstance(value, tuple | list):
         items = [specialized(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -18,6 +18,7 @@ REQUIRED = {
     "torch._dynamo.guards": "GuardBuilder",
     "torch._dynamo.side_effects": "SideEffects.track_object_existing",
     "torch._dynamo.source": "AttrSource",
+    "torch._dynamo.symbolic_convert": "InstructionTranslator",
     "torch._dynamo.types": "FrameAction FrameExecStrategy",
     "torch._dynamo.variables": (
         "ConstantVariable UserDefinedObjectVariable UserFunctionVariable VariableTracker.build tensor"
@@ -25,9 +26,11 @@ REQUIRED = {
     "torch._dynamo.variables.tensor": (
         "NumpyNdarrayVariable SymNodeVariable TensorVariable UnspecializedPythonVariable"
     ),
+    "torch._functorch._aot_autograd": "graph_compile",
+    "torch._functorch._aot_autograd.graph_compile": "collect_bw_donated_buffer_idxs",
     "torch._functorch._aot_autograd.schemas": "OutputType",
     "torch._functorch.aot_autograd": "make_boxed_func",
-    "torch._functorch.config": "donated_buffer force_non_lazy_backward_lowering",
+    "torch._functorch.config": "force_non_lazy_backward_lowering",
     "torch._guards": "detect_fake_mode",
     "torch._higher_order_ops.effects": "_EffectType _register_effectful_op",
     "torch._higher_order_ops.utils": "redirect_to_mode",
@@ -46,14 +49,15 @@ REQUIRED = {
     "torch._inductor.lowering": "as_strided clone empty_strided register_lowering",
     "torch._inductor.virtualized": "V",
     "torch._ops": "HigherOrderOperator",
-    "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode",
+    "torch._prims_common": "is_non_overlapping_and_dense_or_false",
+    "torch._subclasses.fake_tensor": "FakeTensor FakeTensorConverter.invalidate_constant_aliases FakeTensorMode",
     "torch._subclasses.functional_tensor": (
         "FunctionalTensor.is_base_tensor PythonFunctionalizeAPI.mark_mutation_hidden_from_autograd"
     ),
     "torch.fx": "Graph GraphModule Node",
     "torch.fx.experimental.proxy_tensor": "ProxyTorchDispatchMode disable_proxy_modes_tracing track_tensor_tree",
     "torch.fx.experimental.symbolic_shapes": (
-        "GuardOnDataDependentSymNode guard_or_false statically_known_true sym_eq"
+        "GuardOnDataDependentSymNode free_unbacked_symbols guard_or_false statically_known_true sym_eq"
     ),
     "torch.fx.passes.split_module": "split_module",
     "torch.utils.checkpoint": "_CachedTorchDispatchMode _CachingTorchDispatchMode",

@@ -67,7 +67,7 @@ class Description:
     positional: int  # how many were passed by position: a parameter named `num_stages` is an option only by keyword
     options: Mapping[str, Any]  # num_warps and the like
     writes: tuple[str, ...] = ()  # operands that the kernel may write through
-    reports: bool = False  # it prints or asserts, so it matters even when it writes nothing
+    reports: bool = False  # it prints or asserts
     untracked: bool = False  # it follows addresses of unknown origin, or stores addresses
 
     def to_text(self) -> str:

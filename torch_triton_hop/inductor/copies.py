@@ -39,12 +39,11 @@ def keeping_copies(original_remove_noop_ops: Callable[..., Any]) -> Callable[...
 
 
 def keeping_arithmetic(original_remove_no_ops: Callable[..., Any]) -> Callable[..., Any]:
-    """Folding `x + zeros` or `x * ones` into `x` would hand a launch one tensor where eager has two."""
+    """Folding `x + 0` or `x * 1` into `x` would hand a launch one tensor where eager has two."""
 
-    def remove_no_ops(module: GraphModule, zeros: Any, ones: Any, *args: Any, **kwargs: Any) -> Any:
-        if COMPILING_PIECES.get() or module.graph.find_nodes(op="call_function", target=functional):
-            zeros, ones = type(zeros)(), type(ones)()
-        return original_remove_no_ops(module, zeros, ones, *args, **kwargs)
+    def remove_no_ops(module: GraphModule, *args: Any, **kwargs: Any) -> None:
+        if not (COMPILING_PIECES.get() or module.graph.find_nodes(op="call_function", target=functional)):
+            original_remove_no_ops(module, *args, **kwargs)
 
     return remove_no_ops
 

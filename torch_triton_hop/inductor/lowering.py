@@ -1,4 +1,4 @@
-"""Lowers the two ops. The functional op writes its bases in place unless something still needs their old values."""
+"""Lowers the functional op. It writes its bases in place unless something still needs their old values."""
 
 import dataclasses
 from typing import Any
@@ -9,23 +9,11 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
 from ..description.launch import Descriptor, Launch
-from ..ops.definitions import Base, functional, mutation, read_bases, read_launch
+from ..ops.definitions import Base, functional, read_bases, read_launch
 from .liveness import may_overwrite, memory_of, realize_readers_of
 from .node import TritonLaunch
 
 aten = torch.ops.aten
-
-
-@lowering.register_lowering(mutation, type_promotion_kind=None)
-def _lower_mutation(description: str, **values: Any) -> None:
-    """Functionalization leaves only the launches that print or assert, and write nothing."""
-    launch = read_launch(description, values)
-    assert not launch.description.writes, "a launch reached Inductor without being functionalized"
-    tensors = {
-        name: _with_strides(launch.operands[name], _fx_node(name).meta["val"].stride())
-        for name in launch.description.tensors
-    }
-    TritonLaunch(dataclasses.replace(launch, operands={**launch.operands, **tensors}), [])
 
 
 @lowering.register_lowering(functional, type_promotion_kind=None)
@@ -34,6 +22,7 @@ def _lower_functional(description: str, **values: Any) -> tuple[ir.TensorBox, ..
     tensors = [_place(launch, base) for base in bases]
     _separate(bases, tensors)
     operands = {name: tensor for base, tensor in zip(bases, tensors, strict=True) for name in base.operands}
+    operands.update(_whole_floats(launch))
     written = tuple(tensor for base, tensor in zip(bases, tensors, strict=True) if base.written)
     for tensor in written:
         realize_readers_of(tensor)
@@ -43,6 +32,13 @@ def _lower_functional(description: str, **values: Any) -> tuple[ir.TensorBox, ..
 
 def _fx_node(operand: str) -> torch.fx.Node:
     return V.graph.current_node.kwargs["arguments"][operand]
+
+
+def _whole_floats(launch: Launch) -> dict[str, float]:
+    """sympy makes an integer of `size * 0.0`."""
+    whole = (name for name, value in launch.operands.items() if isinstance(value, sympy.Integer))
+    floats = (name for name in whole if isinstance(_fx_node(name).meta["val"], float | torch.SymFloat))
+    return {name: float(launch.operands[name]) for name in floats}
 
 
 def _place(launch: Launch, base: Base) -> ir.TensorBox:

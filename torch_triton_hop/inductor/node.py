@@ -57,9 +57,6 @@ class TritonLaunch(ir.ExternKernel):
     def should_allocate(self) -> bool:
         return False
 
-    def has_side_effects(self) -> bool:
-        return self.template.description.reports
-
     def codegen(self, wrapper: Any) -> None:
         kernel = self.template.description.kernel
         if V.graph.cpp_wrapper or V.graph.fx_wrapper:

@@ -20,13 +20,11 @@ from .layouts import has_strides
 @mutation.py_functionalize_impl
 def _functionalize_mutation(ctx: Any, description: str, **values: Any) -> None:
     parsed = Description.from_text(description)
-    if parsed.untracked:
-        cause = f"`{parsed.kernel.short_name}` uses addresses that a functional graph cannot follow."
-        remedy = "Use torch.compile, which runs such a launch between graphs. `analyze()` names the kernel's lines."
-        raise UnsupportedModeError(explained(cause, remedy))
+    if parsed.untracked or parsed.reports:
+        effect = "uses addresses of unknown origin or stores addresses" if parsed.untracked else "prints or asserts"
+        cause = f"`{parsed.kernel.short_name}` {effect}, which a functional graph cannot express."
+        raise UnsupportedModeError(explained(cause, "Use torch.compile, which runs such a launch between graphs."))
     if not parsed.writes:
-        if parsed.reports:
-            _redispatch(ctx, mutation, description, values)
         return
     arguments, views = dict(values["arguments"]), {}
     bases: dict[int, int] = {}

@@ -27,8 +27,9 @@ def owns_storage(tensor: torch.Tensor) -> bool:
 
 def allocate_like(tensor: torch.Tensor, strides: Sequence[Any]) -> torch.Tensor:
     """Keeps the storage offset, which later `as_strided` views count from."""
-    offset = tensor.storage_offset()
+    # Not `new_empty`: on a fake tensor with a known value, that would make the garbage a known value too.
+    offset, kind = tensor.storage_offset(), {"dtype": tensor.dtype, "device": tensor.device}
     if statically_known_true(offset == 0):
-        return tensor.new_empty_strided(tensor.shape, strides)
+        return torch.empty_strided(tensor.shape, strides, **kind)
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-    return tensor.new_empty(offset + torch.sym_max(extent, 0)).as_strided(tensor.shape, strides, offset).detach()
+    return torch.empty(offset + torch.sym_max(extent, 0), **kind).as_strided(tensor.shape, strides, offset).detach()

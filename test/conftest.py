@@ -19,6 +19,13 @@ def pytest_addoption(parser):
     parser.addoption("--long-hunt", action="store_true", help="generate 5,000 kernels and 1,000 programs")
 
 
+def pytest_generate_tests(metafunc):
+    """A long hunt runs as ten parts with different seeds, so that it spreads over the workers."""
+    if "part" in metafunc.fixturenames:
+        long_hunt = metafunc.config.getoption("--long-hunt")
+        metafunc.parametrize(("long_hunt", "part"), [(long_hunt, part) for part in range(10 if long_hunt else 1)])
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_TMA:
@@ -31,11 +38,6 @@ def plugin():
     torch.manual_seed(0)
     with tth.install():
         yield
-
-
-@pytest.fixture
-def long_hunt(request):
-    return request.config.getoption("--long-hunt")
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from support import load_source
 
@@ -120,7 +120,8 @@ def check_kernel(lines, folder):
         assert written <= predicted, f"a write was missed in\n{source}"
 
 
-def hunt(count, folder, **options):
+def hunt(count, folder, part=0, **options):
+    @seed(part)
     @settings(max_examples=count, **options)
     @given(statements(depth=3, may_return=True))
     def run(lines):
@@ -129,8 +130,8 @@ def hunt(count, folder, **options):
     run()
 
 
-def test_observed_writes_are_predicted(long_hunt, tmp_path):
-    hunt(5000 if long_hunt else 100, tmp_path)
+def test_observed_writes_are_predicted(long_hunt, part, tmp_path):
+    hunt(500 if long_hunt else 100, tmp_path, part)
 
 
 @pytest.mark.parametrize("fault", ["loops carry nothing", "branches carry nothing", "atomics only read"])

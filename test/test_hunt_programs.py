@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from support import load_source, numbers, observe
 
@@ -127,7 +127,8 @@ def check_program(kind, lines, dynamic, backend, device, folder):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, msg=message)
 
 
-def hunt(count, backend, device, folder, **options):
+def hunt(count, backend, device, folder, part=0, **options):
+    @seed(part)
     @settings(max_examples=count, suppress_health_check=[HealthCheck.too_slow], **options)
     @given(programs())
     def run(program):
@@ -136,9 +137,9 @@ def hunt(count, backend, device, folder, **options):
     run()
 
 
-def test_compiled_equals_eager(long_hunt, functional_backend, device, tmp_path):
-    counts = {"aot_eager": 800, "inductor": 200} if long_hunt else {"aot_eager": 60, "inductor": 12}
-    hunt(counts[functional_backend], functional_backend, device, tmp_path)
+def test_compiled_equals_eager(long_hunt, part, functional_backend, device, tmp_path):
+    counts = {"aot_eager": 80, "inductor": 20} if long_hunt else {"aot_eager": 60, "inductor": 12}
+    hunt(counts[functional_backend], functional_backend, device, tmp_path, part)
 
 
 def test_hunt_catches_forgotten_offsets(monkeypatch, device, tmp_path):

@@ -53,15 +53,14 @@ def _copies_that_matter(graph: Graph, launches: list[Node]) -> list[Node]:
     touched = _storages(node for user in (*launches, *write_backs) for node in (*user.all_input_nodes, *user.users))
     # What a piece returns, a launch may be about to write.
     returned = _storages(graph.output_node().all_input_nodes if COMPILING_PIECES.get() else ())
-    matter = []
-    for node in graph.nodes:
-        if node.target in noop_registry and not getattr(node.target, "is_view", False):
-            is_assignment = node.target is aten.copy.default or node.target in _VIEW_OF_SCATTER
-            if _storages([node]) & returned or (
-                not is_assignment and _storages([node, *node.all_input_nodes]) & touched
-            ):
-                matter.append(node)
-    return matter
+
+    def matters(copy: Node) -> bool:
+        is_assignment = copy.target is aten.copy.default or copy.target in _VIEW_OF_SCATTER  # keeping it would add one
+        is_next_to_launch = not is_assignment and not touched.isdisjoint(_storages([copy, *copy.all_input_nodes]))
+        return is_next_to_launch or get_node_storage(copy) in returned
+
+    removable = (node for node in graph.nodes if node.target in noop_registry)
+    return [node for node in removable if not getattr(node.target, "is_view", False) and matters(node)]
 
 
 def _storages(nodes: Iterable[Node]) -> set[int]:

@@ -22,12 +22,13 @@ def bump_kernel(a, b):
 
 def bump(a, b):
     bump_kernel[(1,)](a, b)
-    return a + b[:1]
+    return a + b.flatten()[:1]
 
 
 INPUTS = {
     "overlapping": lambda x, y: (x[:16], x[8:24]),
     "a tensor and its view": lambda x, y: (x[8:24], x),
+    "a matrix and its corner": lambda x, y: ((matrix := x.view(8, 8).clone())[2:, 1:], matrix),
     "disjoint": lambda x, y: (x[:16], x[32:48]),
     "one tensor twice": lambda x, y: (x, x),
     "dtype view": lambda x, y: (x[:16], x.view(torch.int32)[8:24]),

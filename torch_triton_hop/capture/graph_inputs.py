@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch._C import _storage_address
+from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
@@ -85,6 +86,8 @@ def _is_base_and_its_views(inputs: Sequence[Any], group: set[int]) -> bool:
     base, *other_bases = [each for each in tensors if each._base is None] or [None]
     if base is None or other_bases or not (base.is_contiguous() and owns_storage(base)):
         return False
+    if len(compute_overlapping_tensors(tensors, symbolic=False)) != len(tensors):
+        return False  # its test for overlap takes some matrices to be apart from their own slices
     is_static = all(isinstance(each, torch.Tensor) for each in inputs)
     return is_static and all(each.dtype == base.dtype and each.numel() and not each.requires_grad for each in tensors)
 

@@ -111,7 +111,8 @@ def keeping_locals(original_live_variables: Callable[..., set[str]]) -> Callable
 
     def livevars_analysis(instructions: Any, instruction: Any) -> set[str]:
         live, tx = original_live_variables(instructions, instruction), InstructionTranslator.current_tx()
-        if instructions is tx.instructions and getattr(tx.speculation_log, "takes_addresses", False):
+        is_break = instructions is tx.instructions and not tx.current_instruction.opname.startswith("RETURN")
+        if is_break and getattr(tx.speculation_log, "takes_addresses", False):
             return {*live, *(name for name in tx.symbolic_locals if not name.startswith("__"))}  # those are Dynamo's
         return live
 

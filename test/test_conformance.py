@@ -19,23 +19,6 @@ CASES = {
     if isinstance(value, Case)
 }
 
-# These do not compile whole. They must still be right with graph breaks, and must raise without them.
-AUTOTUNED = {name for name in CASES if name.startswith("autotune.") and name != "autotune.nested_heuristics"} | {
-    "descriptors.pre_hook_sets_block_shape",
-    "field.config_follows_key",
-    "mutation.store_only_in_later_config",
-}
-BREAKS_THE_GRAPH = AUTOTUNED | {
-    "data_ptr.address_as_int",
-    "data_ptr.alignment_assert",
-    "data_ptr.alignment_branch",
-    "data_ptr.compare_addresses",
-    "data_ptr.pointer_tables",
-    "descriptors.on_device_allocator_inside",
-    "field.grid_from_driver_query",
-}
-RECOMPILES = {"dynamic.changing_float"}
-LEFT_TO_PYTORCH = {"integration.triton_op", "integration.triton_op_mutating"}
 # Marked as needing CUDA for faults of Triton's interpreter that the plugin mends.
 RUN_ON_CPU_TOO = {
     "basics.grid_list",
@@ -43,6 +26,8 @@ RUN_ON_CPU_TOO = {
     "basics.kernel_factory",
     "descriptors.atomic_reduce",
     "field.float_carried_through_loop",
+    "integration.triton_op",
+    "integration.triton_op_mutating",
 }
 
 
@@ -72,21 +57,17 @@ def check(name, device, backend):
     expected = contextvars.copy_context().run(lambda: observe(*case.build(device)))
     fn, factories = case.build(device)
     options = {"backend": backend, "dynamic": case.dynamic, "mode": case.mode if backend == "inductor" else None}
-    if name in BREAKS_THE_GRAPH:
-        with pytest.raises(torch._dynamo.exc.Unsupported):
-            torch.compile(fn, fullgraph=True, **options)(*factories[0]())
-        torch._dynamo.reset()
     stats = torch._dynamo.utils.counters["stats"]
     stats.clear()
     kernel_side_table.reset_table()
-    actual = observe(torch.compile(fn, fullgraph=case.fullgraph and name not in BREAKS_THE_GRAPH, **options), factories)
+    actual = observe(torch.compile(fn, fullgraph=case.fullgraph, **options), factories)
     for got, want in zip(actual, expected, strict=True):
         if torch.is_tensor(want):
             torch.testing.assert_close(got, want, rtol=case.tol, atol=case.tol, equal_nan=True)
         else:
             assert got == want
-    assert name in LEFT_TO_PYTORCH or not kernel_side_table.id_to_kernel
-    if case.max_compiles and name not in BREAKS_THE_GRAPH | RECOMPILES:
+    assert not kernel_side_table.id_to_kernel
+    if case.max_compiles:
         assert stats["unique_graphs"] <= case.max_compiles
 
 
@@ -94,6 +75,4 @@ def check(name, device, backend):
 def test_case(name, device, functional_backend):
     if reason := CASES[name].skip_reason("cuda" if name in RUN_ON_CPU_TOO else device):
         pytest.skip(reason)
-    if name in AUTOTUNED and device == "cpu":
-        pytest.skip("Triton's autotuner needs a GPU to time the configs")
     contextvars.copy_context().run(check, name, device, functional_backend)  # cases set Triton's allocator

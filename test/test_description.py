@@ -11,7 +11,8 @@ from support import double_kernel, load_source, run_python
 
 from torch_triton_hop.description import constants, identity
 from torch_triton_hop.description.identity import KernelId
-from torch_triton_hop.description.launch import Description, Pointer
+from torch_triton_hop.description.launch import Description
+from torch_triton_hop.description.parameters import Pointer
 from torch_triton_hop.errors import DescriptionFormatError, KernelChangedError, KernelNotFoundError
 
 SOURCE = """

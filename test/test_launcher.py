@@ -16,9 +16,10 @@ from support import ROOT, tile_kernel
 
 from torch_triton_hop.compat.triton_compiler import HOPPER, specialize
 from torch_triton_hop.description.identity import KernelId
-from torch_triton_hop.description.launch import Constant, Description, Descriptor, Group, Launch, Pointer, Scalar
+from torch_triton_hop.description.launch import Description, Launch
+from torch_triton_hop.description.parameters import Constant, Descriptor, Group, Pointer, Scalar
 from torch_triton_hop.errors import DriverError
-from torch_triton_hop.runtime import native, site
+from torch_triton_hop.runtime import launching, native, site
 from torch_triton_hop.runtime.direct import call_arguments
 from torch_triton_hop.runtime.plan import Slot
 
@@ -82,8 +83,8 @@ def driver(mock_library, monkeypatch):
 
 def make_site(kernel, parameters, roles, operands, grid=(1, 1, 1), descriptors=None, offsets=None, **options):
     description = Description(KernelId.of(kernel), parameters, 0, options)
-    template = site.dump_template(Launch(description, grid, operands, descriptors or {}, offsets or {}))
-    return site.launch_site(description.to_text(), template, roles, DEVICE)
+    template = launching.dump_template(Launch(description, grid, operands, descriptors or {}, offsets or {}))
+    return launching.launch_site(description.to_text(), template, roles, DEVICE)
 
 
 @triton.jit

@@ -47,6 +47,10 @@ class DescriptionFormatError(TritonHopError):
     """A graph holds a launch description that this version cannot read."""
 
 
+class UnforeseenConfigError(TritonHopError):
+    """An autotuner has come up with a config that the graph was not traced for."""
+
+
 class InterpreterLimitError(TritonHopError):
     """Triton's interpreter cannot run this kernel correctly on CPU tensors."""
 

@@ -11,12 +11,24 @@ from typing import Any
 from .compat.hooks import require
 from .patching import Undo, wrap
 
-# What is replaced: our function that takes the original and returns its replacement.
+# What is replaced: our functions, innermost first, that each take the original and return its replacement.
 # Ours are named, not imported, because importing them needs the very hooks that install() checks first.
 PATCHES = {
-    "triton.runtime.jit:JITFunction.run": "runtime.eager:interpreting_without_gpu",
+    "triton.runtime.jit:JITFunction.run": "runtime.eager:interpreting_without_gpu capture.native:recording_when_traced",
+    "triton.runtime.interpreter:InterpretedFunction.run": "capture.native:recording_when_traced",
+    "triton.runtime.autotuner:Autotuner.run": "capture.native:recording_when_traced",
+    "triton.runtime.autotuner:Autotuner._bench": "runtime.eager:choosing_without_gpu",
+    "torch._higher_order_ops.triton_kernel_wrap:TraceableTritonKernelWrapper": "capture.native:without_wrapper",
     "torch._dynamo.convert_frame:has_tensor_in_frame": "capture.trackers:seeing_hidden_tensors",
-    "torch._dynamo.variables.builder:VariableBuilder._wrap": "capture.trackers:tracking_inputs",
+    "torch._dynamo.variables.builder:VariableBuilder._wrap": (
+        "capture.trackers:tracking_inputs capture.queries:tracking_queries"
+    ),
+    "torch._dynamo.variables.builtin:BuiltinVariable._make_handler": (
+        "capture.address_arithmetic:computing_with_addresses"
+    ),
+    "torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function": (
+        "capture.address_tables:building_tables"
+    ),
     "torch._dynamo.side_effects:SideEffects.get_variable_cls": "capture.trackers:tracking_new_objects",
     "torch._dynamo.variables.tensor:DataPtrVariable": "capture.trackers:tracking_addresses",
     "torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return": (
@@ -24,6 +36,7 @@ PATCHES = {
     ),
     "torch._dynamo.symbolic_convert:livevars_analysis": "capture.trackers:keeping_locals",
     "torch._dynamo.output_graph:OutputGraph.call_user_compiler": "capture.pieces:respecting_memory",
+    "torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars": "ops.floats:keeping_floats_symbolic",
     "torch._subclasses.functional_tensor:FunctionalTensor.__new__": "ops.bases:noting_bases",
     "torch._inductor.fx_passes.joint_graph:remove_no_ops": "inductor.copies:keeping_arithmetic",
     "torch._inductor.fx_passes.post_grad:remove_noop_ops": "inductor.copies:keeping_copies",
@@ -47,6 +60,8 @@ NEVER_COMPILED = (
 _OURS_NEVER_COMPILED = (
     "legacy_tma:create_1d_tma_descriptor",
     "legacy_tma:create_2d_tma_descriptor",
+    "runtime.tuning:field_as_tuned",
+    "capture.addresses:plain_address",
     "capture.addresses:TensorAddress.__new__",
     "capture.addresses:TensorAddress.tensor.fget",
 )
@@ -91,8 +106,8 @@ def _changes() -> Iterator[Undo]:
         getattr(importlib.import_module(__package__), name)
     for module in _RULES:
         importlib.import_module(module, __package__)
-    wrappers = {target: _ours(name) for target, name in PATCHES.items()}
-    for target, wrapper in wrappers.items():
+    wrappers = [(target, _ours(name)) for target, names in PATCHES.items() for name in names.split()]
+    for target, wrapper in wrappers:
         yield wrap(target, wrapper)
     for function in (*map(pkgutil.resolve_name, NEVER_COMPILED), *map(_ours, _OURS_NEVER_COMPILED)):
         code = function.__code__

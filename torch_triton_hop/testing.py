@@ -67,6 +67,7 @@ def stable_text(module: torch.fx.GraphModule) -> str:
     graphs = [(name, each) for name, each in module.named_modules() if isinstance(each, torch.fx.GraphModule)]
     text = "\n\n".join(_code(name or "forward", each) for name, each in graphs)
     text = re.sub(r", (grid|arguments|tma_descriptor_metadata|views) = ", r",\n        \1 = ", text)
+    text = re.sub(r'"tuner": "[0-9a-f.]+", ', "", text)
     return re.sub(r'"(kernel|function)": "[^"]*?([^".:]+)#[0-9a-f]+"', r'"\1": "\2"', text) + "\n"
 
 

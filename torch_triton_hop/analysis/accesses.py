@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import linecache
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
@@ -12,7 +12,8 @@ from triton.runtime.driver import driver
 from ..compat.triton_compiler import HOPPER, Specialization, specialize
 from ..description import constants
 from ..description.identity import KernelId
-from ..description.launch import Call, leaves
+from ..description.launch import Call
+from ..description.parameters import leaves
 from .operations import REPORTING, Access
 from .points_to import find_effects
 from .ttir import Operation, read_module
@@ -40,6 +41,12 @@ class Accesses:
     reasons: tuple[Reason, ...]
     operations: tuple[str, ...]  # the name of each TTIR operation
 
+    @classmethod
+    def union(cls, parts: Iterable["Accesses"]) -> "Accesses":
+        parts = list(parts)
+        reasons = dict.fromkeys(reason for part in parts for reason in part.reasons)
+        return cls(tuple(reasons), tuple(name for part in parts for name in part.operations))
+
     def operands(self, access: Access) -> frozenset[str]:
         return frozenset(each.operand for each in self.reasons if each.access is access and each.operand is not None)
 
@@ -60,12 +67,15 @@ def target_for(device: Any) -> GPUTarget:
     return driver.active.get_current_target()
 
 
-def find_accesses(kernel: Any, call: Call, target: GPUTarget) -> Accesses:
-    """Raises Triton's own error if the kernel does not compile with these arguments and options."""
+def find_accesses(kernel: Any, call: Call, target: GPUTarget, addresses: Collection[str] = ()) -> Accesses:
+    """`addresses` are the integer operands that stand for tensors.
+
+    Raises Triton's own error if the kernel does not compile with these arguments and options.
+    """
     specialization = specialize(kernel, call.args, call.kwargs, target)
-    key = _cache_key(kernel, specialization)
+    key = _cache_key(kernel, specialization) + repr(addresses)
     if key not in _cache:
-        _cache[key] = _analyze(specialization)
+        _cache[key] = _analyze(specialization, addresses)
         if len(_cache) > _CACHE_SIZE:
             _cache.popitem(last=False)
     return _cache[key]
@@ -85,9 +95,9 @@ def _constant_key(value: Any) -> Any:
         return value
 
 
-def _analyze(specialization: Specialization) -> Accesses:
+def _analyze(specialization: Specialization, addresses: Collection[str]) -> Accesses:
     module = read_module(specialization.generate_ttir())
-    operands = list(_entry_operands(specialization))
+    operands = list(_entry_operands(specialization, addresses))
     entry = module.functions[module.entry]
     assert len(operands) == len(entry.regions[0][0].arguments), "Triton passes arguments in an unknown way"
     code = specialization.source.fn.fn.__code__
@@ -102,7 +112,7 @@ def _analyze(specialization: Specialization) -> Accesses:
     return Accesses(tuple(reasons), tuple(operations))
 
 
-def _entry_operands(specialization: Specialization) -> Iterator[str | None]:
+def _entry_operands(specialization: Specialization, addresses: Collection[str]) -> Iterator[str | None]:
     """For each argument of the TTIR function, the operand whose memory it points to, if any."""
     for parameter, types in specialization.source.signature.items():
         if types == "constexpr":
@@ -113,4 +123,4 @@ def _entry_operands(specialization: Specialization) -> Iterator[str | None]:
                 yield name
                 yield from [None] * (len(value.shape) + len(value.strides))
             elif type_name != "constexpr":
-                yield name if hasattr(value, "data_ptr") else None
+                yield name if hasattr(value, "data_ptr") or name in addresses else None

@@ -1,43 +1,86 @@
 """The analysis of a launch in a graph, where tensors have no address and numbers may be symbolic."""
 
-import contextlib
-from collections.abc import Collection
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..compat.triton_compiler import is_debugged
 from ..description.address import Address
-from ..description.launch import Descriptor, Launch, Operand, Scalar
+from ..description.descriptors import make_descriptor
+from ..description.launch import Launch
+from ..description.parameters import DataPtr, Descriptor, Operand, Scalar
 from .accesses import Accesses, find_accesses
+from .ceiling import writable_operands
+from .operations import Access
 
 # A value from each class that Triton compiles to different TTIR: i32, i64, and 1, which becomes a constant.
 _INT32, _INT64, _ONE = 3, 2**31 + 3, 1
+_SOME_ADDRESS = 2**40
 
 
-def launch_accesses(launch: Launch, symbolic_ints: Collection[str], target: GPUTarget) -> Accesses:
-    """`launch` holds example numbers. The result covers other values of the operands in `symbolic_ints` too."""
-    examples = {name: launch.operands[name] for name in symbolic_ints}
-    first = _with_values(launch, {name: _INT32 if value == 1 else value for name, value in examples.items()}, target)
-    reasons, operations = first.reasons, first.operations
-    for value in (_INT32, _INT64, _ONE) if symbolic_ints else ():
-        with contextlib.suppress(CompilationError):  # then a launch with such values raises, and touches nothing
-            other = _with_values(launch, dict.fromkeys(symbolic_ints, value), target)
-            reasons, operations = reasons + other.reasons, operations + other.operations
-    return Accesses(tuple(dict.fromkeys(reasons)), operations)
+@dataclasses.dataclass(frozen=True)
+class Varying:
+    """An operand that has the value `example` now, and may have any other of its type later."""
+
+    example: int | bool
 
 
-def _with_values(launch: Launch, overrides: dict[str, int], target: GPUTarget) -> Accesses:
+def covering_accesses(launches: Iterable[Launch], target: GPUTarget) -> Accesses:
+    """Holds for each of the launches, which are one call under different configs, and for each value that varies.
+
+    A case that does not compile raises when it is launched, and so touches nothing. If none compiles, this raises.
+    """
+    found: list[Accesses] = []
+    failures: list[Exception] = []
+    missing: set[str] | None = None
+    for launch in (case for each in launches for case in _cases(each)):
+        if missing is not None and not missing:
+            break
+        try:
+            found.append(launch_accesses(launch, target))
+        except CompilationError as failure:
+            failures.append(failure)
+            continue
+        missing = _ceiling(launch) if len(found) == 1 else missing
+        missing = missing and missing - found[-1].operands(Access.WRITE)
+    if not found:
+        raise failures[0]
+    return Accesses.union(found)
+
+
+def _ceiling(launch: Launch) -> set[str] | None:
+    description = launch.description
+    kernel = description.kernel.resolve()
+    return None if is_debugged(kernel, description.options) else writable_operands(kernel, description.operands)
+
+
+def _cases(launch: Launch) -> Iterator[Launch]:
+    varying = {name: value.example for name, value in launch.operands.items() if isinstance(value, Varying)}
+    bools = {name: (value, not value) for name, value in varying.items() if type(value) is bool}
+    ints = {name: _INT32 if value == 1 else value for name, value in varying.items() if name not in bools}
+    for widths in (ints, *(dict.fromkeys(ints, value) for value in (_INT32, _INT64, _ONE) if ints)):
+        for truths in itertools.product(*bools.values()):
+            yield _with_operands(launch, {**widths, **dict(zip(bools, truths, strict=True))})
+
+
+def _with_operands(launch: Launch, values: Mapping[str, Any]) -> Launch:
+    return dataclasses.replace(launch, operands={**launch.operands, **values})
+
+
+def launch_accesses(launch: Launch, target: GPUTarget) -> Accesses:
+    """For the numbers that `launch` holds. Its tensors are not looked at."""
+
     def stand_in(name: str, operand: Operand) -> Any:
-        if isinstance(operand, Scalar):
-            return overrides.get(name, launch.operands[name])
+        if isinstance(operand, Scalar | DataPtr):
+            return launch.operands[name] if isinstance(operand, Scalar) else _SOME_ADDRESS
         address = Address(0, operand.dtype)
-        if not isinstance(operand, Descriptor):
-            return address
-        descriptor = object.__new__(TensorDescriptor)  # its checks need real sizes
-        vars(descriptor).update(launch.descriptors[name], base=address)
-        return descriptor
+        is_descriptor = isinstance(operand, Descriptor)
+        return make_descriptor(operand, address, launch.descriptors[name]) if is_descriptor else address
 
     description = launch.description
-    return find_accesses(description.kernel.resolve(), description.call_arguments(stand_in), target)
+    addresses = [name for name, operand in description.operands.items() if isinstance(operand, DataPtr)]
+    return find_accesses(description.kernel.resolve(), description.call_arguments(stand_in), target, addresses)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from triton.compiler.errors import CompileTimeAssertionFailure
@@ -10,7 +10,8 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import MockTensor
 
 from ..compat.triton_language import KERNEL_TYPES
-from ..description.launch import Call, leaves, parameter_name
+from ..description.launch import Call
+from ..description.parameters import leaves, parameter_name
 from .accesses import Accesses, find_accesses, target_for
 from .operations import Access
 
@@ -30,22 +31,14 @@ def analyze(kernel: Any, /, *args: Any, **kwargs: Any) -> Analysis:
     """
     if not isinstance(kernel, (Autotuner, Heuristics, *KERNEL_TYPES)):
         raise TypeError(f"analyze() takes a @triton.jit kernel, not {type(kernel).__name__}")
-    call = _converted(Call(args, kwargs), MockTensor.wrap_dtype)
-    reasons = dict.fromkeys(reason for each in _accesses(kernel, call, _target(call)) for reason in each.reasons)
+    call = Call(args, kwargs).map(MockTensor.wrap_dtype)
+    reasons = Accesses.union(_accesses(kernel, call, _target(call))).reasons
 
     def parameters(access: Access) -> frozenset[str]:
         return frozenset(parameter_name(each.operand) for each in reasons if each.access is access and each.operand)
 
     unknown_writes = any(each.access is Access.WRITE and each.operand is None for each in reasons)
     return Analysis(parameters(Access.READ), parameters(Access.WRITE), unknown_writes, tuple(map(str, reasons)))
-
-
-def _converted(call: Call, convert: Callable[[Any], Any]) -> Call:
-    return Call(tuple(map(convert, call.args)), {name: convert(value) for name, value in call.kwargs.items()})
-
-
-def _by_name(kernel: Any, call: Call) -> dict[str, Any]:
-    return {**dict(zip(kernel.arg_names, call.args, strict=False)), **call.kwargs}
 
 
 def _target(call: Call) -> Any:
@@ -59,7 +52,7 @@ def _accesses(kernel: Any, call: Call, target: Any) -> Iterator[Accesses]:
         yield from _accesses_of_configs(kernel, call, target)
     elif isinstance(kernel, Heuristics):
         for name, heuristic in kernel.values.items():
-            call = Call(call.args, {**call.kwargs, name: heuristic(_by_name(kernel, call))})
+            call = Call(call.args, {**call.kwargs, name: heuristic(call.by_name(kernel))})
         yield from _accesses(kernel.fn, call, target)
     else:
         yield find_accesses(kernel, call, target)
@@ -71,8 +64,8 @@ def _accesses_of_configs(tuner: Autotuner, call: Call, target: Any) -> list[Acce
     for config in tuner.configs:
         configured = Call(call.args, dict(**call.kwargs, **config.all_kwargs()))
         if config.pre_hook is not None:  # it may set a descriptor's block shape, but also clear a tensor
-            configured = _converted(configured, _disposable)
-            config.pre_hook(_by_name(tuner, configured))
+            configured = configured.map(_disposable)
+            config.pre_hook(configured.by_name(tuner))
         try:
             found += _accesses(tuner.fn, configured, target)
         except CompileTimeAssertionFailure as failure:  # the autotuner passes over such a config

@@ -5,20 +5,25 @@ from typing import Any
 import torch
 
 
+def plain_address(tensor: torch.Tensor, offset: int) -> int:
+    return tensor.data_ptr() + offset
+
+
 class TensorAddress(int):
-    """The value of `tensor.data_ptr()`, which remembers the tensor and keeps it alive."""
+    """The value of `tensor.data_ptr() + offset`, which remembers the tensor and keeps it alive."""
 
     _tensor: torch.Tensor
+    offset: int
 
-    def __new__(cls, tensor: torch.Tensor) -> "TensorAddress":
-        address = super().__new__(cls, tensor.data_ptr())
-        address._tensor = tensor
+    def __new__(cls, tensor: torch.Tensor, offset: int) -> "TensorAddress":
+        address = super().__new__(cls, plain_address(tensor, offset))
+        address._tensor, address.offset = tensor, offset
         return address
 
     @property
     def tensor(self) -> torch.Tensor | None:
         """None once the tensor has been given other memory."""
-        return self._tensor if self._tensor.data_ptr() == self else None
+        return self._tensor if plain_address(self._tensor, self.offset) == self else None
 
     def __reduce__(self) -> Any:
         return int, (int(self),)

@@ -5,38 +5,46 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import triton
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GetItemSource
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, VariableTracker
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_or_false
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITFunction, KernelInterface
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.runtime.jit import JITFunction
 
-from ..compat.dynamo import break_graph, get_attribute, get_items, type_of
-from ..compat.triton_language import compilable
+from ..compat.dynamo import break_graph, type_of
+from ..compat.triton_descriptors import DESCRIPTOR_TYPES
+from ..description.address import Address
+from ..description.descriptors import make_descriptor
 from ..description.launch import Call
+from ..description.parameters import Descriptor
 from ..errors import InvalidDescriptorError, UnsupportedLaunchError, explained
 from ..ops.definitions import mutation, op_values
-from .describe import RUN_IT_EAGERLY, bind, describe_launch, descriptor_fields
-from .reading import read
+from .address_arithmetic import is_misaligned
+from .allocator import trace_set_allocator
+from .describe import describe_launch
+from .operands import descriptor_fields
+from .queries import driver_queries
+from .reading import DynamoTracer
 from .stale_values import forget_written_values
-from .trackers import KernelVariable
-from .values import TracedNumber
+from .tuned import describe_tuned_launch, run_only_config
+from .values import example_of
 
 Handler = Callable[..., VariableTracker]
 
 
 def intercepting_calls(original_inline: Handler) -> Handler:
     handlers: dict[types.CodeType, Handler] = {
-        JITFunction.run.__code__: _launch,
-        InterpretedFunction.run.__code__: _launch,
-        Autotuner.run.__code__: _launch_autotuned,
-        TensorDescriptor.__post_init__.__code__: _check_descriptor,
+        **{each.run.__code__: _run for each in (JITFunction, InterpretedFunction, Autotuner)},
+        **{each.__post_init__.__code__: _check_descriptor for each in DESCRIPTOR_TYPES.values()},
         torch.library.wrap_triton.__code__: _unwrapped,
+        triton.set_allocator.__code__: trace_set_allocator,
     }
 
     def inline(tx: Any, function: Any, args: Sequence[Any], kwargs: Any, *rest: Any, **options: Any) -> VariableTracker:
-        handler = handlers.get(function.get_code())
+        handler = handlers.get(function.get_code()) or driver_queries().get(function.get_code())
         if handler is None:
             return original_inline(tx, function, args, kwargs, *rest, **options)
         try:
@@ -47,48 +55,31 @@ def intercepting_calls(original_inline: Handler) -> Handler:
     return inline
 
 
-def _launch(
-    tx: Any, variable: VariableTracker, /, *args: VariableTracker, **kwargs: VariableTracker
-) -> VariableTracker:
-    kernel = read(tx, variable)
-    grid, warmup = kwargs.pop("grid", None), kwargs.pop("warmup", None)
-    if grid is None or warmup is None or read(tx, warmup):
-        raise UnsupportedLaunchError(explained("The call is not a launch with a grid.", "Warm kernels up in eager."))
-    if get_items(tx, get_attribute(tx, variable, "pre_run_hooks")):
-        raise UnsupportedLaunchError(explained("The kernel has pre-run hooks.", RUN_IT_EAGERLY))
-    if not issubclass(type_of(grid.realize()), tuple | list):
-        grid = grid.call_function(tx, [_grid_argument(tx, kernel, Call(args, kwargs))], {})
-    call = Call(tuple(read(tx, each) for each in args), {name: read(tx, each) for name, each in kwargs.items()})
-    launch = describe_launch(kernel, read(tx, grid), call)
+def _run(tx: Any, kernel: VariableTracker, /, *args: VariableTracker, **kwargs: VariableTracker) -> VariableTracker:
+    tracer, kernel = DynamoTracer(tx), kernel.realize()
+    if not issubclass(type_of(kernel), Autotuner):
+        launch = describe_launch(tracer, kernel, Call(args, kwargs))
+    elif _guard_configs(tracer, kernel) > 1:
+        launch = describe_tuned_launch(tracer, kernel, Call(args, kwargs))
+        tx.output.triton_hop_autotunes = True
+    else:
+        kernel.value.best_config = kernel.value.configs[0]
+        return UserFunctionVariable(run_only_config).call_function(tx, [kernel, *args], kwargs)
     tx.output.create_proxy("call_function", mutation, (launch.description.to_text(),), op_values(launch))
     forget_written_values(tx, launch)
     return ConstantVariable.create(None)
 
 
-def _grid_argument(tx: Any, kernel: Any, call: Call) -> VariableTracker:
-    """The dict that a grid function is given: every parameter by name."""
-
-    def default(value: Any) -> Any:
-        return KernelVariable(value) if isinstance(value, KernelInterface) else value
-
-    passed, parameters = bind(kernel, call), compilable(kernel).params
-    by_name = {each.name: passed[each.name] if each.name in passed else default(each.default) for each in parameters}
-    return VariableTracker.build(tx, by_name)
-
-
-def _launch_autotuned(tx: Any, tuner: VariableTracker, /, *args: Any, **kwargs: Any) -> VariableTracker:
-    if len(get_items(tx, get_attribute(tx, tuner, "configs"))) > 1:
-        cause = "Autotuning over several configs cannot be put in a graph."
-        raise UnsupportedLaunchError(explained(cause, f"Keep one config. Or: {RUN_IT_EAGERLY}"))
-    return UserFunctionVariable(_run_only_config).call_function(tx, [tuner, *args], kwargs)
-
-
-def _run_only_config(_tuner: Any, *args: Any, **kwargs: Any) -> None:
-    """Dynamo inlines this."""
-    config = _tuner.configs[0]
-    if config.pre_hook is not None:
-        config.pre_hook({**dict(zip(_tuner.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()})
-    _tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+def _guard_configs(tracer: DynamoTracer, tuner: VariableTracker) -> int:
+    """Returns how many there are."""
+    configs = tracer.attribute(tuner, "configs")
+    if configs.source is None:
+        cause = "The autotuner is made inside the compiled code, so it would tune on every call."
+        raise UnsupportedLaunchError(explained(cause, "Apply triton.autotune outside of it."))
+    count = len(tracer.items(configs) or ())
+    for index in range(count):
+        install_guard(GetItemSource(configs.source, index).make_guard(GuardBuilder.ID_MATCH))
+    return count
 
 
 def _unwrapped(tx: Any, triton_kernel: VariableTracker) -> VariableTracker:
@@ -98,26 +89,17 @@ def _unwrapped(tx: Any, triton_kernel: VariableTracker) -> VariableTracker:
 
 def _check_descriptor(tx: Any, variable: VariableTracker) -> VariableTracker:
     """Run Triton's own checks on symbolic sizes, which turns them into guards."""
-    descriptor = read(tx, variable)
-    tensor = descriptor.base.example
-    stand_in = object.__new__(TensorDescriptor)
-    vars(stand_in).update({name: _symbolic(value) for name, value in descriptor_fields(descriptor).items()})
-    with tx.fake_mode:  # Triton asks no fake tensor for its address
-        dtype = descriptor.base.dtype
-        stand_in.base = tensor.new_empty(0, dtype=dtype if isinstance(dtype, torch.dtype) else None)
+    descriptor = DynamoTracer(tx).read(variable)
+    base = descriptor.base
+    address = Address(0, base.dtype if isinstance(base.dtype, torch.dtype) else base.example.dtype)
+    fields = {name: example_of(value) for name, value in descriptor_fields(descriptor).items()}
     try:
-        if guard_or_false(tensor.storage_offset() * tensor.element_size() % 16 != 0):
+        if is_misaligned(tx, base, 16):
             raise ValueError("base must be 16-byte aligned")
-        stand_in.__post_init__()
+        make_descriptor(Descriptor("", descriptor.kind), address, fields).__post_init__()
     except GuardOnDataDependentSymNode:
         pass  # the launch checks again, when the sizes are known
     except (AssertionError, TypeError, ValueError) as error:
         remedy = "Change the tensor's layout or the descriptor's arguments; eager Triton refuses it too."
         raise InvalidDescriptorError(explained(f"Invalid TMA descriptor: {error}.", remedy)) from error
     return ConstantVariable.create(None)
-
-
-def _symbolic(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_symbolic(item) for item in value]
-    return value.example if isinstance(value, TracedNumber) else value

@@ -2,49 +2,53 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from ..analysis.accesses import Accesses, target_for
-from ..analysis.launches import launch_accesses
+from ..analysis.launches import Varying, covering_accesses
 from ..analysis.operations import Access
 from ..compat.triton_language import compilable
-from ..description import constants
 from ..description.identity import KernelId
-from ..description.launch import (
-    Call,
-    Constant,
-    Description,
-    Descriptor,
-    Group,
-    Launch,
-    Parameter,
-    Pointer,
-    Scalar,
-    dtype_name,
-    item_name,
-)
+from ..description.launch import Call, Description, Launch
+from ..description.parameters import Constant, Descriptor, dtype_name
 from ..errors import KernelCompilationError, TritonHopError, UnsupportedLaunchError, explained
 from ..runtime.direct import choose_device
-from .values import TracedDescriptor, TracedNumber, TracedTensor, specialized
-
-RUN_IT_EAGERLY = "Allow a graph break here, and the launch runs as it does in eager."
+from .host_code import keys_read
+from .operands import Operands, constant
+from .values import RUN_IT_EAGERLY, TracedNumber, Tracer
 
 _NATIVE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-def describe_launch(kernel: Any, grid: Any, call: Call) -> Launch:
-    """The result holds proxies. Raises UnsupportedLaunchError for a launch that no graph can hold."""
-    launch = _normalize(kernel, grid, call)
-    accesses = _analyze(launch)
-    launch = _with_native_descriptor_types(launch, accesses)
-    writes = tuple(name for name in launch.description.tensors if name in accesses.operands(Access.WRITE))
-    description = dataclasses.replace(
-        launch.description, writes=writes, reports=accesses.reports, untracked=accesses.untracked
-    )
-    return dataclasses.replace(launch, description=description).map(lambda value: getattr(value, "proxy", value))
+def describe_launch(tracer: Tracer, jitted: Any, call: Call) -> Launch:
+    """For `jitted.run(*call.args, **call.kwargs)`. Raises UnsupportedLaunchError if no graph can hold it."""
+    kernel = read_kernel(tracer, jitted)
+    grid, call = split_off_grid(tracer, call)
+    bind(kernel, call)
+    launch = _normalize(kernel, trace_grid(tracer, kernel, grid, call), call.map(tracer.read), tracer.own_scratch)
+    accesses = analyze_launches(launch, [launch])
+    return finished(_with_native_descriptor_types(launch, accesses), accesses)
+
+
+def read_kernel(tracer: Tracer, jitted: Any) -> Any:
+    if tracer.items(tracer.attribute(jitted, "pre_run_hooks")):
+        raise UnsupportedLaunchError(explained("The kernel has pre-run hooks.", RUN_IT_EAGERLY))
+    kernel = tracer.read(jitted)
+    for each in compilable(kernel).params:
+        if each._param.kind is inspect.Parameter.VAR_POSITIONAL:
+            raise UnsupportedLaunchError(explained(f"The kernel takes `*{each.name}`.", "Pass a tuple."))
+    return kernel
+
+
+def split_off_grid(tracer: Tracer, call: Call) -> tuple[Any, Call]:
+    kwargs = dict(call.kwargs)
+    grid, warmup = kwargs.pop("grid", None), kwargs.pop("warmup", None)
+    if grid is None or warmup is None or tracer.read(warmup):
+        raise UnsupportedLaunchError(explained("The call is not a launch with a grid.", "Warm kernels up in eager."))
+    return grid, Call(call.args, kwargs)
 
 
 def bind(kernel: Any, call: Call) -> dict[str, Any]:
@@ -54,85 +58,69 @@ def bind(kernel: Any, call: Call) -> dict[str, Any]:
     try:
         return function.signature.bind(*call.args, **kwargs).arguments
     except TypeError as error:
-        cause = f"Wrong arguments for `{function.__name__}`: {error}."
+        cause = f"Wrong arguments for `{function.__name__}`: {_as_eager_says(function, call) or error}."
         raise KernelCompilationError(explained(cause, "Match the kernel's signature.")) from error
 
 
-def _normalize(kernel: Any, grid: Any, call: Call) -> Launch:
-    passed, operands = bind(kernel, call), _Operands()
-    parameters = {}
-    for each in compilable(kernel).params:
-        if each._param.kind is inspect.Parameter.VAR_POSITIONAL:
-            raise UnsupportedLaunchError(explained(f"The kernel takes `*{each.name}`.", "Pass a tuple."))
-        parameter = (_constant if each.is_constexpr else operands.add)(each.name, passed.get(each.name, each.default))
-        if each.name in passed or not isinstance(parameter, Constant):
-            parameters[each.name] = parameter
-    options = {name: _constant(name, value).value for name, value in call.kwargs.items() if name not in passed}
-    description = Description(KernelId.of(kernel), parameters, len(call.args), options)
-    if not description.tensors:
-        raise UnsupportedLaunchError(explained("The launch has no tensor argument, and so no device.", RUN_IT_EAGERLY))
-    return Launch(description, _grid(grid), operands.values, operands.descriptors)
-
-
-class _Operands:
-    def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-        self.descriptors: dict[str, dict[str, Any]] = {}
-
-    def add(self, name: str, value: Any) -> Parameter:
-        if isinstance(value, TracedDescriptor):
-            self.values[name], self.descriptors[name] = value.base, descriptor_fields(value)
-            return Descriptor(dtype_name(value.base.dtype))
-        if isinstance(value, TracedTensor):
-            self.values[name] = value
-            return Pointer(dtype_name(value.dtype))
-        if isinstance(value, tuple):
-            items = tuple(self.add(item_name(name, index), item) for index, item in enumerate(value))
-            return Group(items, getattr(value, "_fields", None))
-        if isinstance(value, TracedNumber) and isinstance(value.example, torch.SymBool):
-            value = specialized(value)
-        if isinstance(value, TracedNumber) or type(value) in (bool, int, float):
-            self.values[name] = value
-            return Scalar()
-        return _constant(name, value)
-
-
-def descriptor_fields(descriptor: TracedDescriptor) -> dict[str, Any]:
-    """Only the shape and the strides may stay symbolic; the rest is compiled into the kernel.
-
-    Flags that are off are left out, so that a graph does not depend on which flags this Triton has.
-    """
-    fields = {name: list(value) if isinstance(value, tuple) else value for name, value in descriptor.fields.items()}
-    fixed = {name: value if name in ("shape", "strides") else specialized(value) for name, value in fields.items()}
-    return {name: value for name, value in fixed.items() if value is not False}
-
-
-def _constant(name: str, value: Any) -> Constant:
-    value = specialized(value)
+def _as_eager_says(function: Any, call: Call) -> TypeError | None:
+    """Python's own wording. The arguments are known not to fit, so the kernel's body does not run."""
     try:
-        constants.encode(value)
+        function.fn(*call.args, **{name: None for name in call.kwargs if name in function.arg_names})
     except TypeError as error:
-        remedy = "Pass a number, string, dtype, jitted function or a tuple of those."
-        raise UnsupportedLaunchError(explained(f"Argument `{name}`: {error}.", remedy)) from None
-    return Constant(value)
+        return error
+    return None
 
 
-def _grid(grid: Any) -> list[Any]:
-    def is_size(size: Any) -> bool:
-        return isinstance(size.example if isinstance(size, TracedNumber) else size, int | torch.SymInt)
+def call_with_arguments(tracer: Tracer, function: Any, traced: Mapping[str, Any], constants: Mapping[str, Any]) -> Any:
+    """Calls a grid function or a heuristic with its dict, of which only the part that it can read is built."""
+    wanted = keys_read(tracer.code(function))
+    built = {name: tracer.constant(each) for name, each in constants.items() if wanted is None or name in wanted}
+    arguments = {name: each for name, each in traced.items() if wanted is None or name in wanted}
+    return tracer.call(function, {**built, **arguments})
 
-    if not (isinstance(grid, tuple | list) and 1 <= len(grid) <= 3 and all(map(is_size, grid))):
+
+def trace_grid(
+    tracer: Tracer, kernel: Any, grid: Any, call: Call, config: Mapping[str, Any] | None = None
+) -> list[Any]:
+    if tracer.items(grid) is None:
+        function = compilable(kernel)
+        known = {**{each.name: each.default for each in function.params if each.has_default}, **(config or {})}
+        traced, known = (_only(function.arg_names, each) for each in (call.by_name(function), known))
+        grid = call_with_arguments(tracer, grid, traced, known)
+    sizes = tracer.read(grid)
+    if not (isinstance(sizes, tuple | list) and 1 <= len(sizes) <= 3 and all(map(_is_size, sizes))):
         remedy = "Give one to three integers; for a tensor, use `.item()`."
         raise UnsupportedLaunchError(explained("The grid is not a sequence of integers.", remedy))
-    return [*grid, 1, 1][:3]
+    return [*sizes, 1, 1][:3]
 
 
-def _analyze(launch: Launch) -> Accesses:
-    description = launch.description
-    device = choose_device(launch.operands[name].example.device for name in description.tensors)
-    symbolic = [name for name, value in launch.operands.items() if _is_traced(value, torch.SymInt)]
+def _only(names: Iterable[str], values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in names if name in values}
+
+
+def _is_size(size: Any) -> bool:
+    return isinstance(size.example if isinstance(size, TracedNumber) else size, int | torch.SymInt)
+
+
+def _normalize(kernel: Any, grid: list[Any], call: Call, own_scratch: bool) -> Launch:
+    passed, operands = bind(kernel, call), Operands()
+    parameters = {}
+    for each in compilable(kernel).params:
+        add = operands.add_constexpr if each.is_constexpr else operands.add
+        parameter = add(each.name, passed.get(each.name, each.default))
+        if each.name in passed or not isinstance(parameter, Constant):
+            parameters[each.name] = parameter
+    options = {name: constant(name, value).value for name, value in call.kwargs.items() if name not in passed}
+    description = Description(KernelId.of(kernel), parameters, len(call.args), options, own_scratch=own_scratch)
+    return operands.launch(description, grid)
+
+
+def analyze_launches(call: Launch, launches: Iterable[Launch]) -> Accesses:
+    """`launches` are what `call` may come to."""
+    description = call.description
+    device = choose_device(call.operands[name].example.device for name in description.tensors)
     try:
-        return launch_accesses(launch.map(_example), symbolic, target_for(device))
+        return covering_accesses((each.map(_example) for each in launches), target_for(device))
     except TritonHopError:
         raise
     except Exception as error:  # Triton's front end raises many types
@@ -141,19 +129,28 @@ def _analyze(launch: Launch) -> Accesses:
         raise KernelCompilationError(explained(cause, "Mend the kernel or its arguments.")) from error
 
 
+def finished(launch: Launch, accesses: Accesses, also_writes: Iterable[str] = (), untracked: bool = False) -> Launch:
+    """With what the analysis found, and with proxies for values."""
+    written = {*accesses.operands(Access.WRITE), *also_writes}
+    description = dataclasses.replace(
+        launch.description,
+        writes=tuple(name for name in launch.description.tensors if name in written),
+        reports=accesses.reports,
+        untracked=untracked or accesses.untracked,
+    )
+    return dataclasses.replace(launch, description=description).map(lambda value: getattr(value, "proxy", value))
+
+
 def _chain(first: Any, following: Callable[[Any], Any]) -> list[Any]:
     return [] if first is None else [first, *_chain(following(first), following)]
-
-
-def _is_traced(value: Any, kind: type) -> bool:
-    return isinstance(value, TracedNumber) and isinstance(value.example, kind)
 
 
 def _example(value: Any) -> Any:
     if not isinstance(value, TracedNumber):
         return value
     node = value.example.node
-    return node.pytype(2 if node.hint is None else node.hint)
+    example = node.pytype(2 if node.hint is None else node.hint)
+    return example if isinstance(example, float) else Varying(example)
 
 
 def _with_native_descriptor_types(launch: Launch, accesses: Accesses) -> Launch:
@@ -173,7 +170,7 @@ def _with_native_descriptor_types(launch: Launch, accesses: Accesses) -> Launch:
     description = dataclasses.replace(launch.description, parameters={**launch.description.parameters, **native})
     retyped = dataclasses.replace(launch, description=description)
     try:
-        same = _without_bitcasts(_analyze(retyped)) == _without_bitcasts(accesses)
+        same = _without_bitcasts(analyze_launches(retyped, [retyped])) == _without_bitcasts(accesses)
     except KernelCompilationError:
         same = False
     return retyped if same else launch

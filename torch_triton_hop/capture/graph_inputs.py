@@ -6,7 +6,7 @@ meaning only while a written input is plain memory that no other input can see.
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,20 +14,17 @@ from torch._C import _storage_address
 from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from ..description.launch import Description
-from ..ops.definitions import mutation
+from ..ops.launch_nodes import TracedLaunch, all_nodes, launches_of
 from ..ops.layouts import owns_storage
 
 # For each group of inputs that share a storage: their positions and storage offsets.
 Layout = list[dict[int, int]]
 
 
-def launches_in(module: GraphModule) -> Iterator[Node]:
-    for each in module.modules():
-        if isinstance(each, GraphModule):
-            yield from each.graph.find_nodes(op="call_function", target=mutation)
+def launches_in(module: GraphModule) -> list[TracedLaunch]:
+    return [launch for node in all_nodes(module) for launch in launches_of(node)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +40,11 @@ class GraphInputs:
     def of(cls, module: GraphModule, inputs: Sequence[Any]) -> "GraphInputs":
         placeholders = module.graph.find_nodes(op="placeholder")
         fakes = {i: node.meta["example_value"] for i, node in enumerate(placeholders) if _is_plain(inputs[i])}
-        launched_on, written = set(), set()
+        launched_on: set[int] = set()
+        written: set[int] = set()
         for launch in launches_in(module):
-            description = Description.from_text(launch.args[0])
-            for name in description.tensors:
-                storage = _storage_address(launch.kwargs["arguments"][name].meta["example_value"])
-                launched_on.add(storage)
-                written |= {storage} if name in description.writes else set()
+            launched_on |= set(map(_storage_address, launch.fakes.values()))
+            written |= {_storage_address(launch.fakes[name]) for name in launch.description.writes}
 
         def within(storages: set[int]) -> set[int]:
             return {index for index, fake in fakes.items() if _storage_address(fake) in storages}
@@ -77,7 +72,15 @@ class GraphInputs:
         for index, storage in zip(self.tensors, storages, strict=True):
             sharers[storage].add(index)
         changed = self.written | self.mutated
-        return [group for group in sharers.values() if len(group) > 1 and group & changed and group & self.launched_on]
+        groups = (group for group in sharers.values() if len(group) > 1 and group & changed)
+        return [group for group in groups if group & self.launched_on or _overlap_is_missed(inputs, group)]
+
+
+def _overlap_is_missed(inputs: Sequence[Any], group: set[int]) -> bool:
+    """AOTAutograd's test for overlap takes some matrices to be apart from their own slices."""
+    tensors = [inputs[index] for index in group if inputs[index].numel()]
+    has_whole = any(map(owns_storage, tensors))
+    return has_whole and len(compute_overlapping_tensors(tensors, symbolic=False)) != len(tensors)
 
 
 def _is_base_and_its_views(inputs: Sequence[Any], group: set[int]) -> bool:
@@ -86,18 +89,15 @@ def _is_base_and_its_views(inputs: Sequence[Any], group: set[int]) -> bool:
     base, *other_bases = [each for each in tensors if each._base is None] or [None]
     if base is None or other_bases or not (base.is_contiguous() and owns_storage(base)):
         return False
-    if len(compute_overlapping_tensors(tensors, symbolic=False)) != len(tensors):
-        return False  # its test for overlap takes some matrices to be apart from their own slices
+    if _overlap_is_missed(inputs, group):
+        return False
     is_static = all(isinstance(each, torch.Tensor) for each in inputs)
     return is_static and all(each.dtype == base.dtype and each.numel() and not each.requires_grad for each in tensors)
 
 
-def may_lose_gaps(launch: Node) -> bool:
+def may_lose_gaps(launch: TracedLaunch) -> bool:
     """Whether an ordinary op changes an operand whose base has gaps. Its result has none, and the kernel sees them."""
-    fakes = (
-        launch.kwargs["arguments"][name].meta["example_value"] for name in Description.from_text(launch.args[0]).tensors
-    )
-    bases = (fake if fake._base is None else fake._base for fake in fakes if _was_mutated(fake))
+    bases = (fake if fake._base is None else fake._base for fake in launch.fakes.values() if _was_mutated(fake))
     return not all(map(is_non_overlapping_and_dense_or_false, bases))
 
 

@@ -19,8 +19,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.passes.split_module import split_module
 
-from ..description.launch import Description
+from ..ops.addresses import address_table
 from ..ops.definitions import COMPILING_PIECES, mutation
+from ..ops.launch_nodes import TracedLaunch, all_nodes, launches_of
 from ..patching import replace
 from .graph_inputs import GraphInputs, Layout, launches_in, may_lose_gaps, passes_on_changed_views
 
@@ -33,11 +34,12 @@ _MODES_THAT_SURVIVE_A_CUT = (torch._C._set_grad_enabled, torch.amp._enter_autoca
 
 def respecting_memory(original_call: Callable[..., Compiled]) -> Callable[..., Compiled]:
     def call_user_compiler(output: Any, module: GraphModule, inputs: Sequence[Any]) -> Compiled:
-        if output.export or torch.compiler.is_exporting() or not any(launches_in(module)):
+        launches, has_tables = launches_in(module), any(node.target is address_table for node in all_nodes(module))
+        if output.export or torch.compiler.is_exporting() or not (launches or has_tables):
             return original_call(output, module, inputs)
         backend, uses = output.compiler_fn, GraphInputs.of(module, inputs)
         layout = uses.layout(inputs)
-        if layout is None or any(map(_needs_real_memory, launches_in(module))):
+        if layout is None or has_tables or any(map(_needs_real_memory, launches)):
             with replace(output, "compiler_fn", lambda *graph: _compile_in_pieces(backend, *graph)):
                 return original_call(output, module, inputs)
         compiled = original_call(output, module, inputs)
@@ -46,12 +48,8 @@ def respecting_memory(original_call: Callable[..., Compiled]) -> Callable[..., C
     return call_user_compiler
 
 
-def _needs_real_memory(launch: Node) -> bool:
-    return _is_untracked(launch) or Description.from_text(launch.args[0]).reports or may_lose_gaps(launch)
-
-
-def _is_untracked(launch: Node) -> bool:
-    return Description.from_text(launch.args[0]).untracked
+def _needs_real_memory(launch: TracedLaunch) -> bool:
+    return launch.description.untracked or launch.description.reports or may_lose_gaps(launch)
 
 
 def _checking_inputs(compiled: Compiled, module: GraphModule, uses: GraphInputs, layout: Layout) -> Compiled:
@@ -71,9 +69,11 @@ def _checking_inputs(compiled: Compiled, module: GraphModule, uses: GraphInputs,
 
 
 def _compile_in_pieces(backend: Backend, module: GraphModule, inputs: Sequence[Any]) -> Compiled:
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            _keep_addressed_tensors_alive(each)
     if any(map(_sets_unknown_mode, module.graph.nodes)):
         return module.forward
-    _keep_addressed_tensors_alive(module)
     numbers = _number_pieces(module)
     _recompute_floats_in_each_piece(module, numbers)
     outer = split_module(module, None, numbers.__getitem__, keep_original_order=True)
@@ -105,7 +105,12 @@ class _PieceCompiler(SubmodCompiler):
 
 def _sets_unknown_mode(node: Node) -> bool:
     """A call that gives no value is there for its effect on global state, which must not be cut in two."""
-    if node.op != "call_function" or node.target in (mutation, operator.setitem, *_MODES_THAT_SURVIVE_A_CUT):
+    if node.op != "call_function" or node.target in (
+        mutation,
+        _keep_alive,
+        operator.setitem,
+        *_MODES_THAT_SURVIVE_A_CUT,
+    ):
         return False
     return not isinstance(node.target, torch._ops.OperatorBase) and "example_value" not in node.meta
 
@@ -146,16 +151,22 @@ def _unpacks_tuple(node: Node) -> bool:
 
 def _stays_uncompiled(module: GraphModule, node: Node) -> bool:
     attributes = (getattr(module, each.target, None) for each in node.all_input_nodes if each.op == "get_attr")
-    in_subgraph = any(any(launches_in(each)) for each in attributes if isinstance(each, GraphModule))
-    return in_subgraph or node.target in (mutation, _keep_alive)
+    inner = (inner for each in attributes if isinstance(each, GraphModule) for inner in all_nodes(each))
+    return any(launches_of(each) or each.target in (address_table, _keep_alive) for each in (node, *inner))
 
 
 def _keep_addressed_tensors_alive(module: GraphModule) -> None:
-    """A launch may store a tensor's address for a later one, which the graph does not see as a use."""
-    launches = filter(_is_untracked, module.graph.find_nodes(op="call_function", target=mutation))
-    if operands := [operand for launch in launches for operand in launch.all_input_nodes]:
+    """A table or a launch may store a tensor's address for a later launch, which the graph does not see as a use."""
+    if operands := [
+        operand for node in filter(_may_store_addresses, module.graph.nodes) for operand in node.all_input_nodes
+    ]:
         with module.graph.inserting_before(module.graph.output_node()):
             module.graph.call_function(_keep_alive, tuple(operands))
+        module.recompile()
+
+
+def _may_store_addresses(node: Node) -> bool:
+    return node.target is address_table or any(launch.description.untracked for launch in launches_of(node))
 
 
 def _keep_alive(*operands: Any) -> None:

@@ -1,11 +1,14 @@
-"""Reads Dynamo's trackers into the values of values.py."""
+"""Dynamo as a `Tracer`: reads its trackers into the values of values.py."""
 
 import dataclasses
+import types
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import triton.language as tl
-from torch._dynamo.variables import VariableTracker
+from torch._dynamo.source import GlobalSource
+from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.tensor import (
     NumpyNdarrayVariable,
     SymNodeVariable,
@@ -14,49 +17,111 @@ from torch._dynamo.variables.tensor import (
 )
 from torch._subclasses.fake_tensor import FakeTensor
 from triton.runtime.jit import TensorWrapper
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..compat.dynamo import get_attribute, get_items, type_of
-from ..description.constants import make_tuple
+from ..compat.dynamo import call_builtin, get_attribute, get_items, type_of
+from ..compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
+from ..description.constants import is_frozen_record, make_record, make_tuple
 from ..errors import UnsupportedLaunchError, explained
 from ..legacy_tma import UntypedMemory
-from .describe import RUN_IT_EAGERLY
-from .trackers import DataPtrVariable, KernelVariable, TMADescriptorVariable
-from .values import TracedDescriptor, TracedNumber, TracedTensor, specialized
+from .trackers import DataPtrVariable, KernelVariable, TMADescriptorVariable, UnsettledFieldVariable
+from .values import RUN_IT_EAGERLY, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, specialized
 
 
-def read(tx: Any, variable: VariableTracker) -> Any:
-    variable = variable.realize()
-    if isinstance(variable, TMADescriptorVariable):
-        return _read_descriptor(tx, variable)
-    if isinstance(variable, KernelVariable):
-        return variable.value
-    if isinstance(variable, SymNodeVariable):
-        return _read_number(variable)
-    if isinstance(variable, TensorVariable):
-        return _read_tensor(variable)
-    if isinstance(variable, DataPtrVariable):
-        raise UnsupportedLaunchError(explained("A kernel is given a `data_ptr()` as a number.", "Pass the tensor."))
-    return _read_object(tx, variable, type_of(variable))
+class DynamoTracer:
+    def __init__(self, tx: Any) -> None:
+        self._tx = tx
+        self.own_scratch = getattr(tx.output, "triton_hop_sets_allocator", False)
+
+    def read(self, value: VariableTracker) -> Any:
+        variable = value.realize()
+        if isinstance(variable, TMADescriptorVariable):
+            return self._read_descriptor(variable)
+        if isinstance(variable, KernelVariable):
+            return variable.value
+        if isinstance(variable, SymNodeVariable):
+            return _read_number(variable)
+        if isinstance(variable, TensorVariable):
+            return _read_tensor(variable)
+        if isinstance(variable, DataPtrVariable):
+            return dataclasses.replace(self.read(variable.from_tensor), dtype=None, offset=self.read(variable.offset))
+        if isinstance(variable, UnsettledFieldVariable):
+            return Unsettled(variable.example)
+        return self._read_object(variable, type_of(variable))
+
+    def constant(self, value: Any) -> VariableTracker:
+        return constant_variable(self._tx, value)
+
+    def attribute(self, owner: VariableTracker, name: str) -> VariableTracker:
+        return get_attribute(self._tx, owner, name)
+
+    def assign(self, owner: VariableTracker, name: str, value: VariableTracker) -> None:
+        call_builtin(self._tx, setattr, owner, ConstantVariable.create(name), value)
+
+    def items(self, value: VariableTracker) -> list[VariableTracker] | None:
+        return get_items(self._tx, value) if issubclass(type_of(value.realize()), tuple | list) else None
+
+    def entry(self, mapping: VariableTracker, key: str) -> VariableTracker:
+        return self.attribute(mapping, "get").call_function(self._tx, [ConstantVariable.create(key)], {}).realize()
+
+    def call(self, function: VariableTracker, arguments: Mapping[str, VariableTracker]) -> VariableTracker:
+        return function.call_function(self._tx, [VariableTracker.build(self._tx, dict(arguments))], {}).realize()
+
+    def code(self, function: VariableTracker) -> types.CodeType | None:
+        is_plain = type(function.realize()) in (UserFunctionVariable, NestedUserFunctionVariable)
+        return function.get_code() if is_plain else None
+
+    def unsettled(self, example: Any, place: tuple[str, str, str]) -> VariableTracker:
+        return UnsettledFieldVariable(example, place)
+
+    def _read_object(self, variable: VariableTracker, kind: Any) -> Any:
+        if kind is tl.constexpr:
+            return tl.constexpr(specialized(self._read_attribute(variable, "value")))
+        if issubclass(kind, tuple | list):
+            items = [self.read(item) for item in get_items(self._tx, variable)]
+            return items if issubclass(kind, list) else make_tuple(items, getattr(kind, "_fields", None))
+        if kind is TensorWrapper:
+            base, dtype = (self._read_attribute(variable, name) for name in ("base", "dtype"))
+            return dataclasses.replace(base, dtype=dtype)
+        if kind is UntypedMemory:
+            return self._read_untyped_memory(variable)
+        if is_frozen_record(kind):
+            return make_record(kind, {name: specialized(each) for name, each in self._fields(variable, kind).items()})
+        if variable.is_python_constant():
+            return variable.as_python_constant()
+        raise UnsupportedLaunchError(explained(f"A graph cannot pass a kernel a {kind.__qualname__}.", RUN_IT_EAGERLY))
+
+    def _read_attribute(self, owner: VariableTracker, name: str) -> Any:
+        return self.read(self.attribute(owner, name))
+
+    def _fields(self, owner: VariableTracker, kind: Any) -> dict[str, Any]:
+        return {each.name: self._read_attribute(owner, each.name) for each in dataclasses.fields(kind)}
+
+    def _read_untyped_memory(self, memory: VariableTracker) -> TracedTensor:
+        address = self.attribute(memory, "address")
+        if not isinstance(address, DataPtrVariable):
+            cause = "A TMA descriptor was made from an address whose tensor is not known."
+            raise UnsupportedLaunchError(explained(cause, "Call `tensor.data_ptr()` inside the compiled code."))
+        return dataclasses.replace(self.read(address), dtype=self._read_attribute(memory, "dtype"), untyped=True)
+
+    def _read_descriptor(self, descriptor: TMADescriptorVariable) -> TracedDescriptor:
+        kind = descriptor_kind(type_of(descriptor))
+        assert kind is not None
+        fields = self._fields(descriptor, DESCRIPTOR_TYPES[kind])
+        base = fields.pop("base")
+        if not isinstance(base, TracedTensor) or base.dtype is None:
+            raise UnsupportedLaunchError(explained("The base of a TMA descriptor is not a tensor.", RUN_IT_EAGERLY))
+        return TracedDescriptor(base, fields, kind)
 
 
-def _read_object(tx: Any, variable: VariableTracker, kind: Any) -> Any:
-    if kind is tl.constexpr:
-        return tl.constexpr(specialized(_read_attribute(tx, variable, "value")))
-    if issubclass(kind, tuple | list):
-        items = [read(tx, item) for item in get_items(tx, variable)]
-        return items if issubclass(kind, list) else make_tuple(items, getattr(kind, "_fields", None))
-    if kind is TensorWrapper:
-        return dataclasses.replace(_read_attribute(tx, variable, "base"), dtype=_read_attribute(tx, variable, "dtype"))
-    if kind is UntypedMemory:
-        return _read_untyped_memory(tx, variable)
-    if variable.is_python_constant():
-        return variable.as_python_constant()
-    raise UnsupportedLaunchError(explained(f"A graph cannot pass a kernel a {kind.__qualname__}.", RUN_IT_EAGERLY))
-
-
-def _read_attribute(tx: Any, owner: VariableTracker, name: str) -> Any:
-    return read(tx, get_attribute(tx, owner, name))
+def constant_variable(tx: Any, value: Any) -> VariableTracker:
+    """For a value that does not come from the traced code. Dynamo takes most objects only if it can find them again."""
+    if type(value) in (list, tuple, dict):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        built = {key: constant_variable(tx, item) for key, item in items}
+        return VariableTracker.build(tx, built if isinstance(value, dict) else type(value)(built.values()))
+    if ConstantVariable.is_literal(value):
+        return ConstantVariable.create(value)
+    return VariableTracker.build(tx, value, GlobalSource(tx.output.install_global("__triton_hop", value))).realize()
 
 
 def _read_number(variable: SymNodeVariable) -> Any:
@@ -73,19 +138,3 @@ def _read_tensor(variable: TensorVariable) -> TracedTensor:
         cause = f"A kernel is given a {type_of(variable).__qualname__} that has no plain memory of its own."
         raise UnsupportedLaunchError(explained(cause, "Pass the local, dense tensor inside it."))
     return TracedTensor(variable.as_proxy(), example, example.dtype)
-
-
-def _read_untyped_memory(tx: Any, memory: VariableTracker) -> TracedTensor:
-    address = get_attribute(tx, memory, "address")
-    if not isinstance(address, DataPtrVariable):
-        cause = "A TMA descriptor was made from an address whose tensor is not known."
-        raise UnsupportedLaunchError(explained(cause, "Call `tensor.data_ptr()` inside the compiled code."))
-    return dataclasses.replace(read(tx, address.from_tensor), dtype=_read_attribute(tx, memory, "dtype"), untyped=True)
-
-
-def _read_descriptor(tx: Any, descriptor: TMADescriptorVariable) -> TracedDescriptor:
-    fields = {each.name: _read_attribute(tx, descriptor, each.name) for each in dataclasses.fields(TensorDescriptor)}
-    base = fields.pop("base")
-    if not isinstance(base, TracedTensor):
-        raise UnsupportedLaunchError(explained("The base of a TMA descriptor is not a tensor.", RUN_IT_EAGERLY))
-    return TracedDescriptor(base, fields)

@@ -7,27 +7,38 @@ writes, guards and reconstruction at a graph break work as they do for any other
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import triton
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import UserDefinedObjectVariable, UserFunctionVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables import tensor as tensor_variables
+from triton.runtime.autotuner import Config
 from triton.runtime.jit import KernelInterface
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..compat.dynamo import break_graph, reconstruct_call
+from ..compat.triton_descriptors import DESCRIPTOR_TYPES
+from ..errors import UnsupportedLaunchError, explained
 from ..legacy_tma import create_1d_tma_descriptor, create_2d_tma_descriptor
-from .addresses import TensorAddress
+from ..runtime.tuning import field_as_tuned
+from .addresses import TensorAddress, plain_address
 
-DESCRIPTOR_FACTORIES = (TensorDescriptor.from_tensor, create_1d_tma_descriptor, create_2d_tma_descriptor)
+DESCRIPTOR_FACTORIES = (
+    *(each.from_tensor for each in DESCRIPTOR_TYPES.values()),
+    create_1d_tma_descriptor,
+    create_2d_tma_descriptor,
+)
+_DESCRIPTORS = tuple(DESCRIPTOR_TYPES.values())
 
 
 class DataPtrVariable(tensor_variables.DataPtrVariable):
-    """The address of `from_tensor`."""
+    """The address of `from_tensor`, plus `offset` bytes. address_arithmetic.py computes with it."""
 
     in_descriptor = False
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, offset: VariableTracker | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.offset = ConstantVariable.create(0) if offset is None else offset
         # The log outlives the restart with which Dynamo goes back to place a graph break.
         InstructionTranslator.current_tx().speculation_log.takes_addresses = True
 
@@ -39,12 +50,13 @@ class DataPtrVariable(tensor_variables.DataPtrVariable):
         return int
 
     def reconstruct(self, codegen: Any) -> None:
-        if not (self.in_descriptor or codegen.tx.output.compile_subgraph_reason.graph_break):
-            super().reconstruct(codegen)  # the function is returning it, and the caller expects a plain int
-            return
-        codegen.add_push_null(lambda: codegen.load_import_from(TensorAddress.__module__, TensorAddress.__name__))
-        codegen(self.from_tensor)
-        codegen.call_function(1, False)
+        # If the function is returning it, the caller expects a plain int.
+        keeps_tensor = self.in_descriptor or codegen.tx.output.compile_subgraph_reason.graph_break
+        reconstruct_call(codegen, TensorAddress if keeps_tensor else plain_address, self.from_tensor, self.offset)
+
+
+def takes_addresses(tx: Any) -> bool:
+    return getattr(tx.speculation_log, "takes_addresses", False)
 
 
 class CreateTMADescriptorVariable(UserFunctionVariable):
@@ -63,6 +75,17 @@ class TMADescriptorVariable(UserDefinedObjectVariable):
     """A TensorDescriptor, made in the traced code or passed into it."""
 
 
+class UnsettledFieldVariable(VariableTracker):
+    """A field of a descriptor that autotuning will set. Any use breaks the graph, and then it is known."""
+
+    def __init__(self, example: Any, place: tuple[str, str, str], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.example, self.place = example, place
+
+    def reconstruct(self, codegen: Any) -> None:
+        reconstruct_call(codegen, field_as_tuned, *map(ConstantVariable.create, self.place))
+
+
 class KernelVariable(UserDefinedObjectVariable):
     """A jitted function, or an autotuner or heuristics around one."""
 
@@ -74,7 +97,11 @@ def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[.
         if issubclass(type(value), KernelInterface):
             builder.install_guards(GuardBuilder.ID_MATCH)
             return KernelVariable(value, source=builder.source)
-        if issubclass(type(value), TensorDescriptor):
+        if type(value) is Config and getattr(builder.source, "member", None) == "best_config":
+            _refuse_if_chosen_later(builder)
+        if value is triton.set_allocator:  # calls.py takes it from here
+            return UserFunctionVariable(value, source=builder.source)
+        if issubclass(type(value), _DESCRIPTORS):
             builder.install_guards(GuardBuilder.TYPE_MATCH)
             descriptor = TMADescriptorVariable(value, source=builder.source)
             return builder.tx.output.side_effects.track_object_existing(value, descriptor)
@@ -84,17 +111,24 @@ def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[.
         if type(value) is TensorAddress and value.tensor is not None:
             builder.install_guards(GuardBuilder.TYPE_MATCH)
             tensor = VariableTracker.build(builder.tx, value.tensor, AttrSource(builder.source, "tensor"))
-            return DataPtrVariable(tensor.realize(), source=builder.source)
+            offset = VariableTracker.build(builder.tx, value.offset, AttrSource(builder.source, "offset"))
+            return DataPtrVariable(tensor.realize(), offset=offset.realize(), source=builder.source)
         return original_wrap(builder, value)
 
     return wrap
+
+
+def _refuse_if_chosen_later(builder: Any) -> None:
+    if getattr(builder.tx.output, "triton_hop_autotunes", False):
+        cause = "`best_config` is read after an autotuned launch, which chooses its config when the graph runs."
+        break_graph(UnsupportedLaunchError(explained(cause, "Read it outside of the compiled code, or allow a break.")))
 
 
 def tracking_new_objects(original_get_variable_cls: Callable[..., type]) -> Callable[..., type]:
     """For objects that the traced code constructs."""
 
     def get_variable_cls(side_effects: Any, user_cls: type) -> type:
-        if issubclass(user_cls, TensorDescriptor):
+        if issubclass(user_cls, _DESCRIPTORS):
             return TMADescriptorVariable
         return original_get_variable_cls(side_effects, user_cls)
 
@@ -112,7 +146,7 @@ def keeping_locals(original_live_variables: Callable[..., set[str]]) -> Callable
     def livevars_analysis(instructions: Any, instruction: Any) -> set[str]:
         live, tx = original_live_variables(instructions, instruction), InstructionTranslator.current_tx()
         is_break = instructions is tx.instructions and not tx.current_instruction.opname.startswith("RETURN")
-        if is_break and getattr(tx.speculation_log, "takes_addresses", False):
+        if is_break and takes_addresses(tx):
             return {*live, *(name for name in tx.symbolic_locals if not name.startswith("__"))}  # those are Dynamo's
         return live
 
@@ -131,4 +165,4 @@ def seeing_hidden_tensors(original_has_tensor: Callable[[Any], bool]) -> Callabl
 def _hides_tensor(value: Any, depth: int) -> bool:
     if depth and issubclass(type(value), list | tuple | dict):  # the limit ends cycles
         return any(_hides_tensor(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
-    return issubclass(type(value), TensorAddress | TensorDescriptor)
+    return issubclass(type(value), (TensorAddress, *_DESCRIPTORS))

@@ -1,12 +1,18 @@
 """The arguments of a launch as a tracer hands them over. Constants and tuples are plain Python values."""
 
 import dataclasses
-from typing import Any
+import types
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..errors import UnsupportedLaunchError, explained
+
+RUN_IT_EAGERLY = "Allow a graph break here, and the launch runs as it does in eager."
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +25,8 @@ class TracedNumber:
 class TracedTensor:
     proxy: Any
     example: torch.Tensor
-    dtype: Any  # as the kernel sees it
+    dtype: Any  # as the kernel sees it; None if it is given a data_ptr() as an integer
+    offset: TracedNumber | int = 0  # bytes that were added to a data_ptr()
     untyped: bool = False  # the base of a Triton 3.2 descriptor, whose `dtype` only gives the element size
 
 
@@ -27,17 +34,65 @@ class TracedTensor:
 class TracedDescriptor:
     base: TracedTensor
     fields: dict[str, Any]
+    kind: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Unsettled:
+    """A descriptor's field after an autotuned launch: what it is depends on the config that will be chosen."""
+
+    example: Any
+
+
+class Tracer(Protocol):
+    """What Dynamo and PyTorch's dispatcher-level tracing each do in their own way, on values of their own kind."""
+
+    own_scratch: bool
+
+    def read(self, value: Any) -> Any:
+        """As one of the classes above, or as a constant."""
+
+    def constant(self, value: Any) -> Any: ...
+
+    def attribute(self, owner: Any, name: str) -> Any: ...
+
+    def assign(self, owner: Any, name: str, value: Any) -> None: ...
+
+    def items(self, value: Any) -> list[Any] | None:
+        """None unless it is a tuple or a list."""
+
+    def entry(self, mapping: Any, key: str) -> Any: ...
+
+    def call(self, function: Any, arguments: Mapping[str, Any]) -> Any:
+        """`function(arguments)`."""
+
+    def code(self, function: Any) -> types.CodeType | None:
+        """None unless it is a plain function."""
+
+    def unsettled(self, example: Any, place: tuple[str, str, str]) -> Any:
+        """`place` is the description's text, the operand and the field."""
 
 
 def specialized(value: Any) -> Any:
     """The value with each symbolic number fixed to what it is now, under a guard."""
-    if isinstance(value, TracedNumber):
+    value = value.example if isinstance(value, TracedNumber) else value
+    if isinstance(value, SYMBOLIC):
         try:
-            return value.example.node.pytype(value.example)
+            return value.node.pytype(value)
         except GuardOnDataDependentSymNode:
-            cause = "A constexpr, a block shape or a bool depends on the contents of a tensor."
-            raise UnsupportedLaunchError(explained(cause, "Pass it as a run-time integer.")) from None
+            cause = "A constexpr, a launch option or a block shape depends on the contents of a tensor."
+            raise UnsupportedLaunchError(explained(cause, "Pass it as a run-time number.")) from None
     if isinstance(value, tuple | list):
         items = [specialized(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
+
+
+def example_of(value: Any) -> Any:
+    if isinstance(value, list):
+        return [example_of(item) for item in value]
+    return value.example if isinstance(value, TracedNumber) else value
+
+
+def is_traced(value: Any, kind: type) -> bool:
+    return isinstance(value, TracedNumber) and isinstance(value.example, kind)

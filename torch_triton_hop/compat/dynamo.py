@@ -18,15 +18,23 @@ from ..patching import Undo
 
 
 def get_attribute(tx: Any, owner: VariableTracker, name: str) -> VariableTracker:
-    return _call_builtin(tx, getattr, owner, ConstantVariable.create(name))
+    return call_builtin(tx, getattr, owner, ConstantVariable.create(name))
 
 
 def get_items(tx: Any, sequence: VariableTracker) -> list[VariableTracker]:
-    return list(_call_builtin(tx, list, sequence).items)
+    return list(call_builtin(tx, list, sequence).items)
 
 
-def _call_builtin(tx: Any, builtin: Any, *args: VariableTracker) -> VariableTracker:
+def call_builtin(tx: Any, builtin: Any, *args: VariableTracker) -> VariableTracker:
     return VariableTracker.build(tx, builtin).call_function(tx, [each.realize() for each in args], {}).realize()
+
+
+def reconstruct_call(codegen: Any, function: Any, *args: VariableTracker) -> None:
+    """Emit the bytecode for a call of an importable function."""
+    codegen.add_push_null(lambda: codegen.load_import_from(function.__module__, function.__name__))
+    for each in args:
+        codegen(each)
+    codegen.call_function(len(args), False)
 
 
 def type_of(variable: VariableTracker) -> type:

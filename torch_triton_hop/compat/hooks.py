@@ -15,18 +15,19 @@ REQUIRED = {
     "torch._dynamo": "reset_code_caches",
     "torch._dynamo.backends.common": "aot_autograd",
     "torch._dynamo.backends.distributed": "SubmodCompiler.compile_submod propagate_dynamo_source propagate_metadata",
-    "torch._dynamo.exc": "Unsupported",
-    "torch._dynamo.guards": "GuardBuilder",
+    "torch._dynamo.exc": "TensorifyScalarRestartAnalysis Unsupported",
+    "torch._dynamo.guards": "GuardBuilder install_guard",
     "torch._dynamo.side_effects": "SideEffects.track_object_existing",
-    "torch._dynamo.source": "AttrSource",
-    "torch._dynamo.symbolic_convert": "InstructionTranslator",
+    "torch._dynamo.source": "AttrSource CallFunctionNoArgsSource GetItemSource GlobalSource",
+    "torch._dynamo.symbolic_convert": "InstructionTranslator TensorifyState",
     "torch._dynamo.types": "FrameAction FrameExecStrategy",
+    "torch._dynamo.utils": "get_current_node",
     "torch._dynamo.variables": (
-        "ConstantVariable UserDefinedObjectVariable UserFunctionVariable VariableTracker.build tensor"
+        "ConstantVariable NestedUserFunctionVariable SymNodeVariable UserDefinedObjectVariable UserFunctionVariable "
+        "VariableTracker.build tensor"
     ),
-    "torch._dynamo.variables.tensor": (
-        "NumpyNdarrayVariable SymNodeVariable TensorVariable UnspecializedPythonVariable"
-    ),
+    "torch._dynamo.variables.builder": "VariableBuilder.wrap_symint wrap_fx_proxy",
+    "torch._dynamo.variables.tensor": "NumpyNdarrayVariable SymNodeVariable TensorVariable UnspecializedPythonVariable",
     "torch._functorch._aot_autograd": "graph_compile",
     "torch._functorch._aot_autograd.graph_compile": "collect_bw_donated_buffer_idxs",
     "torch._functorch._aot_autograd.schemas": "OutputType",
@@ -36,7 +37,10 @@ REQUIRED = {
     "torch._higher_order_ops.effects": "_EffectType _register_effectful_op",
     "torch._higher_order_ops.utils": "redirect_to_mode",
     "torch._inductor": "ir lowering",
+    "torch._inductor.codecache": "BypassFxGraphCache",
+    "torch._inductor.codegen.cpp_utils": "cexpr",
     "torch._inductor.codegen.wrapper": "PythonWrapperCodegen.codegen_sizevar",
+    "torch._inductor.codegen.cpp_wrapper_cpu": "CppWrapperCpu.generate_scoped_gil_acquire",
     "torch._inductor.dependencies": "MemoryDep WeakDep",
     "torch._inductor.fx_passes": "reinplace",
     "torch._inductor.fx_passes.post_grad": "noop_registry",
@@ -47,7 +51,7 @@ REQUIRED = {
         "DonatedBuffer ExternKernel.require_exact_strides ExternKernel.unwrap_storage_for_input MutationOutput "
         "NoneLayout ReinterpretView as_storage_and_layout is_storage_and_layout"
     ),
-    "torch._inductor.lowering": "as_strided clone empty_strided register_lowering",
+    "torch._inductor.lowering": "_local_scalar_dense as_strided clone empty_strided register_lowering",
     "torch._inductor.virtualized": "V",
     "torch._ops": "HigherOrderOperator",
     "torch._prims_common": "is_non_overlapping_and_dense_or_false",
@@ -55,12 +59,14 @@ REQUIRED = {
     "torch._subclasses.functional_tensor": (
         "FunctionalTensor.is_base_tensor PythonFunctionalizeAPI.mark_mutation_hidden_from_autograd"
     ),
-    "torch.fx": "Graph GraphModule Node",
+    "torch.fx": "Graph GraphModule Node Proxy",
     "torch.fx.experimental.proxy_tensor": "ProxyTorchDispatchMode disable_proxy_modes_tracing track_tensor_tree",
     "torch.fx.experimental.symbolic_shapes": (
-        "GuardOnDataDependentSymNode free_unbacked_symbols guard_or_false statically_known_true sym_eq"
+        "DimDynamic GuardOnDataDependentSymNode free_unbacked_symbols guard_or_false statically_known_true sym_eq"
     ),
     "torch.fx.passes.split_module": "split_module",
+    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
+    "torch.utils._sympy.symbol": "SymT symbol_is_type",
     "torch.utils.checkpoint": "_CachedTorchDispatchMode _CachingTorchDispatchMode",
     "triton._C.libtriton": "interpreter ir",
     "triton.backends": "backends",
@@ -69,17 +75,20 @@ REQUIRED = {
     "triton.compiler": "ASTSource make_backend",
     "triton.compiler.errors": "CompilationError CompileTimeAssertionFailure",
     "triton.experimental.gluon._runtime": "GluonASTSource",
+    "triton.experimental.gluon.nvidia": "hopper",
     "triton.runtime": "interpreter",
-    "triton.runtime.autotuner": "Autotuner Heuristics",
+    "triton.runtime._allocation": "NullAllocator _allocator",
+    "triton.runtime.autotuner": "Autotuner Config Heuristics",
     "triton.runtime.build": "compile_module_from_src",
     "triton.runtime.driver": "driver",
+    "triton.runtime.errors": "OutOfResources PTXASError",
     "triton.runtime.interpreter": (
         "ASTTransformer InterpretedFunction ReduceOps ScanOps TensorHandle _get_np_dtype _implicit_cvt _patch_lang "
         "interpreter_builder interpreter_semantic"
     ),
     "triton.runtime.jit": (
-        "JITCallable JITFunction._pack_args KernelInterface MockTensor TensorWrapper create_function_from_signature "
-        "mangle_type"
+        "ConstexprFunction JITCallable JITFunction._pack_args KernelInterface MockTensor TensorWrapper "
+        "create_function_from_signature mangle_type"
     ),
     "triton.tools.tensor_descriptor": "TensorDescriptor",
 }

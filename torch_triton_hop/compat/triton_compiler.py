@@ -40,12 +40,17 @@ class Specialization:
 
 def specialize(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], target: GPUTarget) -> Specialization:
     function, backend = compilable(kernel), _backend(target)
-    kwargs = {**kwargs, "debug": kwargs.get("debug", function.debug) or triton.knobs.runtime.debug}
+    kwargs = {**kwargs, "debug": is_debugged(kernel, kwargs)}
     bind = create_function_from_signature(function.signature, function.params, backend)
     with compiling():
         bound, types, options = bind(*args, **kwargs)
         options, signature, constants, attributes = function._pack_args(backend, kwargs, bound, types, options)
     return Specialization(_source_type(function)(function, signature, constants, attributes), options, target, bound)
+
+
+def is_debugged(kernel: Any, options: Mapping[str, Any]) -> bool:
+    """Whether Triton compiles the kernel's assertions."""
+    return options.get("debug", compilable(kernel).debug) or triton.knobs.runtime.debug
 
 
 @functools.cache

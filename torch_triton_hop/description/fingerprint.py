@@ -10,7 +10,7 @@ import functools
 import hashlib
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import triton.language as tl
@@ -23,6 +23,12 @@ _JIT_SETTINGS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug",
 
 def fingerprint(kernel: Any) -> str:
     return hashlib.sha256(repr(list(_facts(kernel, {}))).encode()).hexdigest()[:20]
+
+
+def mentions(kernel: Any, words: Iterable[str]) -> bool:
+    """Whether one of the words occurs in the kernel or in anything that it refers to."""
+    text = "\n".join(_facts(kernel, {}))
+    return any(word in text for word in words)
 
 
 def visible_names(function: Any) -> dict[str, Any]:
@@ -59,7 +65,7 @@ def _definition_facts(definition: Any, visited: dict[int, int]) -> Iterator[str]
     yield f"{definition.__module__}:{definition.__qualname__}"
     if isinstance(definition, type):  # a Triton aggregate lists the methods that it compiles
         yield from _facts(getattr(definition, "hash_attrs", ()), visited)
-    elif not _is_tritons(definition.__module__):
+    elif not is_tritons(definition.__module__):
         yield from _function_facts(definition, visited)
 
 
@@ -85,7 +91,7 @@ def _python_source(function: Any) -> str:
 
 def _follow(value: Any, attributes: list[str]) -> Any:
     for attribute in attributes:
-        if isinstance(value, types.ModuleType) and _is_tritons(value.__name__):
+        if isinstance(value, types.ModuleType) and is_tritons(value.__name__):
             break
         if not hasattr(value, attribute) or inspect.ismethod(getattr(value, attribute)):
             break
@@ -93,7 +99,7 @@ def _follow(value: Any, attributes: list[str]) -> Any:
     return value
 
 
-def _is_tritons(module: str | None) -> bool:
+def is_tritons(module: str | None) -> bool:
     """Triton's own library is no part of a kernel's identity: a stored graph outlives a Triton upgrade."""
     return (module or "").partition(".")[0] == "triton"
 

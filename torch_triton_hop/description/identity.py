@@ -2,8 +2,10 @@
 
 import dataclasses
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
+from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITCallable, KernelInterface
 
 from ..compat.triton_language import KERNEL_TYPES
@@ -13,6 +15,7 @@ from .fingerprint import fingerprint
 # Closures and notebook cells cannot be imported, so they are only ever found here. The references are
 # strong because a backward graph can run after the user has dropped the kernel.
 _registry: dict["KernelId", Any] = {}
+_tuners: dict[str, list[Autotuner]] = {}  # by digest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +56,65 @@ class KernelId:
         cause = f"The graph launches {self.module}:{self.name}, which is not an importable Triton kernel."
         remedy = "Define the kernel at the top level of a module that this process can import."
         try:
-            found: Any = importlib.import_module(self.module)
-            for attribute in self.name.split("."):
-                found = getattr(found, attribute)
+            *_, found = layers(import_object(self.module, self.name))
         except (ImportError, AttributeError, ValueError) as error:
             raise KernelNotFoundError(explained(f"{cause} ({error})", remedy)) from error
-        while isinstance(found, KernelInterface) and not isinstance(found, KERNEL_TYPES):
-            found = found.fn  # below triton.autotune and triton.heuristics
         if not isinstance(found, (JITCallable, *KERNEL_TYPES)):
             raise KernelNotFoundError(explained(cause, remedy))
         return found
+
+
+@dataclasses.dataclass(frozen=True)
+class TunerId:
+    """An autotuner has state and hooks of its own, so equal ones are numbered in the order in which they are traced."""
+
+    digest: str
+    ordinal: int
+
+    @classmethod
+    def of(cls, tuner: Autotuner) -> "TunerId":
+        digest = _tuner_digest(tuner)
+        equals = _tuners.setdefault(digest, [])
+        if tuner not in equals:
+            equals.append(tuner)
+        return cls(digest, equals.index(tuner))
+
+    @classmethod
+    def parse(cls, text: str) -> "TunerId":
+        digest, _, ordinal = text.partition(".")
+        return cls(digest, int(ordinal))
+
+    def __str__(self) -> str:
+        return f"{self.digest}.{self.ordinal}"
+
+    def resolve(self, kernel: KernelId) -> Autotuner:
+        if self.ordinal < len(_tuners.get(self.digest, ())):
+            return _tuners[self.digest][self.ordinal]
+        neighbours = kernel.resolve().fn.__globals__.values()
+        tuners = (each for value in neighbours for each in layers(value) if issubclass(type(each), Autotuner))
+        equals = {tuner for tuner in tuners if _tuner_digest(tuner) == self.digest}
+        if len(equals) != 1:
+            cause = f"The graph autotunes {kernel.name}, but {kernel.module} has {len(equals)} such autotuners."
+            remedy = "Restore its configs, define it beside the kernel, or capture the graph again."
+            raise KernelNotFoundError(explained(cause, remedy))
+        return equals.pop()
+
+
+def layers(kernel: Any) -> Iterator[Any]:
+    """From the outermost triton.autotune or triton.heuristics down to the jitted function."""
+    yield kernel
+    while issubclass(type(kernel), KernelInterface) and not issubclass(type(kernel), KERNEL_TYPES):
+        kernel = kernel.fn
+        yield kernel
+
+
+def import_object(module: str, qualified_name: str) -> Any:
+    found: Any = importlib.import_module(module)
+    for attribute in qualified_name.split("."):
+        found = getattr(found, attribute)
+    return found
+
+
+def _tuner_digest(tuner: Autotuner) -> str:
+    *_, kernel = layers(tuner)
+    return fingerprint([kernel, list(tuner.keys), [list(config.all_kwargs().items()) for config in tuner.configs]])

@@ -10,13 +10,18 @@ from typing import Any
 import torch
 import triton
 from torch._C import _storage_address
+from torch._inductor.codecache import BypassFxGraphCache
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ..ops.definitions import COMPILING_PIECES
+from ..ops.launch_nodes import hides_launches
 
 
 def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:
     def init(details: Any, gm: Any, example_inputs: Sequence[Any], *args: Any, **kwargs: Any) -> None:
+        if gm is not None and hides_launches(gm):
+            # Neither the kernels nor the op's backward show in such a graph. Inductor's cache sees them.
+            raise BypassFxGraphCache("the graph holds a torch.library.triton_op")
         original_init(details, gm, example_inputs, *args, **kwargs)
         details.triton_hop = (
             _source_hash(),

@@ -8,12 +8,16 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from ..description.launch import Descriptor, Launch
+from ..description.launch import Launch
+from ..description.parameters import Descriptor
 from ..ops.definitions import Base, functional, read_bases, read_launch
+from ..ops.floats import float_in
 from .liveness import may_overwrite, memory_of, realize_readers_of
 from .node import TritonLaunch
 
 aten = torch.ops.aten
+
+lowering.register_lowering(float_in, type_promotion_kind=None)(lowering._local_scalar_dense)
 
 
 @lowering.register_lowering(functional, type_promotion_kind=None)

@@ -1,18 +1,21 @@
 """A launch in Inductor's IR, and the code that it becomes."""
 
+import dataclasses
 import re
 from collections.abc import Iterable
 from typing import Any
 
 import sympy
+from sympy.logic.boolalg import BooleanAtom
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
 from ..description.launch import Launch
 from ..errors import UnsupportedModeError, explained
-from ..runtime import site
+from ..runtime import launching, site
 from ..runtime.direct import choose_device
 from ..runtime.plan import Slot
+from .cpp_wrapper import write_call
 
 
 class TritonLaunch(ir.ExternKernel):
@@ -31,8 +34,8 @@ class TritonLaunch(ir.ExternKernel):
 
     def _template(self, launch: Launch) -> Launch:
         def slot_for(role: str, value: Any) -> Any:
-            if isinstance(value, sympy.Integer):
-                return int(value)
+            if isinstance(value, sympy.Integer | BooleanAtom):
+                return int(value) if isinstance(value, sympy.Integer) else bool(value)
             if not isinstance(value, ir.IRNode | sympy.Basic):
                 return value
             if isinstance(value, ir.IRNode):
@@ -45,7 +48,7 @@ class TritonLaunch(ir.ExternKernel):
 
         operands = {name: slot_for(site.SCALAR, value) for name, value in launch.operands.items()}
         offsets = {name: slot_for(site.OFFSET, value) for name, value in launch.offsets.items() if value != 0}
-        with_slots = Launch(launch.description, launch.grid, operands, launch.descriptors, offsets)
+        with_slots = dataclasses.replace(launch, operands=operands, offsets=offsets)
         return with_slots.map(lambda value: slot_for(site.SIZE, value))
 
     def get_outputs(self) -> list[ir.Buffer]:
@@ -59,25 +62,31 @@ class TritonLaunch(ir.ExternKernel):
 
     def codegen(self, wrapper: Any) -> None:
         kernel = self.template.description.kernel
-        if V.graph.cpp_wrapper or V.graph.fx_wrapper:
-            cause = f"The launch of `{kernel.name}` can only be part of Inductor's Python wrapper."
-            raise UnsupportedModeError(explained(cause, "Turn `cpp_wrapper` off; AOTInductor is not supported."))
-        name = re.sub(r"\W", "_", f"launch_{kernel.short_name}_{self.get_operation_name()}", flags=re.ASCII)
-        self._define_site(_outermost(wrapper), name)
+        if V.graph.aot_mode or V.graph.fx_wrapper:
+            cause = f"The launch of `{kernel.name}` needs the plugin at run time, and cannot be part of a package."
+            raise UnsupportedModeError(explained(cause, "Use torch.compile; AOTInductor is not supported."))
+        self.codegen_comment(wrapper)
+        if V.graph.cpp_wrapper:
+            write_call(wrapper, self._site_arguments(), self.slots)
+        else:
+            self._write_python(wrapper)
+
+    def _write_python(self, wrapper: Any) -> None:
+        name = f"launch_{self.template.description.kernel.short_name}_{self.get_operation_name()}"
+        name, factory = re.sub(r"\W", "_", name, flags=re.ASCII), launching.launch_site.__name__
+        _outermost(wrapper).add_import_once(f"from {launching.__name__} import {factory}")
+        _outermost(wrapper).header.writeline(f"{name} = {factory}{self._site_arguments()!r}")
         operands = (
             value.codegen_reference() if role == site.TENSOR else wrapper.codegen_sizevar(value)
             for role, value in self.slots
         )
-        self.codegen_comment(wrapper)
         wrapper.writeline(f"{name}({', '.join(operands)})")
 
-    def _define_site(self, wrapper: Any, name: str) -> None:
+    def _site_arguments(self) -> tuple[str, str, str, int | None]:
         device = self.get_device()
         gpu = device.index if device.type == "cuda" and self.devices == {device} else None
         roles = "".join(role for role, _ in self.slots)
-        arguments = self.template.description.to_text(), site.dump_template(self.template), roles, gpu
-        wrapper.add_import_once(f"from {site.__name__} import {site.launch_site.__name__}")
-        wrapper.header.writeline(f"{name} = {site.launch_site.__name__}{arguments!r}")
+        return self.template.description.to_text(), launching.dump_template(self.template), roles, gpu
 
 
 def _outermost(wrapper: Any) -> Any:

@@ -22,7 +22,7 @@ from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, disable_p
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from ..description.launch import Description, Launch
-from ..runtime.direct import run_directly
+from ..runtime.launching import run_launch
 from .layouts import allocate_like
 
 
@@ -54,14 +54,17 @@ class Base:
 
 
 def op_values(launch: Launch) -> dict[str, Any]:
-    """The keyword arguments that both ops share."""
-    return {"grid": launch.grid, "arguments": launch.operands, "tma_descriptor_metadata": launch.descriptors}
+    """The keyword arguments of the mutation op."""
+    values = {"grid": launch.grid, "arguments": launch.operands, "tma_descriptor_metadata": launch.descriptors}
+    return {**values, "offsets": launch.offsets} if launch.offsets else values
 
 
 def read_launch(description: str, values: Mapping[str, Any]) -> Launch:
-    offsets = {name: view["offset"] for name, view in values.get("views", {}).items()}
+    views = values.get("views", {})
+    offsets = values.get("offsets") or {name: view["offset"] for name, view in views.items()}
+    layouts = {name: view["layout"] for name, view in views.items() if "layout" in view}
     parsed = Description.from_text(description)
-    return Launch(parsed, values["grid"], values["arguments"], values["tma_descriptor_metadata"], offsets)
+    return Launch(parsed, values["grid"], values["arguments"], values["tma_descriptor_metadata"], offsets, layouts)
 
 
 def read_bases(description: str, values: Mapping[str, Any]) -> list[Base]:
@@ -76,7 +79,7 @@ def read_bases(description: str, values: Mapping[str, Any]) -> list[Base]:
 
 @mutation.py_impl(DispatchKey.CompositeExplicitAutograd)
 def _mutate(description: str, **values: Any) -> None:
-    run_directly(read_launch(description, values))
+    run_launch(read_launch(description, values))
 
 
 @mutation.py_impl(FakeTensorMode)

@@ -11,6 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..description.launch import Description
+from ..description.parameters import dtype_name
 from ..errors import UnsupportedModeError, explained
 from .bases import base_of
 from .definitions import functional, mutation, read_bases
@@ -26,14 +27,17 @@ def _functionalize_mutation(ctx: Any, description: str, **values: Any) -> None:
         raise UnsupportedModeError(explained(cause, "Use torch.compile, which runs such a launch between graphs."))
     if not parsed.writes:
         return
-    arguments, views = dict(values["arguments"]), {}
+    arguments, displacements, views = dict(values["arguments"]), values.pop("offsets", {}), {}
     bases: dict[int, int] = {}
     for name in parsed.tensors:
         view, base = arguments[name], base_of(arguments[name])
         _restore_eager_strides(ctx, base)
         index = bases.setdefault(id(base), len(bases))
         arguments[name] = base
-        views[name] = {"base": index, "offset": _byte_offset(ctx, view, base), "strides": _strides(ctx, base)}
+        offset = _byte_offset(ctx, view, base) + displacements.get(name, 0)
+        views[name] = {"base": index, "offset": offset, "strides": _strides(ctx, base)}
+        if parsed.tuning is not None and name not in displacements:
+            views[name]["layout"] = [dtype_name(view.dtype), list(ctx.unwrap_tensors(view).shape), _strides(ctx, view)]
     values = {**values, "arguments": arguments, "views": views, "serial": _next_serial(ctx)}
     written = [arguments[base.operands[0]] for base in read_bases(description, values) if base.written]
     for base, result in zip(written, _redispatch(ctx, functional, description, values), strict=True):

@@ -7,7 +7,7 @@ import torch
 from torch._C import DispatchKey
 
 from ..runtime.checking import as_bytes
-from ..runtime.direct import run_directly
+from ..runtime.launching import run_launch
 from .definitions import functional, read_bases, read_launch
 from .layouts import allocate_like, has_strides, owns_storage
 
@@ -25,7 +25,7 @@ def _launch_on_copies(description: str, **values: Any) -> tuple[torch.Tensor, ..
             windows += [] if owns_storage(tensor) else [(original, tensor)]
         operands.update(dict.fromkeys(base.operands, tensor))
         results += [tensor] if base.written else []
-    run_directly(dataclasses.replace(launch, operands=operands))
+    run_launch(dataclasses.replace(launch, operands=operands))
     for original, result in windows:
         _deliver_writes_around(original, result)
     return tuple(results)

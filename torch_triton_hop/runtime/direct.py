@@ -1,16 +1,19 @@
 """The general way to run a launch: rebuild the user's call and hand it to Triton."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.runtime._allocation import NullAllocator, _allocator
 
 from ..compat.triton_language import compilable, compiling_if_interpreted
 from ..description.address import Address
-from ..description.launch import Call, Descriptor, Launch, Operand, Scalar, dtype_name
+from ..description.descriptors import make_descriptor
+from ..description.launch import Call, Launch
+from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, dtype_name
 from .checking import checking_is_on, writes_checked
 from .interpreter.execute import interpret
 
@@ -26,9 +29,27 @@ def _run(launch: Launch) -> None:
     if device.type == "cpu":
         interpret(kernel, launch.grid, call)
     elif device.type != "meta":
+        scratch = _scratch_from_torch() if launch.description.own_scratch else contextlib.nullcontext()
         # Compiled even under TRITON_INTERPRET=1: the interpreter cannot copy a bare address to the host.
-        with torch.get_device_module(device).device(device), compiling_if_interpreted(kernel):
+        with torch.get_device_module(device).device(device), compiling_if_interpreted(kernel), scratch:
             compilable(kernel).run(*call.args, grid=tuple(launch.grid), warmup=False, **call.kwargs)
+
+
+@contextlib.contextmanager
+def _scratch_from_torch() -> Iterator[None]:
+    """In eager an allocator stays set, so ours does if there was none."""
+    previous = _allocator.get()
+    triton.set_allocator(_allocate_scratch)
+    try:
+        yield
+    finally:
+        if not isinstance(previous, NullAllocator):
+            triton.set_allocator(previous)
+
+
+def _allocate_scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
+    memory = torch.empty(size + alignment, dtype=torch.int8, device=torch.accelerator.current_accelerator())
+    return memory[-memory.data_ptr() % alignment :]
 
 
 def device_of(launch: Launch) -> torch.device:
@@ -44,8 +65,15 @@ def call_arguments(launch: Launch) -> Call:
     def value_of(name: str, operand: Operand) -> Any:
         if isinstance(operand, Scalar):
             return launch.operands[name]
-        pointer = _pointer(launch.operands[name], launch.offsets.get(name, 0), operand.dtype)
-        return TensorDescriptor(pointer, **launch.descriptors[name]) if isinstance(operand, Descriptor) else pointer
+        tensor, offset = launch.operands[name], launch.offsets.get(name, 0)
+        if isinstance(operand, DataPtr):
+            return tensor.data_ptr() + offset
+        pointer = _pointer(tensor, offset, operand.dtype)
+        if not isinstance(operand, Descriptor):
+            return pointer
+        descriptor = make_descriptor(operand, pointer, launch.descriptors[name])
+        descriptor.__post_init__()
+        return descriptor
 
     return launch.description.call_arguments(value_of)
 
@@ -53,5 +81,7 @@ def call_arguments(launch: Launch) -> Call:
 def _pointer(tensor: torch.Tensor, offset: int, dtype: str) -> Any:
     if offset == 0 and dtype == dtype_name(tensor.dtype):
         return tensor
+    if offset == 0 and not hasattr(torch, dtype):
+        return triton.reinterpret(tensor, tl.dtype(dtype))
     element_type = getattr(torch, dtype, None) or tl.dtype(dtype)
     return Address(tensor.data_ptr() + offset, element_type, tensor.untyped_storage().nbytes())

@@ -4,15 +4,19 @@ There Triton's own launch can only raise, so a graph break at a launch would end
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from triton.backends import backends
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.driver import driver
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from ..analysis.accesses import find_accesses, target_for
-from ..description.launch import Call, leaves
+from ..description.launch import Call
+from ..description.parameters import leaves
 from ..errors import InterpreterLimitError, explained
 from .interpreter.execute import interpret
 
@@ -20,11 +24,41 @@ from .interpreter.execute import interpret
 def interpreting_without_gpu(original_run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if driver._active is not None or _has_gpu():
+        if has_driver():
             return original_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         return _launch(kernel, grid, warmup, Call(args, kwargs))
 
     return run
+
+
+def choosing_without_gpu(original_bench: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original_bench)
+    def bench(tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
+        if has_driver():
+            return original_bench(tuner, *args, config=config, **kwargs)
+        return untimed(lambda: _compile_config(tuner, config, Call(args, kwargs)))
+
+    return bench
+
+
+def untimed(compile_config: Callable[[], object]) -> list[float]:
+    """What an autotuner takes for a timing. Of equal ones it picks the first, so the first config that compiles."""
+    try:
+        compile_config()
+    except (CompileTimeAssertionFailure, OutOfResources, PTXASError):  # the errors that it passes over
+        return [math.inf]
+    return [0.0]
+
+
+def _compile_config(tuner: Any, config: Any, call: Call) -> None:
+    call = Call(call.args, dict(**call.kwargs, **config.all_kwargs()))
+    if config.pre_hook is not None:
+        config.pre_hook(call.by_name(tuner))
+    tuner.fn.run(*call.args, **{**call.kwargs, "warmup": True})
+
+
+def has_driver() -> bool:
+    return driver._active is not None or _has_gpu()
 
 
 @functools.cache
@@ -41,7 +75,7 @@ def _launch(kernel: Any, grid: Any, warmup: bool, call: Call) -> None:
     _require_real_memory(call)
     if callable(grid):
         defaults = {each.name: each.default for each in kernel.params if each.has_default}
-        grid = grid({**defaults, **dict(zip(kernel.arg_names, call.args, strict=False)), **call.kwargs})
+        grid = grid({**defaults, **call.by_name(kernel)})
     interpret(kernel, grid, call)
 
 

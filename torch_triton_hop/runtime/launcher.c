@@ -117,6 +117,17 @@ typedef struct {
 
 enum { NO_INTERLEAVE = 0, PROMOTE_128_BYTES_TO_L2 = 2 };
 
+/* Guards catch these faults, unless the sizes depend on data. The driver would only say "invalid value". */
+static const char* descriptor_fault(const MapRecipe* recipe, const MapKey* key) {
+  if (key->address % 16) return "base must be 16-byte aligned";
+  if (key->strides[recipe->rank - 1] != 1) return "the last dimension must be contiguous";
+  for (int i = 0; i < recipe->rank; i++) {
+    if (key->shape[i] <= 0) return "shape must be positive";
+    if (i < recipe->rank - 1 && key->strides[i] * recipe->element_size % 16) return "strides must be 16-byte aligned";
+  }
+  return NULL;
+}
+
 static int encode_map(TensorMap* map, const MapRecipe* recipe, const MapKey* key, PyObject* subject) {
   uint64_t sizes[MAX_RANK], byte_strides[MAX_RANK + 1] = {0}, span = 1;
   uint32_t box[MAX_RANK], steps[MAX_RANK];
@@ -128,10 +139,8 @@ static int encode_map(TensorMap* map, const MapRecipe* recipe, const MapKey* key
     steps[inner] = 1;
     span += (sizes[inner] - 1) * byte_strides[inner];
   }
-  if (key->strides[recipe->rank - 1] != 1) {
-    PyErr_Format(driver_error, "a descriptor's last dimension must be contiguous for %S", subject);
-    return -1;
-  }
+  const char* fault = descriptor_fault(recipe, key);
+  if (fault != NULL) return PyErr_Format(driver_error, "Invalid TMA descriptor for %S: %s.", subject, fault), -1;
   if (CALL(subject, cuTensorMapEncodeTiled, map, recipe->element_type, recipe->rank, (void*)key->address, sizes,
            byte_strides + 1, box, steps, NO_INTERLEAVE, recipe->swizzle, PROMOTE_128_BYTES_TO_L2,
            recipe->fills_with_nan) < 0)
@@ -293,11 +302,11 @@ static int launch(Plan* plan, const int64_t* operands) {
 /* ---- Site ---- */
 
 enum { TENSOR = 't', OFFSET = 'o', SCALAR = 's', SIZE = 'n' }; /* the role of an operand */
-enum { IS_INT32 = 1, IS_INT64, IS_UINT64, IS_ONE, IS_BOOL, IS_FLOAT, IS_OTHER, DIVISIBLE_BY_16 = 8 };
+enum { IS_INT32 = 1, IS_INT64, IS_UINT64, IS_ONE, IS_BOOL, IS_FLOAT, IS_OTHER, DIVISIBLE_BY_16 = 8, IS_TRUE = 16 };
 
 /* Returns the class of the number, which is all that Triton specializes on. */
 static int read_scalar(PyObject* object, int64_t* value) {
-  if (PyBool_Check(object)) return *value = object == Py_True, IS_BOOL;
+  if (PyBool_Check(object)) return (*value = object == Py_True) ? IS_BOOL | IS_TRUE : IS_BOOL; /* a constexpr, maybe */
   if (PyFloat_CheckExact(object)) return memcpy(value, &((PyFloatObject*)object)->ob_fval, sizeof *value), IS_FLOAT;
   if (!PyLong_CheckExact(object)) return IS_OTHER;
   int overflow;

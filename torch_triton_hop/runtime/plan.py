@@ -3,10 +3,12 @@
 import array
 import dataclasses
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 from ..compat.triton_binary import SCRATCH_POINTERS, needs_only_plain_launch, tensor_map_format
-from ..description.launch import Descriptor, Launch, Pointer, leaves
+from ..description.launch import Launch
+from ..description.parameters import DataPtr, Descriptor, Pointer, leaves
 
 _WORD, _INT32, _FLOAT32, _MAP = range(4)
 _MAX_RANK = 5
@@ -18,6 +20,10 @@ class Slot:
     """In a launch template: the value of the operand at this position of each call."""
 
     index: int
+
+
+def filled(template: Launch, operands: Sequence[Any]) -> Launch:
+    return template.map(lambda value: operands[value.index] if isinstance(value, Slot) else value)
 
 
 class NotCovered(Exception):
@@ -45,9 +51,11 @@ def lay_out(template: Launch, example: Launch, binary: Any, device: int) -> Tabl
     for name, operand in template.description.operands.items():
         if isinstance(operand, Descriptor):
             _add_descriptor(tables, template, name, metadata)
-        elif isinstance(operand, Pointer):
+        elif isinstance(operand, DataPtr) and types[name] not in ("i64", "u64"):
+            raise NotCovered  # a null address
+        elif isinstance(operand, Pointer | DataPtr):
             tables.parameters.append([_WORD, *_address(template, name)])
-        elif types.get(name, "constexpr") != "constexpr":  # Triton compiles a 1 into the binary
+        elif types.get(name, "constexpr") != "constexpr":  # Triton compiles a 1 or a constexpr into the binary
             _add_number(tables, _scalar_kind(types[name], example.operands[name]), template.operands[name])
     for _ in range(SCRATCH_POINTERS):
         _add_number(tables, _WORD, 0)

@@ -1,19 +1,18 @@
-"""What Inductor's generated code calls: one launch in a graph, on the fastest path that covers it."""
+"""One launch in generated code, on the fastest path that covers it."""
 
 import collections
 import functools
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from triton.runtime.jit import JITFunction
 
-from ..description.launch import Description, Launch
+from ..description.launch import Launch
 from . import native
 from .checking import checking_is_on
 from .direct import call_arguments, run_directly
-from .plan import NotCovered, Slot, lay_out
+from .plan import NotCovered, filled, lay_out
 
 # The roles of a site's operands, as launcher.c knows them.
 TENSOR, OFFSET, SCALAR, SIZE = "t", "o", "s", "n"
@@ -21,15 +20,9 @@ TENSOR, OFFSET, SCALAR, SIZE = "t", "o", "s", "n"
 _PLANS_PER_SITE = 64
 
 
-def dump_template(template: Launch) -> str:
-    """Only text reaches generated code, so no name or constant of the user's is ever evaluated there."""
-    return json.dumps(template.values(), default=lambda slot: {"$slot": slot.index})
-
-
-def launch_site(description: str, template: str, roles: str, gpu: int | None) -> Callable[..., None]:
+def make_site(template: Launch, roles: str, gpu: int | None) -> Callable[..., None]:
     """A function of the launch's operands. `gpu` is the CUDA device that holds all its tensors, if one does."""
-    values = json.loads(template, object_hook=lambda data: Slot(data["$slot"]) if "$slot" in data else data)
-    planner = Planner(Launch(Description.from_text(description), **values), gpu)
+    planner = Planner(template, gpu)
     if gpu is None or torch.version.hip or checking_is_on() or len(roles) > native.launcher().MAX_OPERANDS:
         return planner.run_directly
     return native.launcher().Site(roles.encode(), planner.select)
@@ -44,22 +37,19 @@ class Planner:
         self._plans: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
 
     def run_directly(self, *operands: Any) -> None:
-        run_directly(self._fill(operands))
+        run_directly(filled(self._template, operands))
 
     def select(self, key: bytes, operands: Sequence[Any]) -> Any:
         plan = self._plans.get(key)
         if plan is None:
             try:
-                plan = self._plan(self._fill(operands))
+                plan = self._plan(filled(self._template, operands))
             except NotCovered:
                 plan = self.run_directly
             self._plans[key] = plan
             if len(self._plans) > _PLANS_PER_SITE:
                 self._plans.popitem(last=False)
         return plan
-
-    def _fill(self, operands: Sequence[Any]) -> Launch:
-        return self._template.map(lambda value: operands[value.index] if isinstance(value, Slot) else value)
 
     def _plan(self, example: Launch) -> Any:
         assert self._gpu is not None

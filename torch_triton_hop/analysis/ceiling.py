@@ -1,0 +1,187 @@
+"""The most that a kernel can write whatever its constexprs are, read from its source.
+
+TTIR is exact, but for one config only, and making it for a hundred takes seconds. Once it has shown every write that
+the source allows, the other configs can add none. This follows only the plainest code, and gives up on all else.
+"""
+
+import ast
+import builtins
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import triton.language as tl
+from triton.runtime.jit import ConstexprFunction, JITFunction
+
+from ..compat.triton_language import compilable
+from ..description.fingerprint import is_tritons, visible_names
+from ..description.parameters import Descriptor, Operand, Scalar, parameter_name
+
+Roots = frozenset[str]  # the tensor parameters whose address, or pointer type, a value may hold
+_NONE: Roots = frozenset()
+
+# Triton's builtins and methods, by name. Any other must not be given an address.
+_READS = {"load", "load_tensor_descriptor"}
+_WRITES = {"store", "store_tensor_descriptor", "scatter"}  # and atomic_*
+_PASSES_ON = {
+    *("advance", "make_block_ptr", "make_tensor_descriptor", "multiple_of", "max_contiguous", "max_constancy"),
+    *("where", "broadcast_to", "expand_dims", "reshape", "trans", "permute"),
+}
+_REFUSED = {"device_print", "print", "pointer_type", "inline_asm_elementwise", "getattr", "setattr", "append"}
+_PLAIN_ATTRIBUTES = {"shape", "block_shape", "numel"}
+
+
+class _TooIntricate(Exception):
+    pass
+
+
+def writable_operands(kernel: Any, operands: Mapping[str, Operand]) -> set[str] | None:
+    """None unless the source also shows that the kernel neither prints nor uses or stores unknown addresses."""
+    tensors = {name: operand for name, operand in operands.items() if not isinstance(operand, Scalar)}
+    pointers = {parameter_name(name) for name, operand in tensors.items() if not isinstance(operand, Descriptor)}
+    flows = _Flows(frozenset(pointers))
+    try:
+        flows.solve(compilable(kernel), {name: frozenset([name]) for name in map(parameter_name, tensors)})
+    except _TooIntricate:
+        return None
+    return {name for name in tensors if parameter_name(name) in flows.written}
+
+
+class _Flows:
+    """A fixpoint that ignores the order of statements, and which call a helper's argument came from."""
+
+    def __init__(self, pointers: Roots) -> None:
+        self.pointers = pointers
+        self.written: set[str] = set()
+        self.has_unknown_address = False
+        self.variables: dict[JITFunction, dict[str, Roots]] = {}  # "return" is one too
+
+    def solve(self, kernel: JITFunction, parameters: Mapping[str, Roots]) -> None:
+        self.enter(kernel).update(parameters)
+        trees, before = {}, None
+        while before != self.variables:
+            before = {function: dict(variables) for function, variables in self.variables.items()}
+            self.has_unknown_address = False
+            for function in before:
+                trees[function] = trees.get(function) or function.parse()
+                _Body(self, function).run(trees[function].body[0].body)
+        if self.has_unknown_address:
+            raise _TooIntricate
+
+    def enter(self, function: JITFunction) -> dict[str, Roots]:
+        return self.variables.setdefault(function, collections.defaultdict(frozenset))
+
+
+class _Body:
+    def __init__(self, flows: _Flows, function: JITFunction) -> None:
+        self._flows, self._variables = flows, flows.enter(function)
+        self._locals = set(function.fn.__code__.co_varnames + function.fn.__code__.co_cellvars)
+        self._outside = {**vars(builtins), **visible_names(function.fn)}
+
+    def run(self, statements: list[ast.stmt]) -> None:
+        for statement in statements:
+            match statement:
+                case ast.Assign(targets=targets, value=value):
+                    self._assign(targets, self._value(value))
+                case (
+                    ast.AugAssign(target=target, value=value) | ast.AnnAssign(target=target, value=ast.expr() as value)
+                ):
+                    self._assign([target], self._value(value))
+                case ast.For(target=target, iter=value):
+                    self._assign([target], self._value(value))
+                case ast.Return(value=value):
+                    self._variables["return"] |= self._value(value)
+                case ast.Expr(value=value) | ast.If(test=value) | ast.While(test=value) | ast.Assert(test=value):
+                    self._value(value)
+                case ast.Pass():
+                    pass
+                case _:
+                    raise _TooIntricate
+            self.run([*getattr(statement, "body", ()), *getattr(statement, "orelse", ())])
+
+    def _assign(self, targets: list[ast.expr], roots: Roots) -> None:
+        for target in targets:
+            if isinstance(target, ast.Tuple):
+                self._assign(target.elts, roots)
+            elif isinstance(target, ast.Name):
+                self._variables[target.id] |= roots
+            else:
+                raise _TooIntricate
+
+    def _value(self, node: ast.AST | None) -> Roots:
+        match node:
+            case None:
+                return _NONE
+            case ast.Name() | ast.Attribute() if self._is_outside(node):
+                if isinstance(_unwrapped(self._outer_value(node)), JITFunction | tl.pointer_type):
+                    raise _TooIntricate
+                return _NONE
+            case ast.Name(id=name):
+                return self._variables[name]
+            case ast.Attribute(value=ast.Attribute(value=owner, attr="dtype"), attr="element_ty"):
+                return self._value(owner) & _NONE
+            case ast.Attribute(value=owner, attr=name):
+                kept = _NONE if name in _PLAIN_ATTRIBUTES else self._flows.pointers if name == "dtype" else None
+                return self._value(owner) if kept is None else self._value(owner) & kept
+            case ast.Call():
+                return self._call(node)
+            case ast.Lambda() | ast.ListComp() | ast.GeneratorExp() | ast.NamedExpr() | ast.Starred():
+                raise _TooIntricate
+        roots = _NONE.union(*map(self._value, ast.iter_child_nodes(node)))
+        return _NONE if isinstance(node, ast.Compare) else roots
+
+    def _call(self, call: ast.Call) -> Roots:
+        args, kwargs = [*map(self._value, call.args)], {each.arg: self._value(each.value) for each in call.keywords}
+        if self._is_outside(call.func):
+            callee = _unwrapped(self._outer_value(call.func))
+            if isinstance(callee, JITFunction):
+                return self._call_helper(callee, args, kwargs)
+            module = getattr(callee, "__module__", None)
+            if not (isinstance(callee, ConstexprFunction) or is_tritons(module) or module == "builtins"):
+                raise _TooIntricate
+            return self._call_builtin(callee.__name__, args, kwargs)
+        if isinstance(call.func, ast.Attribute) and _is_tritons_method(call.func.attr):
+            return self._call_builtin(call.func.attr, [self._value(call.func.value), *args], kwargs)
+        raise _TooIntricate
+
+    def _call_helper(self, helper: JITFunction, args: list[Roots], kwargs: Mapping[Any, Roots]) -> Roots:
+        if is_tritons(helper.fn.__module__) and not any((*args, *kwargs.values())):
+            return _NONE
+        if len(args) > len(helper.arg_names) or not kwargs.keys() <= set(helper.arg_names):
+            raise _TooIntricate
+        variables = self._flows.enter(helper)
+        for name, roots in (*zip(helper.arg_names, args, strict=False), *kwargs.items()):
+            variables[name] |= roots
+        return variables["return"]
+
+    def _call_builtin(self, name: str, args: list[Roots], kwargs: Mapping[Any, Roots]) -> Roots:
+        address, others = (args or [_NONE])[0], _NONE.union(*args[1:], *kwargs.values())
+        writes = name in _WRITES or name.startswith("atomic_")
+        if name in _PASSES_ON:
+            return address | others
+        if name in _REFUSED or others or (address and not writes and name not in _READS):
+            raise _TooIntricate
+        self._flows.has_unknown_address |= not address and (writes or name in _READS)
+        self._flows.written |= address if writes else _NONE
+        return _NONE
+
+    def _is_outside(self, node: ast.AST) -> bool:
+        while isinstance(node, ast.Attribute):
+            node = node.value
+        return isinstance(node, ast.Name) and node.id not in self._locals
+
+    def _outer_value(self, node: Any) -> Any:
+        try:
+            if isinstance(node, ast.Name):
+                return self._outside[node.id]
+            return getattr(self._outer_value(node.value), node.attr)
+        except (AttributeError, KeyError):
+            raise _TooIntricate from None
+
+
+def _unwrapped(value: Any) -> Any:
+    return compilable(value.value if isinstance(value, tl.constexpr) else value)
+
+
+def _is_tritons_method(name: str) -> bool:
+    return any(hasattr(owner, name) for owner in (tl.tensor, tl.tensor_descriptor, tl.dtype))

@@ -1,0 +1,204 @@
+"""What traced code can learn from a `data_ptr()`, though the graph's tensors have no memory yet.
+
+The address of a graph input is a symbolic integer, so Dynamo guards just what is asked of it. A tensor that the graph
+makes will lie in an allocation of its own: its address is aligned, not null, and no other tensor's.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch._C import _storage_address
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, VariableTracker
+from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node, Proxy
+from torch.fx.experimental.symbolic_shapes import DimDynamic, guard_or_false
+
+from ..compat.dynamo import break_graph, call_builtin, type_of
+from ..errors import UnsupportedLaunchError, explained
+from .trackers import DataPtrVariable
+from .values import TracedTensor, example_of
+
+# Of every allocation, in bytes. CUDA's caching allocator gives 512, and cudaMalloc 256.
+_ALIGNMENT = {"cuda": 256}
+_LEAST_ALIGNMENT = 64
+
+_IN_PLACE = {operator.iadd: operator.add, operator.isub: operator.sub, operator.ior: operator.or_}
+_IN_PLACE |= {operator.iand: operator.and_, operator.imod: operator.mod}
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_OTHERS = (operator.floordiv, operator.mul, operator.rshift, operator.lshift, operator.xor, operator.not_, bool, int)
+_OPERATORS = {*_IN_PLACE, *_IN_PLACE.values(), *_COMPARISONS, *_OTHERS}
+
+
+class _LowBits(VariableTracker):
+    """A number made from addresses, as by `a | b`, that is known only modulo `modulus`."""
+
+    def __init__(self, number: VariableTracker, modulus: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.number, self.modulus = number, modulus
+
+    def python_type(self) -> type:
+        return int
+
+
+_ADDRESSES = (DataPtrVariable, _LowBits)
+
+
+def computing_with_addresses(original_make_handler: Callable[..., Any]) -> Any:
+    """Dynamo makes a handler for each builtin and each list of tracker types."""
+
+    def make_handler(builtin: Any, types: Sequence[type], has_kwargs: bool) -> Any:
+        has_address = any(issubclass(each, _ADDRESSES) for each in types)
+        is_arithmetic = all(issubclass(each, (*_ADDRESSES, ConstantVariable, SymNodeVariable)) for each in types)
+        original = original_make_handler(builtin, types, has_kwargs)
+        if has_kwargs or not (has_address and is_arithmetic and builtin in _OPERATORS):
+            return original
+
+        def handle(tx: Any, args: list[VariableTracker], kwargs: Any) -> VariableTracker:
+            if all(type_of(each) is int for each in args):
+                return _compute(tx, _IN_PLACE.get(builtin, builtin), list(args))
+            return original(tx, args, kwargs)
+
+        return handle
+
+    return staticmethod(make_handler)
+
+
+def _compute(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker:
+    if op is int and len(args) == 1:
+        return args[0]
+    if op in (operator.add, operator.sub):
+        address, other = args[::-1] if op is operator.add and isinstance(args[1], _ADDRESSES) else args
+        if isinstance(address, DataPtrVariable) and not isinstance(other, _ADDRESSES):
+            return DataPtrVariable(address.from_tensor, offset=call_builtin(tx, op, address.offset, other))
+    exact = [_exact(tx, each) for each in args]
+    if all(each is not None for each in exact):
+        return call_builtin(tx, op, *exact)
+    result = _compute_in_low_bits(tx, op, args) or _relate(tx, op, args, exact)
+    if result is None:
+        cause = f"The result of `{op.__name__}` on this address is not known until the graph has allocated its tensor."
+        remedy = "Test alignment or equality, add an offset, or pass the address to a kernel. Or allow a graph break."
+        break_graph(UnsupportedLaunchError(explained(cause, remedy)))
+    return result
+
+
+def _compute_in_low_bits(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker | None:
+    if op not in (operator.or_, operator.mod, operator.and_):
+        return None
+    parts = [_low_bits(tx, each) for each in args]
+    modulus = min(each.modulus for each in parts)
+    if op is operator.or_:
+        return _LowBits(call_builtin(tx, op, *(each.number for each in parts)), modulus)
+    for known in args[1:] if op is operator.mod else args:
+        if known.is_python_constant():
+            value = known.as_python_constant()
+            if (value > 0 and modulus % value == 0) if op is operator.mod else 0 <= value < modulus:
+                return call_builtin(tx, op, *(each.number for each in parts))
+    return None
+
+
+def _relate(tx: Any, op: Any, args: list[Any], exact: list[Any]) -> VariableTracker | None:
+    """At least one of `args` lies in an allocation that the graph makes."""
+    if any(isinstance(each, _LowBits) for each in args):
+        return None
+    storages = [
+        _storage_address(_fake(each.from_tensor.as_proxy().node)) for each in args if isinstance(each, DataPtrVariable)
+    ]
+    if op in (operator.sub, *_COMPARISONS) and len(storages) == 2 and storages[0] == storages[1]:
+        return call_builtin(tx, op, *(_within_allocation(tx, each) for each in args))
+    is_null = any(each is not None and each.is_python_constant() and each.as_python_constant() == 0 for each in exact)
+    if (op in (operator.eq, operator.ne) and (len(storages) == 2 or is_null)) or op in (bool, operator.not_):
+        return ConstantVariable.create(op in (operator.ne, bool))
+    return None
+
+
+def _exact(tx: Any, value: VariableTracker) -> VariableTracker | None:
+    if not isinstance(value, DataPtrVariable):
+        return None if isinstance(value, _LowBits) else value
+    tensor = value.from_tensor.as_proxy().node
+    if guard_or_false(_fake(tensor).numel() == 0):
+        return value.offset
+    try:
+        origin = _graph_input(tx, tensor)
+    except UnsupportedLaunchError as error:
+        break_graph(error)
+    if origin is None:
+        return None
+    start = call_builtin(tx, operator.add, _address_of_input(tx, origin), _distance(tx, tensor, origin))
+    return call_builtin(tx, operator.add, start, value.offset)
+
+
+def _low_bits(tx: Any, value: VariableTracker) -> _LowBits:
+    if isinstance(value, _LowBits):
+        return value
+    if (exact := _exact(tx, value)) is not None:
+        return _LowBits(exact, 2**64)
+    device = _fake(value.from_tensor.as_proxy().node).device
+    return _LowBits(_within_allocation(tx, value), _ALIGNMENT.get(device.type, _LEAST_ALIGNMENT))
+
+
+def _within_allocation(tx: Any, address: DataPtrVariable) -> VariableTracker:
+    return call_builtin(tx, operator.add, _distance(tx, address.from_tensor.as_proxy().node, None), address.offset)
+
+
+def is_misaligned(tx: Any, tensor: TracedTensor, alignment: int) -> bool:
+    """Guards the answer where it can. Where it cannot, the launch will check."""
+    address = _start(tensor.example) + example_of(tensor.offset)
+    with contextlib.suppress(UnsupportedLaunchError):
+        if (origin := _graph_input(tx, tensor.proxy.node)) is not None:
+            address += _address_of_input(tx, origin).sym_num - _start(_fake(origin))
+    return guard_or_false(address % alignment != 0)
+
+
+def _distance(tx: Any, tensor: Node, origin: Node | None) -> VariableTracker:
+    """How many bytes a tensor starts after the graph input `origin`, or else after its allocation."""
+    distance = _start(_fake(tensor)) - (0 if origin is None else _start(_fake(origin)))
+    if not isinstance(distance, torch.SymInt) or distance.node.expr.is_number:
+        return ConstantVariable.create(int(distance))
+    start = _traced_start(tx, tensor)
+    return start if origin is None else call_builtin(tx, operator.sub, start, _traced_start(tx, origin))
+
+
+def _traced_start(tx: Any, tensor: Node) -> VariableTracker:
+    tracer = next(each for each in tx.output.tracers if each.graph is tensor.graph)
+    elements = wrap_fx_proxy(tx, tx.output.create_proxy("call_method", "storage_offset", (Proxy(tensor, tracer),), {}))
+    return call_builtin(tx, operator.mul, elements, ConstantVariable.create(_fake(tensor).element_size()))
+
+
+def _graph_input(tx: Any, tensor: Node) -> Node | None:
+    """The input that a tensor is a view of."""
+    sharers = _sharing_memory(tx.output.root_tracer.graph.find_nodes(op="placeholder"), tensor)
+    if not sharers:
+        return None
+    if len(sharers) > 1:  # nothing guards that they will share it in a later call, so it matters which one it is
+        while earlier := _sharing_memory(tensor.all_input_nodes, tensor):
+            tensor = earlier[0]
+        sharers = [each for each in sharers if _fake(each) is _fake(tensor)]
+    if not sharers or tx.export or torch.compiler.is_exporting():
+        cause = "The address of this input cannot be guarded: the graph is exported, or other inputs share its memory."
+        raise UnsupportedLaunchError(explained(cause, "Look at the address outside of the compiled code."))
+    return sharers[0]
+
+
+def _sharing_memory(nodes: Iterable[Node], tensor: Node) -> list[Node]:
+    values = {node: node.meta.get("example_value") for node in nodes}
+    dense = (node for node, each in values.items() if isinstance(each, FakeTensor) and each.layout is torch.strided)
+    return [node for node in dense if _storage_address(_fake(node)) == _storage_address(_fake(tensor))]
+
+
+def _address_of_input(tx: Any, placeholder: Node) -> Any:
+    argument = placeholder.meta["grapharg"]
+    source = CallFunctionNoArgsSource(AttrSource(argument.source, "data_ptr"))
+    return VariableBuilder(tx, source).wrap_symint(argument.example.data_ptr(), DimDynamic.DYNAMIC)
+
+
+def _start(fake: torch.Tensor) -> Any:
+    return fake.storage_offset() * fake.element_size()
+
+
+def _fake(tensor: Node) -> torch.Tensor:
+    return tensor.meta["example_value"]

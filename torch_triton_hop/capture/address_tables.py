@@ -1,0 +1,48 @@
+"""`torch.tensor([t.data_ptr() for t in tensors])`, as a grouped GEMM builds its tables."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.variables.builder import wrap_fx_proxy
+
+from ..compat.dynamo import get_items, type_of
+from ..ops.addresses import address_table
+from .trackers import DataPtrVariable, takes_addresses
+
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
+
+
+def building_tables(original_call: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+    def call_function(function: Any, tx: Any, args: Sequence[VariableTracker], kwargs: Any) -> VariableTracker:
+        constructs = any(function.value is each for each in _CONSTRUCTORS) and len(args) == 1
+        if constructs and takes_addresses(tx) and kwargs.keys() <= {"dtype", "device", "pin_memory"}:
+            entries, shape = _flattened(tx, args[0].realize())
+            is_regular = len(entries) == math.prod(shape) and all(type_of(each) is int for each in entries)
+            if is_regular and any(isinstance(each, DataPtrVariable) for each in entries):
+                return _table(tx, entries, shape, {name: each.as_python_constant() for name, each in kwargs.items()})
+        return original_call(function, tx, args, kwargs)
+
+    return call_function
+
+
+def _flattened(tx: Any, data: VariableTracker) -> tuple[list[VariableTracker], list[int]]:
+    if not issubclass(type_of(data), list | tuple):
+        return [data], []
+    rows = [_flattened(tx, item.realize()) for item in get_items(tx, data)]
+    if any(shape != rows[0][1] for _, shape in rows):
+        return [], [1]
+    return [entry for entries, _ in rows for entry in entries], [len(rows), *(rows[0][1] if rows else ())]
+
+
+def _table(tx: Any, entries: list[VariableTracker], shape: list[int], options: dict[str, Any]) -> VariableTracker:
+    nothing = ConstantVariable.create(None)
+    parts = [
+        (each.from_tensor, each.offset) if isinstance(each, DataPtrVariable) else (nothing, each) for each in entries
+    ]
+    tensors, offsets = ([each.as_proxy() for each in column] for column in zip(*parts, strict=True))
+    device = torch.get_default_device() if options.get("device") is None else torch.device(options["device"])
+    arguments = tensors, offsets, shape, options.get("dtype") or torch.int64, device, options.get("pin_memory", False)
+    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", address_table, arguments, {}))

@@ -1,0 +1,102 @@
+"""Captures launches that run as plain Python on fake or traced tensors: the body of a `torch.library.triton_op`."""
+
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch._dynamo.utils import get_current_node
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import TensorWrapper
+
+from ..compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
+from ..description.constants import make_tuple
+from ..description.launch import Call, Launch
+from ..errors import UnsupportedLaunchError, explained
+from ..ops.definitions import mutation, op_values
+from ..ops.launch_nodes import note_hidden_launch
+from .describe import describe_launch
+from .tuned import describe_tuned_launch, run_only_config
+from .values import SYMBOLIC, TracedDescriptor, TracedNumber, TracedTensor, Unsettled
+
+_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
+
+
+def recording_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original_run)
+    def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch._C._len_torch_dispatch_stack() or kwargs.get("warmup") or not _is_tracing():
+            return original_run(kernel, *args, **kwargs)
+        if not isinstance(kernel, Autotuner):
+            return _record(describe_launch(_NativeTracer(), kernel, Call(args, kwargs)))
+        if len(kernel.configs) > 1:
+            return _record(describe_tuned_launch(_NativeTracer(), kernel, Call(args, kwargs)))
+        kernel.best_config = kernel.configs[0]
+        return run_only_config(kernel, *args, **kwargs)
+
+    return run
+
+
+def without_wrapper(original_class: type) -> Callable[..., Any]:
+    """`wrap_triton` would hand the kernel to PyTorch's own capture."""
+    return lambda kernel, *_: kernel
+
+
+def _is_tracing() -> bool:
+    return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+
+
+def _record(launch: Launch) -> None:
+    if (node := get_current_node()) is not None:  # Dynamo is running an op on fakes, to learn its outputs
+        note_hidden_launch(node, launch)
+    mutation(launch.description.to_text(), **op_values(launch))
+
+
+class _NativeTracer:
+    own_scratch = True  # a call of triton.set_allocator in the traced function will not be repeated
+
+    def read(self, value: Any) -> Any:
+        if isinstance(value, SYMBOLIC):
+            return TracedNumber(value, value)
+        if isinstance(value, torch.Tensor):
+            return TracedTensor(value, value, value.dtype)
+        if isinstance(value, TensorWrapper):
+            return TracedTensor(value.base, value.base, value.dtype)
+        if isinstance(value, tuple | list):
+            items = [self.read(item) for item in value]
+            return items if isinstance(value, list) else make_tuple(items, getattr(value, "_fields", None))
+        kind = descriptor_kind(type(value))
+        return value if kind is None else self._read_descriptor(value, kind)
+
+    def _read_descriptor(self, descriptor: Any, kind: str) -> TracedDescriptor:
+        fields = {name: self.read(getattr(descriptor, name)) for name in DESCRIPTOR_TYPES[kind].__dataclass_fields__}
+        base = fields.pop("base")
+        if not isinstance(base, TracedTensor):
+            cause = "The base of a TMA descriptor is an address, whose tensor is not known here."
+            raise UnsupportedLaunchError(explained(cause, "Use TensorDescriptor.from_tensor."))
+        return TracedDescriptor(base, fields, kind)
+
+    def constant(self, value: Any) -> Any:
+        return value
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        return getattr(owner, name, None)
+
+    def assign(self, owner: Any, name: str, value: Any) -> None:
+        setattr(owner, name, value)
+
+    def items(self, value: Any) -> list[Any] | None:
+        return list(value) if isinstance(value, tuple | list) else None
+
+    def entry(self, mapping: Any, key: str) -> Any:
+        return mapping[key]
+
+    def call(self, function: Any, arguments: Mapping[str, Any]) -> Any:
+        return function(dict(arguments))
+
+    def code(self, function: Any) -> types.CodeType | None:
+        return function.__code__ if isinstance(function, types.FunctionType) else None
+
+    def unsettled(self, example: Any, place: tuple[str, str, str]) -> Unsettled:
+        return Unsettled(example)

@@ -1,0 +1,86 @@
+"""Questions about the device, to Triton's driver or to `torch.cuda`, become constants guarded by the current device."""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSource
+from torch._dynamo.variables import VariableTracker
+from triton.runtime.driver import driver
+
+from ..runtime.eager import has_driver
+from .reading import DynamoTracer
+from .values import specialized
+
+_OF_DRIVER = ("get_active_torch_device", "get_current_device", "get_current_target", "get_device_capability")
+_OF_TORCH = (
+    torch.cuda.current_device,
+    torch.cuda.get_device_capability,
+    torch.cuda.get_device_name,
+    torch.cuda.get_device_properties,
+    torch.cuda.is_bf16_supported,
+)
+
+
+class QueryVariable(VariableTracker):
+    def __init__(self, query: Callable[..., Any], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.query = query
+
+    def python_type(self) -> type:
+        return type(self.query)
+
+    def call_function(self, tx: Any, args: Sequence[VariableTracker], kwargs: dict[str, Any]) -> VariableTracker:
+        return _answer(self.query, tx, *args, **kwargs)
+
+
+def tracking_queries(original_wrap: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+    def wrap(builder: Any, value: Any) -> VariableTracker:
+        if value is driver and has_driver():
+            _ = driver.active  # Dynamo could not trace its creation
+        elif isinstance(value, types.FunctionType | types.BuiltinFunctionType) and _is_query(value):
+            builder.install_guards(GuardBuilder.ID_MATCH)
+            return QueryVariable(value, source=builder.source)
+        return original_wrap(builder, value)
+
+    return wrap
+
+
+def _is_query(function: Any) -> bool:
+    return (function in _OF_TORCH and torch.cuda.is_available()) or function in _queries_of(driver._active)
+
+
+def driver_queries() -> dict[types.CodeType, Callable[..., VariableTracker]]:
+    """Handlers for the queries that are methods, which Dynamo finds on a class and would inline."""
+    methods = (each for each in _queries_of(driver._active) if isinstance(each, types.MethodType))
+    return {each.__code__: functools.partial(_answer_method, each) for each in methods}
+
+
+def _queries_of(active: Any) -> list[Any]:
+    if active is None:
+        return []
+    found = (getattr(active, name, None) for name in _OF_DRIVER)
+    return [*found, getattr(getattr(active, "utils", None), "get_device_properties", None)]
+
+
+def _answer_method(method: Any, tx: Any, owner: VariableTracker, /, *args: Any, **kwargs: Any) -> VariableTracker:
+    return _answer(method, tx, *args, **kwargs)
+
+
+def _answer(
+    query: Callable[..., Any], tx: Any, /, *args: VariableTracker, **kwargs: VariableTracker
+) -> VariableTracker:
+    tracer = DynamoTracer(tx)
+    ours = GlobalSource(tx.output.install_global_by_id("__triton_hop_queries", _Guarded))
+    install_guard(CallFunctionNoArgsSource(AttrSource(ours, "current_device")).make_guard(GuardBuilder.EQUALS_MATCH))
+    values = [specialized(tracer.read(each)) for each in args]
+    return tracer.constant(query(*values, **{name: specialized(tracer.read(each)) for name, each in kwargs.items()}))
+
+
+class _Guarded:
+    @staticmethod
+    def current_device() -> int:
+        return torch.cuda.current_device() if driver._active is None else driver._active.get_current_device()

@@ -1,0 +1,236 @@
+"""Describes the call of an autotuner with several configs, so that the choice can wait for the real tensors.
+
+All that the traced code computes from a config (the grid, the heuristics below the autotuner, block shapes) is traced
+once for each group of configs that cannot differ in it.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from triton.runtime.autotuner import Autotuner, Config, Heuristics
+
+from ..compat.triton_language import KERNEL_TYPES, compilable
+from ..description.configured import configured
+from ..description.descriptors import field_value
+from ..description.fingerprint import mentions
+from ..description.identity import KernelId, TunerId
+from ..description.launch import Call, Description, Launch
+from ..description.parameters import Parameter, Scalar, item_name, operands_in, parameter_name
+from ..description.tuning import Tuning, Variant, derived_operand, shared_values
+from ..errors import KernelCompilationError, UnsupportedLaunchError, explained
+from .describe import analyze_launches, bind, call_with_arguments, finished, read_kernel, split_off_grid, trace_grid
+from .host_code import keys_read
+from .operands import Operands, constant
+from .rehearsal import HookEffects, Rehearsal
+from .values import RUN_IT_EAGERLY, TracedDescriptor, Tracer, Unsettled
+
+# Each one doubles what the analysis may have to cover. Further ones are guarded.
+_MOST_VARYING_BOOLS = 4
+
+
+def describe_tuned_launch(tracer: Tracer, tuner: Any, call: Call) -> Launch:
+    """For `tuner.run(*call.args, **call.kwargs)`. Raises UnsupportedLaunchError if no graph can hold it."""
+    return _TunedCall(tracer, tuner, call).describe()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Candidate:
+    values: dict[str, Any]
+    effects: HookEffects
+
+
+class _TunedCall:
+    def __init__(self, tracer: Tracer, tuner: Any, call: Call) -> None:
+        self._tracer, self._tuner = tracer, tracer.read(tuner)
+        self._heuristics, self._kernel = _below(tracer, tuner)
+        self._parameters = {each.name: each for each in compilable(self._kernel).params}
+        self._grid, self._call = split_off_grid(tracer, call)
+        self._given = call.by_name(self._tuner)
+        self._operands = Operands()
+        self._unsettled: set[tuple[str, str]] = set()  # operand and field
+
+    def describe(self) -> Launch:
+        launch = self._normalize()
+        rehearsal = Rehearsal(self._tuner, launch)
+        candidates = [self._candidate(config, rehearsal) for config in rehearsal.configs()]
+        _complete_fields(candidates, launch)
+        descriptors = self._hooked_descriptors(candidates)
+        variants, grids = self._trace_variants(candidates, descriptors)
+        tuning = Tuning(TunerId.of(self._tuner), variants, any(each.effects.does_more for each in candidates))
+        launch = dataclasses.replace(
+            launch, grid=grids, description=dataclasses.replace(launch.description, tuning=tuning)
+        )
+        accesses = analyze_launches(launch, self._distinct_launches(launch, candidates))
+        writes_anywhere = any(each.effects.writes is None for each in candidates)
+        launch = finished(launch, accesses, self._written_by_hooks(launch, candidates), writes_anywhere)
+        self._leave_descriptors_as_tuned(launch.description, descriptors)
+        return launch
+
+    def _normalize(self) -> Launch:
+        traced = self._call.map(self._tracer.read).by_name(self._tuner)
+        passed = {name: value for name, value in traced.items() if name in self._parameters}
+        parameters = {name: self._add(name, self._settled(name, value)) for name, value in passed.items()}
+        options = {name: constant(name, value).value for name, value in traced.items() if name not in passed}
+        positional, own_scratch = len(self._call.args), self._tracer.own_scratch
+        description = Description(KernelId.of(self._kernel), parameters, positional, options, own_scratch=own_scratch)
+        if keyed := [name for name in description.tensors if parameter_name(name) in self._tuner.keys]:
+            cause = f"The autotuner's key names the tensor `{keyed[0]}`, so it tunes once for each Python object."
+            raise UnsupportedLaunchError(explained(cause, "Name sizes in the key; dtypes are part of it anyway."))
+        return self._operands.launch(description, [])
+
+    def _add(self, name: str, value: Any) -> Parameter:
+        add = self._operands.add_constexpr if self._parameters[name].is_constexpr else self._operands.add
+        return add(name, value)
+
+    def _settled(self, name: str, value: Any) -> Any:
+        """A descriptor that an earlier launch's hooks have set is fit for this one, if its hooks set it again."""
+        if not isinstance(value, TracedDescriptor):
+            return value
+        examples = {field: each.example for field, each in value.fields.items() if isinstance(each, Unsettled)}
+        self._unsettled |= {(name, field) for field in examples}
+        return dataclasses.replace(value, fields={**value.fields, **examples})
+
+    def _candidate(self, config: Config, rehearsal: Rehearsal) -> _Candidate:
+        values = config.all_kwargs()
+        if conflicts := sorted(values.keys() & self._given.keys()):
+            cause = f"Conflicting meta-parameters: {', '.join(conflicts)}."
+            raise KernelCompilationError(explained(cause, "Do not pass what the autotuner's configs set."))
+        derived = (name for name, _ in self._heuristics)
+        bind(self._kernel, Call(self._call.args, dict.fromkeys((*self._call.kwargs, *values, *derived))))
+        effects = rehearsal.hook_effects(config)
+        for name, field in self._unsettled:
+            if field not in effects.fields.get(name, {}):
+                cause = f"The {field} of `{name}` is what an earlier launch's autotuning will leave in it."
+                raise UnsupportedLaunchError(explained(cause, "Have each config's pre_hook assign it."))
+        return _Candidate(values, effects)
+
+    def _hooked_descriptors(self, candidates: list[_Candidate]) -> dict[str, Any]:
+        """The tracer's own values for the descriptors that hooks set, by operand."""
+        values = dict(leaf for item in self._given.items() for leaf in self._leaves(*item))
+        for name in candidates[0].effects.fields:
+            twins = [other for other, value in values.items() if value is values[name]]
+            if any(each.effects.fields.get(twin) != each.effects.fields[name] for each in candidates for twin in twins):
+                cause = f"One descriptor is passed as {' and '.join(twins)}, and a pre_hook sets only one of them."
+                raise UnsupportedLaunchError(explained(cause, "Have it set each."))
+        return {name: values[name] for name in candidates[0].effects.fields}
+
+    def _leaves(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        items = self._tracer.items(value) if name not in self._operands.values else None
+        if items is None:
+            yield name, value
+        for index, item in enumerate(items or ()):
+            yield from self._leaves(item_name(name, index), item)
+
+    def _trace_variants(
+        self, candidates: list[_Candidate], descriptors: Mapping[str, Any]
+    ) -> tuple[tuple[Variant, ...], list[Any]]:
+        variants, grids = [], []
+        for index, (when, candidate) in enumerate(self._groups(candidates)):
+            for name, descriptor in descriptors.items():
+                for field, value in candidate.effects.fields[name].items():
+                    self._tracer.assign(descriptor, field, self._tracer.constant(field_value(field, value)))
+            results: dict[str, Any] = {}
+            for name, heuristic in self._heuristics:
+                results[name] = call_with_arguments(
+                    self._tracer, heuristic, {**self._given, **results}, candidate.values
+                )
+            call = Call(self._call.args, {**self._call.kwargs, **results})
+            grids.append(trace_grid(self._tracer, self._kernel, self._grid, call, candidate.values))
+            variants.append(Variant(when, candidate.effects.fields, self._derived(results, index)))
+        return tuple(variants), grids
+
+    def _groups(self, candidates: list[_Candidate]) -> list[tuple[dict[str, Any], _Candidate]]:
+        """The values that each group shares, and one of its members."""
+        functions = [heuristic for _, heuristic in self._heuristics]
+        reads = [keys_read(self._tracer.code(each)) for each in functions]
+        every = {name for each in candidates for name in each.values}
+        if self._tracer.items(self._grid) is None:  # a grid function is given the kernel's parameters only
+            by_grid = keys_read(self._tracer.code(self._grid))
+            reads.append(frozenset(self._parameters) if by_grid is None else by_grid)
+        read = every.intersection(name for keys in reads for name in (every if keys is None else keys))
+        for names in (read, read | (every & self._parameters.keys()), every):
+            groups: dict[str, list[_Candidate]] = {}
+            for each in candidates:
+                groups.setdefault(repr(shared_values(each.values, sorted(names))), []).append(each)
+            if all(each.effects.fields == group[0].effects.fields for group in groups.values() for each in group):
+                return [(self._when(first, sorted(names)), first) for first, *_ in groups.values()]
+        cause = "Two configs have equal values, but their hooks set different block shapes."
+        raise UnsupportedLaunchError(explained(cause, "Tell them apart by a constexpr."))
+
+    def _when(self, candidate: _Candidate, names: list[str]) -> dict[str, Any]:
+        return {name: constant(name, value).value for name, value in shared_values(candidate.values, names).items()}
+
+    def _derived(self, results: Mapping[str, Any], index: int) -> dict[str, Parameter]:
+        operands, derived = Operands(), {}
+        for name, result in results.items():
+            value, parameter = self._tracer.read(result), self._parameters.get(name)
+            if parameter is None:  # a launch option
+                derived[name] = constant(name, value)
+            elif parameter.is_constexpr:
+                derived[name] = operands.add_constexpr(name, value, len(operands.values) < _MOST_VARYING_BOOLS)
+            else:
+                derived[name] = operands.add(name, value)
+            if any(not isinstance(operand, Scalar) for _, operand in operands_in(name, derived[name])):
+                cause = f"The heuristic for `{name}`, below an autotuner, gives a tensor."
+                raise UnsupportedLaunchError(explained(cause, "Put that heuristic above the autotuner."))
+        self._operands.values.update({derived_operand(name, index): each for name, each in operands.values.items()})
+        return derived
+
+    def _distinct_launches(self, launch: Launch, candidates: list[_Candidate]) -> Iterator[Launch]:
+        """Configs that differ only in launch options have the same TTIR, unless the kernel asks for those."""
+        tuning, seen = launch.description.tuning, set()
+        assert tuning is not None
+        reads_options = mentions(self._kernel, ("num_warps", "num_threads", "num_ctas"))
+        for each in candidates:
+            variant = tuning.variant_for(each.values)
+            key = repr((variant, each.values if reads_options else shared_values(each.values, self._parameters)))
+            if variant is not None and key not in seen:
+                seen.add(key)
+                yield configured(launch, variant, each.values)
+
+    def _written_by_hooks(self, launch: Launch, candidates: list[_Candidate]) -> list[str]:
+        tuner, tensors = self._tuner, launch.description.tensors
+        # The autotuner's own hooks may keep state between their calls, so they are not rehearsed.
+        if tuner.user_defined_pre_hook or tuner.user_defined_post_hook:
+            return tensors
+        by_configs = [name for each in candidates for name in (each.effects.writes or ())]
+        return [*by_configs, *(name for name in tensors if name in (*tuner.reset_to_zero, *tuner.restore_value))]
+
+    def _leave_descriptors_as_tuned(self, description: Description, descriptors: Mapping[str, Any]) -> None:
+        assert description.tuning is not None
+        first, *others = description.tuning.variants
+        for name, descriptor in descriptors.items():
+            for field, value in first.fields[name].items():
+                if any(each.fields[name][field] != value for each in others):
+                    place = description.to_text(), name, field
+                    self._tracer.assign(descriptor, field, self._tracer.unsettled(field_value(field, value), place))
+
+
+def _complete_fields(candidates: list[_Candidate], launch: Launch) -> None:
+    """A field that one config's hook sets has a value under every config."""
+    places = {(name, field) for each in candidates for name, fields in each.effects.fields.items() for field in fields}
+    for each in candidates:
+        for name, field in sorted(places):
+            each.effects.fields.setdefault(name, {}).setdefault(field, launch.descriptors[name].get(field, False))
+
+
+def _below(tracer: Tracer, tuner: Any) -> tuple[list[tuple[str, Any]], Any]:
+    """The heuristics under an autotuner, by the name that each sets, and the kernel under those."""
+    heuristics, layer = [], tracer.attribute(tuner, "fn")
+    while not isinstance(below := tracer.read(layer), KERNEL_TYPES):
+        if type(below).run is not Heuristics.run:
+            cause = f"Below the autotuner is a {type(below).__qualname__}, and not a kernel or its heuristics."
+            raise UnsupportedLaunchError(explained(cause, f"Merge the two. Or: {RUN_IT_EAGERLY}"))
+        functions = tracer.attribute(layer, "values")
+        heuristics += [(name, tracer.entry(functions, name)) for name in below.values]
+        layer = tracer.attribute(layer, "fn")
+    return heuristics, read_kernel(tracer, layer)
+
+
+def run_only_config(_tuner: Autotuner, *args: Any, **kwargs: Any) -> None:
+    """With one config there is nothing to choose, so its hook is traced like any other code."""
+    config = _tuner.configs[0]
+    if config.pre_hook is not None:
+        config.pre_hook({**dict(zip(_tuner.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()})
+    _tuner.fn.run(*args, **kwargs, **config.all_kwargs())

@@ -1,0 +1,54 @@
+"""What a graph holds of an autotuned launch. The config itself is chosen at run time, by the user's own autotuner."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from . import constants
+from .identity import TunerId
+from .parameters import Parameter, decode_parameters, encode_parameters
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """What the traced code makes of some of the configs. Its grid is in `Launch.grid`."""
+
+    when: Mapping[str, Any]  # the values that those configs share
+    fields: Mapping[str, Mapping[str, Any]]  # by operand: what their pre_hook sets in a descriptor
+    derived: Mapping[str, Parameter]  # the results of the heuristics below the autotuner
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    tuner: TunerId
+    variants: tuple[Variant, ...]
+    calls_hooks: bool  # some config's pre_hook does more than `fields` says, so each launch must call it
+
+    def variant_for(self, values: Mapping[str, Any]) -> int | None:
+        """`values` are a config's `all_kwargs()`."""
+        matches = (shared_values(values, variant.when) == variant.when for variant in self.variants)
+        return next((index for index, match in enumerate(matches) if match), None)
+
+    def encode(self) -> dict[str, Any]:
+        variants = [
+            [constants.encode_values(each.when), constants.encode_values(each.fields), encode_parameters(each.derived)]
+            for each in self.variants
+        ]
+        return {"tuner": str(self.tuner), "variants": variants, "calls_hooks": self.calls_hooks}
+
+    @classmethod
+    def decode(cls, data: Mapping[str, Any]) -> "Tuning":
+        variants = tuple(
+            Variant(constants.decode_values(when), constants.decode_values(fields), decode_parameters(derived))
+            for when, fields, derived in data["variants"]
+        )
+        return cls(TunerId.parse(data["tuner"]), variants, data["calls_hooks"])
+
+
+def shared_values(values: Mapping[str, Any], names: Any) -> dict[str, Any]:
+    return {name: values.get(name) for name in names}
+
+
+def derived_operand(name: str, variant: int) -> str:
+    """The name in `Launch.operands` of a heuristic's symbolic result."""
+    return f"{name}@{variant}"

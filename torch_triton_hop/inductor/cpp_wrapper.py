@@ -1,0 +1,53 @@
+"""A launch under `cpp_wrapper=True`, whose C++ is a Python extension and so can call the same site."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+from torch._inductor.codegen.cpp_utils import cexpr
+
+from ..runtime import launching, site
+
+# A Python error is already set when this returns early, and the wrapper's caller raises it.
+_CALL = """\
+static PyObject* site = nullptr;
+if (site == nullptr) {{
+    RAIIPyObject module(PyImport_ImportModule("{module}"));
+    if (!module) return;
+    site = PyObject_CallMethod(module.get(), "{factory}", "s", "{arguments}");
+    if (site == nullptr) return;
+}}
+[[maybe_unused]] auto capsule = [](AtenTensorHandle tensor) {{
+    AtenTensorHandle handle;
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(tensor, &handle));
+    return PyCapsule_New(handle, nullptr, nullptr);
+}};
+RAIIPyObject result(PyObject_CallFunction(site, "({formats})", {operands}));
+if (!result) return;"""
+
+
+def write_call(wrapper: Any, site_arguments: Sequence[Any], slots: Sequence[tuple[str, Any]]) -> None:
+    formats, operands = zip(*(_operand(role, value) for role, value in slots), strict=True)
+    call = _CALL.format(
+        module=launching.__name__,
+        factory=launching.launch_site_for_cpp.__name__,
+        arguments=_string_literal(json.dumps(site_arguments)),
+        formats="".join(formats),
+        operands=", ".join(operands),
+    )
+    wrapper.writelines(wrapper.generate_scoped_gil_acquire([], call))
+
+
+def _operand(role: str, value: Any) -> tuple[str, str]:
+    """The format for Py_BuildValue, and the C++ expression."""
+    if role == site.TENSOR:
+        return "N", f"capsule({value.codegen_reference()})"
+    if not isinstance(value, sympy.Expr):
+        return "N", f"PyBool_FromLong({cexpr(value)})"
+    return ("L", f"static_cast<long long>({cexpr(value)})") if value.is_integer else ("d", f"double({cexpr(value)})")
+
+
+def _string_literal(text: str) -> str:
+    """The C++ is itself inside a Python string, so nothing that ends or escapes either may appear."""
+    return "".join(each if each.isalnum() or each in " ,.:_[]" else f"\\{ord(each):03o}" for each in text)

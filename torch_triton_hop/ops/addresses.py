@@ -1,0 +1,29 @@
+"""`triton_hop::address_table`: a tensor of addresses. It runs between the pieces of a graph, on real memory."""
+
+from collections.abc import Sequence
+
+import torch
+
+
+@torch.library.custom_op("triton_hop::address_table", mutates_args=())
+def _address_table(
+    tensors: Sequence[torch.Tensor | None],
+    offsets: Sequence[int],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    place: torch.device,
+    pin_memory: bool,
+) -> torch.Tensor:
+    """Each entry is a tensor's address plus an offset, or the offset alone."""
+    entries = [offset + (0 if each is None else each.data_ptr()) for each, offset in zip(tensors, offsets, strict=True)]
+    return torch.tensor(entries, dtype=dtype, device=place, pin_memory=pin_memory).reshape(shape).detach()
+
+
+@_address_table.register_fake
+def _fake_table(
+    tensors: object, offsets: object, shape: Sequence[int], dtype: torch.dtype, place: torch.device, pin_memory: bool
+) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=place)
+
+
+address_table = torch.ops.triton_hop.address_table.default

@@ -1,0 +1,59 @@
+"""An autotuned launch in generated code. Once a key has its config, the launch goes straight to that config's site."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..description.configured import configured
+from ..description.launch import Call, Launch
+from ..description.parameters import parameter_name
+from .direct import call_arguments
+from .plan import Slot, filled
+from .site import make_site
+from .tuning import Choice, check_descriptors, run_tuned, tuner_of, with_views
+
+Site = Callable[..., None]
+
+
+class TunedSite:
+    def __init__(self, template: Launch, roles: str, gpu: int | None) -> None:
+        self._template, self._roles, self._gpu = template, roles, gpu
+        self._tuner = tuner_of(template)
+        keyed = (value for name, value in template.operands.items() if parameter_name(name) in self._tuner.keys)
+        positions = [value.index for value in keyed if isinstance(value, Slot)]
+        self._key_of = operator.itemgetter(*positions) if positions else lambda operands: ()
+        self._choices: dict[Any, tuple[Choice, Site]] = {}  # as many as the autotuner's own cache has
+        self._sites: dict[Any, Site] = {}  # by config
+
+    def __call__(self, *operands: Any) -> None:
+        choice, site = self._choices.get(self._key_of(operands), (None, None))
+        if choice is None or site is None or choice.cache.get(choice.key) is not choice.config:
+            self._tune(operands)
+        else:
+            self._tuner.best_config = choice.config
+            site(*operands)
+
+    def _tune(self, operands: Sequence[Any]) -> None:
+        choice = run_tuned(filled(self._template, operands))
+        if choice is not None:
+            if choice.config not in self._sites:
+                self._sites[choice.config] = self._site_for(choice)
+            self._choices[self._key_of(operands)] = choice, self._sites[choice.config]
+
+    def _site_for(self, choice: Choice) -> Site:
+        template, hook, values = self._template, choice.config.pre_hook, choice.config.all_kwargs()
+        site = make_site(configured(template, choice.variant, values), self._roles, self._gpu)
+        assert template.description.tuning is not None
+        if hook is None or not template.description.tuning.calls_hooks:
+            return site
+        tuner = self._tuner
+
+        def after_hook(*operands: Any) -> None:
+            launch = with_views(filled(template, operands))
+            args, kwargs = call_arguments(launch)
+            call = Call(args, {"grid": None, "warmup": False, **kwargs, **values})
+            hook(call.by_name(tuner))
+            check_descriptors(launch, choice.variant, call)
+            site(*operands)
+
+        return after_hook

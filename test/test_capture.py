@@ -320,19 +320,22 @@ def hooked_kernel():
 
 HOOKED = hooked_kernel()
 TUNED = triton.autotune([triton.Config({"BLOCK": size}) for size in (32, 64)], key=[])(double_kernel)
+TUNED_TWICE = triton.autotune([triton.Config({}, num_warps=warps) for warps in (1, 2)], key=[])(TUNED)
 
 REFUSALS = {
     "strides": (lambda x: TensorDescriptor(x, [4, 15], [15, 1], [4, 16]), InvalidDescriptorError, "16-byte"),
     "alignment": (lambda x: TensorDescriptor.from_tensor(x[1:], [16]), InvalidDescriptorError, "base must be"),
     "block": (lambda x: tth.create_1d_tma_descriptor(x.data_ptr(), 64, 24, 4), InvalidDescriptorError, "power of 2"),
     "compilation": (lambda x: broken_kernel[(1,)](x), KernelCompilationError, "power of 2"),
-    "arguments": (lambda x: double_kernel[(1,)](x, x), KernelCompilationError, "missing a required argument"),
+    "arguments": (lambda x: double_kernel[(1,)](x, x), KernelCompilationError, "missing 2 required positional"),
     "option": (lambda x: double_kernel[(1,)](x, x, 1, 64, warps=2), KernelCompilationError, "warps"),
     "tensor grid": (lambda x: double_kernel[(x[0].int(),)](x, x, 1, 64), UnsupportedLaunchError, "grid"),
     "numpy": (lambda x: double_kernel[(1,)](x, x, np.int32(3), 64), UnsupportedLaunchError, "NumPy"),
     "data-dependent": (lambda x: double_kernel[(1,)](x, x, 1, x[0].int().item()), UnsupportedLaunchError, "contents"),
     "hooks": (lambda x: HOOKED[(1,)](x, x, 1, 64), UnsupportedLaunchError, "pre-run hooks"),
-    "autotuning": (lambda x: TUNED[(1,)](x, x, 1), UnsupportedLaunchError, "Autotuning"),
+    "conflict": (lambda x: TUNED[(1,)](x, x, 1, BLOCK=8), KernelCompilationError, "Conflicting meta-parameters"),
+    "two tuners": (lambda x: TUNED_TWICE[(1,)](x, x, 1), UnsupportedLaunchError, "Below the autotuner"),
+    "address order": (lambda x: (x + 1).data_ptr() < x.data_ptr(), UnsupportedLaunchError, "not known until"),
 }
 
 

@@ -7,8 +7,6 @@ import torch
 from support import double, numbers, observe
 from torch._inductor.utils import run_and_get_code
 
-from torch_triton_hop.errors import UnsupportedModeError
-
 STEPS = {
     "allocate": r"= empty_strided_\w+\(",
     "compute": r"^\s*(cpp_fused\w*\(|triton_\w+\.run\(|extern_kernels\.|.*\baten\.)",
@@ -119,12 +117,6 @@ def test_backward_overwrites_what_only_it_holds(device):
     )
     assert x.grad.tolist() == [2] * 32 + (x[32:] * 2).tolist()
     assert not re.search(STEPS["allocate"], backward)
-
-
-def test_cpp_wrapper_is_refused_by_name(device):
-    with pytest.raises(Exception, match="can only be part of Inductor's Python wrapper") as caught:
-        torch.compile(double, options={"cpp_wrapper": True}, fullgraph=True)(numbers(device, 64))
-    assert isinstance(caught.value.inner_exception, UnsupportedModeError)
 
 
 def peak_allocation(fn, *args):

@@ -10,7 +10,9 @@ from support import load_source
 
 import torch_triton_hop as tth
 from torch_triton_hop.analysis import accesses, operations, points_to
+from torch_triton_hop.analysis.ceiling import writable_operands
 from torch_triton_hop.description.launch import Call
+from torch_triton_hop.description.parameters import Pointer
 from torch_triton_hop.runtime.interpreter.execute import interpret
 
 TENSORS, POINTERS, FLAGS = "abcde", "pqr", 3
@@ -109,6 +111,8 @@ def check_kernel(lines, folder):
     kernel = load_source(source, folder).kernel
     analysis = tth.analyze(kernel, *[torch.int64] * 5, torch.int32, torch.int64)
     assert analysis.unknown_writes <= ("tl.load(slot)" in source or "tl.maximum" in source)
+    ceiling = writable_operands(kernel, {name: Pointer("int64") for name in kernel.arg_names})
+    assert ceiling is None or (analysis.writes <= ceiling and not analysis.unknown_writes), f"too low for\n{source}"
     # An unknown write can only reach what the kernel gave away itself.
     escaped = {name for name in TENSORS for reason in analysis.reasons if f"`{name}` may be stored as an" in reason}
     predicted = analysis.writes | (escaped if analysis.unknown_writes else set())

@@ -1,15 +1,10 @@
-"""The Triton 3.2 descriptor API, and the kernels that PyTorch tests its own capture with."""
-
-import importlib.util
-import sys
-from unittest import mock
+"""The Triton 3.2 descriptor API."""
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 from support import Recorder, assert_matches_eager, legacy_kernel, numbers
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
 from torch_triton_hop.description.launch import Description
@@ -107,60 +102,3 @@ def test_mistakes_are_reported(device):
     with pytest.raises(triton.CompilationError) as caught:
         tth.analyze(legacy_kernel, describe(x), describe(x), 16, tl.float32)
     assert "created for [32]" in str(caught.value) + str(caught.value.__cause__)
-
-
-@pytest.fixture(scope="module")
-def pytorch_kernels():
-    """The module defines its kernels only if it thinks that there is a GPU."""
-    name, probes = "torch.testing._internal.triton_utils", "torch.testing._internal.inductor_utils"
-    spec = importlib.util.find_spec(name)
-    module = importlib.util.module_from_spec(spec)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, probes, mock.Mock())  # it would spend a minute on probing the C++ compiler
-        patch.setattr("torch.utils._triton.has_triton", lambda **_: True)
-        spec.loader.exec_module(module)
-    return module
-
-
-@pytest.mark.parametrize("api", ["old", "new"])
-@pytest.mark.parametrize("blocks", [[32], [16, 32]], ids=["1d", "2d"])
-def test_pytorchs_tma_kernels(pytorch_kernels, device, backend, api, blocks):
-    kernel = getattr(pytorch_kernels, f"add_kernel_with_tma_{len(blocks)}d_{api}_api")
-    legacy = tth.create_1d_tma_descriptor if len(blocks) == 1 else tth.create_2d_tma_descriptor
-
-    def create(t):
-        return TensorDescriptor.from_tensor(t, blocks) if api == "new" else legacy(t.data_ptr(), *t.shape, *blocks, 4)
-
-    def fn(x, y):
-        out = torch.zeros_like(x)
-        grid = tuple(triton.cdiv(size, block) for size, block in zip(x.shape, blocks, strict=True))
-        kernel[grid](create(x), create(y), create(out), *blocks)
-        return out
-
-    compiled = torch.compile(fn, backend=backend, fullgraph=True)
-    for shape in (25, 40), (37, 72):
-        x, y = (numbers(device, *shape[-len(blocks) :]) for _ in range(2))
-        assert torch.equal(fn(x, y), x + y)
-        assert torch.equal(compiled(x, y), x + y)
-
-
-@pytest.mark.parametrize(
-    ("name", "tensors", "extra"),
-    [
-        ("add_kernel", 3, ()),
-        ("mul2_inplace_kernel", 1, ()),
-        ("indirection_kernel", 2, ("mul2_inplace_kernel",)),
-        ("indirection_kernel", 2, ("add_kernel",)),
-        ("atomic_add_kernel", 3, ()),
-        ("add_4_times_kernel", 3, ()),
-        ("cond_op_kernel", 3, ()),
-    ],
-)
-def test_pytorchs_pointer_kernels(pytorch_kernels, device, backend, name, tensors, extra):
-    kernel = getattr(pytorch_kernels, name)
-
-    def fn(*xs):
-        kernel[lambda meta: (triton.cdiv(100, meta["BLOCK_SIZE"]),)](*xs, 100, 32, *extra)
-        return xs[-1] + xs[0]
-
-    assert_matches_eager(fn, lambda: [numbers(device, 100) for _ in range(tensors)], backend)

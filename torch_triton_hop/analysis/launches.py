@@ -38,15 +38,15 @@ def covering_accesses(launches: Iterable[Launch], target: GPUTarget) -> Accesses
     failures: list[Exception] = []
     missing: set[str] | None = None
     for launch in (case for each in launches for case in _cases(each)):
-        if missing is not None and not missing:
-            break
         try:
             found.append(launch_accesses(launch, target))
-        except CompilationError as failure:
+        except (CompilationError, RuntimeError) as failure:  # the second if MLIR finds the TTIR invalid
             failures.append(failure)
             continue
         missing = _ceiling(launch) if len(found) == 1 else missing
         missing = missing and missing - found[-1].operands(Access.WRITE)
+        if missing == set() or found[-1].untracked:  # then it runs on real memory, whatever else it does
+            break
     if not found:
         raise failures[0]
     return Accesses.union(found)

@@ -30,7 +30,20 @@ MEMORY: dict[str, tuple[Access, ...]] = {
     "tt.atomic_rmw": _UPDATE,
     "tt.atomic_cas": _UPDATE,
     "tt.descriptor_reduce": _UPDATE,
+    "ttg.async_copy_global_to_local": _READ,
+    "ttng.async_tma_copy_global_to_local": _READ,
+    "ttng.async_tma_gather": _READ,
+    "ttng.async_tma_copy_local_to_global": _WRITE,
+    "ttng.async_tma_scatter": _WRITE,
+    "ttng.async_tma_reduce": _UPDATE,
 }
+
+# Gluon's operations on shared memory and barriers. An address that goes in there is lost from sight.
+_ON_CHIP = (
+    *("ttg.local_", "ttg.memdesc_", "ttg.async_commit_group", "ttg.async_wait", "ttng.warp_group_dot"),
+    *("ttng.init_barrier", "ttng.inval_barrier", "ttng.wait_barrier", "ttng.arrive_barrier", "ttng.barrier_expect"),
+    *("ttng.async_tma_store_wait", "ttng.fence_async_shared"),
+)
 
 # Writes a descriptor of its second operand to its first: from then on, the first stands for the second.
 TENSOR_MAP_CREATE = "tt.experimental_tensormap_create"
@@ -99,6 +112,10 @@ _HARMLESS = frozenset(
         "ttg.local_barrier",
     }
 )
+
+
+def stays_on_chip(name: str) -> bool:
+    return name.startswith(_ON_CHIP)
 
 
 def touches_no_memory(name: str) -> bool:

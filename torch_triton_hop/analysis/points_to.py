@@ -218,6 +218,9 @@ class _Function:
             self._flow([], results, _computed)
         elif known.touches_no_memory(name):
             self._flow(operands, results, _computed)
+        elif known.stays_on_chip(name):
+            self._accesses.append((Access.ESCAPE, operation, operands))
+            self._flow(operands, results, _computed)
         elif name in known.OPAQUE and operation.pure:
             self._add_pure_opaque(operation)
         elif name not in known.TERMINATORS:

@@ -30,6 +30,7 @@ _LEAST_ALIGNMENT = 64
 _IN_PLACE = {operator.iadd: operator.add, operator.isub: operator.sub, operator.ior: operator.or_}
 _IN_PLACE |= {operator.iand: operator.and_, operator.imod: operator.mod}
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_ON_LOW_BITS = (operator.or_, operator.mod, operator.and_)
 _OTHERS = (operator.floordiv, operator.mul, operator.rshift, operator.lshift, operator.xor, operator.not_, bool, int)
 _OPERATORS = {*_IN_PLACE, *_IN_PLACE.values(), *_COMPARISONS, *_OTHERS}
 
@@ -78,7 +79,7 @@ def _compute(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker:
     exact = [_exact(tx, each) for each in args]
     if all(each is not None for each in exact):
         return call_builtin(tx, op, *exact)
-    result = _compute_in_low_bits(tx, op, args) or _relate(tx, op, args, exact)
+    result = _compute_in_low_bits(tx, op, args) if op in _ON_LOW_BITS else _relate(tx, op, args, exact)
     if result is None:
         cause = f"The result of `{op.__name__}` on this address is not known until the graph has allocated its tensor."
         remedy = "Test alignment or equality, add an offset, or pass the address to a kernel. Or allow a graph break."
@@ -87,8 +88,6 @@ def _compute(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker:
 
 
 def _compute_in_low_bits(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker | None:
-    if op not in (operator.or_, operator.mod, operator.and_):
-        return None
     parts = [_low_bits(tx, each) for each in args]
     modulus = min(each.modulus for each in parts)
     if op is operator.or_:
@@ -156,14 +155,20 @@ def is_misaligned(tx: Any, tensor: TracedTensor, alignment: int) -> bool:
 
 def _distance(tx: Any, tensor: Node, origin: Node | None) -> VariableTracker:
     """How many bytes a tensor starts after the graph input `origin`, or else after its allocation."""
-    distance = _start(_fake(tensor)) - (0 if origin is None else _start(_fake(origin)))
-    if not isinstance(distance, torch.SymInt) or distance.node.expr.is_number:
-        return ConstantVariable.create(int(distance))
+    if (distance := _fixed(_start(_fake(tensor)) - (0 if origin is None else _start(_fake(origin))))) is not None:
+        return distance
     start = _traced_start(tx, tensor)
     return start if origin is None else call_builtin(tx, operator.sub, start, _traced_start(tx, origin))
 
 
+def _fixed(number: Any) -> VariableTracker | None:
+    is_symbolic = isinstance(number, torch.SymInt) and not number.node.expr.is_number
+    return None if is_symbolic else ConstantVariable.create(int(number))
+
+
 def _traced_start(tx: Any, tensor: Node) -> VariableTracker:
+    if (start := _fixed(_start(_fake(tensor)))) is not None:
+        return start
     tracer = next(each for each in tx.output.tracers if each.graph is tensor.graph)
     elements = wrap_fx_proxy(tx, tx.output.create_proxy("call_method", "storage_offset", (Proxy(tensor, tracer),), {}))
     return call_builtin(tx, operator.mul, elements, ConstantVariable.create(_fake(tensor).element_size()))

@@ -74,6 +74,7 @@ def _compile_in_pieces(backend: Backend, module: GraphModule, inputs: Sequence[A
             _keep_addressed_tensors_alive(each)
     if any(map(_sets_unknown_mode, module.graph.nodes)):
         return module.forward
+    _inline_fixed_sizes(module)
     numbers = _number_pieces(module)
     _recompute_floats_in_each_piece(module, numbers)
     outer = split_module(module, None, numbers.__getitem__, keep_original_order=True)
@@ -113,6 +114,19 @@ def _sets_unknown_mode(node: Node) -> bool:
     ):
         return False
     return not isinstance(node.target, torch._ops.OperatorBase) and "example_value" not in node.meta
+
+
+def _inline_fixed_sizes(module: GraphModule) -> None:
+    """A guard may have fixed a size after it was traced, and AOTAutograd cannot return a constant from a piece."""
+
+    def fixed(node: Node) -> Any:
+        size = node.meta.get("example_value")
+        is_fixed = isinstance(size, torch.SymInt) and size.node.expr.is_number and node.op != "placeholder"
+        return int(size) if is_fixed else node
+
+    for node in module.graph.nodes:
+        if node.op != "output":
+            node.args, node.kwargs = torch.fx.map_arg((node.args, node.kwargs), fixed)
 
 
 def _number_pieces(module: GraphModule) -> dict[Node, int]:

@@ -16,7 +16,7 @@ from ..description.descriptors import field_value
 from ..description.fingerprint import mentions
 from ..description.identity import KernelId, TunerId
 from ..description.launch import Call, Description, Launch
-from ..description.parameters import Parameter, Scalar, item_name, operands_in, parameter_name
+from ..description.parameters import DataPtr, Descriptor, Parameter, Scalar, item_name, operands_in, parameter_name
 from ..description.tuning import Tuning, Variant, derived_operand, shared_values
 from ..errors import KernelCompilationError, UnsupportedLaunchError, explained
 from .describe import analyze_launches, bind, call_with_arguments, finished, read_kernel, split_off_grid, trace_grid
@@ -74,9 +74,10 @@ class _TunedCall:
         options = {name: constant(name, value).value for name, value in traced.items() if name not in passed}
         positional, own_scratch = len(self._call.args), self._tracer.own_scratch
         description = Description(KernelId.of(self._kernel), parameters, positional, options, own_scratch=own_scratch)
-        if keyed := [name for name in description.tensors if parameter_name(name) in self._tuner.keys]:
-            cause = f"The autotuner's key names the tensor `{keyed[0]}`, so it tunes once for each Python object."
-            raise UnsupportedLaunchError(explained(cause, "Name sizes in the key; dtypes are part of it anyway."))
+        for name, operand in description.operands.items():
+            if parameter_name(name) in self._tuner.keys and isinstance(operand, DataPtr | Descriptor):
+                cause = f"The autotuner's key names `{name}`, which is an address or a descriptor."
+                raise UnsupportedLaunchError(explained(cause, "Name sizes in the key."))
         return self._operands.launch(description, [])
 
     def _add(self, name: str, value: Any) -> Parameter:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..description.configured import configured
 from ..description.launch import Call, Launch
-from ..description.parameters import parameter_name
+from ..description.parameters import Scalar, parameter_name
 from .direct import call_arguments
 from .plan import Slot, filled
 from .site import make_site
@@ -19,8 +19,7 @@ class TunedSite:
     def __init__(self, template: Launch, roles: str, gpu: int | None) -> None:
         self._template, self._roles, self._gpu = template, roles, gpu
         self._tuner = tuner_of(template)
-        keyed = (value for name, value in template.operands.items() if parameter_name(name) in self._tuner.keys)
-        positions = [value.index for value in keyed if isinstance(value, Slot)]
+        positions = _key_positions(template, self._tuner.keys)
         self._key_of = operator.itemgetter(*positions) if positions else lambda operands: ()
         self._choices: dict[Any, tuple[Choice, Site]] = {}  # as many as the autotuner's own cache has
         self._sites: dict[Any, Site] = {}  # by config
@@ -57,3 +56,15 @@ class TunedSite:
             site(*operands)
 
         return after_hook
+
+
+def _key_positions(template: Launch, keys: Sequence[str]) -> list[int]:
+    """The site's operands on which the autotuner's key depends."""
+    values = []
+    for name, operand in template.description.operands.items():
+        if parameter_name(name) in keys and isinstance(operand, Scalar):
+            values.append(template.operands[name])
+        elif parameter_name(name) in keys:
+            _, shape, _ = template.layouts[name]
+            values += shape
+    return [value.index for value in values if isinstance(value, Slot)]

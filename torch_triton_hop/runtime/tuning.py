@@ -90,12 +90,23 @@ def check_descriptors(launch: Launch, variant: int, call: Call) -> None:
             raise _unforeseen(launch, f"a pre_hook has made `{name}` {now}, where it made {expected} during tracing")
 
 
-class _KeyRecorder(collections.ChainMap[Any, Config]):
-    key: Any = None
+class _Cache:
+    """Stands for an autotuner's cache: remembers the key, looks in each of `caches`, and stores in the first."""
 
-    def __contains__(self, key: Any) -> bool:
-        self.key = key
-        return super().__contains__(key)
+    def __init__(self, caches: list[dict[Any, Config]]) -> None:
+        self._chain = collections.ChainMap(*caches)
+        self.key: Any = None
+
+    def __contains__(self, key: tuple[Any, ...]) -> bool:
+        # Eager tunes once for each tensor object that the key names. A graph has no objects, so go by the shape.
+        self.key = tuple(tuple(getattr(each, "shape", ())) if hasattr(each, "data_ptr") else each for each in key)
+        return self.key in self._chain
+
+    def __getitem__(self, key: Any) -> Config:
+        return self._chain[self.key]
+
+    def __setitem__(self, key: Any, config: Config) -> None:
+        self._chain[self.key] = config
 
 
 class _TunerCall:
@@ -114,7 +125,7 @@ class _TunerCall:
     def run(self) -> Choice | None:
         tuner, call = self._copy, call_arguments(self._launch)
         tuner.fn = types.SimpleNamespace(run=self._run_kernel, fn=self._tuner.fn)  # Triton follows `fn` downwards
-        tuner.cache = cache = _KeyRecorder(*self._caches())
+        tuner.cache = cache = _Cache(caches := self._caches())
         tuner._bench = self._bench_untimed if self._on_cpu or self._capturing else self._bench
         tuner.cache_results &= not (self._on_cpu or self._capturing)
         if self._capturing:  # what follows tuning, such as reset_to_zero, must not be replayed
@@ -123,8 +134,8 @@ class _TunerCall:
             with _current(self._device):
                 Autotuner.run(tuner, *call.args, grid=None, warmup=False, **call.kwargs)
             vars(self._tuner).update({name: value for name, value in vars(tuner).items() if name in _RESULTS})
-            home = next(each for each in cache.maps if cache.key in each)
-            is_passing = self._capturing and home is cache.maps[0]
+            home = next(each for each in caches if cache.key in each)
+            is_passing = self._capturing and home is caches[0]
             return None if is_passing else Choice(tuner.best_config, self._variant, home, cache.key)
         finally:
             vars(tuner).clear()  # it refers back to us, and we hold tensors

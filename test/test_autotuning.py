@@ -1,0 +1,479 @@
+"""triton.autotune in a graph. No result depends on a real timing."""
+
+import gc
+import itertools
+import weakref
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support import Recorder, double_kernel, numbers, run_python
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from torch_triton_hop.analysis import accesses
+from torch_triton_hop.capture.host_code import is_self_contained, keys_read
+from torch_triton_hop.description.launch import Description
+from torch_triton_hop.errors import UnforeseenConfigError, UnsupportedLaunchError
+from torch_triton_hop.runtime import tuned_site, tuning
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """Benchmark on the CPU too, as on a GPU. The last config wins."""
+    ticks = itertools.count(1)
+
+    def bench(launch, quantiles):
+        launch()
+        launch()
+        return [1 / next(ticks)] * len(quantiles)
+
+    monkeypatch.setattr(tuning, "can_time", lambda device: True)
+    monkeypatch.setattr("torch_triton_hop.runtime.eager.has_driver", lambda: True)
+    monkeypatch.setattr(triton.runtime.Autotuner, "do_bench", staticmethod(bench))
+
+
+def configs(*blocks, **options):
+    return [triton.Config({"BLOCK": block}, **options) for block in blocks or (32, 64)]
+
+
+@triton.jit
+def add_block_kernel(src, dst, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(dst + i, tl.load(dst + i, i < n) + tl.load(src + i, i < n) + BLOCK, i < n)
+
+
+def launcher(kernel):
+    def fn(x, out):
+        n = x.numel()
+        kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, out, n)
+        return out
+
+    return fn
+
+
+def added(compiled, device, n=100):
+    """What the launch has added beside `src`."""
+    x, out = numbers(device, n), numbers(device, n)
+    before = x + out
+    (amount,) = (compiled(x, out) - before).unique().tolist()
+    return amount
+
+
+def by_size(candidates, args, **kwargs):
+    return candidates[1:] if args["n"] > 150 else candidates[:1]
+
+
+def writes(fn, *inputs):
+    recorder = Recorder()
+    torch.compile(fn, backend=recorder, fullgraph=True)(*inputs)
+    return Description.from_text(recorder.launches[0].args[0]).writes
+
+
+def test_each_key_has_its_choice_within_one_graph(device, backend):
+    kernel = triton.autotune(configs(), ["n"], {"early_config_prune": by_size})(add_block_kernel)
+    recorder = Recorder(backend) if backend != "inductor" else Recorder(torch._inductor.compile)
+    compiled = torch.compile(launcher(kernel), backend=recorder, dynamic=True, fullgraph=True)
+    for n, block in [(100, 32), (200, 64), (120, 32), (200, 64), (100, 32)]:
+        assert added(compiled, device, n) == block
+        assert kernel.best_config.kwargs == {"BLOCK": block}
+    assert (recorder.graphs, len(kernel.cache)) == (1, 3)
+
+
+def test_a_known_key_skips_the_autotuner_until_its_cache_changes(device, monkeypatch):
+    kernel = triton.autotune(configs(), ["n"], {"early_config_prune": by_size})(add_block_kernel)
+    compiled = torch.compile(launcher(kernel), fullgraph=True)
+    assert added(compiled, device) == 32
+    with monkeypatch.context() as patch:
+        patch.setattr(tuned_site, "run_tuned", lambda launch: pytest.fail("it went through the autotuner"))
+        assert added(compiled, device) == 32
+    kernel.cache.update(dict.fromkeys(kernel.cache, kernel.configs[1]))
+    assert added(compiled, device) == 64
+
+
+def test_eager_and_compiled_share_their_choices(device):
+    kernel = triton.autotune(configs(), ["n"], restore_value=["dst"])(add_block_kernel)
+
+    def fn(x, out):
+        kernel[(4,)](x, n=100, dst=out.double())
+
+    fn(numbers(device, 100), numbers(device, 100))
+    chosen = dict(kernel.cache)
+    torch.compile(fn, fullgraph=True)(numbers(device, 100), numbers(device, 100))
+    assert kernel.cache == chosen
+
+
+def test_equal_autotuners_keep_their_own_hooks_and_state(device):
+    for winner in (0, 1):
+        pruning = {"early_config_prune": lambda candidates, args, winner=winner, **_: [candidates[winner]]}
+        kernel = triton.autotune(configs(), [], pruning)(add_block_kernel)
+        assert added(torch.compile(launcher(kernel), fullgraph=True), device) == (32, 64)[winner]
+
+
+def test_changed_configs_are_traced_again(device):
+    kernel = triton.autotune(configs(), [], {"early_config_prune": by_size})(add_block_kernel)
+    compiled = torch.compile(launcher(kernel), backend="aot_eager", fullgraph=True)
+    assert added(compiled, device) == 32
+    kernel.configs[0] = triton.Config({"BLOCK": 16})
+    kernel.cache.clear()
+    assert added(compiled, device) == 16
+
+
+def test_on_the_cpu_nothing_is_timed():
+    @triton.autotune(configs(16, 32, 64), [], do_bench=lambda *args, **kwargs: pytest.fail("timed"))
+    @triton.jit
+    def kernel(src, dst, n, BLOCK: tl.constexpr):
+        tl.static_assert(BLOCK > 16)
+        add_block_kernel(src, dst, n, BLOCK)
+
+    assert added(torch.compile(launcher(kernel), fullgraph=True), "cpu") == 32
+
+
+def test_benchmarks_leave_no_trace_in_an_in_place_operand(device, backend, timed):
+    kernel = triton.autotune(configs(), ["n"])(add_block_kernel)
+    assert added(torch.compile(launcher(kernel), backend=backend, fullgraph=True), device) == 64
+    assert len(kernel.configs_timings) == 2
+
+
+def test_reset_to_zero_clears_the_users_view_and_only_after_tuning(device, backend, timed):
+    kernel = triton.autotune(configs(), ["n"], reset_to_zero=["dst"])(add_block_kernel)
+    compiled = torch.compile(lambda x, out: launcher(kernel)(x, out[1]), backend=backend, fullgraph=True)
+    x, out = torch.ones(100, device=device), torch.ones(3, 100, device=device)
+    compiled(x, out)
+    assert out[:, 0].tolist() == [1, 65, 1]
+    compiled(x, out)
+    assert out[:, 0].tolist() == [1, 130, 1]
+
+
+def test_tuning_keeps_no_tensor_alive(device, timed):
+    compiled = torch.compile(launcher(triton.autotune(configs(), ["n"])(add_block_kernel)), dynamic=True)
+    added(compiled, device)
+    gc.disable()
+    try:
+        x = numbers(device, 200)
+        storage = weakref.ref(x.untyped_storage())
+        compiled(x, torch.zeros_like(x))
+        del x
+        assert storage() is None
+    finally:
+        gc.enable()
+
+
+def test_pruning_and_hooks_see_the_users_views(device, functional_backend, timed):
+    seen = set()
+
+    def note(args):
+        seen.add((args["src"].dtype, args["src"].shape, args["src"].stride()))
+
+    def prune(candidates, args, **kwargs):
+        note(args)
+        return candidates
+
+    kernel = triton.autotune(configs(), [], {"early_config_prune": prune}, pre_hook=lambda args, **_: note(args))
+    kernel = kernel(double_kernel)
+    fn = torch.compile(
+        lambda x: kernel[(1,)]((x + 1).view(torch.int32)[1:, ::2], x, 4), backend=functional_backend, fullgraph=True
+    )
+    fn(numbers(device, 4, 8))
+    assert seen == {(torch.int32, (3, 4), (8, 2))}
+
+
+def test_a_configs_hook_runs_before_every_launch(device, backend):
+    calls = []
+
+    def hook(args):
+        calls.append(args["BLOCK"])
+        args["src"].zero_()  # which the kernel only reads
+
+    kernel = triton.autotune([*configs(32), *configs(64, pre_hook=hook)], ["n"], {"early_config_prune": by_size})
+    fn = launcher(kernel(add_block_kernel))
+    compiled = torch.compile(lambda x, out: (fn(x, out), x + 1), backend=backend, fullgraph=True, dynamic=True)
+    for n in (200, 100, 200, 100):
+        calls.clear()
+        out, after = compiled(torch.ones(n, device=device), torch.zeros(n, device=device))
+        assert (out.unique().item(), after.unique().item()) == ((64, 1) if n > 150 else (33, 2))
+    assert not calls
+    compiled(torch.ones(200, device=device), torch.zeros(200, device=device))
+    assert calls == [64]
+
+
+def test_a_hook_may_write_memory_that_the_launch_is_not_given(device, functional_backend):
+    workspace = torch.ones(4, device=device)
+    fn = launcher(triton.autotune(configs(pre_hook=lambda args: workspace.zero_()), [])(double_kernel))
+
+    def program(x):
+        before = workspace + 1
+        fn(x, x)
+        return before, workspace + 1
+
+    compiled = torch.compile(program, backend=functional_backend, fullgraph=True)
+    assert [each[0].item() for each in compiled(numbers(device, 64))] == [2, 1]
+
+
+def test_only_what_is_written_counts_as_written(device):
+    inputs = numbers(device, 64), numbers(device, 64)
+    clearing = configs(pre_hook=lambda args: args["dst"].zero_())
+    assert writes(launcher(triton.autotune(clearing, [])(double_kernel)), *inputs) == ("dst",)
+    resetting = triton.autotune(configs(), [], reset_to_zero=["src"])
+    assert writes(launcher(resetting(double_kernel)), *inputs) == ("src", "dst")
+
+
+def test_a_store_under_one_of_many_configs_is_found(device):
+    @triton.autotune([triton.Config({"A": a, "B": b}) for a in range(4) for b in range(4)], [])
+    @triton.jit
+    def kernel(first, second, third, A: tl.constexpr, B: tl.constexpr):
+        tl.store(second if A == 2 and B == 3 else first, tl.load(third))
+
+    assert writes(lambda *xs: kernel[(1,)](*xs), *(numbers(device, 1) for _ in range(3))) == ("first", "second")
+
+
+@triton.jit
+def even_kernel(src, dst, n, BLOCK: tl.constexpr, EVEN: tl.constexpr, bias):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(dst + i, tl.load(src + i, i < n) + tl.load(dst + i, i < n) + (1000 if EVEN else 0) + bias, i < n)
+
+
+def test_heuristics_below_the_autotuner_need_no_graph_for_each_answer(device, backend):
+    heuristics = {"EVEN": lambda args: args["n"] % args["BLOCK"] == 0, "bias": lambda args: args["n"] + args["BLOCK"]}
+    kernel = triton.autotune(configs(), ["n"], {"early_config_prune": by_size})
+    compiled = torch.compile(
+        launcher(kernel(triton.heuristics(heuristics)(even_kernel))), backend=backend, dynamic=True, fullgraph=True
+    )
+    torch._dynamo.utils.counters.clear()
+    for n, expected in [(96, 1128), (100, 132), (160, 224), (192, 1256), (96, 1128), (160, 224)]:
+        assert added(compiled, device, n) == expected
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
+def test_a_heuristic_outside_the_key_follows_each_call(device):
+    kernel = triton.heuristics({"EVEN": lambda args: args["n"] % 32 == 0})(even_kernel)
+    kernel = triton.autotune(
+        [triton.Config({"BLOCK": 32, "bias": 5}, num_warps=w) for w in (1, 2)], [], restore_value=["dst"]
+    )(kernel)
+    compiled = torch.compile(launcher(kernel), dynamic=True, fullgraph=True)
+    assert [added(compiled, device, n) for n in (64, 80, 96, 80, 64)] == [1005, 5, 1005, 5, 1005]
+
+
+def test_pruning_may_make_up_configs(device, functional_backend):
+    def fit(candidates, args, **kwargs):
+        return [triton.Config({"BLOCK": triton.next_power_of_2(args["n"]) // 2})]
+
+    kernel = triton.autotune(configs(), ["n"], {"early_config_prune": fit})(add_block_kernel)
+    compiled = torch.compile(launcher(kernel), backend=functional_backend, dynamic=True, fullgraph=True)
+    assert [added(compiled, device, n) for n in (20, 200, 20)] == [16, 128, 16]
+
+
+def test_a_config_that_was_not_foreseen_is_refused(device):
+    later = []
+    kernel = triton.autotune(configs(), ["n"], {"early_config_prune": lambda listed, args, **_: later or listed[:1]})
+    compiled = torch.compile(launcher(kernel(add_block_kernel)), backend="aot_eager", dynamic=True, fullgraph=True)
+    assert added(compiled, device) == 32
+    later += configs(16)
+    with pytest.raises(UnforeseenConfigError, match=r"BLOCK: 16(.|\n)*test_autotuning.py(.|\n)*Remedy"):
+        added(compiled, device, 200)
+
+
+def test_a_tensor_in_the_key_counts_by_its_shape(device):
+    kernel = triton.autotune(configs(), ["src"], {"early_config_prune": by_size})(add_block_kernel)
+    compiled = torch.compile(launcher(kernel), dynamic=True, fullgraph=True)
+    assert [added(compiled, device, n) for n in (100, 200, 100, 200)] == [32, 64, 32, 64]
+    assert len(kernel.cache) == 2
+
+
+def test_best_config_is_not_read_before_it_is_chosen(device):
+    kernel = triton.autotune(configs(), ["n"], {"early_config_prune": by_size})(add_block_kernel)
+    fn = launcher(kernel)
+
+    def program(x):
+        return fn(x, torch.zeros_like(x)) - kernel.best_config.kwargs["BLOCK"]
+
+    compiled = torch.compile(program, backend="aot_eager")
+    for n in (100, 200, 100, 200):
+        x = numbers(device, n)
+        assert torch.equal(compiled(x), x)
+    torch._dynamo.reset()
+    with pytest.raises(UnsupportedLaunchError, match="best_config"):
+        torch.compile(program, backend="aot_eager", fullgraph=True)(x)
+
+
+def set_rows(args):
+    for name in ("src", "dst"):
+        args[name].block_shape = [args["ROWS"], 32]
+
+
+def tuned_tiles(hook=set_rows):
+    def by_rows(candidates, args, **kwargs):
+        return candidates[1:] if args["rows"] > 32 else candidates[:1]
+
+    candidates = [triton.Config({"ROWS": rows}, pre_hook=hook) for rows in (8, 16)]
+
+    @triton.autotune(candidates, ["rows"], {"early_config_prune": by_rows})
+    @triton.jit
+    def kernel(src, dst, rows, ROWS: tl.constexpr):
+        row = tl.program_id(0) * src.block_shape[0]
+        dst.store([row, 0], src.load([row, 0]) + src.block_shape[0])
+
+    return kernel
+
+
+def placeholders(*tensors):
+    return [TensorDescriptor.from_tensor(each, [1, 1]) for each in tensors]
+
+
+@pytest.mark.parametrize("keeps_count", [False, True])
+def test_hook_sets_block_shapes_that_the_grid_reads(device, backend, keeps_count):
+    calls = []
+    kernel = tuned_tiles((lambda args: calls.append(set_rows(args))) if keeps_count else set_rows)
+
+    def fn(x):
+        out = torch.zeros_like(x)
+        src, dst = placeholders(x, out)
+        for _ in range(2):
+            kernel[lambda meta: (triton.cdiv(x.shape[0], src.block_shape[0]),)](src, dst, x.shape[0])
+        return out, dst
+
+    compiled = torch.compile(fn, backend=backend, dynamic=True, fullgraph=True)
+    for rows, block in [(24, 8), (40, 16), (24, 8), (40, 16)]:
+        calls.clear()
+        out, descriptor = compiled(x := numbers(device, rows, 32))
+        assert torch.equal(out, x + block)
+        assert descriptor.block_shape == [block, 32]
+    assert len(calls) == 2 * keeps_count
+
+
+def test_block_shape_is_not_read_before_it_is_chosen(device):
+    kernel = tuned_tiles()
+
+    def fn(x):
+        out = torch.zeros_like(x)
+        src, dst = placeholders(x, out)
+        kernel[lambda meta: (triton.cdiv(x.shape[0], meta["ROWS"]),)](src, dst, x.shape[0])
+        return out - src.block_shape[0]
+
+    compiled = torch.compile(fn, backend="aot_eager")
+    for rows in (24, 40):
+        assert torch.equal(compiled(x := numbers(device, rows, 32)), x)
+
+
+def test_autotuning_in_forward_and_backward(device, functional_backend):
+    kernel = tuned_tiles()
+
+    def add_rows(x):
+        out = torch.empty_like(x)
+        kernel[lambda meta: (triton.cdiv(x.shape[0], meta["ROWS"]),)](*placeholders(x, out), x.shape[0])
+        return out
+
+    class Function(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: add_rows(x))
+        backward = staticmethod(lambda ctx, grad: add_rows(grad.contiguous()))
+
+    compiled = torch.compile(lambda x: Function.apply(x * 1).sum(), backend=functional_backend, fullgraph=True)
+    for rows, block in [(24, 8), (40, 16), (16, 8)]:
+        x = numbers(device, rows, 32).requires_grad_()
+        compiled(x).backward()
+        assert x.grad.unique().item() == 1 + block
+
+
+def test_a_hundred_configs_need_one_ttir_and_few_variants(device, monkeypatch):
+    many = [
+        triton.Config({"BLOCK": 2**b}, num_warps=2**w, num_stages=s)
+        for b in range(5, 10)
+        for w in range(4)
+        for s in range(5)
+    ]
+    kernel, analyzed = triton.autotune(many, ["n"])(triton.jit(double_kernel.fn)), []
+    monkeypatch.setattr(accesses, "_cache", type(accesses._cache)())
+    monkeypatch.setattr(
+        accesses, "read_module", lambda ttir, read=accesses.read_module: analyzed.append(1) or read(ttir)
+    )
+    recorder = Recorder(lambda module, inputs: lambda *inputs: (None,))
+    torch.compile(launcher(kernel), backend=recorder, dynamic=True)(numbers(device, 100), numbers(device, 100))
+    assert (len(analyzed), len(Description.from_text(recorder.launches[0].args[0]).tuning.variants)) == (1, 5)
+
+
+SAVED = """
+import sys, torch, torch_triton_hop as tth
+sys.path.append("test/conformance")
+from mutation import per_config_kernel
+tth.install()
+def fn(x):
+    a, b = torch.zeros_like(x), torch.zeros_like(x)
+    per_config_kernel[lambda meta: (x.numel() // meta["BLOCK"],)](a, b, x)
+    return a + b
+x = torch.ones(2048)
+if sys.argv[1] == "save":
+    module = type("Module", (torch.nn.Module,), {"forward": lambda self, x: fn(x)})()
+    torch.export.save(torch.export.export(module, (x,), strict=True).run_decompositions(), sys.argv[2])
+else:
+    print(torch.export.load(sys.argv[2]).module()(x).sum().item())
+"""
+
+
+def test_another_process_finds_the_autotuner(tmp_path):
+    run_python("-c", SAVED, "save", tmp_path / "program.pt2")
+    assert run_python("-c", SAVED, "load", tmp_path / "program.pt2").strip() == "2048.0"
+
+
+LIMIT = 4
+
+
+@pytest.mark.parametrize(
+    ("function", "keys"),
+    [
+        (lambda meta: (meta["A"] + meta["B"], LIMIT), {"A", "B"}),
+        (lambda meta: meta.get("A"), None),
+        (lambda meta: [meta[name] for name in "AB"], None),
+        (lambda meta, name="A": meta[name], None),
+        (lambda meta: max(meta), None),
+    ],
+)
+def test_keys_that_a_function_reads(function, keys):
+    assert keys_read(function.__code__) == keys
+
+
+def test_which_hooks_need_not_be_called_again():
+    rows, log = 8, []
+    assert is_self_contained(set_rows)
+    assert is_self_contained(lambda args: set_rows({**args, "ROWS": triton.next_power_of_2(rows)}))
+    assert not any(map(is_self_contained, [lambda args: LIMIT, lambda args: log, lambda args: print(args), print]))
+
+
+@pytest.mark.gpu
+def test_no_tuning_during_cuda_graph_capture():
+    kernel = triton.autotune(configs(), ["n"], reset_to_zero=["dst"])(add_block_kernel)
+    compiled = torch.compile(launcher(kernel), dynamic=True, fullgraph=True)
+    compiled(numbers("cuda", 100), numbers("cuda", 100))
+    x, out, graph = torch.ones(203, device="cuda"), torch.zeros(203, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        compiled(x, out)
+    graph.replay()
+    graph.replay()
+    assert out.unique().item() == 66
+    assert len(kernel.cache) == 1
+
+
+@pytest.mark.gpu
+def test_autotuning_with_reduce_overhead():
+    kernel = triton.autotune(configs(), ["n"])(add_block_kernel)
+    compiled = torch.compile(lambda x: launcher(kernel)(x, x * 2), mode="reduce-overhead", fullgraph=True)
+    torch._dynamo.utils.counters.clear()
+    for _ in range(4):
+        assert torch.equal(compiled(x := numbers("cuda", 100)), x * 3 + kernel.best_config.kwargs["BLOCK"])
+    assert len(kernel.configs_timings) == 2
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+def test_a_config_that_needs_too_much_memory_is_passed_over():
+    def set_blocks(args):
+        args["src"].block_shape = args["dst"].block_shape = [args["SIZE"]] * 2
+
+    @triton.autotune([triton.Config({"SIZE": size}, pre_hook=set_blocks) for size in (256, 32)], [])
+    @triton.jit
+    def kernel(src, dst, SIZE: tl.constexpr):
+        dst.store([0, 0], src.load([0, 0]) * 2)
+
+    x = numbers("cuda", 32, 32)
+    expected = x * 2
+    torch.compile(lambda: kernel[(1,)](*placeholders(x, x)), fullgraph=True)()
+    assert torch.equal(x, expected)

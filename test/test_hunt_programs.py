@@ -137,6 +137,18 @@ def hunt(count, backend, device, folder, part=0, **options):
     run()
 
 
+@pytest.mark.parametrize(
+    ("kind", "lines"),
+    [
+        ("separate", ["mix[(1,)](v0, v0, 1, 1, 16)", "v0.zero_()", "v1[1:] = v1[:-1] ** 1", "return v0,"]),
+        ("a tensor and its view", ["v2 = v0 + 1", "v0.add_(1)", "mix[(1,)](v2, v2, 1, 1, 16)", "return v1 * 2,"]),
+    ],
+    ids=["the only launch is dead", "no launch has the inputs that overlap"],
+)
+def test_what_the_long_hunt_found(kind, lines, functional_backend, device, tmp_path):
+    check_program(kind, lines, False, functional_backend, device, tmp_path)
+
+
 def test_compiled_equals_eager(long_hunt, part, functional_backend, device, tmp_path):
     counts = {"aot_eager": 80, "inductor": 20} if long_hunt else {"aot_eager": 60, "inductor": 12}
     hunt(counts[functional_backend], functional_backend, device, tmp_path, part)

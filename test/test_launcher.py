@@ -17,7 +17,7 @@ from support import ROOT, tile_kernel
 from torch_triton_hop.compat.triton_compiler import HOPPER, specialize
 from torch_triton_hop.description.identity import KernelId
 from torch_triton_hop.description.launch import Description, Launch
-from torch_triton_hop.description.parameters import Constant, Descriptor, Group, Pointer, Scalar
+from torch_triton_hop.description.parameters import Constant, DataPtr, Descriptor, Group, Pointer, Scalar
 from torch_triton_hop.errors import DriverError
 from torch_triton_hop.runtime import launching, native, site
 from torch_triton_hop.runtime.direct import call_arguments
@@ -122,6 +122,25 @@ def test_every_kind_of_parameter(driver):
     assert driver.parameters("Q i q Q ? f d Q Q Q") == expected
     assert driver.geometry() == [1, 1, 1, 64, 0]
     assert driver.handle("stream_of_launch").value == STREAM + DEVICE
+
+
+def test_address_as_an_integer(driver):
+    parameters = {"out": Pointer("float32"), "number": DataPtr()}
+    launch = make_site(store_number, parameters, "t", {"out": Slot(0), "number": Slot(0)}, offsets={"number": 12})
+    launch(x := torch.zeros(8))
+    assert driver.parameters("Q Q Q Q") == [x.data_ptr(), x.data_ptr() + 12, 0, 0]
+
+
+def test_a_bool_that_is_a_constexpr_picks_the_binary(driver):
+    @triton.jit
+    def kernel(out, FLAG: tl.constexpr):
+        tl.store(out, 3 if FLAG else 4)
+
+    launch = make_site(kernel, {"out": Pointer("float32"), "FLAG": Scalar()}, "ts", {"out": Slot(0), "FLAG": Slot(1)})
+    for flag in (True, False, True):
+        launch(x := torch.zeros(8), flag)
+        assert driver.parameters("Q Q Q") == [x.data_ptr(), 0, 0]
+    assert [binary.src.constants for binary in driver.binaries] == [{(1,): True}, {(1,): False}]
 
 
 def test_a_plan_serves_only_what_triton_specializes_alike(driver):

@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.passes.split_module import split_module
 
 from ..ops.addresses import address_table
-from ..ops.definitions import COMPILING_PIECES, mutation
+from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES, mutation
 from ..ops.launch_nodes import TracedLaunch, all_nodes, launches_of
 from ..patching import replace
 from .graph_inputs import GraphInputs, Layout, launches_in, may_lose_gaps, passes_on_changed_views
@@ -39,10 +39,12 @@ def respecting_memory(original_call: Callable[..., Compiled]) -> Callable[..., C
             return original_call(output, module, inputs)
         backend, uses = output.compiler_fn, GraphInputs.of(module, inputs)
         layout = uses.layout(inputs)
-        if layout is None or has_tables or any(map(_needs_real_memory, launches)):
-            with replace(output, "compiler_fn", lambda *graph: _compile_in_pieces(backend, *graph)):
-                return original_call(output, module, inputs)
-        compiled = original_call(output, module, inputs)
+        with contextlib.ExitStack() as stack:
+            stack.callback(COMPILING_LAUNCHES.reset, COMPILING_LAUNCHES.set(True))
+            if layout is None or has_tables or any(map(_needs_real_memory, launches)):
+                with replace(output, "compiler_fn", lambda *graph: _compile_in_pieces(backend, *graph)):
+                    return original_call(output, module, inputs)
+            compiled = original_call(output, module, inputs)
         return _checking_inputs(compiled, module, uses, layout) if uses.written or uses.mutated else compiled
 
     return call_user_compiler

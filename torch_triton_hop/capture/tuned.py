@@ -126,7 +126,8 @@ class _TunedCall:
     def _trace_variants(
         self, candidates: list[_Candidate], descriptors: Mapping[str, Any]
     ) -> tuple[tuple[Variant, ...], list[Any]]:
-        variants, grids = [], []
+        variants: list[Variant] = []
+        grids: list[Any] = []
         for index, (when, candidate) in enumerate(self._groups(candidates)):
             for name, descriptor in descriptors.items():
                 for field, value in candidate.effects.fields[name].items():
@@ -137,7 +138,7 @@ class _TunedCall:
                     self._tracer, heuristic, {**self._given, **results}, candidate.values
                 )
             call = Call(self._call.args, {**self._call.kwargs, **results})
-            grids.append(trace_grid(self._tracer, self._kernel, self._grid, call, candidate.values))
+            grids += trace_grid(self._tracer, self._kernel, self._grid, call, candidate.values)
             variants.append(Variant(when, candidate.effects.fields, self._derived(results, index)))
         return tuple(variants), grids
 

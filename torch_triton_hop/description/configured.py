@@ -30,7 +30,7 @@ def configured(launch: Launch, variant_index: int, values: Mapping[str, Any]) ->
     plain = dataclasses.replace(description, parameters=parameters, options=options, tuning=None)
     descriptors = {name: {**fields, **variant.fields.get(name, {})} for name, fields in launch.descriptors.items()}
     operands = {name: operands[name] for name in plain.operands}
-    return Launch(plain, launch.grid[variant_index], operands, descriptors, launch.offsets)
+    return Launch(plain, launch.grid[3 * variant_index :][:3], operands, descriptors, launch.offsets)
 
 
 def _run_time(name: str, value: Any, operands: dict[str, Any]) -> Parameter:

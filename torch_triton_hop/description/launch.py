@@ -107,7 +107,7 @@ class Launch:
     descriptors: Mapping[str, Mapping[str, Any]]  # by operand: every field of a TensorDescriptor but `base`
     offsets: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # by operand: bytes added to its address
     # By operand: dtype, shape and strides of the user's view at that address. Only an autotuner's hooks can tell.
-    layouts: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    layouts: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
 
     def values(self) -> dict[str, Any]:
         """Everything but the description, as nested dicts and lists."""

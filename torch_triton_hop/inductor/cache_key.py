@@ -13,7 +13,7 @@ from torch._C import _storage_address
 from torch._inductor.codecache import BypassFxGraphCache
 from torch._subclasses.fake_tensor import FakeTensor
 
-from ..ops.definitions import COMPILING_PIECES
+from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES
 from ..ops.launch_nodes import hides_launches
 
 
@@ -27,6 +27,7 @@ def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:
             _source_hash(),
             triton.__version__,
             _shared_storages(example_inputs),
+            COMPILING_LAUNCHES.get(),
             COMPILING_PIECES.get(),
         )
 

@@ -11,7 +11,7 @@ from torch._inductor.fx_passes.post_grad import noop_registry
 from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Graph, GraphModule, Node
 
-from ..ops.definitions import COMPILING_PIECES, functional
+from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES, functional
 from ..ops.layouts import same_view
 
 aten = torch.ops.aten
@@ -25,7 +25,7 @@ def keeping_copies(original_remove_noop_ops: Callable[..., Any]) -> Callable[...
 
     def remove_noop_ops(graph: Graph, *args: Any, **kwargs: Any) -> Any:
         launches = graph.find_nodes(op="call_function", target=functional)
-        if not launches and not COMPILING_PIECES.get():
+        if not launches and not COMPILING_LAUNCHES.get():
             return original_remove_noop_ops(graph, *args, **kwargs)
         with contextlib.ExitStack() as hidden:
             for node in _copies_that_matter(graph, launches):
@@ -42,7 +42,7 @@ def keeping_arithmetic(original_remove_no_ops: Callable[..., Any]) -> Callable[.
     """Folding `x + 0` or `x * 1` into `x` would hand a launch one tensor where eager has two."""
 
     def remove_no_ops(module: GraphModule, *args: Any, **kwargs: Any) -> None:
-        if not (COMPILING_PIECES.get() or module.graph.find_nodes(op="call_function", target=functional)):
+        if not (COMPILING_LAUNCHES.get() or module.graph.find_nodes(op="call_function", target=functional)):
             original_remove_no_ops(module, *args, **kwargs)
 
     return remove_no_ops

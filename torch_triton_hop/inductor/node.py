@@ -25,7 +25,8 @@ class TritonLaunch(ir.ExternKernel):
         self.slots: list[tuple[str, Any]] = []  # the role and the value of each run-time operand
         self.template = self._template(launch)
         tensors = [value for role, value in self.slots if role == site.TENSOR]
-        numbers = [value for role, value in self.slots if role != site.TENSOR]
+        # Inductor orders a node after the symbols that it uses, but does not look for them in a comparison.
+        numbers = [symbol for role, value in self.slots if role != site.TENSOR for symbol in value.free_symbols]
         self.devices = {tensor.get_device() for tensor in tensors}
         layout = ir.NoneLayout(device=choose_device(tensor.get_device() for tensor in tensors))
         super().__init__(None, layout, tensors, tuple(numbers))

@@ -40,6 +40,8 @@ functional = LaunchOperator("triton_hop_functional")
 # It returns nothing, so dead code elimination would take it. torch 2.11 ignores `has_side_effect` on such ops.
 _register_effectful_op(mutation, _EffectType.ORDERED)
 
+# True while a backend compiles a graph in which Dynamo saw a launch, though that may since have been removed as dead.
+COMPILING_LAUNCHES = contextvars.ContextVar("COMPILING_LAUNCHES", default=False)
 # True while a backend compiles the parts of a graph that lie between its launches (capture/pieces.py).
 COMPILING_PIECES = contextvars.ContextVar("COMPILING_PIECES", default=False)
 

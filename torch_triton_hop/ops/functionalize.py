@@ -37,7 +37,7 @@ def _functionalize_mutation(ctx: Any, description: str, **values: Any) -> None:
         offset = _byte_offset(ctx, view, base) + displacements.get(name, 0)
         views[name] = {"base": index, "offset": offset, "strides": _strides(ctx, base)}
         if parsed.tuning is not None and name not in displacements:
-            views[name]["layout"] = [dtype_name(view.dtype), list(ctx.unwrap_tensors(view).shape), _strides(ctx, view)]
+            views[name]["layout"] = _layout(ctx, view)
     values = {**values, "arguments": arguments, "views": views, "serial": _next_serial(ctx)}
     written = [arguments[base.operands[0]] for base in read_bases(description, values) if base.written]
     for base, result in zip(written, _redispatch(ctx, functional, description, values), strict=True):
@@ -77,6 +77,14 @@ def _restore_eager_strides(ctx: Any, base: torch.Tensor) -> None:
 
 def _strides(ctx: Any, base: torch.Tensor) -> list[Any]:
     return list(ctx.unwrap_tensors(base).stride())
+
+
+def _layout(ctx: Any, view: torch.Tensor) -> dict[str, Any]:
+    return {
+        "dtype": dtype_name(view.dtype),
+        "shape": list(ctx.unwrap_tensors(view).shape),
+        "strides": _strides(ctx, view),
+    }
 
 
 def _byte_offset(ctx: Any, view: torch.Tensor, base: torch.Tensor) -> Any:

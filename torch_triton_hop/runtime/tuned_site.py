@@ -65,6 +65,5 @@ def _key_positions(template: Launch, keys: Sequence[str]) -> list[int]:
         if parameter_name(name) in keys and isinstance(operand, Scalar):
             values.append(template.operands[name])
         elif parameter_name(name) in keys:
-            _, shape, _ = template.layouts[name]
-            values += shape
+            values += template.layouts[name]["shape"]
     return [value.index for value in values if isinstance(value, Slot)]

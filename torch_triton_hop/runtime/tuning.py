@@ -62,17 +62,17 @@ def field_as_tuned(description: str, operand: str, field: str) -> Any:
 def with_views(launch: Launch) -> Launch:
     """The launch on the user's views. A functional graph has only their bases."""
     views = {
-        name: _view(launch.operands[name], launch.offsets.get(name, 0), *layout)
+        name: _view(launch.operands[name], launch.offsets.get(name, 0), **layout)
         for name, layout in launch.layouts.items()
     }
     offsets = {name: offset for name, offset in launch.offsets.items() if name not in views}
     return dataclasses.replace(launch, operands={**launch.operands, **views}, offsets=offsets, layouts={})
 
 
-def _view(base: torch.Tensor, offset: int, dtype_name: str, shape: list[int], strides: list[int]) -> torch.Tensor:
-    dtype = getattr(torch, dtype_name)
-    start = (base.storage_offset() * base.element_size() + offset) // dtype.itemsize
-    return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
+def _view(base: torch.Tensor, offset: int, dtype: str, shape: list[int], strides: list[int]) -> torch.Tensor:
+    view = base.new_empty(0, dtype=getattr(torch, dtype))
+    start = (base.storage_offset() * base.element_size() + offset) // view.element_size()
+    return view.set_(base.untyped_storage(), start, shape, strides)
 
 
 def check_descriptors(launch: Launch, variant: int, call: Call) -> None:

@@ -220,6 +220,13 @@ def test_driver_queries_are_constants_guarded_by_the_device(monkeypatch):
     assert recorder.graphs == 2
 
 
+def test_queries_that_need_no_gpu():
+    def fn(x):
+        return x + torch.cuda.device_count() + torch.cuda.is_available()
+
+    assert torch.compile(fn, backend="eager", fullgraph=True)(torch.zeros(1)) == fn(torch.zeros(1))
+
+
 @pytest.mark.gpu
 def test_queries_about_a_real_gpu():
     def fn(x):

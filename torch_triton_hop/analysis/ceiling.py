@@ -7,6 +7,7 @@ the source allows, the other configs can add none. This follows only the plaines
 import ast
 import builtins
 import collections
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,13 +59,12 @@ class _Flows:
 
     def solve(self, kernel: JITFunction, parameters: Mapping[str, Roots]) -> None:
         self.enter(kernel).update(parameters)
-        trees, before = {}, None
+        parse, before = functools.cache(JITFunction.parse), None
         while before != self.variables:
             before = {function: dict(variables) for function, variables in self.variables.items()}
             self.has_unknown_address = False
             for function in before:
-                trees[function] = trees.get(function) or function.parse()
-                _Body(self, function).run(trees[function].body[0].body)
+                _Body(self, function).run(parse(function).body[0].body)
         if self.has_unknown_address:
             raise _TooIntricate
 

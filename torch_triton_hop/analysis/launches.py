@@ -78,8 +78,9 @@ def launch_accesses(launch: Launch, target: GPUTarget) -> Accesses:
         if isinstance(operand, Scalar | DataPtr):
             return launch.operands[name] if isinstance(operand, Scalar) else _SOME_ADDRESS
         address = Address(0, operand.dtype)
-        is_descriptor = isinstance(operand, Descriptor)
-        return make_descriptor(operand, address, launch.descriptors[name]) if is_descriptor else address
+        if isinstance(operand, Descriptor):
+            return make_descriptor(operand, address, launch.descriptors[name])
+        return address
 
     description = launch.description
     addresses = [name for name, operand in description.operands.items() if isinstance(operand, DataPtr)]

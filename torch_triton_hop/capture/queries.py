@@ -11,6 +11,9 @@ from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSou
 from torch._dynamo.variables import VariableTracker
 from triton.runtime.driver import driver
 
+from ..compat.dynamo import break_graph
+from ..description.launch import Call
+from ..errors import UnsupportedLaunchError, explained
 from ..runtime.eager import has_driver
 from .reading import DynamoTracer
 from .values import specialized
@@ -18,6 +21,7 @@ from .values import specialized
 _OF_DRIVER = ("get_active_torch_device", "get_current_device", "get_current_target", "get_device_capability")
 _OF_TORCH = (
     torch.cuda.current_device,
+    torch.cuda.device_count,
     torch.cuda.get_device_capability,
     torch.cuda.get_device_name,
     torch.cuda.get_device_properties,
@@ -50,7 +54,7 @@ def tracking_queries(original_wrap: Callable[..., VariableTracker]) -> Callable[
 
 
 def _is_query(function: Any) -> bool:
-    return (function in _OF_TORCH and torch.cuda.is_available()) or function in _queries_of(driver._active)
+    return function in _OF_TORCH or function in _queries_of(driver._active)
 
 
 def driver_queries() -> dict[types.CodeType, Callable[..., VariableTracker]]:
@@ -76,11 +80,17 @@ def _answer(
     tracer = DynamoTracer(tx)
     ours = GlobalSource(tx.output.install_global_by_id("__triton_hop_queries", _Guarded))
     install_guard(CallFunctionNoArgsSource(AttrSource(ours, "current_device")).make_guard(GuardBuilder.EQUALS_MATCH))
-    values = [specialized(tracer.read(each)) for each in args]
-    return tracer.constant(query(*values, **{name: specialized(tracer.read(each)) for name, each in kwargs.items()}))
+    call = Call(args, kwargs).map(lambda each: specialized(tracer.read(each)))
+    try:
+        answer = query(*call.args, **call.kwargs)
+    except Exception as error:
+        break_graph(UnsupportedLaunchError(explained(f"A query about the device fails: {error!r}", "Mend the call.")))
+    return tracer.constant(answer)
 
 
 class _Guarded:
     @staticmethod
     def current_device() -> int:
-        return torch.cuda.current_device() if driver._active is None else driver._active.get_current_device()
+        if driver._active is not None:
+            return driver._active.get_current_device()
+        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0

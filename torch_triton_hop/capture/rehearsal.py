@@ -98,7 +98,8 @@ class Rehearsal:
         }
 
     def _call(self, number: Callable[[Any], Any]) -> tuple[Call, dict[str, Any]]:
-        launch, descriptors = self._launch, {}
+        launch = self._launch
+        descriptors: dict[str, Any] = {}
 
         def stand_in(name: str, operand: Operand) -> Any:
             if isinstance(operand, Scalar | DataPtr):

@@ -164,7 +164,8 @@ class _TunedCall:
         return {name: constant(name, value).value for name, value in shared_values(candidate.values, names).items()}
 
     def _derived(self, results: Mapping[str, Any], index: int) -> dict[str, Parameter]:
-        operands, derived = Operands(), {}
+        operands = Operands()
+        derived: dict[str, Parameter] = {}
         for name, result in results.items():
             value, parameter = self._tracer.read(result), self._parameters.get(name)
             if parameter is None:  # a launch option

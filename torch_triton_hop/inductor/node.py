@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import sympy
@@ -88,6 +88,18 @@ class TritonLaunch(ir.ExternKernel):
         gpu = device.index if device.type == "cuda" and self.devices == {device} else None
         roles = "".join(role for role, _ in self.slots)
         return self.template.description.to_text(), launching.dump_template(self.template), roles, gpu
+
+
+def outside_cuda_graphs(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:
+    """A CUDA graph is recorded again for each new integer, but cannot take a float, as from `.item()`."""
+
+    def should_partition(scheduler: Any, node: Any, *args: Any, **kwargs: Any) -> str | None:
+        reason = original_should_partition(scheduler, node, *args, **kwargs)
+        is_launch = reason is None and isinstance(node.node, TritonLaunch)
+        takes_float = is_launch and not all(symbol.is_integer for symbol in node.node.constant_args)
+        return "a Triton launch with a float that changes" if takes_float else reason
+
+    return should_partition
 
 
 def _outermost(wrapper: Any) -> Any:

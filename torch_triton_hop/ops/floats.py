@@ -31,7 +31,7 @@ float_in = torch.ops.triton_hop.float_in.default
 
 def keeping_floats_symbolic(original_pass: Callable[..., None]) -> Callable[..., None]:
     def tensorify_python_scalars(module: GraphModule, shape_env: Any, *args: Any, **kwargs: Any) -> None:
-        symbols = getattr(shape_env, "triton_hop_floats", set())
+        symbols: set[sympy.Symbol] = getattr(shape_env, "triton_hop_floats", set())
         if not symbols or torch._inductor.config.triton.cudagraphs:  # a CUDA graph would replay the first value
             return original_pass(module, shape_env, *args, **kwargs)
         for launch in module.graph.find_nodes(op="call_function", target=functional):

@@ -7,7 +7,6 @@ the source allows, the other configs can add none. This follows only the plaines
 import ast
 import builtins
 import collections
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,26 +54,28 @@ class _Flows:
         self.pointers = pointers
         self.written: set[str] = set()
         self.has_unknown_address = False
-        self.variables: dict[JITFunction, dict[str, Roots]] = {}  # "return" is one too
+        self._bodies: dict[int, _Body] = {}  # by id, since hashing a jitted function walks all that it refers to
 
     def solve(self, kernel: JITFunction, parameters: Mapping[str, Roots]) -> None:
-        self.enter(kernel).update(parameters)
-        parse, before = functools.cache(JITFunction.parse), None
-        while before != self.variables:
-            before = {function: dict(variables) for function, variables in self.variables.items()}
-            self.has_unknown_address = False
-            for function in before:
-                _Body(self, function).run(parse(function).body[0].body)
+        self.variables_of(kernel).update(parameters)
+        before = None
+        while (now := [dict(body.variables) for body in self._bodies.values()]) != before:
+            before, self.has_unknown_address = now, False
+            for body in list(self._bodies.values()):
+                body.run(body.statements)
         if self.has_unknown_address:
             raise _TooIntricate
 
-    def enter(self, function: JITFunction) -> dict[str, Roots]:
-        return self.variables.setdefault(function, collections.defaultdict(frozenset))
+    def variables_of(self, function: JITFunction) -> dict[str, Roots]:
+        if id(function) not in self._bodies:
+            self._bodies[id(function)] = _Body(self, function)
+        return self._bodies[id(function)].variables
 
 
 class _Body:
     def __init__(self, flows: _Flows, function: JITFunction) -> None:
-        self._flows, self._variables = flows, flows.enter(function)
+        self._flows, self.statements = flows, function.parse().body[0].body
+        self.variables: dict[str, Roots] = collections.defaultdict(frozenset)  # "return" is one too
         self._locals = set(function.fn.__code__.co_varnames + function.fn.__code__.co_cellvars)
         self._outside = {**vars(builtins), **visible_names(function.fn)}
 
@@ -90,7 +91,7 @@ class _Body:
                 case ast.For(target=target, iter=value):
                     self._assign([target], self._value(value))
                 case ast.Return(value=value):
-                    self._variables["return"] |= self._value(value)
+                    self.variables["return"] |= self._value(value)
                 case ast.Expr(value=value) | ast.If(test=value) | ast.While(test=value) | ast.Assert(test=value):
                     self._value(value)
                 case ast.Pass():
@@ -104,7 +105,7 @@ class _Body:
             if isinstance(target, ast.Tuple):
                 self._assign(target.elts, roots)
             elif isinstance(target, ast.Name):
-                self._variables[target.id] |= roots
+                self.variables[target.id] |= roots
             else:
                 raise _TooIntricate
 
@@ -117,7 +118,7 @@ class _Body:
                     raise _TooIntricate
                 return _NONE
             case ast.Name(id=name):
-                return self._variables[name]
+                return self.variables[name]
             case ast.Attribute(value=ast.Attribute(value=owner, attr="dtype"), attr="element_ty"):
                 return self._value(owner) & _NONE
             case ast.Attribute(value=owner, attr=name):
@@ -149,7 +150,7 @@ class _Body:
             return _NONE
         if len(args) > len(helper.arg_names) or not kwargs.keys() <= set(helper.arg_names):
             raise _TooIntricate
-        variables = self._flows.enter(helper)
+        variables = self._flows.variables_of(helper)
         for name, roots in (*zip(helper.arg_names, args, strict=False), *kwargs.items()):
             variables[name] |= roots
         return variables["return"]

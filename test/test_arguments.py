@@ -187,6 +187,22 @@ def test_nested_tuples_of_tensors_and_symbolic_sizes(device, backend):
     assert graphs_for(fn, backend, [(numbers(device, n),) for n in (5, 16, 30)], dynamic=True) == 1
 
 
+@pytest.mark.skipif(triton.__version__ < "3.8", reason="this Triton's kernels cannot take *args")
+@pytest.mark.parametrize("count", [0, 2])
+def test_starred_arguments(device, backend, count):
+    @triton.jit
+    def kernel(src, *outs, GAIN: tl.constexpr):
+        for index in tl.static_range(len(outs)):
+            tl.store(outs[index] + tl.program_id(0), tl.load(src) * GAIN + index)
+
+    def fn(x):
+        outs = [torch.zeros_like(x) for _ in range(count)]
+        kernel[lambda meta: (meta["GAIN"] - 1,)](x, *outs, GAIN=3)
+        return sum(outs, x)
+
+    assert_matches_eager(fn, lambda: [numbers(device, 4)], backend)
+
+
 CELL = """
 import triton
 import triton.language as tl

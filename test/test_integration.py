@@ -10,6 +10,7 @@ import triton.language as tl
 from support import Recorder, assert_matches_eager, double, double_kernel, load_source, numbers, tile_kernel
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor.utils import run_and_get_code
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.library import triton_op, wrap_triton
 from triton.backends.compiler import GPUTarget
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -112,6 +113,13 @@ def test_caches_see_the_kernel_inside_a_triton_op(device, tmp_path):
         torch._dynamo.reset()
         op = load_source(EDITED.format(value=value), tmp_path).op
         assert torch.compile(op, fullgraph=True)(numbers(device, 1)).item() == value
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_make_fx_records_launches(device, mode):
+    x = numbers(device, 100)
+    traced = make_fx(lambda x: tuned_double(double(x + 1)), tracing_mode=mode)(x)
+    assert torch.equal(traced(x * 2), (x * 2 + 1) * 4)
 
 
 def test_inference_mode(device, backend):

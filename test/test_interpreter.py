@@ -245,8 +245,12 @@ def helper(x):
     return x.sum() + tl.max(tl.sigmoid(x) * 0) + tl.sum(tl.zeros([2], tl.float32))
 
 @triton.jit
+def put(dst, value):
+    tl.store(dst, value)
+
+@triton.jit
 def kernel(src, dst, FINISH: tl.constexpr):
-    tl.store(dst, FINISH(tl.load(src + tl.arange(0, 32))))
+    put(dst, FINISH(tl.load(src + tl.arange(0, 32))))
 
 def fn(x):
     twice, total = torch.empty_like(x), x.new_empty(1)

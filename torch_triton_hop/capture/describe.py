@@ -36,11 +36,13 @@ def describe_launch(tracer: Tracer, jitted: Any, call: Call) -> Launch:
 def read_kernel(tracer: Tracer, jitted: Any) -> Any:
     if tracer.items(tracer.attribute(jitted, "pre_run_hooks")):
         raise UnsupportedLaunchError(explained("The kernel has pre-run hooks.", RUN_IT_EAGERLY))
-    kernel = tracer.read(jitted)
-    for each in compilable(kernel).params:
-        if each._param.kind is inspect.Parameter.VAR_POSITIONAL:
-            raise UnsupportedLaunchError(explained(f"The kernel takes `*{each.name}`.", "Pass a tuple."))
-    return kernel
+    return tracer.read(jitted)
+
+
+def star_position(kernel: Any) -> int | None:
+    """That of the `*args` parameter, which Triton allows from 3.8 on."""
+    kinds = [each._param.kind for each in compilable(kernel).params]
+    return kinds.index(inspect.Parameter.VAR_POSITIONAL) if inspect.Parameter.VAR_POSITIONAL in kinds else None
 
 
 def split_off_grid(tracer: Tracer, call: Call) -> tuple[Any, Call]:
@@ -85,7 +87,10 @@ def trace_grid(
     if tracer.items(grid) is None:
         function = compilable(kernel)
         known = {**{each.name: each.default for each in function.params if each.has_default}, **(config or {})}
-        traced, known = (_only(function.arg_names, each) for each in (call.by_name(function), known))
+        passed = dict(zip(function.arg_names, call.args[: star_position(kernel)], strict=False)) | call.kwargs
+        if (star := star_position(kernel)) is not None:
+            passed[function.arg_names[star]] = tracer.constant(call.args[star:])
+        traced, known = (_only(function.arg_names, each) for each in (passed, known))
         grid = call_with_arguments(tracer, grid, traced, known)
     sizes = tracer.read(grid)
     if not (isinstance(sizes, tuple | list) and 1 <= len(sizes) <= 3 and all(map(_is_size, sizes))):
@@ -103,15 +108,21 @@ def _is_size(size: Any) -> bool:
 
 
 def _normalize(kernel: Any, grid: list[Any], call: Call, own_scratch: bool) -> Launch:
-    passed, operands = bind(kernel, call), Operands()
+    passed, operands, star = bind(kernel, call), Operands(), star_position(kernel)
+    starred = star is not None and len(call.args) > star
+    positional = star + 1 if star is not None and starred else len(call.args)
     parameters = {}
     for each in compilable(kernel).params:
+        if each.num == star and not starred:
+            continue
         add = operands.add_constexpr if each.is_constexpr else operands.add
         parameter = add(each.name, passed.get(each.name, each.default))
         if each.name in passed or not isinstance(parameter, Constant):
             parameters[each.name] = parameter
     options = {name: constant(name, value).value for name, value in call.kwargs.items() if name not in passed}
-    description = Description(KernelId.of(kernel), parameters, len(call.args), options, own_scratch=own_scratch)
+    description = Description(
+        KernelId.of(kernel), parameters, positional, options, own_scratch=own_scratch, starred=starred
+    )
     return operands.launch(description, grid)
 
 

@@ -115,6 +115,8 @@ class DynamoTracer:
 
 def constant_variable(tx: Any, value: Any) -> VariableTracker:
     """For a value that does not come from the traced code. Dynamo takes most objects only if it can find them again."""
+    if isinstance(value, VariableTracker):
+        return value
     if type(value) in (list, tuple, dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         built = {key: constant_variable(tx, item) for key, item in items}

@@ -19,7 +19,16 @@ from ..description.launch import Call, Description, Launch
 from ..description.parameters import DataPtr, Descriptor, Parameter, Scalar, item_name, operands_in, parameter_name
 from ..description.tuning import Tuning, Variant, derived_operand, shared_values
 from ..errors import KernelCompilationError, UnsupportedLaunchError, explained
-from .describe import analyze_launches, bind, call_with_arguments, finished, read_kernel, split_off_grid, trace_grid
+from .describe import (
+    analyze_launches,
+    bind,
+    call_with_arguments,
+    finished,
+    read_kernel,
+    split_off_grid,
+    star_position,
+    trace_grid,
+)
 from .host_code import keys_read
 from .operands import Operands, constant
 from .rehearsal import HookEffects, Rehearsal
@@ -228,6 +237,8 @@ def _below(tracer: Tracer, tuner: Any) -> tuple[list[tuple[str, Any]], Any]:
         functions = tracer.attribute(layer, "values")
         heuristics += [(name, tracer.entry(functions, name)) for name in below.values]
         layer = tracer.attribute(layer, "fn")
+    if star_position(below) is not None:
+        raise UnsupportedLaunchError(explained("The autotuned kernel takes `*args`.", "Pass a tuple."))
     return heuristics, read_kernel(tracer, layer)
 
 

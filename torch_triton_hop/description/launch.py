@@ -45,6 +45,7 @@ class Description:
     untracked: bool = False  # it follows addresses of unknown origin, or stores addresses
     own_scratch: bool = False  # the traced code has called triton.set_allocator, so torch provides scratch memory
     tuning: Tuning | None = None
+    starred: bool = False  # the last positional parameter is `*args`, and holds a Group
 
     def to_text(self) -> str:
         data = {
@@ -56,6 +57,7 @@ class Description:
             "reports": self.reports,
             "untracked": self.untracked,
             "own_scratch": self.own_scratch,
+            "starred": self.starred,
             "tuning": self.tuning and self.tuning.encode(),
         }
         return json.dumps({**{key: value for key, value in data.items() if value}, "version": FORMAT_VERSION})
@@ -77,6 +79,7 @@ class Description:
                 data.get("untracked", False),
                 data.get("own_scratch", False),
                 Tuning.decode(data["tuning"]) if "tuning" in data else None,
+                data.get("starred", False),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             remedy = "Upgrade torch_triton_hop, or capture the graph again."
@@ -94,6 +97,7 @@ class Description:
     def call_arguments(self, value_of: Callable[[str, Operand], Any]) -> Call:
         values = [(name, build_argument(name, parameter, value_of)) for name, parameter in self.parameters.items()]
         args = tuple(value for _, value in values[: self.positional])
+        args = (*args[:-1], *args[-1]) if self.starred else args
         return Call(args, {**dict(values[self.positional :]), **self.options})
 
 

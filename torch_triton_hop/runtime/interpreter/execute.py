@@ -34,11 +34,13 @@ def interpret(kernel: Any, grid: Sequence[int], call: Call) -> None:
     with LANGUAGE_LOCK, _interpreting() as functions, _failures_explained(functions, function.__name__):
         # Under TRITON_INTERPRET=1 eager leaves a float a Python float, and eager is what we must match.
         floats = function is kernel
-        values = {each.name: _argument(each, bound.arguments[each.name], floats) for each in function.params}
+        for each in function.params:
+            bound.arguments[each.name] = _argument(each, bound.arguments[each.name], floats)
+        args, kwargs = bound.args, bound.kwargs
         interpreter.interpreter_builder.set_grid_dim(*sizes)
         for program in itertools.product(*map(range, sizes)):
             interpreter.interpreter_builder.set_grid_idx(*program)
-            functions.call(kernel, **values)
+            functions.call(kernel, *args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import numbers
+from support import assert_matches_eager, numbers
 
 
 @triton.jit

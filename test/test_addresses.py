@@ -78,6 +78,59 @@ def test_what_cannot_be_known_breaks_the_graph(device):
     assert (page, address) == ((y.data_ptr() + 8) // 4096, y.data_ptr() + 8)
 
 
+IN_CONTAINERS = {
+    "list": lambda p: (p + 4 in [p], p + 0 in [p]),
+    "tuple": lambda p: ((p + 4,) == (p,), (p + 0,) == (p,)),
+    "set": lambda p: len({p, p + 0, p + 4}),
+    "dict": lambda p: {p: 1}.get(p + 0),
+    "None": lambda p: p != None,  # noqa: E711
+}
+
+
+@pytest.mark.parametrize("name", IN_CONTAINERS)
+def test_addresses_in_containers(device, name):
+    def fn(x):
+        return IN_CONTAINERS[name](x.data_ptr()), x + 1
+
+    x = numbers(device, 8)
+    assert torch.compile(fn, backend="eager")(x)[0] == fn(x)[0]
+
+
+@torch.library.custom_op("test_addresses::tail", mutates_args=())
+def tail(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()[1:]
+
+
+tail.register_fake(lambda x: x.new_empty(x.numel() - 1))
+
+
+@pytest.mark.parametrize("make", [tail, lambda x: x.as_strided([2], [1], 4), lambda x: x[x < 0]])
+def test_addresses_that_fake_tensors_get_wrong(device, make):
+    def fn(x):
+        y = make(x)
+        return y.data_ptr() % 16, y.data_ptr() == 0, x + 1
+
+    compiled, memory = torch.compile(fn, backend="eager"), numbers(device, 16)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for x in (memory[:8], memory[1:9]):
+            assert compiled(x)[:2] == fn(x)[:2]
+
+
+def test_a_gradient_may_be_misaligned(device, functional_backend):
+    class Reveal(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x + x.data_ptr() % 16
+
+        backward = staticmethod(lambda ctx, grad: grad * (grad.data_ptr() % 16))
+
+    x = numbers(device, 8).requires_grad_()
+    compiled = torch.compile(lambda x: torch.cat([x[:1].detach(), Reveal.apply(x)]), backend=functional_backend)
+    compiled(x).backward(torch.ones(9, device=device))
+    assert x.grad.unique().item() == 4
+
+
 @triton.jit
 def copy_by_address(src_address, dst_address):
     i = tl.arange(0, 16)

@@ -355,6 +355,143 @@ def test_block_shape_is_not_read_before_it_is_chosen(device):
         assert torch.equal(compiled(x := numbers(device, rows, 32)), x)
 
 
+def test_each_launch_leaves_its_own_block_shape(device, functional_backend):
+    kernel = tuned_tiles()
+
+    def fn(*xs):
+        descriptors = [placeholders(x, x) for x in xs]
+        for x, pair in zip(xs, descriptors, strict=True):
+            kernel[(1,)](*pair, x.shape[0])
+        return [pair[0] for pair in descriptors]
+
+    compiled = torch.compile(fn, backend=functional_backend, fullgraph=True)
+    for _ in range(2):
+        left = compiled(numbers(device, 24, 32), numbers(device, 40, 32))
+        assert [each.block_shape for each in left] == [[8, 32], [16, 32]]
+
+
+def assert_same_as_eager(make_program, device, backend="aot_eager", sizes=(100, 200, 100, 20), **options):
+    """`make_program` gives each side a kernel and state of its own."""
+    eager, compiled = make_program(), torch.compile(make_program(), backend=backend, **options)
+    for n in sizes:
+        x = numbers(device, n)
+        torch.testing.assert_close(compiled(x.clone()), eager(x), rtol=0, atol=0)
+
+
+def doubling(kernel):
+    return lambda x: launcher(kernel)(x, torch.zeros_like(x))
+
+
+def tuned(prune=by_size, hook=None, kind=triton.runtime.Autotuner, **options):
+    """Its result shows the config, and does not depend on benchmarks."""
+    pruning = {"early_config_prune": prune}
+    arguments = add_block_kernel, add_block_kernel.arg_names, configs(pre_hook=hook), ["n"], None, ["dst"]
+    return kind(*arguments, prune_configs_by=pruning, **options)
+
+
+READS = {
+    "before and after": lambda kernel, launch: [
+        getattr(kernel, "best_config", 0),
+        launch(),
+        kernel.best_config.num_warps,
+    ],
+    "with a default": lambda kernel, launch: [0, launch(), getattr(kernel, "best_config", None) is None],
+    "hasattr": lambda kernel, launch: [0, launch(), hasattr(kernel, "best_config")],
+    "the cache": lambda kernel, launch: [0, launch(), len(kernel.cache)],
+}
+
+
+@pytest.mark.parametrize("how", READS)
+def test_what_tuning_leaves_is_never_stale(device, how):
+    def make_program():
+        kernel = tuned()
+        return lambda x: READS[how](kernel, lambda: doubling(kernel)(x))[1:]
+
+    assert_same_as_eager(make_program, device)
+
+
+def test_subclass_that_fills_the_cache_itself(device):
+    class Preset(triton.runtime.Autotuner):
+        def run(self, *args, **kwargs):
+            self.calls = 1
+            self.cache[args[2], "torch.float32", "torch.float32"] = self.configs[1]
+            return super().run(*args, **kwargs)
+
+    assert_same_as_eager(lambda: doubling(tuned(kind=Preset)), device)
+
+
+def test_hook_sees_what_the_traced_code_has_changed(device):
+    def make_program():
+        state = {"value": 0}
+        kernel = tuned(hook=lambda args: args["dst"].fill_(state["value"]))
+
+        def fn(x):
+            state["value"] += 1
+            return doubling(kernel)(x)
+
+        return fn
+
+    assert_same_as_eager(make_program, device)
+
+
+def test_hook_that_makes_its_workspace_on_first_use(device):
+    def make_program():
+        kept = {}
+        return doubling(
+            tuned(hook=lambda args: args["dst"].copy_(kept.setdefault("one", torch.ones(1, device=device))))
+        )
+
+    assert_same_as_eager(make_program, device, fullgraph=True)
+
+
+def test_hook_that_writes_only_later(device):
+    clears = [False]
+    kernel = tuned(hook=lambda args: args["src"].zero_() if clears[0] else None)
+    compiled = torch.compile(lambda x: (doubling(kernel)(y := x + 1), y * 2)[1], fullgraph=True)
+    for clears[0], expected in (False, 4), (True, 0):
+        assert compiled(torch.ones(100, device=device)).unique().item() == expected
+
+
+def test_hook_that_looks_at_more_than_a_layout(device):
+    kernel = tuned(hook=lambda args: args["dst"].fill_(5) if args["src"].storage_offset() else None)
+    compiled = torch.compile(lambda x: doubling(kernel)((x * 0)[4:]), fullgraph=True)
+    assert [compiled(numbers(device, 100)).unique().item() for _ in range(3)] == [37] * 3
+
+
+def test_autotuners_own_hook_may_write_other_memory(device, functional_backend, timed):
+    workspace = torch.ones(4, device=device)
+    kernel = tuned(lambda listed, *_, **__: listed, post_hook=lambda args, exception: workspace.zero_())
+    compiled = torch.compile(lambda x: (workspace + 1, doubling(kernel)(x), workspace + 1), backend=functional_backend)
+    assert [each[0].item() for each in compiled(numbers(device, 64))[::2]] == [2, 1]
+
+
+def test_pruning_that_clamps_block_sizes(device):
+    def clamp(candidates, args, **kwargs):
+        return [triton.Config({"BLOCK": min(candidates[1].kwargs["BLOCK"], triton.next_power_of_2(args["n"]))})]
+
+    assert_same_as_eager(lambda: doubling(tuned(clamp)), device, sizes=(100, 200, 10, 12), dynamic=True, fullgraph=True)
+
+
+def test_pruning_by_the_grid(device):
+    def few_programs(candidates, args, grid, **kwargs):
+        return [each for each in candidates if grid(each.kwargs)[0] <= 4][:1]
+
+    assert_same_as_eager(lambda: doubling(tuned(few_programs)), device, fullgraph=True)
+
+
+def test_benchmarks_leave_no_trace_behind_a_table(device, functional_backend, timed):
+    @triton.autotune(configs(), [])
+    @triton.jit
+    def kernel(table, BLOCK: tl.constexpr):
+        tl.atomic_add(tl.load(table).to(tl.pointer_type(tl.float32)), 1.0)
+
+    def fn(x):
+        kernel[(1,)](torch.tensor([x.data_ptr()], device=device))
+        return x + 1
+
+    assert torch.compile(fn, backend=functional_backend, fullgraph=True)(torch.zeros(1, device=device)).item() == 2
+
+
 def test_autotuning_in_forward_and_backward(device, functional_backend):
     kernel = tuned_tiles()
 

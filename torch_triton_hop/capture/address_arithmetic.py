@@ -6,7 +6,7 @@ makes will lie in an allocation of its own: its address is aligned, not null, an
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,11 @@ from torch._dynamo.variables import ConstantVariable, SymNodeVariable, VariableT
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node, Proxy
-from torch.fx.experimental.symbolic_shapes import DimDynamic, guard_or_false
+from torch.fx.experimental.symbolic_shapes import DimDynamic, free_unbacked_symbols, guard_or_false
 
-from ..compat.dynamo import break_graph, call_builtin, type_of
+from ..compat.dynamo import ComparedByOperator, break_graph, call_builtin, type_of
 from ..errors import UnsupportedLaunchError, explained
+from ..ops.launch_nodes import launches_of
 from .trackers import DataPtrVariable
 from .values import TracedTensor, example_of
 
@@ -31,11 +32,21 @@ _IN_PLACE = {operator.iadd: operator.add, operator.isub: operator.sub, operator.
 _IN_PLACE |= {operator.iand: operator.and_, operator.imod: operator.mod}
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _ON_LOW_BITS = (operator.or_, operator.mod, operator.and_)
-_OTHERS = (operator.floordiv, operator.mul, operator.rshift, operator.lshift, operator.xor, operator.not_, bool, int)
+_OTHERS = (
+    operator.floordiv,
+    operator.mul,
+    operator.rshift,
+    operator.lshift,
+    operator.xor,
+    operator.neg,
+    operator.not_,
+    bool,
+    int,
+)
 _OPERATORS = {*_IN_PLACE, *_IN_PLACE.values(), *_COMPARISONS, *_OTHERS}
 
 
-class _LowBits(VariableTracker):
+class _LowBits(ComparedByOperator, VariableTracker):
     """A number made from addresses, as by `a | b`, that is known only modulo `modulus`."""
 
     def __init__(self, number: VariableTracker, modulus: int, **kwargs: Any) -> None:
@@ -104,12 +115,13 @@ def _relate(tx: Any, op: Any, args: list[Any], exact: list[Any]) -> VariableTrac
     """At least one of `args` lies in an allocation that the graph makes."""
     if any(isinstance(each, _LowBits) for each in args):
         return None
-    storages = [
-        _storage_address(_fake(each.from_tensor.as_proxy().node)) for each in args if isinstance(each, DataPtrVariable)
-    ]
+    fakes = [_fake(each.from_tensor.as_proxy().node) for each in args if isinstance(each, DataPtrVariable)]
+    storages = list(map(_storage_address, fakes))
     if op in (operator.sub, *_COMPARISONS) and len(storages) == 2 and storages[0] == storages[1]:
         return call_builtin(tx, op, *(_within_allocation(tx, each) for each in args))
     is_null = any(each is not None and each.is_python_constant() and each.as_python_constant() == 0 for each in exact)
+    if any(free_unbacked_symbols(each.numel()) for each in fakes):
+        return None  # if it turns out empty, its address is null
     if (op in (operator.eq, operator.ne) and (len(storages) == 2 or is_null)) or op in (bool, operator.not_):
         return ConstantVariable.create(op in (operator.ne, bool))
     return None
@@ -169,24 +181,50 @@ def _fixed(number: Any) -> VariableTracker | None:
 def _traced_start(tx: Any, tensor: Node) -> VariableTracker:
     if (start := _fixed(_start(_fake(tensor)))) is not None:
         return start
-    tracer = next(each for each in tx.output.tracers if each.graph is tensor.graph)
+    tracer = next(each for each in _tracers(tx) if each.graph is tensor.graph)
     elements = wrap_fx_proxy(tx, tx.output.create_proxy("call_method", "storage_offset", (Proxy(tensor, tracer),), {}))
     return call_builtin(tx, operator.mul, elements, ConstantVariable.create(_fake(tensor).element_size()))
 
 
 def _graph_input(tx: Any, tensor: Node) -> Node | None:
     """The input that a tensor is a view of."""
+    *views, origin = _lineage(tx, tensor)
+    is_subgraph_input = origin.op == "placeholder" and origin.graph is not tx.output.root_tracer.graph
+    if is_subgraph_input or _is_opaque(origin) or any("as_strided" in str(each.target) for each in views):
+        cause = "The address of a gradient, of a custom op's result or of `as_strided` is not known while tracing."
+        raise UnsupportedLaunchError(explained(cause, "Allow a graph break, or copy the tensor whatever its address."))
     sharers = _sharing_memory(tx.output.root_tracer.graph.find_nodes(op="placeholder"), tensor)
     if not sharers:
         return None
     if len(sharers) > 1:  # nothing guards that they will share it in a later call, so it matters which one it is
-        while earlier := _sharing_memory(tensor.all_input_nodes, tensor):
-            tensor = earlier[0]
-        sharers = [each for each in sharers if _fake(each) is _fake(tensor)]
+        sharers = [origin] if origin in sharers else []
     if not sharers or tx.export or torch.compiler.is_exporting():
         cause = "The address of this input cannot be guarded: the graph is exported, or other inputs share its memory."
         raise UnsupportedLaunchError(explained(cause, "Look at the address outside of the compiled code."))
     return sharers[0]
+
+
+def _lineage(tx: Any, tensor: Node) -> list[Node]:
+    """From the tensor back to the earliest node with its memory, in this graph or in one around it."""
+    outer = {inner.node: proxy.node for each in _tracers(tx) for proxy, inner in each.lifted_freevars.items()}
+    nodes = [tensor]
+    for node in nodes:
+        nodes += _sharing_memory([outer[node]] if node in outer else node.all_input_nodes, node)[:1]
+    return nodes
+
+
+def _is_opaque(node: Node) -> bool:
+    """A custom op may return part of some larger memory."""
+    node = node.args[0] if node.target is operator.getitem else node
+    is_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return is_op and not str(node.target).startswith("aten.") and not launches_of(node)
+
+
+def _tracers(tx: Any) -> Iterator[Any]:
+    tracer = tx.output.current_tracer
+    while tracer is not None:
+        yield tracer
+        tracer = tracer.parent
 
 
 def _sharing_memory(nodes: Iterable[Node], tensor: Node) -> list[Node]:

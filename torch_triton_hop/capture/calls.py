@@ -30,6 +30,7 @@ from .queries import driver_queries
 from .reading import DynamoTracer
 from .stale_values import forget_written_values
 from .tuned import describe_tuned_launch, run_only_config
+from .tuner_state import check_nothing_is_pending, note_launched
 from .values import example_of
 
 Handler = Callable[..., VariableTracker]
@@ -57,11 +58,11 @@ def intercepting_calls(original_inline: Handler) -> Handler:
 
 def _run(tx: Any, kernel: VariableTracker, /, *args: VariableTracker, **kwargs: VariableTracker) -> VariableTracker:
     tracer, kernel = DynamoTracer(tx), kernel.realize()
+    check_nothing_is_pending(tx, tracer.read(kernel))
     if not issubclass(type_of(kernel), Autotuner):
         launch = describe_launch(tracer, kernel, Call(args, kwargs))
     elif _guard_configs(tracer, kernel) > 1:
-        launch = describe_tuned_launch(tracer, kernel, Call(args, kwargs))
-        tx.output.triton_hop_autotunes = True
+        launch = describe_tuned_launch(tracer, kernel, Call(args, kwargs), note_launched(tx, kernel.value))
     else:
         kernel.value.best_config = kernel.value.configs[0]
         return UserFunctionVariable(run_only_config).call_function(tx, [kernel, *args], kwargs)

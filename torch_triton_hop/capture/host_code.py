@@ -2,9 +2,10 @@
 
 import dis
 import functools
+import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..description.fingerprint import is_tritons, visible_names
 
@@ -13,6 +14,8 @@ _PURE_BUILTINS = {
     *("max", "min", "range", "reversed", "setattr", "sorted", "str", "sum", "tuple", "zip"),
 }
 _WAYS_TO_MAKE_CONFIGS = {"Config", "copy", "deepcopy", "replace", "type", "__class__", "update", "setattr"}
+_STORES = ("STORE_ATTR", "STORE_SUBSCR")
+_STEPS_OF_REACH = 6
 
 
 @functools.lru_cache(maxsize=1024)
@@ -61,19 +64,58 @@ def is_self_contained(function: Any, callers: tuple[Any, ...] = ()) -> bool:
 
 
 def _is_immutable(value: Any) -> bool:
+    if type(value) is list:  # the names of arguments, as in `init_to_zero(["out"])`
+        return bool(value) and all(isinstance(each, str) for each in value)
     return all(map(_is_immutable, value)) if type(value) is tuple else isinstance(value, int | float | str | None)
 
 
-def may_make_configs(function: Any, callers: tuple[Any, ...] = ()) -> bool:
+class Reach(NamedTuple):
+    objects: dict[int, Any]  # by id; closure cells are among them
+    names: set[str]  # of the globals and attributes that its code uses
+
+
+def reach_of(*functions: Any) -> Reach:
+    """What the functions can get at without their arguments, a few steps far. Libraries are not entered."""
+    reach, level = Reach({}, set()), [each for each in functions if each is not None]
+    for _ in range(_STEPS_OF_REACH):
+        level = [each for each in level if id(each) not in reach.objects]
+        reach.objects.update({id(each): each for each in level})
+        level = [neighbour for each in level for neighbour in _neighbours(each, reach.names)]
+    return reach
+
+
+def _neighbours(value: Any, names: set[str]) -> list[Any]:
+    if _is_library(value):
+        return []
+    if isinstance(value, types.FunctionType):
+        used = {each.argval for each in _walk(value.__code__) if each.opcode in dis.hasname}
+        names |= used
+        visible = visible_names(value)
+        named = [visible[name] for name in (*used, *value.__code__.co_freevars) if name in visible]
+        return [*named, *(value.__closure__ or ()), *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, dict | list | tuple | set):
+        return list(value.values() if isinstance(value, dict) else value)
+    owners = (value, type(value)) if not isinstance(value, types.ModuleType | type) else (value,)
+    attributes = (getattr(owner, "__dict__", {}) for owner in owners)
+    return [each[name] for each in attributes for name in (*names, "__call__") if name in each]
+
+
+def _is_library(value: Any) -> bool:
+    is_code = isinstance(value, types.FunctionType | type)
+    home = value.__name__ if isinstance(value, types.ModuleType) else value.__module__ if is_code else ""
+    return (home or "").partition(".")[0] in ("torch", "triton", *sys.stdlib_module_names)
+
+
+def may_make_configs(prune: Any) -> bool:
     """Whether a pruning function seems to make or change configs. Most only choose among them."""
-    function = getattr(function, "func", None) or getattr(function, "__func__", function)
-    if not isinstance(function, types.FunctionType) or function in callers or is_tritons(function.__module__):
-        return False
-    visible, instructions = visible_names(function), list(_walk(function.__code__))
-    names = {each.argval for each in instructions if each.opname.startswith("LOAD_") and "CONST" not in each.opname}
-    if names & _WAYS_TO_MAKE_CONFIGS or any(each.opname in ("STORE_ATTR", "STORE_SUBSCR") for each in instructions):
-        return True
-    return any(may_make_configs(visible[name], (*callers, function)) for name in names if name in visible)
+    reach = reach_of(prune)
+    functions = (each for each in reach.objects.values() if isinstance(each, types.FunctionType))
+    instructions = (each for function in functions if not _is_library(function) for each in _walk(function.__code__))
+    return bool(reach.names & _WAYS_TO_MAKE_CONFIGS) or any(each.opname in _STORES for each in instructions)
 
 
 def _walk(code: types.CodeType) -> Iterator[dis.Instruction]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_current_node
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import TensorWrapper
@@ -18,6 +19,7 @@ from ..ops.definitions import mutation, op_values
 from ..ops.launch_nodes import note_hidden_launch
 from .describe import describe_launch
 from .tuned import describe_tuned_launch, run_only_config
+from .tuner_state import note_launched
 from .values import SYMBOLIC, TracedDescriptor, TracedNumber, TracedTensor, Unsettled
 
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
@@ -31,6 +33,8 @@ def recording_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
         if not isinstance(kernel, Autotuner):
             return _record(describe_launch(_NativeTracer(), kernel, Call(args, kwargs)))
         if len(kernel.configs) > 1:
+            if get_current_node() is not None:
+                note_launched(InstructionTranslator.current_tx(), kernel)
             return _record(describe_tuned_launch(_NativeTracer(), kernel, Call(args, kwargs)))
         kernel.best_config = kernel.configs[0]
         return run_only_config(kernel, *args, **kwargs)

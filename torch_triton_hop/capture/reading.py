@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import triton.language as tl
+from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.tensor import (
@@ -64,7 +65,11 @@ class DynamoTracer:
         return self.attribute(mapping, "get").call_function(self._tx, [ConstantVariable.create(key)], {}).realize()
 
     def call(self, function: VariableTracker, arguments: Mapping[str, VariableTracker]) -> VariableTracker:
-        return function.call_function(self._tx, [VariableTracker.build(self._tx, dict(arguments))], {}).realize()
+        try:
+            return function.call_function(self._tx, [VariableTracker.build(self._tx, dict(arguments))], {}).realize()
+        except TorchRuntimeError as error:  # eager may never get here: pruning can remove the config
+            cause = f"A grid function or a heuristic fails: {str(error).splitlines()[0]}"
+            raise UnsupportedLaunchError(explained(cause, "Have it work for every config.")) from error
 
     def code(self, function: VariableTracker) -> types.CodeType | None:
         is_plain = type(function.realize()) in (UserFunctionVariable, NestedUserFunctionVariable)

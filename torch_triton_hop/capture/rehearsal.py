@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,15 +12,18 @@ import torch.utils._pytree as pytree
 from torch._C import _storage_address
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.autotuner import Autotuner, Config
 
 from ..description.descriptors import make_descriptor, storable_fields
 from ..description.launch import Call, Launch
-from ..description.parameters import DataPtr, Descriptor, Operand, Scalar
+from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, parameter_name
 from ..errors import UnsupportedLaunchError, explained
-from .host_code import is_self_contained, may_make_configs
-from .values import RUN_IT_EAGERLY, SYMBOLIC, TracedNumber, example_of, specialized
+from .host_code import is_self_contained, keys_read, may_make_configs, reach_of
+from .values import RUN_IT_EAGERLY, example_of, specialized
+
+_LAYOUT = {"device", "dim", "dtype", "element_size", "is_contiguous", "ndim", "numel", "shape", "size", "stride"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,7 @@ class HookEffects:
     fields: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # that it sets, by descriptor
     writes: frozenset[str] | None = frozenset()  # operands; None if it may write any memory
     does_more: bool = False  # than setting `fields`
+    edits_in_place: frozenset[str] = frozenset()  # the descriptors whose list `block_shape` it changes, not replaces
 
 
 class Rehearsal:
@@ -43,28 +48,26 @@ class Rehearsal:
             }
 
     def configs(self) -> list[Config]:
-        """The listed ones, and any that pruning makes up for these arguments."""
-        tuner, listed = self._tuner, list(self._tuner.configs)
-        if not may_make_configs(tuner.early_config_prune):
+        """The listed ones, and any that pruning makes up. Its decisions on sizes are then guarded."""
+        listed = list(self._tuner.configs)
+        if not may_make_configs(self._tuner.early_config_prune):
             return listed
-        copies = [copy.copy(config) for config in listed]
+        pruned = self._pruned(example_of) or self._pruned(lambda value: specialized(example_of(value)))
+        return [*listed, *(config for config in pruned if config not in listed)]
+
+    def _pruned(self, number: Callable[[Any], Any]) -> list[Config]:
+        """None of them if pruning fails on such values."""
+        copies = [copy.copy(config) for config in self._tuner.configs]
         for config in copies:
             config.kwargs = dict(config.kwargs)
-        (args, kwargs), _ = self._call(_hint)
-        # If it fails on fakes, a config that it makes later is checked then.
         with contextlib.suppress(Exception), self._offstage(), _Watcher({}):
-            nargs = dict(zip(tuner.arg_names, args, strict=False))
-            pruned = _specialized_configs(tuner.early_config_prune(copies, nargs, **kwargs))
-            if made_up := [config for config in pruned if config not in listed]:
-                self._fix_sizes()
-                return [*listed, *made_up]
-        return listed
-
-    def _fix_sizes(self) -> None:
-        """Other sizes would bring other configs, so they need a graph of their own."""
-        for value in self._launch.operands.values():
-            if isinstance(value, TracedNumber) and isinstance(value.example, torch.SymInt):
-                specialized(value)
+            (args, kwargs), _ = self._call(number)
+            pruned = list(self._tuner.early_config_prune(copies, Call(args, {}).by_name(self._tuner), **kwargs))
+            for config in pruned:
+                vars(config).update({name: specialized(value) for name, value in vars(config).items()})
+                config.kwargs = {name: specialized(value) for name, value in config.kwargs.items()}
+            return pruned
+        return []
 
     def hook_effects(self, config: Config) -> HookEffects:
         if config.pre_hook is None:
@@ -81,8 +84,20 @@ class Rehearsal:
                 raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY)) from error
             return HookEffects(writes=None, does_more=True)
         fields = {name: self._fields_set(name, each, before[name]) for name, each in descriptors.items()}
-        does_more = watcher.saw_ops or not is_self_contained(config.pre_hook)
-        return HookEffects({name: each for name, each in fields.items() if each}, frozenset(watcher.writes), does_more)
+        fields = {name: each for name, each in fields.items() if each}
+        edited = {name for name in fields if descriptors[name].block_shape is before[name]["block_shape"]}
+        if is_self_contained(config.pre_hook):
+            return HookEffects(fields, frozenset(watcher.used), bool(watcher.used), frozenset(edited))
+        return HookEffects(fields, self._within_reach(config.pre_hook, watcher.used), True, frozenset(edited))
+
+    def _within_reach(self, hook: Any, used: set[str]) -> frozenset[str] | None:
+        """A hook that depends on more than its argument may do something else next time."""
+        reach = reach_of(hook)
+        if any(isinstance(each, torch.Tensor) for each in reach.objects.values()):
+            return None
+        keys = keys_read(hook.__code__) if isinstance(hook, types.FunctionType) else None
+        named = {name for name in self._fakes if keys is None or parameter_name(name) in keys}
+        return frozenset(used | (named if "base" in reach.names else named - self._launch.descriptors.keys()))
 
     def _fields_set(self, name: str, descriptor: Any, before: dict[str, Any]) -> dict[str, Any]:
         after, traced = dict(vars(descriptor)), self._launch.descriptors[name]
@@ -117,47 +132,32 @@ class Rehearsal:
         """Nothing that happens here enters a graph, but a branch on a symbolic size is guarded."""
         shape_env = self._mode.shape_env
         no_new_symbols = shape_env.ignore_fresh_unbacked_symbols() if shape_env else contextlib.nullcontext()
-        with _disable_current_modes(), self._mode, no_new_symbols:
+        with _disable_current_modes(), self._mode, no_new_symbols, torch._C._EnableTorchFunction():
             yield
-
-
-def _specialized_configs(configs: Any) -> list[Config]:
-    configs = list(configs)
-    for config in configs:
-        config.kwargs = {name: specialized(value) for name, value in config.kwargs.items()}
-    return configs
-
-
-def _hint(value: Any) -> Any:
-    value = example_of(value)
-    if isinstance(value, list):
-        return [_hint(item) for item in value]
-    return value.node.hint if isinstance(value, SYMBOLIC) else value
 
 
 class _NoAddress:
     """Any use of it fails."""
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(TorchFunctionMode):
+    """Notes which operands are used for more than their layout. Refuses other tensors, lest a fake one be kept."""
+
     def __init__(self, operands: dict[int, str]) -> None:
         super().__init__()
         self._operands = operands  # by storage
-        self._temporaries: dict[int, torch.Tensor] = {}
-        self.writes: set[str] = set()
-        self.saw_ops = False
+        self.used: set[str] = set()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.saw_ops |= op.namespace != "prim"
-        passed = {**dict(zip((each.name for each in op._schema.arguments), args, strict=False)), **(kwargs or {})}
-        written = [passed.get(each.name) for each in op._schema.arguments if each.alias_info and each.is_write]
-        for storage in _storages(written).keys() - self._temporaries.keys():
-            self.writes.add(self._operands[storage])  # a KeyError for memory that is not the launch's
-        result = op(*args, **(kwargs or {}))
-        given = _storages(passed)
-        self._temporaries.update({storage: each for storage, each in _storages(result).items() if storage not in given})
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__self__", function).__name__ if function.__name__ == "__get__" else function.__name__
+        if name not in _LAYOUT:
+            self.used.update(self._names((args, kwargs)))
+        result = function(*args, **(kwargs or {}))
+        self._names(result)
         return result
 
-
-def _storages(values: Any) -> dict[int, torch.Tensor]:
-    return {_storage_address(each): each for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor)}
+    def _names(self, values: Any) -> list[str]:
+        storages = [_storage_address(each) for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor)]
+        if not self._operands.keys() >= set(storages):
+            raise RuntimeError("it uses a tensor that is no argument of the launch")
+        return [self._operands[storage] for storage in storages]

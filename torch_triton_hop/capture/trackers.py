@@ -13,15 +13,14 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables import tensor as tensor_variables
-from triton.runtime.autotuner import Config
 from triton.runtime.jit import KernelInterface
 
-from ..compat.dynamo import break_graph, reconstruct_call
+from ..compat.dynamo import ComparedByOperator, before_attribute_reads, reconstruct_call
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
-from ..errors import UnsupportedLaunchError, explained
 from ..legacy_tma import create_1d_tma_descriptor, create_2d_tma_descriptor
 from ..runtime.tuning import field_as_tuned
 from .addresses import TensorAddress, plain_address
+from .tuner_state import check_read
 
 DESCRIPTOR_FACTORIES = (
     *(each.from_tensor for each in DESCRIPTOR_TYPES.values()),
@@ -31,7 +30,7 @@ DESCRIPTOR_FACTORIES = (
 _DESCRIPTORS = tuple(DESCRIPTOR_TYPES.values())
 
 
-class DataPtrVariable(tensor_variables.DataPtrVariable):
+class DataPtrVariable(ComparedByOperator, tensor_variables.DataPtrVariable):
     """The address of `from_tensor`, plus `offset` bytes. address_arithmetic.py computes with it."""
 
     in_descriptor = False
@@ -90,15 +89,18 @@ class KernelVariable(UserDefinedObjectVariable):
     """A jitted function, or an autotuner or heuristics around one."""
 
 
+before_attribute_reads(KernelVariable, check_read)
+
+
 def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
     """For values that come from outside the traced code."""
 
     def wrap(builder: Any, value: Any) -> VariableTracker:
         if issubclass(type(value), KernelInterface):
             builder.install_guards(GuardBuilder.ID_MATCH)
-            return KernelVariable(value, source=builder.source)
-        if type(value) is Config and getattr(builder.source, "member", None) == "best_config":
-            _refuse_if_chosen_later(builder)
+            return builder.tx.output.side_effects.track_object_existing(
+                value, KernelVariable(value, source=builder.source)
+            )
         if value is triton.set_allocator:  # calls.py takes it from here
             return UserFunctionVariable(value, source=builder.source)
         if issubclass(type(value), _DESCRIPTORS):
@@ -116,12 +118,6 @@ def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[.
         return original_wrap(builder, value)
 
     return wrap
-
-
-def _refuse_if_chosen_later(builder: Any) -> None:
-    if getattr(builder.tx.output, "triton_hop_autotunes", False):
-        cause = "`best_config` is read after an autotuned launch, which chooses its config when the graph runs."
-        break_graph(UnsupportedLaunchError(explained(cause, "Read it outside of the compiled code, or allow a break.")))
 
 
 def tracking_new_objects(original_get_variable_cls: Callable[..., type]) -> Callable[..., type]:

@@ -5,9 +5,11 @@ once for each group of configs that cannot differ in it.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from triton.runtime.autotuner import Autotuner, Config, Heuristics
 
 from ..compat.triton_language import KERNEL_TYPES, compilable
@@ -29,7 +31,7 @@ from .describe import (
     star_position,
     trace_grid,
 )
-from .host_code import keys_read
+from .host_code import keys_read, reach_of
 from .operands import Operands, constant
 from .rehearsal import HookEffects, Rehearsal
 from .values import RUN_IT_EAGERLY, TracedDescriptor, Tracer, Unsettled
@@ -38,9 +40,9 @@ from .values import RUN_IT_EAGERLY, TracedDescriptor, Tracer, Unsettled
 _MOST_VARYING_BOOLS = 4
 
 
-def describe_tuned_launch(tracer: Tracer, tuner: Any, call: Call) -> Launch:
+def describe_tuned_launch(tracer: Tracer, tuner: Any, call: Call, number: int = 0) -> Launch:
     """For `tuner.run(*call.args, **call.kwargs)`. Raises UnsupportedLaunchError if no graph can hold it."""
-    return _TunedCall(tracer, tuner, call).describe()
+    return _TunedCall(tracer, tuner, call).describe(number)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,19 +61,20 @@ class _TunedCall:
         self._operands = Operands()
         self._unsettled: set[tuple[str, str]] = set()  # operand and field
 
-    def describe(self) -> Launch:
+    def describe(self, number: int) -> Launch:
         launch = self._normalize()
         rehearsal = Rehearsal(self._tuner, launch)
         candidates = [self._candidate(config, rehearsal) for config in rehearsal.configs()]
         _complete_fields(candidates, launch)
-        descriptors = self._hooked_descriptors(candidates)
+        descriptors = self._hooked_descriptors(candidates, launch)
         variants, grids = self._trace_variants(candidates, descriptors)
-        tuning = Tuning(TunerId.of(self._tuner), variants, any(each.effects.does_more for each in candidates))
+        calls_hooks = any(each.effects.does_more for each in candidates)
+        tuning = Tuning(TunerId.of(self._tuner), variants, calls_hooks, number if descriptors else 0)
         launch = dataclasses.replace(
             launch, grid=grids, description=dataclasses.replace(launch.description, tuning=tuning)
         )
         accesses = analyze_launches(launch, self._distinct_launches(launch, candidates))
-        writes_anywhere = any(each.effects.writes is None for each in candidates)
+        writes_anywhere = any(each.effects.writes is None for each in candidates) or self._own_hooks_reach_tensors()
         launch = finished(launch, accesses, self._written_by_hooks(launch, candidates), writes_anywhere)
         self._leave_descriptors_as_tuned(launch.description, descriptors)
         return launch
@@ -115,13 +118,15 @@ class _TunedCall:
                 raise UnsupportedLaunchError(explained(cause, "Have each config's pre_hook assign it."))
         return _Candidate(values, effects)
 
-    def _hooked_descriptors(self, candidates: list[_Candidate]) -> dict[str, Any]:
+    def _hooked_descriptors(self, candidates: list[_Candidate], launch: Launch) -> dict[str, Any]:
         """The tracer's own values for the descriptors that hooks set, by operand."""
         values = dict(leaf for item in self._given.items() for leaf in self._leaves(*item))
-        for name in candidates[0].effects.fields:
-            twins = [other for other, value in values.items() if value is values[name]]
-            if any(each.effects.fields.get(twin) != each.effects.fields[name] for each in candidates for twin in twins):
-                cause = f"One descriptor is passed as {' and '.join(twins)}, and a pre_hook sets only one of them."
+        lists = {name: self._tracer.attribute(values[name], "block_shape") for name in launch.descriptors}
+        for effects, name in itertools.product((each.effects for each in candidates), candidates[0].effects.fields):
+            shared = lists if name in effects.edits_in_place else values
+            twins = [other for other in lists if shared[other] is shared[name]]
+            if any(effects.fields.get(twin) != effects.fields[name] for twin in twins):
+                cause = f"{' and '.join(twins)} share their block shape, and a pre_hook sets it through only one."
                 raise UnsupportedLaunchError(explained(cause, "Have it set each."))
         return {name: values[name] for name in candidates[0].effects.fields}
 
@@ -208,6 +213,10 @@ class _TunedCall:
             return tensors
         by_configs = [name for each in candidates for name in (each.effects.writes or ())]
         return [*by_configs, *(name for name in tensors if name in (*tuner.reset_to_zero, *tuner.restore_value))]
+
+    def _own_hooks_reach_tensors(self) -> bool:
+        reach = reach_of(self._tuner.pre_hook, self._tuner.post_hook)
+        return any(isinstance(each, torch.Tensor) for each in reach.objects.values())
 
     def _leave_descriptors_as_tuned(self, description: Description, descriptors: Mapping[str, Any]) -> None:
         assert description.tuning is not None

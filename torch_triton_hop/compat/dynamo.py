@@ -5,7 +5,9 @@ on a tracker works the same in every version.
 """
 
 import functools
+import operator
 import types
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
@@ -13,7 +15,7 @@ from torch._dynamo.exc import Unsupported
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 
-from ..errors import TritonHopError
+from ..errors import TritonHopError, UnsupportedLaunchError, explained
 from ..patching import Undo
 
 
@@ -35,6 +37,39 @@ def reconstruct_call(codegen: Any, function: Any, *args: VariableTracker) -> Non
     for each in args:
         codegen(each)
     codegen.call_function(len(args), False)
+
+
+def before_attribute_reads(tracker: Any, check: Callable[[Any, Any, str], None]) -> None:
+    """Has a tracker class call `check(tx, its value, name)` for each `getattr` and `hasattr`."""
+
+    def checked(original: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+        def method(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> VariableTracker:
+            check(tx, variable.value, name)
+            return original(variable, tx, name, *args, **kwargs)
+
+        return method
+
+    for name in ("var_getattr", "tp_getattro_impl", "call_obj_hasattr"):
+        if hasattr(tracker, name):
+            setattr(tracker, name, checked(getattr(tracker, name)))
+
+
+class ComparedByOperator:
+    """For a tracker of an integer whose value is not known.
+
+    From torch 2.13 on, containers would compare and hash it by its identity.
+    """
+
+    def richcompare_impl(self, tx: Any, other: VariableTracker, op: str) -> VariableTracker:
+        if type_of(other.realize()) is not int:
+            return ConstantVariable.create(NotImplemented)
+        return call_builtin(tx, getattr(operator, op), self, other)
+
+    def hash_impl(self, tx: Any) -> NoReturn:
+        cause = "An address is used as a key of a dict or a set, and is not known while tracing."
+        break_graph(UnsupportedLaunchError(explained(cause, "Do this outside of the compiled code, or allow a break.")))
+
+    tp_richcompare_impl, tp_hash_impl = richcompare_impl, hash_impl
 
 
 def type_of(variable: VariableTracker) -> type:

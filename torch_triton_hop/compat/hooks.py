@@ -9,13 +9,16 @@ from ..errors import MissingHookError, explained
 
 # By module. A test keeps this in step with the package's imports.
 REQUIRED = {
-    "torch._C": "DispatchKey _storage_address",
+    "torch._C": (
+        "DispatchKey _EnableTorchFunction _TorchDispatchModeKey _aoti.alloc_tensor_by_stealing_from_void_ptr "
+        "_get_dispatch_mode _len_torch_dispatch_stack _storage_address"
+    ),
     "torch._C._dynamo.eval_frame": "set_code_exec_strategy",
     "torch._C._dynamo.guards": "compute_overlapping_tensors",
     "torch._dynamo": "reset_code_caches",
     "torch._dynamo.backends.common": "aot_autograd",
     "torch._dynamo.backends.distributed": "SubmodCompiler.compile_submod propagate_dynamo_source propagate_metadata",
-    "torch._dynamo.exc": "TensorifyScalarRestartAnalysis Unsupported",
+    "torch._dynamo.exc": "TensorifyScalarRestartAnalysis TorchRuntimeError Unsupported",
     "torch._dynamo.guards": "GuardBuilder install_guard",
     "torch._dynamo.side_effects": "SideEffects.track_object_existing",
     "torch._dynamo.source": "AttrSource CallFunctionNoArgsSource GetItemSource GlobalSource",
@@ -65,6 +68,7 @@ REQUIRED = {
         "DimDynamic GuardOnDataDependentSymNode free_unbacked_symbols guard_or_false statically_known_true sym_eq"
     ),
     "torch.fx.passes.split_module": "split_module",
+    "torch.overrides": "TorchFunctionMode",
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
     "torch.utils._sympy.symbol": "SymT symbol_is_type",
     "torch.utils.checkpoint": "_CachedTorchDispatchMode _CachingTorchDispatchMode",

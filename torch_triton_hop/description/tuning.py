@@ -23,6 +23,7 @@ class Tuning:
     tuner: TunerId
     variants: tuple[Variant, ...]
     calls_hooks: bool  # some config's pre_hook does more than `fields` says, so each launch must call it
+    number: int = 0  # of this launch among the autotuner's in one graph, if that decides what a descriptor is left with
 
     def variant_for(self, values: Mapping[str, Any]) -> int | None:
         """`values` are a config's `all_kwargs()`."""
@@ -34,7 +35,7 @@ class Tuning:
             [constants.encode_values(each.when), constants.encode_values(each.fields), encode_parameters(each.derived)]
             for each in self.variants
         ]
-        return {"tuner": str(self.tuner), "variants": variants, "calls_hooks": self.calls_hooks}
+        return {"tuner": str(self.tuner), "variants": variants, "calls_hooks": self.calls_hooks, "number": self.number}
 
     @classmethod
     def decode(cls, data: Mapping[str, Any]) -> "Tuning":
@@ -42,7 +43,7 @@ class Tuning:
             Variant(constants.decode_values(when), constants.decode_values(fields), decode_parameters(derived))
             for when, fields, derived in data["variants"]
         )
-        return cls(TunerId.parse(data["tuner"]), variants, data["calls_hooks"])
+        return cls(TunerId.parse(data["tuner"]), variants, data["calls_hooks"], data["number"])
 
 
 def shared_values(values: Mapping[str, Any], names: Any) -> dict[str, Any]:

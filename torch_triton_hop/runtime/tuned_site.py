@@ -10,7 +10,7 @@ from ..description.parameters import Scalar, parameter_name
 from .direct import call_arguments
 from .plan import Slot, filled
 from .site import make_site
-from .tuning import Choice, check_descriptors, run_tuned, tuner_of, with_views
+from .tuning import LATEST_VARIANTS, Choice, Grid, check_descriptors, run_tuned, tuner_of, tuning_of, with_views
 
 Site = Callable[..., None]
 
@@ -18,7 +18,8 @@ Site = Callable[..., None]
 class TunedSite:
     def __init__(self, template: Launch, roles: str, gpu: int | None) -> None:
         self._template, self._roles, self._gpu = template, roles, gpu
-        self._tuner = tuner_of(template)
+        self._tuner, self._tuning = tuner_of(template), tuning_of(template.description)
+        self._latest_variants = LATEST_VARIANTS[self._tuning.tuner]
         positions = _key_positions(template, self._tuner.keys)
         self._key_of = operator.itemgetter(*positions) if positions else lambda operands: ()
         self._choices: dict[Any, tuple[Choice, Site]] = {}  # as many as the autotuner's own cache has
@@ -29,7 +30,7 @@ class TunedSite:
         if choice is None or site is None or choice.cache.get(choice.key) is not choice.config:
             self._tune(operands)
         else:
-            self._tuner.best_config = choice.config
+            self._tuner.best_config, self._latest_variants[self._tuning.number] = choice.config, choice.variant
             site(*operands)
 
     def _tune(self, operands: Sequence[Any]) -> None:
@@ -42,15 +43,14 @@ class TunedSite:
     def _site_for(self, choice: Choice) -> Site:
         template, hook, values = self._template, choice.config.pre_hook, choice.config.all_kwargs()
         site = make_site(configured(template, choice.variant, values), self._roles, self._gpu)
-        assert template.description.tuning is not None
-        if hook is None or not template.description.tuning.calls_hooks:
+        if hook is None or not self._tuning.calls_hooks:
             return site
         tuner = self._tuner
 
         def after_hook(*operands: Any) -> None:
             launch = with_views(filled(template, operands))
             args, kwargs = call_arguments(launch)
-            call = Call(args, {"grid": None, "warmup": False, **kwargs, **values})
+            call = Call(args, {"grid": Grid.of(launch), "warmup": False, **kwargs, **values})
             hook(call.by_name(tuner))
             check_descriptors(launch, choice.variant, call)
             site(*operands)

@@ -5,8 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import math
-import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +17,12 @@ from ..analysis.launches import launch_accesses
 from ..analysis.operations import Access
 from ..description.configured import configured
 from ..description.descriptors import field_value, storable_fields
+from ..description.identity import TunerId
 from ..description.launch import Call, Description, Launch
 from ..description.parameters import leaves
+from ..description.tuning import Tuning
 from ..errors import UnforeseenConfigError, explained
+from . import tabled
 from .checking import as_bytes
 from .direct import call_arguments, device_of, run_directly
 from .eager import has_driver, untimed
@@ -29,6 +31,9 @@ from .site import load_binary
 
 # What an autotuner leaves behind for its user to read.
 _RESULTS = ("best_config", "bench_time", "configs_timings")
+
+# By autotuner and `Tuning.number`.
+LATEST_VARIANTS: dict[TunerId, dict[int, int]] = collections.defaultdict(dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,17 +51,20 @@ def run_tuned(launch: Launch) -> Choice | None:
     return _TunerCall(with_views(launch)).run()
 
 
+def tuning_of(description: Description) -> Tuning:
+    assert description.tuning is not None
+    return description.tuning
+
+
 def tuner_of(launch: Launch) -> Autotuner:
-    assert launch.description.tuning is not None
-    return launch.description.tuning.tuner.resolve(launch.description.kernel)
+    return tuning_of(launch.description).tuner.resolve(launch.description.kernel)
 
 
 def field_as_tuned(description: str, operand: str, field: str) -> Any:
-    """What the hook of the config that ran last has set a descriptor's field to."""
-    parsed = Description.from_text(description)
-    assert parsed.tuning is not None
-    variant = parsed.tuning.variant_for(parsed.tuning.tuner.resolve(parsed.kernel).best_config.all_kwargs())
-    return field_value(field, parsed.tuning.variants[variant or 0].fields[operand][field])
+    """What the hook of the config that a launch last ran has set a descriptor's field to."""
+    tuning = tuning_of(Description.from_text(description))
+    variant = LATEST_VARIANTS[tuning.tuner][tuning.number]
+    return field_value(field, tuning.variants[variant].fields[operand][field])
 
 
 def with_views(launch: Launch) -> Launch:
@@ -78,13 +86,12 @@ def _view(base: torch.Tensor, offset: int, dtype: str, shape: list[int], strides
 def check_descriptors(launch: Launch, variant: int, call: Call) -> None:
     """The grid was traced with the fields that the config's hook set then. `call` is what it has set now."""
     description = launch.description
-    assert description.tuning is not None
     if not launch.descriptors:
         return
     by_name = call.by_name(description.kernel.resolve())
     actual = dict(leaf for item in by_name.items() for leaf in leaves(*item))
     for name, fields in launch.descriptors.items():
-        expected = {**fields, **description.tuning.variants[variant].fields.get(name, {})}
+        expected = {**fields, **tuning_of(description).variants[variant].fields.get(name, {})}
         now = storable_fields({field: value for field, value in vars(actual[name]).items() if field != "base"})
         if now != {field: value for field, value in expected.items() if value is not False}:
             raise _unforeseen(launch, f"a pre_hook has made `{name}` {now}, where it made {expected} during tracing")
@@ -109,6 +116,35 @@ class _Cache:
         self._chain[self.key] = config
 
 
+class _Below:
+    """Stands for what an autotuner wraps."""
+
+    def __init__(self, wrapped: Any, run: Callable[..., None]) -> None:
+        self.fn, self.run = wrapped, run  # Triton follows `fn` down to the jitted function
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.fn, name)
+
+
+class Grid(tuple[int, ...]):
+    """The `grid` that hooks and pruning are given. The user's was a tuple or a function, so this is both."""
+
+    _tuning: Tuning
+    _grids: Sequence[int]
+
+    @classmethod
+    def of(cls, launch: Launch) -> "Grid":
+        grid = cls(launch.grid[:3])
+        grid._tuning, grid._grids = tuning_of(launch.description), launch.grid
+        return grid
+
+    def __call__(self, meta: Mapping[str, Any]) -> tuple[int, ...]:
+        for index, variant in enumerate(self._tuning.variants):
+            if all(meta.get(name, value) == value for name, value in variant.when.items()):
+                return tuple(self._grids[3 * index :][:3])
+        raise UnforeseenConfigError(explained(f"No grid was traced for {meta}.", "List that config in `configs`."))
+
+
 class _TunerCall:
     """One call of a copy of the autotuner. The copy shares its cache, but launches and benchmarks through us."""
 
@@ -124,7 +160,7 @@ class _TunerCall:
 
     def run(self) -> Choice | None:
         tuner, call = self._copy, call_arguments(self._launch)
-        tuner.fn = types.SimpleNamespace(run=self._run_kernel, fn=self._tuner.fn)  # Triton follows `fn` downwards
+        tuner.fn = _Below(self._tuner.fn, self._run_kernel)
         tuner.cache = cache = _Cache(caches := self._caches())
         tuner._bench = self._bench_untimed if self._on_cpu or self._capturing else self._bench
         tuner.cache_results &= not (self._on_cpu or self._capturing)
@@ -132,7 +168,7 @@ class _TunerCall:
             tuner.pre_hook = lambda *args, **kwargs: None
         try:
             with _current(self._device):
-                Autotuner.run(tuner, *call.args, grid=None, warmup=False, **call.kwargs)
+                Autotuner.run(tuner, *call.args, grid=Grid.of(self._launch), warmup=False, **call.kwargs)
             vars(self._tuner).update({name: value for name, value in vars(tuner).items() if name in _RESULTS})
             home = next(each for each in caches if cache.key in each)
             is_passing = self._capturing and home is caches[0]
@@ -154,6 +190,8 @@ class _TunerCall:
             return
         launch = self._configured(self._copy.best_config)
         check_descriptors(self._launch, self._variant, Call(args, kwargs))
+        tuning = tuning_of(self._launch.description)
+        LATEST_VARIANTS[tuning.tuner][tuning.number] = self._variant
         run_directly(launch)
 
     def _bench(self, *args: Any, config: Config, **kwargs: Any) -> Any:
@@ -182,8 +220,7 @@ class _TunerCall:
         return timing
 
     def _configured(self, config: Config) -> Launch:
-        tuning, values = self._launch.description.tuning, config.all_kwargs()
-        assert tuning is not None
+        tuning, values = tuning_of(self._launch.description), config.all_kwargs()
         variant = tuning.variant_for(values)
         if variant is None:
             raise _unforeseen(self._launch, f"its grid or heuristics were not traced for the config ({config})")
@@ -216,7 +253,8 @@ def _check_writes(launch: Launch, config: Config) -> None:
 def _save_written_memory(launch: Launch) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """A benchmark launches the kernel many times. Only the launch after it may leave a trace."""
     torch.get_device_module(device_of(launch)).synchronize()  # another stream may be writing another part of a storage
-    storages = (launch.operands[name].untyped_storage() for name in launch.description.writes)
+    storages = [launch.operands[name].untyped_storage() for name in launch.description.writes]
+    storages += tabled.STORAGES if launch.description.untracked else ()
     return [(memory, _copy_of(memory)) for memory in map(as_bytes, {each._cdata: each for each in storages}.values())]
 
 

@@ -204,6 +204,29 @@ def test_table_of_addresses_and_sizes(device, backend, dynamic):
     )
 
 
+def assigned(x, out):
+    table = torch.full([3], 8, device=x.device)
+    table[0], table[1] = x.data_ptr(), int(out.data_ptr())
+    return table
+
+
+TABLES = {
+    "assigned": assigned,
+    "by keyword": lambda x, out: torch.tensor(data=(x.data_ptr(), out.data_ptr(), 8), requires_grad=False).to(x.device),
+    "from offsets": lambda x, out: torch.cat([out.data_ptr() + torch.arange(2) * 32, torch.tensor([8])]).to(x.device),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_other_ways_to_make_a_table(device, functional_backend, name):
+    def fn(x):
+        out = x + 1
+        grouped_kernel[(1,)](TABLES[name](x, out))
+        return out + 1
+
+    assert_matches_eager(fn, lambda: [numbers(device, 16)], functional_backend)
+
+
 def test_tables_in_forward_and_backward(device, functional_backend):
     class Grouped(torch.autograd.Function):
         forward = staticmethod(lambda ctx, a, b: tuple(grouped_double([a, b])))

@@ -5,6 +5,7 @@ import enum
 import linecache
 import math
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -110,6 +111,29 @@ def choice_kernel(first, second, flag, FLAG: tl.constexpr):
 def test_number_from_item(device, backend, dtype):
     calls = [(numbers(device, 16), torch.tensor(value, device=device).to(dtype)) for value in (3, 0, 1, 16)]
     assert graphs_for(lambda x, holder: scale(x, holder.item()), backend, calls) == 1
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_numpy_float(device, backend, fullgraph):
+    def fn(x, factor):
+        return scale(scale(x, 1 / np.sqrt(x.numel())), factor)
+
+    compiled = torch.compile(fn, backend=backend, fullgraph=fullgraph)
+    for factor in (3, 5):
+        inputs = numbers(device, 16), np.float64(factor)
+        assert torch.equal(compiled(*inputs), inputs[0] / 4 * factor)
+
+
+def test_pointer_type_and_torch_dtype_as_constexprs(device, backend):
+    @triton.jit
+    def kernel(dst, POINTER: tl.constexpr, DTYPE: tl.constexpr):
+        tl.store(dst.to(POINTER), DTYPE.itemsize)
+
+    def fn(x, pointer):
+        kernel[(1,)](x, pointer, x.dtype)
+        return x.view(torch.int32) + 1
+
+    assert_matches_eager(fn, lambda: [numbers(device, 2), tl.pointer_type(tl.int32)], backend)
 
 
 def test_symbolic_bools(device, backend):

@@ -92,7 +92,7 @@ def test_a_known_key_skips_the_autotuner_until_its_cache_changes(device, monkeyp
 
 
 def test_eager_and_compiled_share_their_choices(device):
-    kernel = triton.autotune(configs(), ["n"], restore_value=["dst"])(add_block_kernel)
+    kernel = triton.autotune(configs(), ["n"], restore_value=["dst"], cache_results=True)(add_block_kernel)
 
     def fn(x, out):
         kernel[(4,)](x, n=100, dst=out.double())

@@ -18,6 +18,7 @@ PATCHES = {
     "triton.runtime.interpreter:InterpretedFunction.run": "capture.native:recording_when_traced",
     "triton.runtime.autotuner:Autotuner.run": "capture.native:recording_when_traced",
     "triton.runtime.autotuner:Autotuner._bench": "runtime.eager:choosing_without_gpu",
+    "triton.runtime.autotuner:Autotuner.check_disk_cache": "runtime.eager:caching_only_timings",
     "torch._higher_order_ops.triton_kernel_wrap:TraceableTritonKernelWrapper": "capture.native:without_wrapper",
     "torch._dynamo.convert_frame:has_tensor_in_frame": "capture.trackers:seeing_hidden_tensors",
     "torch._dynamo.variables.builder:VariableBuilder._wrap": (
@@ -29,6 +30,7 @@ PATCHES = {
     "torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function": (
         "capture.address_tables:building_tables"
     ),
+    "torch._dynamo.variables.tensor:TensorVariable.method___setitem__": "capture.address_tables:filling_tables",
     "torch._dynamo.side_effects:SideEffects.get_variable_cls": "capture.trackers:tracking_new_objects",
     "torch._dynamo.variables.tensor:DataPtrVariable": "capture.trackers:tracking_addresses",
     "torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return": (

@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from torch._C import _storage_address
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
-from torch._dynamo.variables import ConstantVariable, SymNodeVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node, Proxy
 from torch.fx.experimental.symbolic_shapes import DimDynamic, free_unbacked_symbols, guard_or_false
 
-from ..compat.dynamo import ComparedByOperator, break_graph, call_builtin, type_of
+from ..compat.dynamo import UnknownInteger, break_graph, call_builtin, type_of
 from ..errors import UnsupportedLaunchError, explained
 from ..ops.launch_nodes import launches_of
+from .address_tables import as_tensor
 from .trackers import DataPtrVariable
 from .values import TracedTensor, example_of
 
@@ -46,7 +47,7 @@ _OTHERS = (
 _OPERATORS = {*_IN_PLACE, *_IN_PLACE.values(), *_COMPARISONS, *_OTHERS}
 
 
-class _LowBits(ComparedByOperator, VariableTracker):
+class _LowBits(UnknownInteger, VariableTracker):
     """A number made from addresses, as by `a | b`, that is known only modulo `modulus`."""
 
     def __init__(self, number: VariableTracker, modulus: int, **kwargs: Any) -> None:
@@ -67,6 +68,8 @@ def computing_with_addresses(original_make_handler: Callable[..., Any]) -> Any:
         has_address = any(issubclass(each, _ADDRESSES) for each in types)
         is_arithmetic = all(issubclass(each, (*_ADDRESSES, ConstantVariable, SymNodeVariable)) for each in types)
         original = original_make_handler(builtin, types, has_kwargs)
+        if builtin is operator.add and set(types) == {DataPtrVariable, TensorVariable}:
+            return _add_to_tensor
         if has_kwargs or not (has_address and is_arithmetic and builtin in _OPERATORS):
             return original
 
@@ -78,6 +81,11 @@ def computing_with_addresses(original_make_handler: Callable[..., Any]) -> Any:
         return handle
 
     return staticmethod(make_handler)
+
+
+def _add_to_tensor(tx: Any, args: list[VariableTracker], kwargs: Any) -> VariableTracker:
+    tensors = (as_tensor(tx, each) if isinstance(each, DataPtrVariable) else each for each in args)
+    return call_builtin(tx, operator.add, *tensors)
 
 
 def _compute(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker:

@@ -13,19 +13,41 @@ from ..ops.addresses import address_table
 from .trackers import DataPtrVariable, takes_addresses
 
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
+_OPTIONS = {"device", "dtype", "pin_memory", "requires_grad"}
 
 
 def building_tables(original_call: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
     def call_function(function: Any, tx: Any, args: Sequence[VariableTracker], kwargs: Any) -> VariableTracker:
-        constructs = any(function.value is each for each in _CONSTRUCTORS) and len(args) == 1
-        if constructs and takes_addresses(tx) and kwargs.keys() <= {"dtype", "device", "pin_memory"}:
-            entries, shape = _flattened(tx, args[0].realize())
-            is_regular = len(entries) == math.prod(shape) and all(type_of(each) is int for each in entries)
-            if is_regular and any(isinstance(each, DataPtrVariable) for each in entries):
-                return _table(tx, entries, shape, {name: each.as_python_constant() for name, each in kwargs.items()})
+        if any(function.value is each for each in _CONSTRUCTORS) and takes_addresses(tx):
+            options = dict(kwargs)
+            data = [*args, *([options.pop("data")] if "data" in options else [])]
+            if len(data) == 1 and options.keys() <= _OPTIONS and (table := _table_of(tx, data[0], options)) is not None:
+                return table
         return original_call(function, tx, args, kwargs)
 
     return call_function
+
+
+def filling_tables(original_setitem: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+    """For `table[i] = t.data_ptr()`."""
+
+    def setitem(table: Any, tx: Any, key: VariableTracker, value: VariableTracker) -> VariableTracker:
+        is_address = takes_addresses(tx) and isinstance(value.realize(), DataPtrVariable)
+        return original_setitem(table, tx, key, as_tensor(tx, value.realize()) if is_address else value)
+
+    return setitem
+
+
+def as_tensor(tx: Any, address: DataPtrVariable) -> VariableTracker:
+    return _table(tx, [address], [], {"device": "cpu"})
+
+
+def _table_of(tx: Any, data: VariableTracker, options: dict[str, VariableTracker]) -> VariableTracker | None:
+    entries, shape = _flattened(tx, data.realize())
+    is_regular = len(entries) == math.prod(shape) and all(type_of(each) is int for each in entries)
+    if not is_regular or not any(isinstance(each, DataPtrVariable) for each in entries):
+        return None
+    return _table(tx, entries, shape, {name: each.as_python_constant() for name, each in options.items()})
 
 
 def _flattened(tx: Any, data: VariableTracker) -> tuple[list[VariableTracker], list[int]]:

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, UserFunctionVariable, VariableTracker
+from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import (
     NumpyNdarrayVariable,
     SymNodeVariable,
@@ -21,9 +22,10 @@ from triton.runtime.jit import TensorWrapper
 
 from ..compat.dynamo import call_builtin, get_attribute, get_items, type_of
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
-from ..description.constants import is_frozen_record, make_record, make_tuple
+from ..description.constants import POINTER_FIELDS, is_frozen_record, make_record, make_tuple
 from ..errors import UnsupportedLaunchError, explained
 from ..legacy_tma import UntypedMemory
+from ..ops.floats import float_in
 from .trackers import DataPtrVariable, KernelVariable, TMADescriptorVariable, UnsettledFieldVariable
 from .values import RUN_IT_EAGERLY, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, specialized
 
@@ -41,6 +43,8 @@ class DynamoTracer:
             return variable.value
         if isinstance(variable, SymNodeVariable):
             return _read_number(variable)
+        if isinstance(variable, NumpyNdarrayVariable):
+            return self._read_numpy_float(variable)
         if isinstance(variable, TensorVariable):
             return _read_tensor(variable)
         if isinstance(variable, DataPtrVariable):
@@ -87,6 +91,8 @@ class DynamoTracer:
         if kind is TensorWrapper:
             base, dtype = (self._read_attribute(variable, name) for name in ("base", "dtype"))
             return dataclasses.replace(base, dtype=dtype)
+        if kind is tl.pointer_type:
+            return tl.pointer_type(*specialized([self._read_attribute(variable, name) for name in POINTER_FIELDS]))
         if kind is UntypedMemory:
             return self._read_untyped_memory(variable)
         if is_frozen_record(kind):
@@ -94,6 +100,15 @@ class DynamoTracer:
         if variable.is_python_constant():
             return variable.as_python_constant()
         raise UnsupportedLaunchError(explained(f"A graph cannot pass a kernel a {kind.__qualname__}.", RUN_IT_EAGERLY))
+
+    def _read_numpy_float(self, variable: NumpyNdarrayVariable) -> Any:
+        """To Triton an `np.float64`, as from `np.sqrt`, is a float. Dynamo holds it as a tensor."""
+        example = variable.as_proxy().node.meta["example_value"]
+        if example.dim() or example.dtype is not torch.float64:
+            cause = "A kernel is given a NumPy value other than a float64 number, which eager Triton refuses too."
+            raise UnsupportedLaunchError(explained(cause, "Convert it with int() or float()."))
+        number = self._tx.output.create_proxy("call_function", float_in, (variable.as_proxy(),), {})
+        return self.read(wrap_fx_proxy(self._tx, number))
 
     def _read_attribute(self, owner: VariableTracker, name: str) -> Any:
         return self.read(self.attribute(owner, name))
@@ -137,8 +152,8 @@ def _read_number(variable: SymNodeVariable) -> Any:
 
 
 def _read_tensor(variable: TensorVariable) -> TracedTensor:
-    if isinstance(variable, NumpyNdarrayVariable | UnspecializedPythonVariable):
-        cause = "A kernel is given a NumPy value or a random number, which Dynamo holds as a tensor."
+    if isinstance(variable, UnspecializedPythonVariable):
+        cause = "A kernel is given a random number, which Dynamo holds as a tensor."
         raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
     example = variable.as_proxy().node.meta["example_value"]
     if not isinstance(example, FakeTensor) or example.layout is not torch.strided:

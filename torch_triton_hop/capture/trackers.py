@@ -15,7 +15,7 @@ from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable,
 from torch._dynamo.variables import tensor as tensor_variables
 from triton.runtime.jit import KernelInterface
 
-from ..compat.dynamo import ComparedByOperator, before_attribute_reads, reconstruct_call
+from ..compat.dynamo import UnknownInteger, before_attribute_reads, reconstruct_call
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..legacy_tma import create_1d_tma_descriptor, create_2d_tma_descriptor
 from ..runtime.tuning import field_as_tuned
@@ -30,7 +30,7 @@ DESCRIPTOR_FACTORIES = (
 _DESCRIPTORS = tuple(DESCRIPTOR_TYPES.values())
 
 
-class DataPtrVariable(ComparedByOperator, tensor_variables.DataPtrVariable):
+class DataPtrVariable(UnknownInteger, tensor_variables.DataPtrVariable):
     """The address of `from_tensor`, plus `offset` bytes. address_arithmetic.py computes with it."""
 
     in_descriptor = False

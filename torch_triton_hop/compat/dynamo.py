@@ -54,7 +54,7 @@ def before_attribute_reads(tracker: Any, check: Callable[[Any, Any, str], None])
             setattr(tracker, name, checked(getattr(tracker, name)))
 
 
-class ComparedByOperator:
+class UnknownInteger:
     """For a tracker of an integer whose value is not known.
 
     From torch 2.13 on, containers would compare and hash it by its identity.
@@ -68,6 +68,9 @@ class ComparedByOperator:
     def hash_impl(self, tx: Any) -> NoReturn:
         cause = "An address is used as a key of a dict or a set, and is not known while tracing."
         break_graph(UnsupportedLaunchError(explained(cause, "Do this outside of the compiled code, or allow a break.")))
+
+    def nb_int_impl(self, tx: Any) -> Any:
+        return self
 
     tp_richcompare_impl, tp_hash_impl = richcompare_impl, hash_impl
 

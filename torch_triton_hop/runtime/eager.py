@@ -41,6 +41,18 @@ def choosing_without_gpu(original_bench: Callable[..., Any]) -> Callable[..., An
     return bench
 
 
+def caching_only_timings(original_check: Callable[..., bool]) -> Callable[..., bool]:
+    """The key of the cache on disk names the GPU."""
+
+    def check_disk_cache(tuner: Any, key: Any, configs: Any, benchmark: Callable[[], None]) -> bool:
+        if has_driver():
+            return original_check(tuner, key, configs, benchmark)
+        benchmark()
+        return False
+
+    return check_disk_cache
+
+
 def untimed(compile_config: Callable[[], object]) -> list[float]:
     """What an autotuner takes for a timing. Of equal ones it picks the first, so the first config that compiles."""
     try:

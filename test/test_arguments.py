@@ -124,16 +124,16 @@ def test_numpy_float(device, backend, fullgraph):
         assert torch.equal(compiled(*inputs), inputs[0] / 4 * factor)
 
 
-def test_pointer_type_and_torch_dtype_as_constexprs(device, backend):
+def test_torch_dtype_as_a_constexpr(device, backend):
     @triton.jit
-    def kernel(dst, POINTER: tl.constexpr, DTYPE: tl.constexpr):
-        tl.store(dst.to(POINTER), DTYPE.itemsize)
+    def kernel(dst, DTYPE: tl.constexpr):
+        tl.store(dst, DTYPE.itemsize)
 
-    def fn(x, pointer):
-        kernel[(1,)](x, pointer, x.dtype)
-        return x.view(torch.int32) + 1
+    def fn(x):
+        kernel[(1,)](x, x.dtype)
+        return x + 1
 
-    assert_matches_eager(fn, lambda: [numbers(device, 2), tl.pointer_type(tl.int32)], backend)
+    assert_matches_eager(fn, lambda: [numbers(device, 2)], backend)
 
 
 def test_symbolic_bools(device, backend):

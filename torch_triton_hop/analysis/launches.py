@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError
 
@@ -13,7 +12,7 @@ from ..compat.triton_compiler import is_debugged
 from ..description.address import Address
 from ..description.descriptors import make_descriptor
 from ..description.launch import Launch
-from ..description.parameters import Constant, DataPtr, Descriptor, Operand, Scalar
+from ..description.parameters import DataPtr, Descriptor, Operand, Scalar
 from .accesses import Accesses, find_accesses
 from .ceiling import writable_operands
 from .operations import Access
@@ -56,10 +55,7 @@ def covering_accesses(launches: Iterable[Launch], target: GPUTarget) -> Accesses
 def _ceiling(launch: Launch) -> set[str] | None:
     description = launch.description
     kernel = description.kernel.resolve()
-    constants = (each.value for each in description.parameters.values() if isinstance(each, Constant))
-    if is_debugged(kernel, description.options) or any(isinstance(each, tl.pointer_type) for each in constants):
-        return None
-    return writable_operands(kernel, description.operands)
+    return None if is_debugged(kernel, description.options) else writable_operands(kernel, description.operands)
 
 
 def _cases(launch: Launch) -> Iterator[Launch]:

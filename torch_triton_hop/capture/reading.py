@@ -22,7 +22,7 @@ from triton.runtime.jit import TensorWrapper
 
 from ..compat.dynamo import call_builtin, get_attribute, get_items, type_of
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
-from ..description.constants import POINTER_FIELDS, is_frozen_record, make_record, make_tuple
+from ..description.constants import is_frozen_record, make_record, make_tuple
 from ..errors import UnsupportedLaunchError, explained
 from ..legacy_tma import UntypedMemory
 from ..ops.floats import float_in
@@ -91,8 +91,6 @@ class DynamoTracer:
         if kind is TensorWrapper:
             base, dtype = (self._read_attribute(variable, name) for name in ("base", "dtype"))
             return dataclasses.replace(base, dtype=dtype)
-        if kind is tl.pointer_type:
-            return tl.pointer_type(*specialized([self._read_attribute(variable, name) for name in POINTER_FIELDS]))
         if kind is UntypedMemory:
             return self._read_untyped_memory(variable)
         if is_frozen_record(kind):

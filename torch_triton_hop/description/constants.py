@@ -14,8 +14,6 @@ from triton.runtime.jit import JITCallable
 from ..compat.triton_language import KERNEL_TYPES
 from .identity import KernelId, import_object
 
-POINTER_FIELDS = ("element_ty", "address_space", "const")
-
 # A class that is defined in a function cannot be imported. Equal names are told apart by a number.
 _classes: dict[str, list[type]] = {}
 
@@ -34,8 +32,6 @@ def encode(value: Any) -> Any:
         return {"dict": encode_values(value)}
     if type(value) is tl.dtype:
         return {"dtype": value.name}
-    if type(value) is tl.pointer_type:
-        return {"pointer": [encode(getattr(value, name)) for name in POINTER_FIELDS]}
     if (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
         return {"torch_dtype": str(value).removeprefix("torch.")}
     if type(value) is tl.constexpr:
@@ -61,8 +57,6 @@ def decode(data: Any) -> Any:
             return decode_values(items)
         case {"dtype": name}:
             return tl.dtype(name)
-        case {"pointer": fields}:
-            return tl.pointer_type(*map(decode, fields))
         case {"torch_dtype": name} if isinstance(
             dtype := import_object("torch", name), import_object("torch", "dtype")
         ):

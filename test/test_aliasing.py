@@ -445,3 +445,26 @@ def test_check_mode_reports_a_write_that_was_not_predicted(device, backend, monk
             compiled(src, counter)
     else:
         assert (compiled(src, counter), counter) == (src, 1)
+
+
+def test_view_of_an_input_that_moves_in_its_storage(device, functional_backend):
+    def fn(x):
+        double(x[2], x[x.shape[0] // 2 + 1])
+        return double(x[2:]), x[3:].data_ptr() % 64
+
+    compiled = torch.compile(fn, backend=functional_backend, dynamic=True, fullgraph=True)
+    for start in (0, 1, 3, 0):
+        expected = (memory := numbers(device, 24, 12)).clone()
+        torch.testing.assert_close(compiled(memory[start : start + 9]), fn(expected[start : start + 9]))
+        assert torch.equal(memory, expected)
+
+
+def test_view_of_a_gradient_that_starts_inside_its_storage(device, functional_backend):
+    class Function(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + 1)
+        backward = staticmethod(lambda ctx, grad: torch.cat([grad[:2], double(grad[2:])]))
+
+    compiled = torch.compile(lambda x: Function.apply(x), backend=functional_backend, dynamic=True, fullgraph=True)
+    x, grad = numbers(device, 9, 12).requires_grad_(), numbers(device, 24, 12)[3:12]
+    compiled(x).backward(grad)
+    assert torch.equal(x.grad[2:], grad[2:] * 2)

@@ -146,6 +146,16 @@ def test_symbolic_bools(device, backend):
     assert graphs_for(fn, backend, calls, dynamic=True) == 1
 
 
+def test_symbolic_bool_from_outside_a_branch(device, functional_backend):
+    def fn(x):
+        even = x.numel() % 2 == 0
+        return torch.cond(x.sum() > 0, lambda y: scale(y, even), lambda y: y + 1, (x[:16].clone(),))
+
+    compiled = torch.compile(fn, backend=functional_backend, dynamic=True, fullgraph=True)
+    for n in (20, 21):
+        assert torch.equal(compiled(x := numbers(device, n)), x[:16] * (n % 2 == 0))
+
+
 class Mode(enum.IntEnum):
     ADD = 1
     SCALE = 2

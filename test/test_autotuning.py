@@ -245,6 +245,23 @@ def test_heuristics_below_the_autotuner_need_no_graph_for_each_answer(device, ba
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
+def test_heuristic_that_forward_and_backward_share(device, functional_backend):
+    heuristics = triton.heuristics({"EVEN": lambda args: args["n"] % args["BLOCK"] == 0, "bias": lambda args: 0})
+    run = doubling(triton.autotune(configs(), ["n"], {"early_config_prune": by_size})(heuristics(even_kernel)))
+
+    class Function(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: run(x))
+        backward = staticmethod(lambda ctx, grad: run(grad.contiguous()))
+
+    compiled = torch.compile(lambda x: Function.apply(x + 1), backend=functional_backend, dynamic=True, fullgraph=True)
+    torch._dynamo.utils.counters.clear()
+    for n, expected in [(96, 1001), (100, 1), (160, 1), (192, 1001)]:
+        x = numbers(device, n).requires_grad_()
+        compiled(x).sum().backward()
+        assert x.grad.unique().item() == expected
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
 def test_a_heuristic_outside_the_key_follows_each_call(device):
     kernel = triton.heuristics({"EVEN": lambda args: args["n"] % 32 == 0})(even_kernel)
     kernel = triton.autotune(

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import double, numbers, observe
+from support import assert_matches_eager, double, numbers, observe
 from torch._inductor.utils import run_and_get_code
 
 STEPS = {
@@ -117,6 +117,19 @@ def test_backward_overwrites_what_only_it_holds(device):
     )
     assert x.grad.tolist() == [2] * 32 + (x[32:] * 2).tolist()
     assert not re.search(STEPS["allocate"], backward)
+
+
+@pytest.mark.parametrize("from_item", [False, True])
+def test_row_at_a_symbolic_position(device, from_item):
+    def fn(cache, row, position):
+        index = position.sum().item() if from_item else position
+        double(row, cache[index])
+
+    def make_inputs():
+        return [numbers(device, 8, 24), numbers(device, 24), torch.tensor([3]) if from_item else 3]
+
+    assert steps(fn, make_inputs, dynamic=True)[0][2 * from_item :] == ["launch"]
+    assert_matches_eager(fn, make_inputs, "aot_eager", dynamic=True)
 
 
 def peak_allocation(fn, *args):

@@ -228,9 +228,17 @@ def test_driver_queries_are_constants_guarded_by_the_device(monkeypatch):
     assert recorder.graphs == 2
 
 
+def test_queries_go_to_the_driver_that_is_asked(monkeypatch):
+    first, second = TwoGpus(), TwoGpus()
+    second.device = 1
+    monkeypatch.setattr(triton.runtime.driver, "_active", first)
+    compiled = torch.compile(lambda x, asked: x + asked.get_current_target().arch, backend="eager", fullgraph=True)
+    assert [compiled(torch.zeros(1), each).item() for each in (first, second)] == [80, 90]
+
+
 def test_queries_that_need_no_gpu():
     def fn(x):
-        return x + torch.cuda.device_count() + torch.cuda.is_available()
+        return x + torch.cuda.device_count() + torch.cuda.is_available() + callable(torch.cuda.device_count)
 
     assert torch.compile(fn, backend="eager", fullgraph=True)(torch.zeros(1)) == fn(torch.zeros(1))
 

@@ -44,6 +44,7 @@ PATCHES = {
     "torch._inductor.fx_passes.post_grad:remove_noop_ops": "inductor.copies:keeping_copies",
     "torch._inductor.fx_passes.reinplace:is_node_realized": "inductor.copies:realized_by_launches",
     "torch._inductor.compile_fx:post_grad_passes": "inductor.write_backs:after_post_grad_passes",
+    "torch._inductor.graph:GraphLowering.placeholder": "compat.inductor:taking_saved_bools",
     "torch._inductor.scheduler:Scheduler.fusable_weak_dep": "compat.inductor:seeing_earlier_mutations",
     "torch._inductor.scheduler:Scheduler.should_partition": "inductor.node:outside_cuda_graphs",
     "torch._inductor.codecache:FxGraphHashDetails.__init__": "inductor.cache_key:keyed_by_plugin",

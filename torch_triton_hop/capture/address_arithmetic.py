@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, free_unbacked_symb
 
 from ..compat.dynamo import UnknownInteger, break_graph, call_builtin, type_of
 from ..errors import UnsupportedLaunchError, explained
+from ..ops.distances import byte_distance, fixed_distance, start_in_bytes
 from ..ops.launch_nodes import launches_of
 from .address_tables import as_tensor
 from .trackers import DataPtrVariable
@@ -161,37 +162,38 @@ def _low_bits(tx: Any, value: VariableTracker) -> _LowBits:
 
 
 def _within_allocation(tx: Any, address: DataPtrVariable) -> VariableTracker:
-    return call_builtin(tx, operator.add, _distance(tx, address.from_tensor.as_proxy().node, None), address.offset)
+    tensor = address.from_tensor.as_proxy().node
+    return call_builtin(tx, operator.add, _start_of(tx, tensor), address.offset)
+
+
+def _start_of(tx: Any, tensor: Node) -> VariableTracker:
+    """In a storage that the graph makes."""
+    start = start_in_bytes(_fake(tensor))
+    if not isinstance(start, torch.SymInt) or start.node.expr.is_number:
+        return ConstantVariable.create(int(start))
+    elements = wrap_fx_proxy(tx, tx.output.create_proxy("call_method", "storage_offset", (_proxy(tx, tensor),), {}))
+    return call_builtin(tx, operator.mul, elements, ConstantVariable.create(_fake(tensor).element_size()))
+
+
+def _proxy(tx: Any, node: Node) -> Proxy:
+    return Proxy(node, next(each for each in _tracers(tx) if each.graph is node.graph))
 
 
 def is_misaligned(tx: Any, tensor: TracedTensor, alignment: int) -> bool:
     """Guards the answer where it can. Where it cannot, the launch will check."""
-    address = _start(tensor.example) + example_of(tensor.offset)
+    address = start_in_bytes(tensor.example) + example_of(tensor.offset)
     with contextlib.suppress(UnsupportedLaunchError):
         if (origin := _graph_input(tx, tensor.proxy.node)) is not None:
-            address += _address_of_input(tx, origin).sym_num - _start(_fake(origin))
+            address += _address_of_input(tx, origin).sym_num - start_in_bytes(_fake(origin))
     return guard_or_false(address % alignment != 0)
 
 
-def _distance(tx: Any, tensor: Node, origin: Node | None) -> VariableTracker:
-    """How many bytes a tensor starts after the graph input `origin`, or else after its allocation."""
-    if (distance := _fixed(_start(_fake(tensor)) - (0 if origin is None else _start(_fake(origin))))) is not None:
-        return distance
-    start = _traced_start(tx, tensor)
-    return start if origin is None else call_builtin(tx, operator.sub, start, _traced_start(tx, origin))
-
-
-def _fixed(number: Any) -> VariableTracker | None:
-    is_symbolic = isinstance(number, torch.SymInt) and not number.node.expr.is_number
-    return None if is_symbolic else ConstantVariable.create(int(number))
-
-
-def _traced_start(tx: Any, tensor: Node) -> VariableTracker:
-    if (start := _fixed(_start(_fake(tensor)))) is not None:
-        return start
-    tracer = next(each for each in _tracers(tx) if each.graph is tensor.graph)
-    elements = wrap_fx_proxy(tx, tx.output.create_proxy("call_method", "storage_offset", (Proxy(tensor, tracer),), {}))
-    return call_builtin(tx, operator.mul, elements, ConstantVariable.create(_fake(tensor).element_size()))
+def _distance(tx: Any, tensor: Node, origin: Node) -> VariableTracker:
+    """How many bytes a tensor starts after the one that it is a view of."""
+    if (distance := fixed_distance(_fake(tensor), _fake(origin))) is not None:
+        return ConstantVariable.create(distance)
+    proxies = _proxy(tx, tensor), _proxy(tx, origin)
+    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", byte_distance, proxies, {}))
 
 
 def _graph_input(tx: Any, tensor: Node) -> Node | None:
@@ -245,10 +247,6 @@ def _address_of_input(tx: Any, placeholder: Node) -> Any:
     argument = placeholder.meta["grapharg"]
     source = CallFunctionNoArgsSource(AttrSource(argument.source, "data_ptr"))
     return VariableBuilder(tx, source).wrap_symint(argument.example.data_ptr(), DimDynamic.DYNAMIC)
-
-
-def _start(fake: torch.Tensor) -> Any:
-    return fake.storage_offset() * fake.element_size()
 
 
 def _fake(tensor: Node) -> torch.Tensor:

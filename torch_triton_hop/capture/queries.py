@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSource
-from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables import SkipFunctionVariable, VariableTracker
 from triton.runtime.driver import driver
 
 from ..compat.dynamo import break_graph
@@ -29,16 +29,9 @@ _OF_TORCH = (
 )
 
 
-class QueryVariable(VariableTracker):
-    def __init__(self, query: Callable[..., Any], **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.query = query
-
-    def python_type(self) -> type:
-        return type(self.query)
-
+class QueryVariable(SkipFunctionVariable):
     def call_function(self, tx: Any, args: Sequence[VariableTracker], kwargs: dict[str, Any]) -> VariableTracker:
-        return _answer(self.query, tx, *args, **kwargs)
+        return _answer(self.value, tx, *args, **kwargs)
 
 
 def tracking_queries(original_wrap: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
@@ -71,7 +64,11 @@ def _queries_of(active: Any) -> list[Any]:
 
 
 def _answer_method(method: Any, tx: Any, owner: VariableTracker, /, *args: Any, **kwargs: Any) -> VariableTracker:
-    return _answer(method, tx, *args, **kwargs)
+    """The owner may be another object of the driver's class."""
+    owner = owner.realize()
+    if owner.source is not None:
+        install_guard(owner.source.make_guard(GuardBuilder.ID_MATCH))
+    return _answer(types.MethodType(method.__func__, owner.value), tx, *args, **kwargs)
 
 
 def _answer(

@@ -42,7 +42,7 @@ class DynamoTracer:
         if isinstance(variable, KernelVariable):
             return variable.value
         if isinstance(variable, SymNodeVariable):
-            return _read_number(variable)
+            return self._read_number(variable)
         if isinstance(variable, NumpyNdarrayVariable):
             return self._read_numpy_float(variable)
         if isinstance(variable, TensorVariable):
@@ -99,6 +99,12 @@ class DynamoTracer:
             return variable.as_python_constant()
         raise UnsupportedLaunchError(explained(f"A graph cannot pass a kernel a {kind.__qualname__}.", RUN_IT_EAGERLY))
 
+    def _read_number(self, variable: SymNodeVariable) -> Any:
+        example, proxy = variable.sym_num, variable.as_proxy()
+        if isinstance(example, torch.SymBool) and proxy.tracer is not self._tx.output.current_tracer:
+            return specialized(example)  # torch.cond takes no bool from outside its branches
+        return TracedNumber(proxy, example) if hasattr(example, "node") else example
+
     def _read_numpy_float(self, variable: NumpyNdarrayVariable) -> Any:
         """To Triton an `np.float64`, as from `np.sqrt`, is a float. Dynamo holds it as a tensor."""
         example = variable.as_proxy().node.meta["example_value"]
@@ -142,11 +148,6 @@ def constant_variable(tx: Any, value: Any) -> VariableTracker:
     if ConstantVariable.is_literal(value):
         return ConstantVariable.create(value)
     return VariableTracker.build(tx, value, GlobalSource(tx.output.install_global("__triton_hop", value))).realize()
-
-
-def _read_number(variable: SymNodeVariable) -> Any:
-    example = variable.sym_num
-    return TracedNumber(variable.as_proxy(), example) if hasattr(example, "node") else example
 
 
 def _read_tensor(variable: TensorVariable) -> TracedTensor:

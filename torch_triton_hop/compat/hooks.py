@@ -26,8 +26,8 @@ REQUIRED = {
     "torch._dynamo.types": "FrameAction FrameExecStrategy",
     "torch._dynamo.utils": "get_current_node",
     "torch._dynamo.variables": (
-        "ConstantVariable NestedUserFunctionVariable SymNodeVariable TensorVariable UserDefinedObjectVariable "
-        "UserFunctionVariable VariableTracker.build tensor"
+        "ConstantVariable NestedUserFunctionVariable SkipFunctionVariable SymNodeVariable TensorVariable "
+        "UserDefinedObjectVariable UserFunctionVariable VariableTracker.build tensor"
     ),
     "torch._dynamo.variables.builder": "VariableBuilder.wrap_symint wrap_fx_proxy",
     "torch._dynamo.variables.tensor": "NumpyNdarrayVariable SymNodeVariable TensorVariable UnspecializedPythonVariable",

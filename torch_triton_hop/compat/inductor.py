@@ -1,9 +1,11 @@
-"""Faults of Inductor that in-place launches would expose."""
+"""Faults of Inductor that launches would expose."""
 
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
+from sympy.logic.boolalg import Boolean
 from torch._inductor.dependencies import MemoryDep, WeakDep
 
 
@@ -28,3 +30,20 @@ def seeing_earlier_mutations(original_fusable: Callable[..., bool]) -> Callable[
         )
 
     return fusable_weak_dep
+
+
+def taking_saved_bools(original_placeholder: Callable[..., Any]) -> Callable[..., Any]:
+    """A symbolic bool that forward and backward launches share is saved, and before 2.16 refused as an input.
+
+    Its symbols are saved too, so the backward can work it out again.
+    """
+    if torch.__version__ >= "2.16":
+        return original_placeholder
+
+    def placeholder(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        value = original_placeholder(graph, *args, **kwargs)
+        if graph.is_backward and isinstance(value, Boolean) and not isinstance(value, sympy.Expr):
+            graph.graph_inputs[graph.graph_input_names[-1]] = sympy.S.Zero
+        return value
+
+    return placeholder

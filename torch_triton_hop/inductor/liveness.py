@@ -12,6 +12,7 @@ import torch.utils._pytree as pytree
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
+from ..ops.distances import byte_distance
 from .write_backs import write_back_of
 
 
@@ -58,7 +59,7 @@ def _later_users(node: torch.fx.Node) -> list[torch.fx.Node]:
 
 def _reads_only_metadata(node: torch.fx.Node) -> bool:
     aten = torch.ops.aten
-    return node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+    return node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, byte_distance)
 
 
 def _tensors(value: Any) -> Iterator[ir.IRNode]:

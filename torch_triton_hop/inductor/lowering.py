@@ -11,6 +11,7 @@ from torch._inductor.virtualized import V
 from ..description.launch import Launch
 from ..description.parameters import Descriptor
 from ..ops.definitions import Base, functional, read_bases, read_launch
+from ..ops.distances import byte_distance
 from ..ops.floats import float_in
 from .liveness import may_overwrite, memory_of, realize_readers_of
 from .node import TritonLaunch
@@ -18,6 +19,11 @@ from .node import TritonLaunch
 aten = torch.ops.aten
 
 lowering.register_lowering(float_in, type_promotion_kind=None)(lowering._local_scalar_dense)
+
+
+@lowering.register_lowering(byte_distance, type_promotion_kind=None)
+def _lower_distance(view: ir.TensorBox, base: ir.TensorBox) -> sympy.Expr:
+    return _expression(V.graph.current_node.meta["val"])
 
 
 @lowering.register_lowering(functional, type_promotion_kind=None)

@@ -8,13 +8,13 @@ import itertools
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..description.launch import Description
 from ..description.parameters import dtype_name
 from ..errors import UnsupportedModeError, explained
 from .bases import base_of
 from .definitions import functional, mutation, read_bases
+from .distances import byte_distance, fixed_distance
 from .layouts import has_strides
 
 
@@ -88,7 +88,8 @@ def _layout(ctx: Any, view: torch.Tensor) -> dict[str, Any]:
 
 
 def _byte_offset(ctx: Any, view: torch.Tensor, base: torch.Tensor) -> Any:
-    if view is base:
-        return 0
-    start, origin = (each.storage_offset() * each.element_size() for each in ctx.unwrap_tensors((view, base)))
-    return 0 if statically_known_true(start == origin) else start - origin
+    view, base = ctx.unwrap_tensors((view, base))
+    if (distance := fixed_distance(view, base)) is not None:
+        return distance
+    with ctx.redispatch_to_next():
+        return byte_distance(view, base)

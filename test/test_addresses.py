@@ -20,6 +20,7 @@ QUESTIONS = {
     "equal to a view": lambda a, b: a[1:].data_ptr() != a.data_ptr() + a.element_size(),
     "distance": lambda a, b: a[3:].data_ptr() - a.data_ptr(),
     "order": lambda a, b: a[1:].data_ptr() > a.data_ptr(),
+    "equal to an empty view": lambda a, b: a[:0].data_ptr() == a.data_ptr(),
     "null": lambda a, b: (a.data_ptr() == 0, a[:0].data_ptr() == 0, not a.data_ptr()),
 }
 

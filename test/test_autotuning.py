@@ -489,6 +489,14 @@ def test_pruning_that_clamps_block_sizes(device):
     assert_same_as_eager(lambda: doubling(tuned(clamp)), device, sizes=(100, 200, 10, 12), dynamic=True, fullgraph=True)
 
 
+def test_pruning_that_returns_configs_from_another_list(device):
+    def make_program():
+        others = configs(32, pre_hook=lambda args: args["dst"].fill_(5))
+        return doubling(tuned(lambda listed, args, **_: others if args["n"] < 150 else listed[:1]))
+
+    assert_same_as_eager(make_program, device, "inductor", sizes=(100, 100, 200, 100), fullgraph=True)
+
+
 def test_pruning_by_the_grid(device):
     def few_programs(candidates, args, grid, **kwargs):
         return [each for each in candidates if grid(each.kwargs)[0] <= 4][:1]

@@ -126,7 +126,8 @@ def _relate(tx: Any, op: Any, args: list[Any], exact: list[Any]) -> VariableTrac
         return None
     fakes = [_fake(each.from_tensor.as_proxy().node) for each in args if isinstance(each, DataPtrVariable)]
     storages = list(map(_storage_address, fakes))
-    if op in (operator.sub, *_COMPARISONS) and len(storages) == 2 and storages[0] == storages[1]:
+    has_memory = all(each is None for each in exact)  # an empty view's address is null, whatever its storage
+    if op in (operator.sub, *_COMPARISONS) and has_memory and len(storages) == 2 and storages[0] == storages[1]:
         return call_builtin(tx, op, *(_within_allocation(tx, each) for each in args))
     is_null = any(each is not None and each.is_python_constant() and each.as_python_constant() == 0 for each in exact)
     if any(free_unbacked_symbols(each.numel()) for each in fakes):

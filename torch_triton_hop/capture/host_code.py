@@ -4,8 +4,10 @@ import dis
 import functools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+from triton.runtime.autotuner import Config
 
 from ..description.fingerprint import is_tritons, visible_names
 
@@ -110,9 +112,11 @@ def _is_library(value: Any) -> bool:
     return (home or "").partition(".")[0] in ("torch", "triton", *sys.stdlib_module_names)
 
 
-def may_make_configs(prune: Any) -> bool:
-    """Whether a pruning function seems to make or change configs. Most only choose among them."""
+def may_make_configs(prune: Any, listed: Sequence[Config]) -> bool:
+    """Whether a pruning function seems to make, change or bring in configs. Most only choose among the listed ones."""
     reach = reach_of(prune)
+    if any(isinstance(each, Config) and each not in listed for each in reach.objects.values()):
+        return True
     functions = (each for each in reach.objects.values() if isinstance(each, types.FunctionType))
     instructions = (each for function in functions if not _is_library(function) for each in _walk(function.__code__))
     return bool(reach.names & _WAYS_TO_MAKE_CONFIGS) or any(each.opname in _STORES for each in instructions)

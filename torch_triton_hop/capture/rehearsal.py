@@ -50,7 +50,7 @@ class Rehearsal:
     def configs(self) -> list[Config]:
         """The listed ones, and any that pruning makes up. Its decisions on sizes are then guarded."""
         listed = list(self._tuner.configs)
-        if not may_make_configs(self._tuner.early_config_prune):
+        if not may_make_configs(self._tuner.early_config_prune, listed):
             return listed
         pruned = self._pruned(example_of) or self._pruned(lambda value: specialized(example_of(value)))
         return [*listed, *(config for config in pruned if config not in listed)]

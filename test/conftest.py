@@ -1,9 +1,13 @@
+import json
+
 import hypothesis
+import mock_gpu
 import pytest
 import torch
 import torch._inductor.config
 
 import torch_triton_hop as tth
+from torch_triton_hop.sticky import building
 
 hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
@@ -50,6 +54,45 @@ def legacy_tma():
 def device():
     """The GPU if there is one. Without one, eager launches run in the interpreter too."""
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(scope="session")
+def mock_library(tmp_path_factory):
+    return mock_gpu.build_library(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def gpu(device, mock_library, monkeypatch):
+    """Where there is no GPU, packages are built for CPU tensors and this mock."""
+    return mock_gpu.MockGpu(mock_library, monkeypatch) if device == "cpu" else None
+
+
+class Sticky:
+    """A cache named "test" in a folder of its own. Each `wrap` starts afresh, as a new process would."""
+
+    def __init__(self, directory, monkeypatch):
+        self.directory, self.folder, self.builds = directory, directory / "test", 0
+        self.set_mode = lambda mode: monkeypatch.setenv("TORCH_COMPILE_STICKY_CACHE", mode)
+        build = building.build
+
+        def counting(*args):
+            self.builds += 1
+            return build(*args)
+
+        monkeypatch.setattr(building, "build", counting)
+
+    def wrap(self, function, mode=None):
+        if mode is not None:
+            self.set_mode(mode)
+        return tth.sticky_cache("test", self.directory)(function)
+
+    def variants(self):
+        return json.loads((self.folder / "manifest.json").read_text())["variants"]
+
+
+@pytest.fixture
+def sticky(tmp_path_factory, monkeypatch):
+    return Sticky(tmp_path_factory.mktemp("sticky"), monkeypatch)
 
 
 @pytest.fixture(params=["eager", "aot_eager", "inductor"])

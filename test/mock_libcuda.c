@@ -1,38 +1,82 @@
 /* Stands in for the CUDA driver. The tests set and read its variables through ctypes. */
+#include <cuda.h>
 #include <stdint.h>
 #include <string.h>
 
-int failure_of_launch, failure_of_encode;
 int launches, encodes;
 intptr_t context, context_of_launch, stream_of_launch;
 unsigned geometry[5]; /* grid, threads, shared bytes */
 int parameter_sizes[512]; /* ends with 0 */
 unsigned char parameters[512][128];
+char failing_call[64];
 
-int cuGetErrorName(int status, const char** name) { return *name = "CUDA_ERROR_OF_THE_MOCK", 0; }
-int cuDriverGetVersion(int* version) { return *version = 13020, 0; }
-int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
-int cuDevicePrimaryCtxRetain(intptr_t* primary, int device) { return *primary = 100 + device, 0; }
-int cuCtxGetCurrent(intptr_t* current) { return *current = context, 0; }
-int cuCtxSetCurrent(intptr_t current) { return context = current, 0; }
+/* For packages. A function is its cubin, and `on_launch` stands for the GPU. */
+int (*on_launch)(const void* cubin, const unsigned* geometry, void** values);
+struct {
+  CUfunction function;
+  int shared_bytes;
+} grants[256];
+int grant_count;
 
-/* The "tensor map" is the call's own arguments, for the first two dimensions. */
-int cuTensorMapEncodeTiled(uint64_t* map, int type, uint32_t rank, uint64_t address, const uint64_t* sizes,
-                           const uint64_t* strides, const uint32_t* box, const uint32_t* steps, int interleave,
-                           int swizzle, int promotion, int fill) {
-  if (context == 0 || (uintptr_t)map % 128) return 201;
-  uint64_t words[16] = {type, rank, address, sizes[0], sizes[1], strides[0], box[0], box[1], swizzle, fill};
-  memcpy(map, words, sizeof words);
-  encodes++;
-  return failure_of_encode;
+#define STATUS (strcmp(failing_call, __func__) ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN)
+
+CUresult cuGetErrorName(CUresult status, const char** name) { return *name = "CUDA_ERROR_OF_THE_MOCK", 0; }
+CUresult cuDriverGetVersion(int* version) { return *version = 13020, STATUS; }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, STATUS; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) { return *out = (CUcontext)(100L + device), STATUS; }
+CUresult cuCtxGetCurrent(CUcontext* current) { return *current = (CUcontext)context, STATUS; }
+CUresult cuCtxSetCurrent(CUcontext current) { return context = (intptr_t)current, STATUS; }
+CUresult cuModuleLoadData(CUmodule* module, const void* cubin) { return *module = (CUmodule)cubin, STATUS; }
+CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* name) { return *out = (void*)module, STATUS; }
+CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return STATUS; }
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
+    grants[grant_count % 256].function = function;
+    grants[grant_count++ % 256].shared_bytes = value;
+  }
+  return STATUS;
 }
 
-int cuLaunchKernel(void* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
-                   unsigned threads_z, unsigned shared, intptr_t stream, void** values, void** extra) {
+/* The "tensor map" is the call's own arguments, for the first two dimensions. */
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
+                                const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  if (context == 0 || (uintptr_t)map % 128) return CUDA_ERROR_INVALID_CONTEXT;
+  uint64_t words[16] = {type, rank, (uintptr_t)address, sizes[0], sizes[1], strides[0], box[0], box[1], swizzle, fill};
+  memcpy(map, words, sizeof words);
+  encodes++;
+  return STATUS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+                        unsigned threads_z, unsigned shared, CUstream stream, void** values, void** extra) {
   memcpy(geometry, (unsigned[]){x, y, z, threads, shared}, sizeof geometry);
   for (int i = 0; parameter_sizes[i]; i++) memcpy(parameters[i], values[i], parameter_sizes[i]);
   context_of_launch = context;
-  stream_of_launch = stream;
+  stream_of_launch = (intptr_t)stream;
   launches++;
-  return failure_of_launch;
+  return STATUS;
+}
+
+static int is_granted(CUfunction function, unsigned shared_bytes) {
+  for (int i = 0; i < 256; i++)
+    if (grants[i].function == function && grants[i].shared_bytes >= shared_bytes) return 1;
+  return shared_bytes <= 48 * 1024;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** values, void** extra) {
+  unsigned cluster = 1, cooperative = 0, dependent = 0;
+  for (CUlaunchAttribute* each = config->attrs; each < config->attrs + config->numAttrs; each++) {
+    if (each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster = each->value.clusterDim.x;
+    if (each->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) cooperative = each->value.cooperative;
+    if (each->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+      dependent = each->value.programmaticStreamSerializationAllowed;
+  }
+  if (context == 0 || !is_granted(function, config->sharedMemBytes)) return CUDA_ERROR_INVALID_VALUE;
+  if (STATUS != CUDA_SUCCESS || on_launch == NULL) return STATUS;
+  unsigned seen[] = {config->gridDimX,       config->gridDimY, config->gridDimZ, config->blockDimX,
+                     config->sharedMemBytes, cluster,          cooperative,      dependent};
+  return on_launch(function, seen, values);
 }

@@ -16,7 +16,6 @@ from triton.backends.compiler import GPUTarget
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
-from torch_triton_hop.errors import UnsupportedModeError
 
 TUNED = triton.autotune([triton.Config({"BLOCK": block}) for block in (32, 64)], ["n"])(double_kernel)
 _op_numbers = itertools.count()
@@ -189,14 +188,6 @@ def test_cpp_wrapper_raises_a_launchs_error(device):
 
     with pytest.raises((AssertionError, RuntimeError), match="strides must be 16-byte aligned"):
         torch.compile(fn, options={"cpp_wrapper": True}, fullgraph=True)(numbers(device, 16, 32), torch.tensor(31))
-
-
-def test_aot_inductor_is_refused_by_name(device, tmp_path):
-    module = type("Module", (torch.nn.Module,), {"forward": lambda self, x: double(x)})()
-    program = torch.export.export(module, (numbers(device, 64),), strict=True)
-    with pytest.raises(Exception, match="cannot be part of a package") as caught:
-        torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
-    assert isinstance(getattr(caught.value, "inner_exception", caught.value), UnsupportedModeError)
 
 
 class TwoGpus:

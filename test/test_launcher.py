@@ -1,9 +1,7 @@
 """The C launcher against a mock driver, with real Hopper binaries that Triton compiles offline."""
 
 import ctypes
-import re
 import struct
-import subprocess
 import sys
 
 import pytest
@@ -12,7 +10,8 @@ import triton
 import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, tile_kernel
+from mock_gpu import fail_call, parameter_sizes
+from support import tile_kernel
 
 from torch_triton_hop.compat.triton_compiler import HOPPER, specialize
 from torch_triton_hop.description.identity import KernelId
@@ -24,14 +23,14 @@ from torch_triton_hop.runtime.direct import call_arguments
 from torch_triton_hop.runtime.plan import Slot
 
 DEVICE, STREAM = 1, 77
-PTX_PARAMETER = re.compile(r"^\s*\.param .*?\.[a-z](\d+) .*?_param_\d+(?:\[(\d+)\])?,?$", re.MULTILINE)
 
 
 class MockDriver:
     def __init__(self, path):
         self.library = ctypes.CDLL(str(path))
         self.binaries, self.handed_to_triton = [], []
-        for name in ("failure_of_launch", "failure_of_encode", "launches", "encodes"):
+        fail_call(self.library, "")
+        for name in ("launches", "encodes"):
             self.int(name).value = 0
         self.handle("context").value = 100 + DEVICE
 
@@ -47,7 +46,7 @@ class MockDriver:
         binary.function = 1
         self.binaries.append(binary)
         # The binary's own idea of its parameters decides how many bytes the mock reads.
-        self.sizes = [int(bits) // 8 * int(count or 1) for bits, count in PTX_PARAMETER.findall(binary.asm["ptx"])]
+        self.sizes = parameter_sizes(binary)
         (ctypes.c_int * 512).in_dll(self.library, "parameter_sizes")[: len(self.sizes) + 1] = [*self.sizes, 0]
         return binary
 
@@ -60,13 +59,6 @@ class MockDriver:
 
     def geometry(self):
         return list((ctypes.c_uint * 5).in_dll(self.library, "geometry"))
-
-
-@pytest.fixture(scope="module")
-def mock_library(tmp_path_factory):
-    path = tmp_path_factory.mktemp("driver") / "libmock.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", path, ROOT / "test" / "mock_libcuda.c"], check=True)
-    return path
 
 
 @pytest.fixture
@@ -200,12 +192,11 @@ def test_tensor_maps_are_encoded_only_when_they_change(driver):
 @pytest.mark.parametrize("call", ["cuLaunchKernel", "cuTensorMapEncodeTiled"])
 def test_driver_errors_are_raised_and_not_cached(driver, call):
     launch, x = tile_site(), torch.zeros(32, 64)
-    failure = driver.int("failure_of_launch" if call == "cuLaunchKernel" else "failure_of_encode")
-    failure.value = 700
+    fail_call(driver.library, call)
     for _ in range(2):
-        with pytest.raises(DriverError, match=rf"{call} failed with CUDA_ERROR_OF_THE_MOCK \(700\) .*`tile_kernel`"):
+        with pytest.raises(DriverError, match=rf"{call} failed with CUDA_ERROR_OF_THE_MOCK \(999\) .*`tile_kernel`"):
             launch(x, x, 32, 64)
-    failure.value = 0
+    fail_call(driver.library, "")
     launch(x, x, 32, 64)
 
 

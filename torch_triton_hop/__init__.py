@@ -15,6 +15,7 @@ __all__ = [
     "create_2d_tma_descriptor",
     "enable_legacy_tma",
     "install",
+    "sticky_cache",
     "testing",
     "uninstall",
 ]
@@ -25,6 +26,7 @@ _HOMES = {
     "create_2d_tma_descriptor": ".legacy_tma",
     "enable_legacy_tma": ".legacy_tma",
     "install": ".plugin",
+    "sticky_cache": ".sticky.decorator",
     "uninstall": ".plugin",
 }
 

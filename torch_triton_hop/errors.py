@@ -35,6 +35,10 @@ class UnsupportedModeError(TritonHopError):
     """The compiler was asked for a kind of output that cannot hold a launch."""
 
 
+class InputMismatchError(TritonHopError):
+    """An exported graph is called with tensors whose dtype, strides or addresses its launches were not traced for."""
+
+
 class KernelNotFoundError(TritonHopError):
     """A graph names a kernel that this process cannot import."""
 
@@ -61,3 +65,35 @@ class UnexpectedWriteError(TritonHopError):
 
 class DriverError(TritonHopError, RuntimeError):
     """The CUDA driver refused a call. Also a RuntimeError, which is what Triton's own launch raises."""
+
+
+class StickyModeError(TritonHopError, ValueError):
+    """TORCH_COMPILE_STICKY_CACHE has a value that is no mode."""
+
+
+class UncacheableError(TritonHopError):
+    """A sticky cache cannot have this name, or cannot stand for this function or call."""
+
+
+class ArtifactError(TritonHopError):
+    """Base of the reasons for which a sticky cache has nothing to run."""
+
+
+class MissingArtifactError(ArtifactError):
+    """Nothing has been stored."""
+
+
+class ArtifactMismatchError(ArtifactError):
+    """No stored variant takes these arguments."""
+
+
+class StaleArtifactError(ArtifactError):
+    """Code or a global that the function uses has changed since the build."""
+
+
+class ForeignArtifactError(ArtifactError):
+    """It was stored for another function, format, GPU, or version of torch, Triton or Python."""
+
+
+class DamagedArtifactError(ArtifactError):
+    """A stored file is truncated, altered or missing."""

@@ -20,6 +20,11 @@ PATCHES = {
     "triton.runtime.autotuner:Autotuner._bench": "runtime.eager:choosing_without_gpu",
     "triton.runtime.autotuner:Autotuner.check_disk_cache": "runtime.eager:caching_only_timings",
     "torch._higher_order_ops.triton_kernel_wrap:TraceableTritonKernelWrapper": "capture.native:without_wrapper",
+    "torch._subclasses.fake_tensor:FakeTensor.data_ptr": "capture.native_addresses:following_fake_tensors",
+    "torch._subclasses.functional_tensor:FunctionalTensor.data_ptr": "capture.native_addresses:following_fake_tensors",
+    "torch.fx.experimental.proxy_tensor:TorchFunctionMetadataMode.__torch_function__": (
+        "capture.native_addresses:following_traced_tensors"
+    ),
     "torch._dynamo.convert_frame:has_tensor_in_frame": "capture.trackers:seeing_hidden_tensors",
     "torch._dynamo.variables.builder:VariableBuilder._wrap": (
         "capture.trackers:tracking_inputs capture.queries:tracking_queries"
@@ -31,6 +36,9 @@ PATCHES = {
         "capture.address_tables:building_tables"
     ),
     "torch._dynamo.variables.tensor:TensorVariable.method___setitem__": "capture.address_tables:filling_tables",
+    "torch._dynamo.variables.higher_order_ops:TorchHigherOrderOperatorVariable.make": (
+        "capture.recorded:tracking_operators"
+    ),
     "torch._dynamo.side_effects:SideEffects.get_variable_cls": "capture.trackers:tracking_new_objects",
     "torch._dynamo.variables.tensor:DataPtrVariable": "capture.trackers:tracking_addresses",
     "torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return": (
@@ -47,6 +55,11 @@ PATCHES = {
     "torch._inductor.graph:GraphLowering.placeholder": "compat.inductor:taking_saved_bools",
     "torch._inductor.scheduler:Scheduler.fusable_weak_dep": "compat.inductor:seeing_earlier_mutations",
     "torch._inductor.scheduler:Scheduler.should_partition": "inductor.node:outside_cuda_graphs",
+    "torch._inductor.compile_fx:aot_export_module": "aot.building:preparing_launches",
+    "torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu.write_wrapper_decl": (
+        "inductor.package.inputs:checking_inputs"
+    ),
+    "torch._export.serde.serialize:ExportedProgramDeserializer.deserialize": "aot.loading:restoring_guards",
     "torch._inductor.codecache:FxGraphHashDetails.__init__": "inductor.cache_key:keyed_by_plugin",
 }
 
@@ -72,7 +85,7 @@ _OURS_NEVER_COMPILED = (
 
 # Importing these registers the rules of our own ops. That changes nothing for any other op, and it stays, so that
 # a backward graph can still be compiled after uninstall().
-_RULES = (".ops.functionalize", ".ops.on_copies", ".inductor.lowering")
+_RULES = (".ops.functionalize", ".ops.on_copies", ".inductor.lowering", ".inductor.assumptions")
 
 _lock = threading.RLock()
 _installed: list[contextlib.ExitStack] = []

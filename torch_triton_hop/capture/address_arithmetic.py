@@ -1,7 +1,8 @@
 """What traced code can learn from a `data_ptr()`, though the graph's tensors have no memory yet.
 
 The address of a graph input is a symbolic integer, so Dynamo guards just what is asked of it. A tensor that the graph
-makes will lie in an allocation of its own: its address is aligned, not null, and no other tensor's.
+makes will lie in an allocation of its own: its address is aligned, not null, and no other tensor's. An exported
+graph has no guards, so it takes the same for granted of its inputs, and checks that when it runs.
 """
 
 import contextlib
@@ -20,15 +21,12 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, free_unbacked_symb
 
 from ..compat.dynamo import UnknownInteger, break_graph, call_builtin, type_of
 from ..errors import UnsupportedLaunchError, explained
+from ..ops.assumptions import allocation_alignment, assert_address
 from ..ops.distances import byte_distance, fixed_distance, start_in_bytes
 from ..ops.launch_nodes import launches_of
 from .address_tables import as_tensor
 from .trackers import DataPtrVariable
 from .values import TracedTensor, example_of
-
-# Of every allocation, in bytes. CUDA's caching allocator gives 512, and cudaMalloc 256.
-_ALIGNMENT = {"cuda": 256}
-_LEAST_ALIGNMENT = 64
 
 _IN_PLACE = {operator.iadd: operator.add, operator.isub: operator.sub, operator.ior: operator.or_}
 _IN_PLACE |= {operator.iand: operator.and_, operator.imod: operator.mod}
@@ -51,9 +49,9 @@ _OPERATORS = {*_IN_PLACE, *_IN_PLACE.values(), *_COMPARISONS, *_OTHERS}
 class _LowBits(UnknownInteger, VariableTracker):
     """A number made from addresses, as by `a | b`, that is known only modulo `modulus`."""
 
-    def __init__(self, number: VariableTracker, modulus: int, **kwargs: Any) -> None:
+    def __init__(self, number: VariableTracker, modulus: int, tensors: Sequence[Node] = (), **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.number, self.modulus = number, modulus
+        self.number, self.modulus, self.tensors = number, modulus, tensors
 
     def python_type(self) -> type:
         return int
@@ -110,12 +108,16 @@ def _compute(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker:
 def _compute_in_low_bits(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker | None:
     parts = [_low_bits(tx, each) for each in args]
     modulus = min(each.modulus for each in parts)
+    tensors = [tensor for each in parts for tensor in each.tensors]
     if op is operator.or_:
-        return _LowBits(call_builtin(tx, op, *(each.number for each in parts)), modulus)
+        return _LowBits(call_builtin(tx, op, *(each.number for each in parts)), modulus, tensors)
     for known in args[1:] if op is operator.mod else args:
         if known.is_python_constant():
             value = known.as_python_constant()
             if (value > 0 and modulus % value == 0) if op is operator.mod else 0 <= value < modulus:
+                for tensor in tensors if _is_exporting(tx) else ():
+                    start = call_builtin(tx, operator.neg, _start_of(tx, tensor))
+                    _assume(tx, tensor, None, start, value if op is operator.mod else 2 ** value.bit_length())
                 return call_builtin(tx, op, *(each.number for each in parts))
     return None
 
@@ -133,8 +135,20 @@ def _relate(tx: Any, op: Any, args: list[Any], exact: list[Any]) -> VariableTrac
     if any(free_unbacked_symbols(each.numel()) for each in fakes):
         return None  # if it turns out empty, its address is null
     if (op in (operator.eq, operator.ne) and (len(storages) == 2 or is_null)) or op in (bool, operator.not_):
+        if has_memory and len(storages) == 2 and _is_exporting(tx):
+            first, second = (each.from_tensor.as_proxy().node for each in args)
+            _assume(tx, first, second, call_builtin(tx, operator.sub, args[0].offset, args[1].offset), 1)
         return ConstantVariable.create(op in (operator.ne, bool))
     return None
+
+
+def _is_exporting(tx: Any) -> bool:
+    return tx.export or torch.compiler.is_exporting()
+
+
+def _assume(tx: Any, tensor: Node, other: Node | None, offset: VariableTracker, modulus: int) -> None:
+    arguments = _proxy(tx, tensor), other and _proxy(tx, other), offset.as_proxy(), modulus
+    tx.output.create_proxy("call_function", assert_address, arguments, {})
 
 
 def _exact(tx: Any, value: VariableTracker) -> VariableTracker | None:
@@ -158,8 +172,8 @@ def _low_bits(tx: Any, value: VariableTracker) -> _LowBits:
         return value
     if (exact := _exact(tx, value)) is not None:
         return _LowBits(exact, 2**64)
-    device = _fake(value.from_tensor.as_proxy().node).device
-    return _LowBits(_within_allocation(tx, value), _ALIGNMENT.get(device.type, _LEAST_ALIGNMENT))
+    tensor = value.from_tensor.as_proxy().node
+    return _LowBits(_within_allocation(tx, value), allocation_alignment(_fake(tensor).device), [tensor])
 
 
 def _within_allocation(tx: Any, address: DataPtrVariable) -> VariableTracker:
@@ -205,12 +219,12 @@ def _graph_input(tx: Any, tensor: Node) -> Node | None:
         cause = "The address of a gradient, of a custom op's result or of `as_strided` is not known while tracing."
         raise UnsupportedLaunchError(explained(cause, "Allow a graph break, or copy the tensor whatever its address."))
     sharers = _sharing_memory(tx.output.root_tracer.graph.find_nodes(op="placeholder"), tensor)
-    if not sharers:
+    if not sharers or _is_exporting(tx):
         return None
     if len(sharers) > 1:  # nothing guards that they will share it in a later call, so it matters which one it is
         sharers = [origin] if origin in sharers else []
-    if not sharers or tx.export or torch.compiler.is_exporting():
-        cause = "The address of this input cannot be guarded: the graph is exported, or other inputs share its memory."
+    if not sharers:
+        cause = "The address of this input cannot be guarded, because other inputs share its memory."
         raise UnsupportedLaunchError(explained(cause, "Look at the address outside of the compiled code."))
     return sharers[0]
 

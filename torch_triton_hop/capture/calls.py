@@ -22,13 +22,13 @@ from ..description.launch import Call
 from ..description.parameters import Descriptor
 from ..errors import InvalidDescriptorError, UnsupportedLaunchError, explained
 from ..ops.definitions import mutation, op_values
+from ..ops.stale_values import forget_written_values
 from .address_arithmetic import is_misaligned
 from .allocator import trace_set_allocator
 from .describe import describe_launch
 from .operands import descriptor_fields
 from .queries import driver_queries
 from .reading import DynamoTracer
-from .stale_values import forget_written_values
 from .tuned import describe_tuned_launch, run_only_config
 from .tuner_state import check_nothing_is_pending, note_launched
 from .values import example_of

@@ -131,7 +131,7 @@ def analyze_launches(call: Launch, launches: Iterable[Launch]) -> Accesses:
     description = call.description
     device = choose_device(call.operands[name].example.device for name in description.tensors)
     try:
-        return covering_accesses((each.map(_example) for each in launches), target_for(device))
+        return covering_accesses((each.map(example_value) for each in launches), target_for(device))
     except TritonHopError:
         raise
     except Exception as error:  # Triton's front end raises many types
@@ -156,7 +156,7 @@ def _chain(first: Any, following: Callable[[Any], Any]) -> list[Any]:
     return [] if first is None else [first, *_chain(following(first), following)]
 
 
-def _example(value: Any) -> Any:
+def example_value(value: Any) -> Any:
     if not isinstance(value, TracedNumber):
         return value
     node = value.example.node

@@ -1,5 +1,6 @@
-"""Captures launches that run as plain Python on fake or traced tensors: the body of a `torch.library.triton_op`."""
+"""Captures launches that run as plain Python on fake or traced tensors: export, `make_fx`, a `triton_op`'s body."""
 
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Mapping
@@ -15,9 +16,12 @@ from ..compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
 from ..description.constants import make_tuple
 from ..description.launch import Call, Launch
 from ..errors import UnsupportedLaunchError, explained
+from ..legacy_tma import UntypedMemory
 from ..ops.definitions import mutation, op_values
 from ..ops.launch_nodes import note_hidden_launch
+from ..user_code import users_line
 from .describe import describe_launch
+from .native_addresses import AddressOf
 from .tuned import describe_tuned_launch, run_only_config
 from .tuner_state import note_launched
 from .values import SYMBOLIC, TracedDescriptor, TracedNumber, TracedTensor, Unsettled
@@ -47,6 +51,10 @@ def without_wrapper(original_class: type) -> Callable[..., Any]:
     return lambda kernel, *_: kernel
 
 
+def read_traced(value: Any) -> Any:
+    return _NativeTracer().read(value)
+
+
 def _is_tracing() -> bool:
     return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
@@ -67,6 +75,10 @@ class _NativeTracer:
             return TracedTensor(value, value, value.dtype)
         if isinstance(value, TensorWrapper):
             return TracedTensor(value.base, value.base, value.dtype)
+        if isinstance(value, AddressOf):
+            return TracedTensor(value.tensor, value.tensor, None, self.read(value.offset))
+        if isinstance(value, UntypedMemory) and isinstance(value.address, AddressOf):
+            return dataclasses.replace(self.read(value.address), dtype=value.dtype, untyped=True)
         if isinstance(value, tuple | list):
             items = [self.read(item) for item in value]
             return items if isinstance(value, list) else make_tuple(items, getattr(value, "_fields", None))
@@ -76,9 +88,10 @@ class _NativeTracer:
     def _read_descriptor(self, descriptor: Any, kind: str) -> TracedDescriptor:
         fields = {name: self.read(getattr(descriptor, name)) for name in DESCRIPTOR_TYPES[kind].__dataclass_fields__}
         base = fields.pop("base")
-        if not isinstance(base, TracedTensor):
-            cause = "The base of a TMA descriptor is an address, whose tensor is not known here."
-            raise UnsupportedLaunchError(explained(cause, "Use TensorDescriptor.from_tensor."))
+        if not isinstance(base, TracedTensor) or base.dtype is None:
+            cause = "A TMA descriptor was made from an address whose tensor is not known."
+            remedy = "Call `tensor.data_ptr()` inside the traced code."
+            raise UnsupportedLaunchError(explained(cause, remedy, users_line()))
         return TracedDescriptor(base, fields, kind)
 
     def constant(self, value: Any) -> Any:

@@ -22,6 +22,9 @@ from ..errors import UnsupportedLaunchError, explained
 from ..ops.floats import note_floats
 from .values import RUN_IT_EAGERLY, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, is_traced, specialized
 
+# Each one doubles what the analysis may have to cover. Further ones are guarded.
+_MOST_VARYING_BOOLS = 4
+
 
 class Operands:
     def __init__(self) -> None:
@@ -47,7 +50,12 @@ class Operands:
         return constant(name, value)
 
     def add_constexpr(self, name: str, value: Any, may_vary: bool = False) -> Parameter:
-        """A symbolic bool has two values, so a launch can choose its binary at run time and spare a guard."""
+        """A symbolic bool has two values, so a launch can choose its binary at run time and spare a guard.
+
+        Under export a guard would narrow the sizes that the program takes.
+        """
+        bools = sum(is_traced(each, torch.SymBool) for each in self.values.values())
+        may_vary = (may_vary or torch.compiler.is_exporting()) and bools < _MOST_VARYING_BOOLS
         if is_traced(value, torch.SymBool) and (may_vary or value.example.node.hint is None):
             return self.add(name, value)
         return constant(name, value)

@@ -52,12 +52,24 @@ class Rehearsal:
         listed = list(self._tuner.configs)
         if not may_make_configs(self._tuner.early_config_prune, listed):
             return listed
-        pruned = self._pruned(example_of) or self._pruned(lambda value: specialized(example_of(value)))
-        return [*listed, *(config for config in pruned if config not in listed)]
+        return [*listed, *(config for config in self.survivors() if config not in listed)]
 
-    def _pruned(self, number: Callable[[Any], Any]) -> list[Config]:
+    def survivors(self) -> list[Config]:
+        """What pruning leaves, under guards on the sizes that it looks at."""
+        listed = list(self._tuner.configs)
+        if self._tuner.early_config_prune is None:
+            return listed
+        return self._pruned(listed, example_of) or self._pruned(listed, lambda each: specialized(example_of(each)))
+
+    def guard_survival(self, config: Config) -> None:
+        """Guards that pruning keeps a config. Pruning it alone, where that works, takes the fewest guards."""
+        is_listed = config in self._tuner.configs and self._tuner.early_config_prune is not None
+        if not (is_listed and config in self._pruned([config], example_of)):
+            self.survivors()
+
+    def _pruned(self, configs: list[Config], number: Callable[[Any], Any]) -> list[Config]:
         """None of them if pruning fails on such values."""
-        copies = [copy.copy(config) for config in self._tuner.configs]
+        copies = [copy.copy(config) for config in configs]
         for config in copies:
             config.kwargs = dict(config.kwargs)
         with contextlib.suppress(Exception), self._offstage(), _Watcher({}):

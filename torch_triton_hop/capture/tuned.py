@@ -36,9 +36,6 @@ from .operands import Operands, constant
 from .rehearsal import HookEffects, Rehearsal
 from .values import RUN_IT_EAGERLY, TracedDescriptor, Tracer, Unsettled
 
-# Each one doubles what the analysis may have to cover. Further ones are guarded.
-_MOST_VARYING_BOOLS = 4
-
 
 def describe_tuned_launch(tracer: Tracer, tuner: Any, call: Call, number: int = 0) -> Launch:
     """For `tuner.run(*call.args, **call.kwargs)`. Raises UnsupportedLaunchError if no graph can hold it."""
@@ -185,7 +182,7 @@ class _TunedCall:
             if parameter is None:  # a launch option
                 derived[name] = constant(name, value)
             elif parameter.is_constexpr:
-                derived[name] = operands.add_constexpr(name, value, len(operands.values) < _MOST_VARYING_BOOLS)
+                derived[name] = operands.add_constexpr(name, value, may_vary=True)
             else:
                 derived[name] = operands.add(name, value)
             if any(not isinstance(operand, Scalar) for _, operand in operands_in(name, derived[name])):

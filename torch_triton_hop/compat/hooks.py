@@ -10,8 +10,9 @@ from ..errors import MissingHookError, explained
 # By module. A test keeps this in step with the package's imports.
 REQUIRED = {
     "torch._C": (
-        "DispatchKey _EnableTorchFunction _TorchDispatchModeKey _aoti.alloc_tensor_by_stealing_from_void_ptr "
-        "_get_dispatch_mode _len_torch_dispatch_stack _storage_address"
+        "DispatchKey _EnableTorchFunction _TorchDispatchModeKey _aoti.AOTIModelPackageLoader "
+        "_aoti.alloc_tensor_by_stealing_from_void_ptr _are_functorch_transforms_active _get_dispatch_mode "
+        "_is_any_autocast_enabled _len_torch_dispatch_stack _storage_address"
     ),
     "torch._C._dynamo.eval_frame": "set_code_exec_strategy",
     "torch._C._dynamo.guards": "compute_overlapping_tensors",
@@ -22,7 +23,7 @@ REQUIRED = {
     "torch._dynamo.guards": "GuardBuilder install_guard",
     "torch._dynamo.side_effects": "SideEffects.track_object_existing",
     "torch._dynamo.source": "AttrSource CallFunctionNoArgsSource GetItemSource GlobalSource",
-    "torch._dynamo.symbolic_convert": "InstructionTranslator TensorifyState",
+    "torch._dynamo.symbolic_convert": "InstructionTranslator InstructionTranslatorBase TensorifyState",
     "torch._dynamo.types": "FrameAction FrameExecStrategy",
     "torch._dynamo.utils": "get_current_node",
     "torch._dynamo.variables": (
@@ -39,7 +40,7 @@ REQUIRED = {
     "torch._guards": "detect_fake_mode",
     "torch._higher_order_ops.effects": "_EffectType _register_effectful_op",
     "torch._higher_order_ops.utils": "redirect_to_mode",
-    "torch._inductor": "ir lowering",
+    "torch._inductor": "config ir lowering",
     "torch._inductor.codecache": "BypassFxGraphCache",
     "torch._inductor.codegen.cpp_utils": "cexpr",
     "torch._inductor.codegen.cpp_wrapper_cpu": "CppWrapperCpu.generate_scoped_gil_acquire",
@@ -55,15 +56,21 @@ REQUIRED = {
         "NoneLayout ReinterpretView as_storage_and_layout is_storage_and_layout"
     ),
     "torch._inductor.lowering": "_local_scalar_dense as_strided clone empty_strided register_lowering",
+    "torch._inductor.package": "package_aoti",
     "torch._inductor.virtualized": "V",
     "torch._ops": "HigherOrderOperator",
     "torch._prims_common": "is_non_overlapping_and_dense_or_false",
-    "torch._subclasses.fake_tensor": "FakeTensor FakeTensorConverter.invalidate_constant_aliases FakeTensorMode",
+    "torch._subclasses.fake_tensor": (
+        "FakeTensor FakeTensorConverter.invalidate_constant_aliases FakeTensorMode is_fake unset_fake_temporarily"
+    ),
     "torch._subclasses.functional_tensor": (
         "FunctionalTensor.is_base_tensor PythonFunctionalizeAPI.mark_mutation_hidden_from_autograd"
     ),
-    "torch.fx": "Graph GraphModule Node Proxy",
-    "torch.fx.experimental.proxy_tensor": "ProxyTorchDispatchMode disable_proxy_modes_tracing track_tensor_tree",
+    "torch.export": "Dim ExportedProgram",
+    "torch.fx": "Graph GraphModule Interpreter Node Proxy",
+    "torch.fx.experimental.proxy_tensor": (
+        "ProxyTorchDispatchMode disable_proxy_modes_tracing get_proxy_mode track_tensor_tree"
+    ),
     "torch.fx.experimental.symbolic_shapes": (
         "DimDynamic GuardOnDataDependentSymNode free_unbacked_symbols guard_or_false statically_known_true sym_eq"
     ),

@@ -1,4 +1,4 @@
-"""Faults of Inductor that launches would expose."""
+"""Faults of Inductor that launches would expose, and what differs between its versions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,11 @@ import sympy
 import torch
 from sympy.logic.boolalg import Boolean
 from torch._inductor.dependencies import MemoryDep, WeakDep
+
+
+def builds_twice(graph: Any) -> bool:
+    """From 2.14 on, AOTInductor can tune its kernels by running the same C++ as a Python extension."""
+    return getattr(graph, "is_dual_wrapper_mode", False)
 
 
 def seeing_earlier_mutations(original_fusable: Callable[..., bool]) -> Callable[..., bool]:

@@ -1,7 +1,7 @@
-"""What the C launcher must know about a kernel that Triton has compiled for an NVIDIA GPU."""
+"""What the C launcher and packages must know about a kernel that Triton has compiled for an NVIDIA GPU."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
@@ -27,6 +27,43 @@ class TensorMapFormat:
     element_size: int
     swizzle: int
     box: list[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class OperandType:
+    name: str  # "constexpr" if the value is compiled in
+    is_annotated: bool
+    is_multiple_of_16: bool
+
+
+def operand_types(source: Any) -> dict[str, OperandType]:
+    """What a binary takes each operand for. An item of a tuple is named like "strides.1"."""
+    types = {}
+    for parameter in source.fn.params:
+        for path, name in _leaves((parameter.num,), source.signature[parameter.name]):
+            is_multiple = any(attribute == "tt.divisibility" for attribute, *_ in source.attrs.get(path, ()))
+            operand = ".".join([parameter.name, *map(str, path[1:])])
+            types[operand] = OperandType(name, bool(parameter.annotation_type), is_multiple)
+    return types
+
+
+def _leaves(path: tuple[int, ...], types: Any) -> Iterator[tuple[tuple[int, ...], str]]:
+    if isinstance(types, tuple):
+        for index, item in enumerate(types):
+            yield from _leaves((*path, index), item)
+    else:
+        yield path, types
+
+
+def missing_from_packages(metadata: Any, scratch_alignment: int) -> str | None:
+    """What the kernel needs that a package's launch does not give."""
+    if metadata.profile_scratch_size or getattr(metadata, "instrumentation_mode", None):
+        return "instrumentation"
+    if metadata.shared > _LARGEST_ORDINARY_SHARED_MEMORY:
+        return "oversized shared memory"
+    if metadata.global_scratch_size and metadata.global_scratch_align > scratch_alignment:
+        return f"scratch memory aligned to {metadata.global_scratch_align} bytes"
+    return None
 
 
 def needs_only_plain_launch(metadata: Any) -> bool:

@@ -62,7 +62,8 @@ def _definition_facts(definition: Any, visited: dict[int, int]) -> Iterator[str]
         yield f"as {visited[id(definition)]}"
         return
     visited[id(definition)] = len(visited)
-    yield f"{definition.__module__}:{definition.__qualname__}"
+    # Of the user's code, only the source counts: its module is `__main__` in one process and not in the next.
+    yield f"{definition.__module__ if is_tritons(definition.__module__) else ''}:{definition.__qualname__}"
     if isinstance(definition, type):  # a Triton aggregate lists the methods that it compiles
         yield from _facts(getattr(definition, "hash_attrs", ()), visited)
     elif not is_tritons(definition.__module__):

@@ -43,9 +43,17 @@ class KernelId:
     def short_name(self) -> str:
         return self.name.rpartition(".")[2]
 
+    def location(self) -> str:
+        code = self.resolve().fn.__code__
+        return f"{code.co_filename}:{code.co_firstlineno}"
+
     def resolve(self) -> Any:
         if self not in _registry:
-            kernel = self._import()
+            twins = (
+                kernel for known, kernel in _registry.items() if (known.name, known.digest) == (self.name, self.digest)
+            )
+            kernel = next(twins, None) if self.module in ("__main__", "__mp_main__") else None
+            kernel = self._import() if kernel is None else kernel
             if fingerprint(kernel) != self.digest:
                 cause = f"The source of {self.module}:{self.name}, or of something it uses, has changed."
                 raise KernelChangedError(explained(cause, "Capture the graph again, or restore the source."))
@@ -92,7 +100,7 @@ class TunerId:
             return _tuners[self.digest][self.ordinal]
         neighbours = kernel.resolve().fn.__globals__.values()
         tuners = (each for value in neighbours for each in layers(value) if issubclass(type(each), Autotuner))
-        equals = {tuner for tuner in tuners if _tuner_digest(tuner) == self.digest}
+        equals = {tuner for tuner in tuners if _tuner_digest(tuner) == self.digest} or {*_tuners.get(self.digest, ())}
         if len(equals) != 1:
             cause = f"The graph autotunes {kernel.name}, but {kernel.module} has {len(equals)} such autotuners."
             remedy = "Restore its configs, define it beside the kernel, or capture the graph again."

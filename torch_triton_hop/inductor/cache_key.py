@@ -45,5 +45,5 @@ def _shared_storages(inputs: Sequence[Any]) -> list[list[tuple[int, str]]]:
 
 @functools.cache
 def _source_hash() -> str:
-    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".c"))
+    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".c", ".h"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

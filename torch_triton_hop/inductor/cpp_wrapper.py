@@ -8,6 +8,7 @@ import sympy
 from torch._inductor.codegen.cpp_utils import cexpr
 
 from ..runtime import launching, site
+from .cpp_text import string_literal
 
 # A Python error is already set when this returns early, and the wrapper's caller raises it.
 _CALL = """\
@@ -15,7 +16,7 @@ static PyObject* site = nullptr;
 if (site == nullptr) {{
     RAIIPyObject module(PyImport_ImportModule("{module}"));
     if (!module) return;
-    site = PyObject_CallMethod(module.get(), "{factory}", "s", "{arguments}");
+    site = PyObject_CallMethod(module.get(), "{factory}", "s", {arguments});
     if (site == nullptr) return;
 }}
 [[maybe_unused]] auto capsule = [](AtenTensorHandle tensor) {{
@@ -32,7 +33,7 @@ def write_call(wrapper: Any, site_arguments: Sequence[Any], slots: Sequence[tupl
     call = _CALL.format(
         module=launching.__name__,
         factory=launching.launch_site_for_cpp.__name__,
-        arguments=_string_literal(json.dumps(site_arguments)),
+        arguments=string_literal(json.dumps(site_arguments)),
         formats="".join(formats),
         operands=", ".join(operands),
     )
@@ -46,8 +47,3 @@ def _operand(role: str, value: Any) -> tuple[str, str]:
     if not isinstance(value, sympy.Expr):
         return "N", f"PyBool_FromLong({cexpr(value)})"
     return ("L", f"static_cast<long long>({cexpr(value)})") if value.is_integer else ("d", f"double({cexpr(value)})")
-
-
-def _string_literal(text: str) -> str:
-    """The C++ is itself inside a Python string, so nothing that ends or escapes either may appear."""
-    return "".join(each if each.isalnum() or each in " ,.:_[]" else f"\\{ord(each):03o}" for each in text)

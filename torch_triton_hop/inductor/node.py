@@ -16,6 +16,7 @@ from ..runtime import launching, site
 from ..runtime.direct import choose_device
 from ..runtime.plan import Slot
 from .cpp_wrapper import write_call
+from .package.writing import write_launch
 
 
 class TritonLaunch(ir.ExternKernel):
@@ -63,18 +64,20 @@ class TritonLaunch(ir.ExternKernel):
 
     def codegen(self, wrapper: Any) -> None:
         kernel = self.template.description.kernel
-        if V.graph.aot_mode or V.graph.fx_wrapper:
-            cause = f"The launch of `{kernel.name}` needs the plugin at run time, and cannot be part of a package."
-            raise UnsupportedModeError(explained(cause, "Use torch.compile; AOTInductor is not supported."))
+        if V.graph.fx_wrapper:
+            cause = f"The launch of `{kernel.name}` cannot be part of the graph that `fx_wrapper` makes."
+            raise UnsupportedModeError(explained(cause, "Leave that option off.", kernel.location()))
         self.codegen_comment(wrapper)
-        if V.graph.cpp_wrapper:
-            write_call(wrapper, self._site_arguments(), self.slots)
+        name = re.sub(r"\W", "_", f"launch_{kernel.short_name}_{self.get_operation_name()}", flags=re.ASCII)
+        if not V.graph.cpp_wrapper:
+            self._write_python(wrapper, name)
+        elif V.graph.aot_mode:
+            write_launch(_outermost(wrapper), name, self.template, self.slots)
         else:
-            self._write_python(wrapper)
+            write_call(wrapper, self._site_arguments(), self.slots)
 
-    def _write_python(self, wrapper: Any) -> None:
-        name = f"launch_{self.template.description.kernel.short_name}_{self.get_operation_name()}"
-        name, factory = re.sub(r"\W", "_", name, flags=re.ASCII), launching.launch_site.__name__
+    def _write_python(self, wrapper: Any, name: str) -> None:
+        factory = launching.launch_site.__name__
         _outermost(wrapper).add_import_once(f"from {launching.__name__} import {factory}")
         _outermost(wrapper).header.writeline(f"{name} = {factory}{self._site_arguments()!r}")
         operands = (

@@ -3,12 +3,13 @@
 Both take the description's text, then `grid`, `arguments` (the operands by name) and `tma_descriptor_metadata`.
 In the functional op each tensor argument is a whole base, and `views` says where in it the kernel's pointer is.
 It returns the new value of each written base. Its `serial` only keeps two equal launches from being merged.
+In a graph that has no guards, the mutation op also takes `traced` (see traced_layouts.py) and `keeps_alive`.
 """
 
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +24,10 @@ from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispat
 
 from ..description.launch import Description, Launch
 from ..runtime.launching import run_launch
+from .addresses import address_table
 from .layouts import allocate_like
+from .stale_values import forget_tracked_values
+from .traced_layouts import laid_out_as_traced, layouts_of
 
 
 class LaunchOperator(HigherOrderOperator):
@@ -44,6 +48,10 @@ _register_effectful_op(mutation, _EffectType.ORDERED)
 COMPILING_LAUNCHES = contextvars.ContextVar("COMPILING_LAUNCHES", default=False)
 # True while a backend compiles the parts of a graph that lie between its launches (capture/pieces.py).
 COMPILING_PIECES = contextvars.ContextVar("COMPILING_PIECES", default=False)
+# While a package is built: takes an autotuned op, and gives the description and values for its chosen config.
+CONFIGURING: contextvars.ContextVar[Callable[..., tuple[str, dict[str, Any]]] | None] = contextvars.ContextVar(
+    "CONFIGURING", default=None
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +89,8 @@ def read_bases(description: str, values: Mapping[str, Any]) -> list[Base]:
 
 @mutation.py_impl(DispatchKey.CompositeExplicitAutograd)
 def _mutate(description: str, **values: Any) -> None:
-    run_launch(read_launch(description, values))
+    with laid_out_as_traced(Description.from_text(description), values) as arguments:
+        run_launch(read_launch(description, {**values, "arguments": arguments}))
 
 
 @mutation.py_impl(FakeTensorMode)
@@ -99,9 +108,29 @@ def _fake_results(mode: FakeTensorMode, description: str, **values: Any) -> tupl
 def _trace(op: LaunchOperator, mode: ProxyTorchDispatchMode, description: str, **values: Any) -> Any:
     with disable_proxy_modes_tracing():
         results = op(description, **values)
+        if op is mutation:  # torch.compile functionalizes it before it gets here
+            values = _without_guards(read_launch(description, values), values, mode)
     proxies = pytree.tree_map(mode.tracer.unwrap_proxy, values)
     proxy = mode.tracer.create_proxy("call_function", op, (description,), proxies)
+    proxy.node.meta["val"] = None  # export wants one on each node of a subgraph, and None is not tracked
     return track_tensor_tree(results, proxy, constant=None, tracer=mode.tracer)
+
+
+def _without_guards(launch: Launch, values: dict[str, Any], mode: ProxyTorchDispatchMode) -> dict[str, Any]:
+    """The arguments of a launch that export or `make_fx` leaves in its graph as it is."""
+    forget_tracked_values(launch, mode.tracer.tensor_tracker)
+    values = {"traced": layouts_of(launch.description, launch.operands), **values}
+    addressed = _addressed(mode) if launch.description.untracked else []
+    return {**values, "keeps_alive": addressed} if addressed else values
+
+
+def _addressed(mode: ProxyTorchDispatchMode) -> list[torch.fx.Proxy]:
+    """The tensors whose addresses may have been stored so far. A graph frees each tensor after its last use."""
+    launches = mode.tracer.graph.find_nodes(op="call_function", target=mutation)
+    storers = [node for node in launches if Description.from_text(node.args[0]).untracked]
+    storers += mode.tracer.graph.find_nodes(op="call_function", target=address_table)
+    operands = dict.fromkeys(operand for node in storers for operand in node.all_input_nodes)
+    return [torch.fx.Proxy(node, mode.tracer) for node in operands if isinstance(node.meta.get("val"), torch.Tensor)]
 
 
 def _hide_from_autograd(op: LaunchOperator, description: str, **values: Any) -> Any:

@@ -4,6 +4,7 @@ A kernel is given addresses, not views, and may touch any part of the allocation
 op works on whole bases, and the operands that share a base keep their distance from each other.
 """
 
+import contextlib
 import itertools
 from typing import Any
 
@@ -13,9 +14,10 @@ from ..description.launch import Description
 from ..description.parameters import dtype_name
 from ..errors import UnsupportedModeError, explained
 from .bases import base_of
-from .definitions import functional, mutation, read_bases
+from .definitions import CONFIGURING, functional, mutation, read_bases
 from .distances import byte_distance, fixed_distance
 from .layouts import has_strides
+from .traced_layouts import laid_out_as_traced
 
 
 @mutation.py_functionalize_impl
@@ -24,10 +26,27 @@ def _functionalize_mutation(ctx: Any, description: str, **values: Any) -> None:
     if parsed.untracked or parsed.reports:
         effect = "uses addresses of unknown origin or stores addresses" if parsed.untracked else "prints or asserts"
         cause = f"`{parsed.kernel.short_name}` {effect}, which a functional graph cannot express."
-        raise UnsupportedModeError(explained(cause, "Use torch.compile, which runs such a launch between graphs."))
+        remedy = "Use torch.compile, which runs such a launch between graphs."
+        raise UnsupportedModeError(explained(cause, remedy, parsed.kernel.location()))
     if not parsed.writes:
         return
+    with contextlib.ExitStack() as stack:
+        with _functionalizing(ctx):
+            arguments = stack.enter_context(laid_out_as_traced(parsed, values))
+        _write_bases(ctx, *_configured(ctx, description, {**values, "arguments": arguments}))
+        with _functionalizing(ctx):
+            stack.close()
+
+
+def _functionalizing(ctx: Any) -> Any:
+    """The mode is off while it calls our rules. `torch.func.functionalize` has none, and is refused further on."""
+    return getattr(ctx, "mode", contextlib.nullcontext())
+
+
+def _write_bases(ctx: Any, description: str, values: dict[str, Any]) -> None:
+    parsed = Description.from_text(description)
     arguments, displacements, views = dict(values["arguments"]), values.pop("offsets", {}), {}
+    is_unguarded = values.pop("traced", None) is not None
     bases: dict[int, int] = {}
     for name in parsed.tensors:
         view, base = arguments[name], base_of(arguments[name])
@@ -36,6 +55,8 @@ def _functionalize_mutation(ctx: Any, description: str, **values: Any) -> None:
         arguments[name] = base
         offset = _byte_offset(ctx, view, base) + displacements.get(name, 0)
         views[name] = {"base": index, "offset": offset, "strides": _strides(ctx, base)}
+        if is_unguarded:
+            views[name]["dtype"] = dtype_name(base.dtype)
         if parsed.tuning is not None and name not in displacements:
             views[name]["layout"] = _layout(ctx, view)
     values = {**values, "arguments": arguments, "views": views, "serial": _next_serial(ctx)}
@@ -46,7 +67,15 @@ def _functionalize_mutation(ctx: Any, description: str, **values: Any) -> None:
 
 @functional.py_functionalize_impl
 def _functionalize_functional(ctx: Any, description: str, **values: Any) -> Any:
-    return ctx.wrap_tensors(_redispatch(ctx, functional, description, values))
+    return ctx.wrap_tensors(_redispatch(ctx, functional, *_configured(ctx, description, values)))
+
+
+def _configured(ctx: Any, description: str, values: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    configure = CONFIGURING.get()
+    if configure is None or Description.from_text(description).tuning is None:
+        return description, values
+    with _functionalizing(ctx):  # the config's hook is traced
+        return configure(description, values)
 
 
 def _redispatch(ctx: Any, op: Any, description: str, values: dict[str, Any]) -> Any:

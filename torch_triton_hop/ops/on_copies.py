@@ -10,18 +10,22 @@ from ..runtime.checking import as_bytes
 from ..runtime.launching import run_launch
 from .definitions import functional, read_bases, read_launch
 from .layouts import allocate_like, has_strides, owns_storage
+from .traced_layouts import check_dtype
 
 
 @functional.py_impl(DispatchKey.CompositeExplicitAutograd)
 def _launch_on_copies(description: str, **values: Any) -> tuple[torch.Tensor, ...]:
     launch = read_launch(description, values)
     operands, results, windows = dict(launch.operands), [], []
+    for name, view in values["views"].items():
+        if "dtype" in view:
+            check_dtype(launch.description, name, operands[name], view["dtype"])
     for base in read_bases(description, values):
         tensor = original = operands[base.operands[0]]
         if not has_strides(tensor, base.strides):
             tensor = allocate_like(tensor, base.strides).copy_(tensor)
         elif base.written:
-            tensor = _in_storage(tensor, tensor.untyped_storage().clone())
+            tensor = with_own_storage(tensor)
             windows += [] if owns_storage(tensor) else [(original, tensor)]
         operands.update(dict.fromkeys(base.operands, tensor))
         results += [tensor] if base.written else []
@@ -42,6 +46,11 @@ def _deliver_writes_around(original: torch.Tensor, result: torch.Tensor) -> None
     changed = as_bytes(around) != as_bytes(original.untyped_storage())
     if changed.any():
         as_bytes(home)[changed] = as_bytes(around)[changed]
+
+
+def with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy, with all the memory around it."""
+    return _in_storage(tensor, tensor.untyped_storage().clone())
 
 
 def _in_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:

@@ -25,7 +25,6 @@ def writes_checked(launch: Launch) -> Iterator[None]:
     before = {name: memory.clone() for name, memory in watched.items()}
     yield
     if changed := [f"`{name}`" for name, memory in watched.items() if not torch.equal(memory, before[name])]:
-        code = description.kernel.resolve().fn.__code__
         cause = (
             f"`{description.kernel.short_name}` changed the memory of {', '.join(changed)}, "
             f"but the analysis found writes only through {list(description.writes)}."
@@ -33,7 +32,7 @@ def writes_checked(launch: Launch) -> Iterator[None]:
         remedy = (
             "Look for a store that leaves its own tensor. If there is none, the analysis is wrong: please report it."
         )
-        raise UnexpectedWriteError(explained(cause, remedy, f"{code.co_filename}:{code.co_firstlineno}"))
+        raise UnexpectedWriteError(explained(cause, remedy, description.kernel.location()))
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -2,36 +2,17 @@
  *
  * A Site is one launch in a graph. Calling it reads the operands, reduces them to a key that holds all that
  * Triton specializes on, and asks Python for a Plan whenever that key changes. A Plan is one kernel binary and
- * the recipe for its parameters. The driver is loaded at run time, so no CUDA header or library is needed here.
+ * the recipe for its parameters.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <dlfcn.h>
 #include <stddef.h>
-#include <stdint.h>
-#include <string.h>
 
-enum { MAX_OPERANDS = 256, MAX_PARAMETERS = 512, MAX_MAPS = 32, MAX_RANK = 5 };
+#include "driver.h"
+
+enum { MAX_OPERANDS = 256, MAX_PARAMETERS = 512, MAX_MAPS = 32 };
 
 /* ---- The driver ---- */
-
-typedef struct {
-  _Alignas(128) uint64_t words[16];
-} TensorMap;
-
-static struct {
-  int (*cuGetErrorName)(int, const char**);
-  int (*cuDriverGetVersion)(int*);
-  int (*cuDeviceGet)(int*, int);
-  int (*cuDevicePrimaryCtxRetain)(void**, int);
-  int (*cuCtxGetCurrent)(void**);
-  int (*cuCtxSetCurrent)(void*);
-  int (*cuLaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
-                        void**);
-  int (*cuTensorMapEncodeTiled)(TensorMap*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
-                                const uint32_t*, int, int, int, int);
-  int version;
-} driver;
 
 static PyObject* driver_error;
 static PyObject* data_ptr_name;
@@ -39,14 +20,11 @@ static PyObject* data_ptr_name;
 /* Returns -1 with an exception set unless `status` is success. `subject` says what the call was for. */
 static int check(int status, const char* call, PyObject* subject) {
   if (status == 0) return 0;
-  const char* name = NULL;
-  if (driver.cuGetErrorName(status, &name) != 0 || name == NULL) name = "an unknown error";
-  PyErr_Format(driver_error, "%s failed with %s (%d) for %S", call, name, status, subject);
+  PyErr_Format(driver_error, "%s failed with %s (%d) for %S", call, status_name(status), status, subject);
   return -1;
 }
 
 #define CALL(subject, function, ...) check(driver.function(__VA_ARGS__), #function, subject)
-#define BIND(function) (*(void**)&driver.function = dlsym(library, #function))
 
 static PyObject* open_driver(PyObject* module, PyObject* args) {
   PyObject *path, *error_type;
@@ -54,11 +32,7 @@ static PyObject* open_driver(PyObject* module, PyObject* args) {
   Py_XSETREF(driver_error, Py_NewRef(error_type));
   const char* text = PyUnicode_AsUTF8(path);
   if (text == NULL) return NULL;
-  void* library = dlopen(text, RTLD_NOW);
-  if (!(library && BIND(cuGetErrorName) && BIND(cuDriverGetVersion) && BIND(cuDeviceGet) &&
-        BIND(cuDevicePrimaryCtxRetain) && BIND(cuCtxGetCurrent) && BIND(cuCtxSetCurrent) && BIND(cuLaunchKernel) &&
-        BIND(cuTensorMapEncodeTiled)))
-    return PyErr_Format(driver_error, "cannot load the CUDA driver: %s", dlerror());
+  if (!bind_driver(text)) return PyErr_Format(driver_error, "cannot load the CUDA driver: %s", dlerror());
   if (CALL(path, cuDriverGetVersion, &driver.version) < 0) return NULL;
   Py_RETURN_NONE;
 }
@@ -83,9 +57,8 @@ typedef struct {
 } Parameter;
 
 typedef struct {
-  int64_t rank, element_type, element_size, swizzle, fills_with_nan;
+  MapFormat format;
   Sum address;
-  int64_t box[MAX_RANK];
   Term shape[MAX_RANK], strides[MAX_RANK];
 } MapRecipe;
 
@@ -102,70 +75,17 @@ static inline int64_t sum(Sum sum, const int64_t* operands) {
   return term(sum.base, operands) + term(sum.offset, operands);
 }
 
-/* ---- Tensor maps ---- */
-
-typedef struct {
-  int64_t address, shape[MAX_RANK], strides[MAX_RANK];
-} MapKey;
-
-/* The map that a descriptor had last time. Its words are stored unaligned and copied out for each launch. */
-typedef struct {
-  int valid;
-  MapKey key;
-  uint64_t words[16];
-} CachedMap;
-
-enum { NO_INTERLEAVE = 0, PROMOTE_128_BYTES_TO_L2 = 2 };
-
-/* Guards catch these faults, unless the sizes depend on data. The driver would only say "invalid value". */
-static const char* descriptor_fault(const MapRecipe* recipe, const MapKey* key) {
-  if (key->address % 16) return "base must be 16-byte aligned";
-  if (key->strides[recipe->rank - 1] != 1) return "the last dimension must be contiguous";
-  for (int i = 0; i < recipe->rank; i++) {
-    if (key->shape[i] <= 0) return "shape must be positive";
-    if (i < recipe->rank - 1 && key->strides[i] * recipe->element_size % 16) return "strides must be 16-byte aligned";
-  }
-  return NULL;
-}
-
-static int encode_map(TensorMap* map, const MapRecipe* recipe, const MapKey* key, PyObject* subject) {
-  uint64_t sizes[MAX_RANK], byte_strides[MAX_RANK + 1] = {0}, span = 1;
-  uint32_t box[MAX_RANK], steps[MAX_RANK];
-  for (int inner = 0; inner < recipe->rank; inner++) { /* the driver counts dimensions from the innermost */
-    int outer = recipe->rank - 1 - inner;
-    sizes[inner] = key->shape[outer];
-    byte_strides[inner] = key->strides[outer] * recipe->element_size;
-    box[inner] = recipe->box[outer];
-    steps[inner] = 1;
-    span += (sizes[inner] - 1) * byte_strides[inner];
-  }
-  const char* fault = descriptor_fault(recipe, key);
-  if (fault != NULL) return PyErr_Format(driver_error, "Invalid TMA descriptor for %S: %s.", subject, fault), -1;
-  if (CALL(subject, cuTensorMapEncodeTiled, map, recipe->element_type, recipe->rank, (void*)key->address, sizes,
-           byte_strides + 1, box, steps, NO_INTERLEAVE, recipe->swizzle, PROMOTE_128_BYTES_TO_L2,
-           recipe->fills_with_nan) < 0)
-    return -1;
-  /* Drivers up to CUDA 13.1 set a bit that is unsafe below 128 KiB. Triton 3.9 and CUTLASS clear it too. */
-  if (driver.version <= 13010 && span < 128 * 1024) map->words[1] &= ~(UINT64_C(1) << 21);
-  return 0;
-}
-
 static int fill_map(TensorMap* map, CachedMap* cached, const MapRecipe* recipe, const int64_t* operands,
                     PyObject* subject) {
   MapKey key = {.address = sum(recipe->address, operands)};
-  for (int i = 0; i < recipe->rank; i++) {
+  for (int i = 0; i < recipe->format.rank; i++) {
     key.shape[i] = term(recipe->shape[i], operands);
     key.strides[i] = term(recipe->strides[i], operands);
   }
-  if (cached->valid && memcmp(&key, &cached->key, sizeof key) == 0) {
-    memcpy(map->words, cached->words, sizeof cached->words);
-    return 0;
-  }
-  if (encode_map(map, recipe, &key, subject) < 0) return -1;
-  memcpy(cached->words, map->words, sizeof cached->words);
-  cached->key = key;
-  cached->valid = 1;
-  return 0;
+  if (recall_map(map, cached, &key)) return 0;
+  const char* fault = descriptor_fault(&recipe->format, &key); /* guards catch it, unless the sizes depend on data */
+  if (fault != NULL) return PyErr_Format(driver_error, "Invalid TMA descriptor for %S: %s.", subject, fault), -1;
+  return check(encode_map(map, cached, &recipe->format, &key), "cuTensorMapEncodeTiled", subject);
 }
 
 /* ---- Plan ---- */

@@ -6,9 +6,9 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from ..compat.triton_binary import SCRATCH_POINTERS, needs_only_plain_launch, tensor_map_format
+from ..compat.triton_binary import SCRATCH_POINTERS, needs_only_plain_launch, operand_types, tensor_map_format
 from ..description.launch import Launch
-from ..description.parameters import DataPtr, Descriptor, Pointer, leaves
+from ..description.parameters import DataPtr, Descriptor, Pointer
 
 _WORD, _INT32, _FLOAT32, _MAP = range(4)
 _MAX_RANK = 5
@@ -47,7 +47,7 @@ def lay_out(template: Launch, example: Launch, binary: Any, device: int) -> Tabl
     if not needs_only_plain_launch(metadata):
         raise NotCovered
     tables = Tables([binary.function, device, _WARP_SIZE * metadata.num_warps, metadata.shared, *_terms(template.grid)])
-    types = dict(leaf for item in binary.src.signature.items() for leaf in leaves(*item))
+    types = {name: each.name for name, each in operand_types(binary.src).items()}
     for name, operand in template.description.operands.items():
         if isinstance(operand, Descriptor):
             _add_descriptor(tables, template, name, metadata)
@@ -83,8 +83,8 @@ def _add_descriptor(tables: Tables, template: Launch, name: str, metadata: Any) 
         raise NotCovered
     unused = [0] * (_MAX_RANK - len(shape))
     head = [len(shape), layout.element_type, layout.element_size, layout.swizzle, fields["padding"] == "nan"]
-    sizes = [*layout.box, *unused, *_terms([*shape, *unused, *strides, *unused])]
-    tables.maps.append([*head, *_address(template, name), *sizes])
+    sizes = _terms([*shape, *unused, *strides, *unused])
+    tables.maps.append([*head, *layout.box, *unused, *_address(template, name), *sizes])
     _add_number(tables, _MAP, index)
     for size in shape:
         _add_number(tables, _INT32, size)

@@ -266,7 +266,6 @@ def _copy_of(memory: torch.Tensor) -> torch.Tensor:
 
 
 def _unforeseen(launch: Launch, what: str) -> UnforeseenConfigError:
-    code = launch.description.kernel.resolve().fn.__code__
     cause = f"The graph cannot launch `{launch.description.kernel.short_name}`: {what}."
     remedy = "Have pruning only choose among the listed configs, and a hook depend only on its argument."
-    return UnforeseenConfigError(explained(cause, remedy, f"{code.co_filename}:{code.co_firstlineno}"))
+    return UnforeseenConfigError(explained(cause, remedy, launch.description.kernel.location()))

@@ -1,0 +1,1 @@
+"""What the plugin adds to `torch.export` and to AOTInductor before Inductor sees the graph."""

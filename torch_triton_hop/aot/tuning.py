@@ -1,0 +1,152 @@
+"""Tunes once, on the example inputs, and turns each autotuned launch into the launch of its chosen config."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
+from torch.fx import GraphModule, Interpreter
+from triton.runtime.autotuner import Config
+
+from ..analysis.accesses import target_for
+from ..analysis.launches import launch_accesses
+from ..capture.describe import example_value
+from ..capture.native import read_traced
+from ..capture.native_addresses import AddressOf
+from ..capture.rehearsal import Rehearsal
+from ..capture.values import SYMBOLIC
+from ..description.configured import configured
+from ..description.descriptors import make_descriptor
+from ..description.launch import Call, Launch
+from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, parameter_name
+from ..inductor.package.binaries import cannot_package
+from ..ops.definitions import functional, op_values, read_bases, read_launch
+from ..ops.layouts import allocate_like, owns_storage
+from ..ops.on_copies import with_own_storage
+from ..runtime.direct import device_of
+from ..runtime.eager import untimed
+from ..runtime.tuning import Grid, tuner_of, tuning_of
+
+
+class Choices:
+    def __init__(self) -> None:
+        self._configs: dict[str, dict[str, Config]] = {}  # by description, and then by the autotuner's key
+
+    @classmethod
+    def tuned_on(cls, module: GraphModule, examples: Sequence[Any]) -> "Choices":
+        """Runs the functional graph, which changes none of its inputs."""
+        choices, tensors = cls(), [each for each in examples if isinstance(each, torch.Tensor)]
+        if not any(is_fake(each) or each.is_meta for each in tensors):
+            gpus = {each.device.index for each in tensors if each.is_cuda}
+            with unset_fake_temporarily(), torch.no_grad(), torch.random.fork_rng(sorted(gpus)):
+                _Run(module, choices).run(*map(_shielded, examples))
+        return choices
+
+    def note(self, description: str, launch: Launch) -> None:
+        self._configs.setdefault(description, {})[repr(_key(launch))] = tuner_of(launch).best_config
+
+    def configure(self, description: str, values: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """For either op, while it is being functionalized."""
+        launch = read_launch(description, values)
+        rehearsal = Rehearsal(tuner_of(launch), _on_views(launch).map(read_traced))
+        config = self._chosen(description, launch) or _untuned(launch, rehearsal)
+        if any(isinstance(each, SYMBOLIC) for each in _key(launch)):  # or eager would not prune again either
+            rehearsal.guard_survival(config)
+        if config.pre_hook is not None and tuning_of(launch.description).calls_hooks:
+            if "views" in values:
+                launch = read_launch(description, values := _with_written_bases_copied(description, values))
+            _call_hook(_on_views(launch), config)
+        plain = _configured(launch, config)
+        values = {**values, **op_values(dataclasses.replace(plain, offsets=values.get("offsets", {})))}
+        return plain.description.to_text(), values
+
+    def _chosen(self, description: str, launch: Launch) -> Config | None:
+        by_key = self._configs.get(description, {})
+        key = [each.node.hint if isinstance(each, SYMBOLIC) else each for each in _key(launch)]
+        return by_key.get(repr(key), next(iter(by_key.values()), None))
+
+
+class _Run(Interpreter):
+    def __init__(self, module: GraphModule, choices: Choices) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._choices = choices
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        value = super().get_attr(target, args, kwargs)
+        return _Run(value, self._choices).run if isinstance(value, GraphModule) else value
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        result = super().call_function(target, args, kwargs)
+        if target is functional and (launch := read_launch(args[0], kwargs)).description.tuning is not None:
+            self._choices.note(args[0], launch)
+        return result
+
+
+def _shielded(example: Any) -> Any:
+    """Even the functional op delivers what a kernel writes around an input that is a view."""
+    return with_own_storage(example) if isinstance(example, torch.Tensor) and not owns_storage(example) else example
+
+
+def _key(launch: Launch) -> list[Any]:
+    keys, key = tuner_of(launch).keys, []
+    for name, operand in launch.description.operands.items():
+        if parameter_name(name) in keys and isinstance(operand, Scalar):
+            key.append(launch.operands[name])
+        elif parameter_name(name) in keys:
+            key += launch.layouts[name]["shape"] if launch.layouts else launch.operands[name].shape
+    return key
+
+
+def _untuned(launch: Launch, rehearsal: Rehearsal) -> Config:
+    """The first config that pruning keeps and that compiles."""
+    target, name = target_for(device_of(launch)), launch.description.kernel.short_name
+    warnings.warn(f"The example inputs do not launch `{name}` on real memory, so it is not tuned.", stacklevel=1)
+    for config in rehearsal.survivors():
+        example = _configured(launch, config).map(read_traced).map(example_value)
+        if untimed(lambda example=example: launch_accesses(example, target)) == [0.0]:  # type: ignore[misc]
+            return config
+    raise cannot_package(launch, "none of its configs compiles", "Mend the configs.")
+
+
+def _configured(launch: Launch, config: Config) -> Launch:
+    variant = tuning_of(launch.description).variant_for(config.all_kwargs())
+    if variant is None:
+        raise cannot_package(launch, f"the config ({config}) was not traced", "List it in `configs`.")
+    return configured(launch, variant, config.all_kwargs())
+
+
+def _with_written_bases_copied(description: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The functional op must leave its arguments as they are, and so must its hook."""
+    arguments = dict(values["arguments"])
+    for base in read_bases(description, values):
+        if base.written:
+            tensor = arguments[base.operands[0]]
+            arguments.update(dict.fromkeys(base.operands, allocate_like(tensor, base.strides).copy_(tensor)))
+    return {**values, "arguments": arguments}
+
+
+def _on_views(launch: Launch) -> Launch:
+    """Like `runtime.tuning.with_views`, but with ops that can be traced."""
+    operands = dict(launch.operands)
+    for name, layout in launch.layouts.items():
+        base, dtype = operands[name], getattr(torch, layout["dtype"])
+        base = base if base.dtype == dtype else base.view(dtype)
+        start = base.storage_offset() + launch.offsets[name] // dtype.itemsize
+        operands[name] = base.as_strided(layout["shape"], layout["strides"], start)
+    return dataclasses.replace(launch, operands=operands)
+
+
+def _call_hook(launch: Launch, config: Config) -> None:
+    def value_of(name: str, operand: Operand) -> Any:
+        if isinstance(operand, Descriptor):
+            return make_descriptor(operand, launch.operands[name], launch.descriptors[name])
+        is_address = isinstance(operand, DataPtr)
+        return AddressOf(launch.operands[name], launch.offsets.get(name, 0)) if is_address else launch.operands[name]
+
+    args, kwargs = launch.description.call_arguments(value_of)
+    call = Call(args, {"grid": Grid.of(launch), "warmup": False, **kwargs, **config.all_kwargs()})
+    with torch.no_grad():
+        config.pre_hook(call.by_name(tuner_of(launch)))

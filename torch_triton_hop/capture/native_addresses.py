@@ -1,0 +1,169 @@
+"""`data_ptr()` in code that runs as plain Python while it is traced: non-strict export, `make_fx`, a `triton_op`.
+
+The answer is no `int`, so that nothing can put its value in the graph unseen.
+"""
+
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch._C import _storage_address
+from torch._dynamo.utils import get_current_node
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from ..errors import UnsupportedLaunchError, explained
+from ..ops.addresses import address_table
+from ..ops.assumptions import allocation_alignment, assert_address
+from ..ops.distances import start_in_bytes
+from ..user_code import runs_users_code, users_line
+
+_Integer = int | torch.SymInt
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
+
+
+def _refuse(*operands: Any) -> NoReturn:
+    cause = "The value of a `data_ptr()` is not known while tracing."
+    remedy = "Add an offset to it, test its alignment or equality, or pass it to a kernel or a descriptor."
+    raise UnsupportedLaunchError(explained(cause, remedy, users_line()))
+
+
+class _LowBits:
+    """The bitwise or of addresses and integers, of which only the low bits can be asked for."""
+
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __or__(self, other: Any) -> "_LowBits":
+        return _LowBits(self, other)
+
+    def __mod__(self, modulus: Any) -> Any:
+        if type(modulus) is not int or modulus <= 0 or modulus & (modulus - 1):
+            _refuse()
+        return functools.reduce(operator.or_, (part % modulus for part in self._parts))
+
+    def __and__(self, mask: Any) -> Any:
+        return self % 2 ** mask.bit_length() & mask if type(mask) is int and mask >= 0 else _refuse()
+
+    __ror__, __rand__ = __or__, __and__
+    __index__ = __int__ = __float__ = __neg__ = __mul__ = __rmul__ = __floordiv__ = __truediv__ = __divmod__ = _refuse
+    __lshift__ = __rshift__ = __xor__ = __rxor__ = __rsub__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __hash__: Any = _refuse
+    __bool__: Any = _refuse
+    __eq__: Any = _refuse
+
+
+class AddressOf(_LowBits):
+    def __init__(self, tensor: torch.Tensor, offset: _Integer = 0) -> None:
+        self.tensor, self.offset = tensor, offset
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, torch.Tensor):
+            return _table([self], [], device="cpu") + other
+        return AddressOf(self.tensor, self.offset + other) if isinstance(other, _Integer) else _refuse()
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Any:
+        if not isinstance(other, AddressOf):
+            return self + -other
+        return self._within_storage() - other._within_storage() if self._shares_storage(other) else _refuse()
+
+    def __mod__(self, modulus: Any) -> Any:
+        if type(modulus) is not int or modulus <= 0 or allocation_alignment(self.tensor.device) % modulus:
+            _refuse()
+        if sys._getframe(1).f_code.co_name != "__post_init__":  # a launch checks its descriptors again
+            self._assume(None, -start_in_bytes(self.tensor), modulus)
+        return self._within_storage() % modulus
+
+    def __eq__(self, other: Any) -> Any:
+        if not isinstance(other, AddressOf | _Integer):
+            return NotImplemented
+        if self._is_null():
+            return other == self.offset
+        if not isinstance(other, AddressOf):
+            return False if type(other) is int and other == 0 else _refuse()
+        if other._is_null():
+            return self == other.offset
+        if self._shares_storage(other):
+            return self - other == 0
+        self._assume(other.tensor, self.offset - other.offset, 1)
+        return False
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __repr__(self) -> str:
+        return f"<a traced data_ptr() + {self.offset}>"
+
+    __hash__ = _refuse
+
+    def _is_null(self) -> bool:
+        return guard_or_false(self.tensor.numel() == 0)
+
+    def _within_storage(self) -> _Integer:
+        return self.offset if self._is_null() else start_in_bytes(self.tensor) + self.offset
+
+    def _shares_storage(self, other: "AddressOf") -> bool:
+        return _storage_address(self.tensor) == _storage_address(other.tensor)
+
+    def _assume(self, other: torch.Tensor | None, offset: _Integer, modulus: int) -> None:
+        if isinstance(self.tensor, FunctionalTensor) and not torch.compiler.is_exporting():
+            cause = "The body of a `triton_op` tests an address, which torch.compile cannot guard there."
+            raise UnsupportedLaunchError(explained(cause, "Test it outside of the op.", users_line()))
+        assert_address(self.tensor, other, offset, modulus)
+
+
+def following_fake_tensors(original_data_ptr: Callable[[torch.Tensor], int]) -> Callable[[torch.Tensor], Any]:
+    def data_ptr(tensor: torch.Tensor) -> Any:
+        is_traced = isinstance(tensor, FunctionalTensor) or get_proxy_mode() or get_current_node() is not None
+        if (is_traced or torch.compiler.is_exporting()) and runs_users_code(sys._getframe(1)):
+            return AddressOf(tensor)
+        return original_data_ptr(tensor)
+
+    return data_ptr
+
+
+def following_traced_tensors(original_torch_function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the mode that sees each torch function under `make_fx`, on real tensors too."""
+
+    def __torch_function__(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.data_ptr and runs_users_code(_caller()):
+            return AddressOf(*args)
+        if function in _CONSTRUCTORS and len(args) == 1:
+            entries, shape = _flattened(args[0])
+            if any(isinstance(each, AddressOf) for each in entries):
+                return _table(entries, shape, **(kwargs or {}))
+        if function is torch.Tensor.__setitem__ and isinstance(args[2], AddressOf):
+            args = (*args[:2], _table([args[2]], [], device="cpu"))
+        return original_torch_function(mode, function, types, args, kwargs)
+
+    return __torch_function__
+
+
+def _caller() -> types.FrameType:
+    frame = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def _flattened(data: Any) -> tuple[list[Any], list[int]]:
+    if not isinstance(data, list | tuple):
+        return [data], []
+    rows = [_flattened(row) for row in data]
+    return [entry for entries, _ in rows for entry in entries], [len(rows), *(rows[0][1] if rows else ())]
+
+
+def _table(
+    entries: list[Any], shape: list[int], dtype: Any = None, device: Any = None, pin_memory: bool = False
+) -> torch.Tensor:
+    parts = [(each.tensor, each.offset) if isinstance(each, AddressOf) else (None, each) for each in entries]
+    tensors, offsets = map(list, zip(*parts, strict=True))
+    place = torch.get_default_device() if device is None else torch.device(device)
+    return address_table(tensors, offsets, shape, dtype or torch.int64, place, pin_memory)

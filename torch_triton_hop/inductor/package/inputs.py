@@ -1,0 +1,79 @@
+"""What a package with launches does with its inputs, before anything else.
+
+AOTInductor takes dtypes, strides and all that tracing has assumed of sizes on trust. A kernel that is given other
+inputs reads and writes out of bounds, so these packages check.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+from torch._inductor import config
+from torch._inductor.codegen.cpp_utils import cexpr
+from torch._inductor.virtualized import V
+
+from ...description.parameters import dtype_name
+from ...ops.size_conditions import size_conditions
+from ..cpp_text import string_literal
+from ..node import TritonLaunch
+from .writing import has_header, include_header
+
+# In a package's metadata: treat its inputs like this even if it has no launch.
+CHECKS_INPUTS = "triton_hop_checks_inputs"
+
+
+def checking_inputs(original_declare: Callable[[Any], None]) -> Callable[[Any], None]:
+    """The wrapper declares its entry point once all its other lines are known."""
+
+    def write_wrapper_decl(wrapper: Any) -> None:
+        graph = V.graph
+        is_asked = graph.aot_mode and CHECKS_INPUTS in config.aot_inductor.metadata
+        if graph.is_const_graph or not (is_asked or has_header(wrapper)):
+            return original_declare(wrapper)
+        include_header(wrapper, graph.device_type)
+        needed = [index for index in graph.inputs_to_check or () if _needs_alignment(graph.graph_input_names[index])]
+        mutated = [graph.graph_input_names[index] for index in needed]
+        mutated = [name for name in mutated if name in graph.mutated_inputs]
+        graph.inputs_to_check = [index for index in needed if graph.graph_input_names[index] not in mutated]
+        original_declare(wrapper)
+        with wrapper.prefix.indent():
+            wrapper.prefix.writelines(list(_checks()))
+            for name in mutated:
+                wrapper.prefix.writeline(f"triton_hop::AlignedInput aligned_{name}({name});")
+                wrapper.writeline(f"aligned_{name}.write_back();")
+
+    return write_wrapper_decl
+
+
+def _needs_alignment(name: str) -> bool:
+    """A launch has a binary for any address, so an input that only launches use is not copied."""
+    others = (each for each in V.graph.operations if not isinstance(each, TritonLaunch))
+    return any(name in (*each.get_read_names(), *_written(each)) for each in others)
+
+
+def _written(operation: Any) -> list[str]:
+    return [name for output in operation.get_outputs() for name in output.get_mutation_names()]
+
+
+def _checks() -> Iterator[str]:
+    symbols: set[sympy.Symbol] = set()
+    shape_env = V.graph.sizevars.shape_env
+    for position, (name, buffer) in enumerate(V.graph.graph_inputs_original.items()):
+        layout = buffer.get_layout()
+        sizes, strides = ([shape_env.replace(sympy.sympify(n)) for n in each] for each in (layout.size, layout.stride))
+        symbols.update(*(each.free_symbols for each in (*sizes, *strides)))
+        dtype, device = dtype_name(layout.dtype), layout.device.type
+        arguments = [name, str(position), f'"a {dtype} tensor of rank {len(sizes)} on {device}"']
+        arguments += [f"aoti_torch_dtype_{dtype}()", f"aoti_torch_device_type_{device}()"]
+        arguments += [f"{{{', '.join(f'int64_t({cexpr(n)})' for n in each)}}}" for each in (sizes, strides)]
+        yield f"triton_hop::check_input({', '.join(arguments)});"
+    for condition in size_conditions(shape_env):
+        if condition.free_symbols <= symbols:
+            yield _check(condition)
+
+
+def _check(condition: Any) -> str:
+    symbols = ", ".join(sorted(map(str, condition.free_symbols)))
+    cause = string_literal(f"The package holds only if {str(condition)[:200]}, but the sizes [{symbols}] are ")
+    message = f'{cause} + triton_hop::listed({{{symbols}}}) + ". Export it again with such inputs."'
+    return f"if (!({cexpr(condition)})) triton_hop::fail({message});"

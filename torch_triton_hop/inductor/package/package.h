@@ -1,0 +1,235 @@
+// What the launches in an AOTInductor package call. It is pasted into the package's source, and needs only the driver
+// and AOTInductor's stable C interface. Nothing here is shared between two packages in one process.
+#ifndef TRITON_HOP_PACKAGE_H
+#define TRITON_HOP_PACKAGE_H
+#include <dlfcn.h>
+#include <stdint.h>
+#include <string.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <initializer_list>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+namespace {
+namespace triton_hop {
+#include "driver.h"
+
+using torch::aot_inductor::RAIIAtenTensorHandle;
+using Integers = std::initializer_list<int64_t>;
+
+[[noreturn]] inline void fail(const std::string& message) { throw std::runtime_error(message); }
+
+inline std::string listed(const int64_t* values, size_t count) {
+  std::string text;
+  for (size_t i = 0; i < count; i++) text += (i ? ", " : "") + std::to_string(values[i]);
+  return "[" + text + "]";
+}
+
+inline std::string listed(Integers values) { return listed(values.begin(), values.size()); }
+
+// ---- Inputs ----
+
+inline int64_t address_of(AtenTensorHandle tensor) {
+  void* address;
+  AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(tensor, &address));
+  return reinterpret_cast<int64_t>(address);
+}
+
+inline void check_input(AtenTensorHandle tensor, int position, const char* kind, int32_t dtype, int32_t device_type,
+                        Integers sizes, Integers strides) {
+  int32_t its_dtype, its_device_type;
+  int64_t rank, *its_sizes, *its_strides;
+  AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor, &its_dtype));
+  AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor, &its_device_type));
+  AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_dim(tensor, &rank));
+  AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_sizes(tensor, &its_sizes));
+  AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(tensor, &its_strides));
+  auto refuse = [&](const std::string& what) { fail("Input " + std::to_string(position) + " of the package " + what); };
+  if (its_dtype != dtype || its_device_type != device_type || rank != int64_t(sizes.size()))
+    refuse("is not " + std::string(kind) + ".");
+  if (!std::equal(sizes.begin(), sizes.end(), its_sizes))
+    refuse("has the shape " + listed(its_sizes, rank) + ", but must have " + listed(sizes) + ".");
+  if (std::count(sizes.begin(), sizes.end(), 0)) return;
+  for (int64_t i = 0; i < rank; i++)
+    if (its_sizes[i] > 1 && its_strides[i] != strides.begin()[i])
+      refuse("has the strides " + listed(its_strides, rank) + ", but must have " + listed(strides) + ".");
+}
+
+// Inductor's kernels need aligned inputs. AOTInductor would write to an aligned copy, and drop it.
+class AlignedInput {
+ public:
+  explicit AlignedInput(RAIIAtenTensorHandle& input) {
+    if (address_of(input) % 16 == 0) return;
+    AtenTensorHandle copy, alias;
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_clone_preserve_strides(input, &copy));
+    copy_ = RAIIAtenTensorHandle(copy);
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(copy, &alias));
+    original_ = std::move(input);
+    input = RAIIAtenTensorHandle(alias);
+  }
+
+  void write_back() {
+    if (original_.get() != nullptr) AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(original_, copy_, 0));
+  }
+
+ private:
+  RAIIAtenTensorHandle original_, copy_;
+};
+
+// ---- Numbers, converted as Triton's own launch does ----
+
+template <class To, class From>
+To same_bits(From value) {
+  To result;
+  memcpy(&result, &value, sizeof result);
+  return result;
+}
+
+template <class Integer>
+bool fits(int64_t value) {
+  return value == Integer(value);
+}
+
+inline uint16_t to_bfloat16(double value) { return same_bits<uint32_t>(float(value)) >> 16; }
+
+inline uint16_t to_float16(double value) {
+  uint16_t sign = same_bits<uint64_t>(value) >> 48 & 0x8000;
+  if (!std::isfinite(value)) return sign | (std::isnan(value) ? 0x7e00 : 0x7c00);
+  if (std::fabs(value) >= 65520) fail(std::to_string(value) + " is too large for a float16 argument.");
+  int exponent;
+  std::frexp(value, &exponent);
+  exponent = value == 0 ? -13 : std::max(exponent, -13);  // that of the subnormals
+  return sign | (((exponent + 13) << 10) + int(std::nearbyint(std::ldexp(std::fabs(value), 11 - exponent))));
+}
+
+// ---- Launches ----
+
+enum { MAX_DEVICES = 64, DEFAULT_SHARED_BYTES = 48 * 1024, LARGEST_PORTABLE_CLUSTER = 8 };
+enum { DYNAMIC_SHARED_BYTES = 8, ALLOWS_ANY_CLUSTER = 14, PREFER_SHARED = 1 };                   // of a function
+enum { COOPERATIVE = 2, CLUSTER_SHAPE = 4, CLUSTER_POLICY = 5, OVERLAPS_PREVIOUS = 6, SPREAD = 1 };  // of a launch
+
+struct Binary {
+  const char *cubin, *entry, *architecture;
+  unsigned threads, shared_bytes, cluster_size;
+  bool is_cooperative, overlaps_previous;
+  int64_t scratch_bytes;  // for each block
+  std::atomic<void*> functions[MAX_DEVICES];
+};
+
+// One launch. While it lives, the device's context is current: a new thread has none.
+class Launch {
+ public:
+  Launch(const char* subject, int device, void* stream) : subject_(subject), device_(device), stream_(stream) {
+    static std::atomic<void*> contexts[MAX_DEVICES];
+    if (device < 0 || device >= MAX_DEVICES) refuse("there is no device " + std::to_string(device));
+    void* context = contexts[device];
+    if (context == nullptr) contexts[device] = context = retain_context();
+    check(driver.cuCtxGetCurrent(&previous_), "cuCtxGetCurrent");
+    if (previous_ == context)
+      previous_ = nullptr;
+    else
+      check(driver.cuCtxSetCurrent(context), "cuCtxSetCurrent");
+  }
+
+  ~Launch() noexcept(false) {
+    int status = previous_ == nullptr ? 0 : driver.cuCtxSetCurrent(previous_);
+    if (!std::uncaught_exceptions()) check(status, "cuCtxSetCurrent");
+  }
+
+  [[noreturn]] void refuse(const std::string& why) const {
+    fail("Cannot launch " + std::string(subject_) + ": " + why);
+  }
+
+  template <class Integer>
+  Integer narrow(int64_t value) const {
+    if (!fits<Integer>(value))
+      refuse(std::to_string(value) + " does not fit in " + std::to_string(8 * sizeof(Integer)) + " bits.");
+    return Integer(value);
+  }
+
+  TensorMap map(CachedMap& cached, const MapFormat& format, const MapKey& key) const {
+    TensorMap map;
+    if (recall_map(&map, &cached, &key)) return map;
+    if (const char* fault = descriptor_fault(&format, &key)) refuse("in a TMA descriptor, " + std::string(fault) + ".");
+    check(encode_map(&map, &cached, &format, &key), "cuTensorMapEncodeTiled");
+    return map;
+  }
+
+  template <class... Parameters>
+  void run(Binary& binary, const int64_t (&grid)[3], const Parameters&... parameters) const {
+    int64_t scratch = 0, profiler_scratch = 0;
+    RAIIAtenTensorHandle memory;  // torch reuses it only for work that is later in the stream
+    if (binary.scratch_bytes) scratch = address_of(memory = allocate_scratch(binary, grid));
+    const void* addresses[] = {&parameters..., &scratch, &profiler_scratch};
+    submit(binary, grid, const_cast<void**>(addresses));
+  }
+
+ private:
+  void check(int status, const char* call) const {
+    if (status == 0) return;
+    refuse(std::string(call) + " failed with " + status_name(status) + " (" + std::to_string(status) + ").");
+  }
+
+  void* retain_context() const {
+    static std::mutex binding;
+    std::lock_guard<std::mutex> lock(binding);
+    if (driver.version == 0) {
+      if (!bind_driver("libcuda.so.1")) refuse("the CUDA driver does not load: " + std::string(dlerror()));
+      check(driver.cuDriverGetVersion(&driver.version), "cuDriverGetVersion");
+    }
+    int device;
+    void* context;
+    check(driver.cuDeviceGet(&device, device_), "cuDeviceGet");
+    check(driver.cuDevicePrimaryCtxRetain(&context, device), "cuDevicePrimaryCtxRetain");
+    return context;
+  }
+
+  void* load(const Binary& binary) const {
+    void *module, *function;
+    std::string loading = "cuModuleLoadData, of a binary for " + std::string(binary.architecture) + ",";
+    check(driver.cuModuleLoadData(&module, binary.cubin), loading.c_str());
+    check(driver.cuModuleGetFunction(&function, module, binary.entry), "cuModuleGetFunction");
+    if (binary.shared_bytes > DEFAULT_SHARED_BYTES) {
+      check(driver.cuFuncSetCacheConfig(function, PREFER_SHARED), "cuFuncSetCacheConfig");
+      check(driver.cuFuncSetAttribute(function, DYNAMIC_SHARED_BYTES, binary.shared_bytes), "cuFuncSetAttribute");
+    }
+    if (binary.cluster_size > LARGEST_PORTABLE_CLUSTER)
+      check(driver.cuFuncSetAttribute(function, ALLOWS_ANY_CLUSTER, 1), "cuFuncSetAttribute");
+    return function;
+  }
+
+  RAIIAtenTensorHandle allocate_scratch(const Binary& binary, const int64_t (&grid)[3]) const {
+    int64_t size = grid[0] * grid[1] * grid[2] * binary.cluster_size * binary.scratch_bytes, stride = 1;
+    AtenTensorHandle memory;
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(),
+                                                         TRITON_HOP_DEVICE_TYPE(), device_, &memory));
+    return RAIIAtenTensorHandle(memory);
+  }
+
+  void submit(Binary& binary, const int64_t (&grid)[3], void** parameters) const {
+    void* function = binary.functions[device_];
+    if (function == nullptr) binary.functions[device_] = function = load(binary);
+    unsigned x = narrow<int32_t>(grid[0] * binary.cluster_size);
+    unsigned y = narrow<int32_t>(grid[1]), z = narrow<int32_t>(grid[2]);
+    LaunchAttribute attributes[4];
+    unsigned count = 0;
+    if (binary.overlaps_previous) attributes[count++] = {OVERLAPS_PREVIOUS, {1}};
+    if (binary.is_cooperative) attributes[count++] = {COOPERATIVE, {1}};
+    if (binary.cluster_size > 1) attributes[count++] = {CLUSTER_SHAPE, {binary.cluster_size, 1, 1}};
+    if (binary.cluster_size > 1) attributes[count++] = {CLUSTER_POLICY, {SPREAD}};
+    LaunchConfig config = {{x, y, z}, {binary.threads, 1, 1}, binary.shared_bytes, stream_, attributes, count};
+    check(driver.cuLaunchKernelEx(&config, function, parameters, nullptr), "cuLaunchKernelEx");
+  }
+
+  const char* subject_;
+  int device_;
+  void *stream_, *previous_ = nullptr;
+};
+
+}  // namespace triton_hop
+}  // namespace
+#endif

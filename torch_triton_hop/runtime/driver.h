@@ -1,0 +1,121 @@
+/* The CUDA driver and its tensor maps, for launcher.c and for the C++ of a package: this is valid in both languages.
+ * The driver is loaded at run time, so no CUDA header or library is needed.
+ */
+#include <dlfcn.h>
+#include <stdint.h>
+#include <string.h>
+
+enum { MAX_RANK = 5 };
+
+typedef struct {
+  uint64_t words[16];
+} __attribute__((aligned(128))) TensorMap;
+
+typedef struct {
+  int64_t id;
+  unsigned value[16];
+} LaunchAttribute;
+
+typedef struct {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+} LaunchConfig;
+
+static struct {
+  int (*cuGetErrorName)(int, const char**);
+  int (*cuDriverGetVersion)(int*);
+  int (*cuDeviceGet)(int*, int);
+  int (*cuDevicePrimaryCtxRetain)(void**, int);
+  int (*cuCtxGetCurrent)(void**);
+  int (*cuCtxSetCurrent)(void*);
+  int (*cuModuleLoadData)(void**, const void*);
+  int (*cuModuleGetFunction)(void**, void*, const char*);
+  int (*cuFuncSetAttribute)(void*, int, int);
+  int (*cuFuncSetCacheConfig)(void*, int);
+  int (*cuLaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
+                        void**);
+  int (*cuLaunchKernelEx)(const LaunchConfig*, void*, void**, void**);
+  int (*cuTensorMapEncodeTiled)(TensorMap*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
+                                const uint32_t*, int, int, int, int);
+  int version; /* whoever binds the driver sets it */
+} driver;
+
+/* Returns 0 on failure, and dlerror() says why. */
+static int bind_driver(const char* path) {
+  void* library = dlopen(path, RTLD_NOW);
+#define TRITON_HOP_BIND(function) (*(void**)&driver.function = dlsym(library, #function))
+  return library && TRITON_HOP_BIND(cuGetErrorName) && TRITON_HOP_BIND(cuDriverGetVersion) &&
+         TRITON_HOP_BIND(cuDeviceGet) && TRITON_HOP_BIND(cuDevicePrimaryCtxRetain) &&
+         TRITON_HOP_BIND(cuCtxGetCurrent) && TRITON_HOP_BIND(cuCtxSetCurrent) && TRITON_HOP_BIND(cuModuleLoadData) &&
+         TRITON_HOP_BIND(cuModuleGetFunction) && TRITON_HOP_BIND(cuFuncSetAttribute) &&
+         TRITON_HOP_BIND(cuFuncSetCacheConfig) && TRITON_HOP_BIND(cuLaunchKernel) &&
+         TRITON_HOP_BIND(cuLaunchKernelEx) && TRITON_HOP_BIND(cuTensorMapEncodeTiled);
+}
+
+static const char* status_name(int status) {
+  const char* name = NULL;
+  return driver.cuGetErrorName(status, &name) == 0 && name != NULL ? name : "an unknown error";
+}
+
+/* What a binary fixes of a descriptor. */
+typedef struct {
+  int64_t rank, element_type, element_size, swizzle, fills_with_nan, box[MAX_RANK];
+} MapFormat;
+
+/* What a launch gives it. */
+typedef struct {
+  int64_t address, shape[MAX_RANK], strides[MAX_RANK];
+} MapKey;
+
+/* The map that a descriptor had last time. Its words are stored unaligned and copied out for each launch. */
+typedef struct {
+  int valid;
+  MapKey key;
+  uint64_t words[16];
+} CachedMap;
+
+/* Returns 0 if the map must be encoded again. */
+static int recall_map(TensorMap* map, const CachedMap* cached, const MapKey* key) {
+  if (!cached->valid || memcmp(key, &cached->key, sizeof *key) != 0) return 0;
+  memcpy(map->words, cached->words, sizeof cached->words);
+  return 1;
+}
+
+/* NULL if there is none. The driver would only say "invalid value". */
+static const char* descriptor_fault(const MapFormat* format, const MapKey* key) {
+  if (key->address % 16) return "base must be 16-byte aligned";
+  if (key->strides[format->rank - 1] != 1) return "the last dimension must be contiguous";
+  for (int i = 0; i < format->rank; i++) {
+    if (key->shape[i] <= 0) return "shape must be positive";
+    if (i < format->rank - 1 && key->strides[i] * format->element_size % 16) return "strides must be 16-byte aligned";
+  }
+  return NULL;
+}
+
+enum { NO_INTERLEAVE = 0, PROMOTE_128_BYTES_TO_L2 = 2 };
+
+/* Returns the status of cuTensorMapEncodeTiled, which needs a current context. */
+static int encode_map(TensorMap* map, CachedMap* cached, const MapFormat* format, const MapKey* key) {
+  uint64_t sizes[MAX_RANK], byte_strides[MAX_RANK + 1] = {0}, span = 1;
+  uint32_t box[MAX_RANK], steps[MAX_RANK];
+  for (int inner = 0; inner < format->rank; inner++) { /* the driver counts dimensions from the innermost */
+    int outer = format->rank - 1 - inner;
+    sizes[inner] = key->shape[outer];
+    byte_strides[inner] = key->strides[outer] * format->element_size;
+    box[inner] = format->box[outer];
+    steps[inner] = 1;
+    span += (sizes[inner] - 1) * byte_strides[inner];
+  }
+  int status = driver.cuTensorMapEncodeTiled(map, format->element_type, format->rank, (void*)key->address, sizes,
+                                             byte_strides + 1, box, steps, NO_INTERLEAVE, format->swizzle,
+                                             PROMOTE_128_BYTES_TO_L2, format->fills_with_nan);
+  if (status != 0) return status;
+  /* Drivers up to CUDA 13.1 set a bit that is unsafe below 128 KiB. Triton 3.9 and CUTLASS clear it too. */
+  if (driver.version <= 13010 && span < 128 * 1024) map->words[1] &= ~(UINT64_C(1) << 21);
+  memcpy(cached->words, map->words, sizeof cached->words);
+  cached->key = *key;
+  cached->valid = 1;
+  return 0;
+}

@@ -1,0 +1,1 @@
+"""`@sticky_cache`. Only a build imports the compiler, through `building.py`."""

@@ -1,0 +1,128 @@
+"""Makes a variant and its artifact from one call."""
+
+import hashlib
+import inspect
+import io
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.package import package_aoti
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from ..errors import UncacheableError, explained
+from ..inductor.package.inputs import CHECKS_INPUTS
+from ..ops.launch_nodes import all_nodes
+from ..ops.size_conditions import size_conditions
+from ..plugin import install
+from .sizes import OPERATORS, Sizes
+from .tracing import Tracing
+from .variant import Artifact, Variant, environment, name_of
+
+
+def build(function: Callable[..., Any], call: inspect.BoundArguments) -> tuple[Variant, bytes]:
+    with install(), torch.inference_mode(False), torch.no_grad():
+        tracing = Tracing(function, call)
+        program, seen = tracing.export(), tracing.sandbox.circumstances()
+        device, inputs = _device_of(program), _inputs(program)
+        kind, mutated, data = (
+            ("package", *_package(program)) if is_packaged(device) else ("program", [], _saved(program))
+        )
+    variant = Variant(
+        function=name_of(function),
+        device=str(device),
+        environment=environment(device),
+        places=tracing.sandbox.places,
+        sources=seen.sources,
+        facts=seen.facts,
+        ignored=tracing.sandbox.changed,
+        sizes=_sizes(dict(zip(seen.tensors, inputs, strict=True))),
+        mutated=mutated,
+        results=tracing.results,
+        artifact=Artifact(kind, len(data), hashlib.sha256(data).hexdigest()),
+    )
+    return variant, data
+
+
+def is_packaged(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def _device_of(program: ExportedProgram) -> torch.device:
+    values = (node.meta.get("val") for node in all_nodes(program.graph_module))
+    devices = {each.device for each in values if isinstance(each, torch.Tensor)} - {torch.device("cpu")}
+    if len(devices) > 1 or any(each.type != "cuda" for each in devices):
+        cause = f"The function's tensors are on {' and '.join(sorted(map(str, devices)))}."
+        raise UncacheableError(explained(cause, "Keep them on the CPU and at most one CUDA device."))
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def _inputs(program: ExportedProgram) -> list[torch.Tensor]:
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return [node.meta["val"] for node in placeholders if node.name in program.graph_signature.user_inputs]
+
+
+def _saved(program: ExportedProgram) -> bytes:
+    program.example_inputs = None  # they hold the weights
+    torch.export.save(program, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _package(program: ExportedProgram) -> tuple[list[int], bytes]:
+    """The inputs that it writes, and the file."""
+    for each in _inputs(program):
+        each.fake_mode.shape_env.frozen = False  # what Inductor assumes of sizes must be recorded too
+    signature = program.run_decompositions({}).graph_signature
+    written = set(signature.user_inputs_to_mutate.values())
+    # In Inductor's own folder, two processes with the same graph would write the same files.
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"aot_inductor.package": True, "aot_inductor.output_path": folder}
+        options["aot_inductor.metadata"] = {CHECKS_INPUTS: "1"}
+        files = torch._inductor.aot_compile(
+            program.module(check_guards=False), *program.example_inputs, options=options
+        )
+        package_aoti(file := io.BytesIO(), files)
+    return [index for index, name in enumerate(signature.user_inputs) if name in written], file.getvalue()
+
+
+def _sizes(inputs: dict[str, torch.Tensor]) -> Sizes:
+    """Whatever cannot be stored as an expression holds for the example's sizes, and so only those are taken."""
+    layouts = {path: [each.shape, each.stride()] for path, each in inputs.items()}
+    numbers = [n for layout in layouts.values() for each in layout for n in each if isinstance(n, torch.SymInt)]
+    symbols = {n.node.expr: n.node.hint for n in numbers if n.node.expr.is_Symbol}
+    try:
+        conditions = list(_conditions(numbers[0].node.shape_env, symbols)) if numbers else []
+        return Sizes(_mapped(layouts, lambda n: _encode(n.node.expr, symbols)), conditions)
+    except KeyError:
+        return Sizes(_mapped(layouts, lambda n: n.node.hint), [])
+
+
+def _mapped(layouts: dict[str, Any], convert: Callable[[torch.SymInt], Any]) -> dict[str, Any]:
+    def number(value: Any) -> Any:
+        return convert(value) if isinstance(value, torch.SymInt) else value
+
+    return {path: [list(map(number, each)) for each in layout] for path, layout in layouts.items()}
+
+
+def _conditions(shape_env: Any, symbols: dict[sympy.Symbol, int]) -> Iterator[Any]:
+    yield from (["GreaterThan", str(symbol), 2] for symbol in symbols)  # tracing takes a size for neither 0 nor 1
+    for condition in size_conditions(shape_env):
+        if free_unbacked_symbols(condition) or condition.free_symbols.isdisjoint(symbols):
+            continue  # the artifact checks what depends on data
+        try:
+            yield _encode(condition, symbols)
+        except KeyError:
+            yield from (["Equality", str(symbol), int(symbols[symbol])] for symbol in condition.free_symbols)
+
+
+def _encode(expression: Any, symbols: dict[sympy.Symbol, int]) -> Any:
+    if expression.is_Integer or expression.is_Float:
+        return int(expression) if expression.is_Integer else float(expression)
+    if expression in symbols:
+        return str(expression)
+    if type(expression).__name__ not in OPERATORS:
+        raise KeyError(expression)
+    return [type(expression).__name__, *(_encode(each, symbols) for each in expression.args)]

@@ -1,0 +1,171 @@
+"""One function's sticky cache in one mode: finds the variant for a call, and remembers the answer."""
+
+import dataclasses
+import inspect
+import pkgutil
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import (
+    ArtifactError,
+    DamagedArtifactError,
+    ForeignArtifactError,
+    MissingArtifactError,
+    UncacheableError,
+    explained,
+)
+from . import parts, results, running
+from .circumstances import Circumstances, Place, settings
+from .store import Store
+from .variant import Variant, name_of
+
+_MOST_REMEMBERED = 1024
+
+# A build replaces globals for a while.
+_LOCK = threading.RLock()
+
+Call = Callable[[Sequence[torch.Tensor]], Any]  # of the tensors that `parts.flatten` finds
+
+
+@dataclasses.dataclass
+class _Answers:
+    """For the calls that differ only in their tensors' sizes, strides and contents."""
+
+    keeps_alive: list[Any] = dataclasses.field(default_factory=list)  # what their structure names by id
+    candidates: list[tuple[Variant, list[int], Call]] = dataclasses.field(default_factory=list)
+    by_layout: dict[Any, Call] = dataclasses.field(default_factory=dict)
+
+    def for_new_layout(self, layouts: Any, tensors: Sequence[torch.Tensor]) -> Call | None:
+        for variant, positions, call in self.candidates:
+            if variant.sizes.misfit([tensors[index] for index in positions]) is None:
+                return _remember(self.by_layout, layouts, call)
+        return None
+
+
+class Cache:
+    def __init__(self, function: Callable[..., Any], name: str, directory: Path | None, mode: str) -> None:
+        self._function, self._name, self._mode, self._store = function, name, mode, Store(directory, name)
+        self._loaded: list[tuple[Variant, running.Run]] = []
+        self._variables: dict[Place, tuple[Any, str]] = {}  # all that the loaded variants read
+        self._answers: dict[Any, _Answers] = {}
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        structure, tensors = self._flatten(args, kwargs)
+        call = None
+        if (answers := self._answers.get(structure)) is not None:
+            layouts = tuple([(each.shape, each.stride()) for each in tensors])
+            call = answers.by_layout.get(layouts) or answers.for_new_layout(layouts, tensors)
+        if call is None:
+            with _LOCK:
+                call, tensors = self._answer(args, kwargs)
+        return call(tensors)
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[torch.Tensor]]:
+        structure: list[Any] = [settings(), torch.is_grad_enabled(), len(args), *kwargs]
+        tensors: list[torch.Tensor] = []
+        variables = [namespace.get(name) for namespace, name in self._variables.values()]
+        parts.flatten((*args, *kwargs.values(), self._function, *variables), structure, tensors, {})
+        return tuple(structure), tensors
+
+    def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[torch.Tensor]]:
+        bound = inspect.signature(self._function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        self._check(Circumstances.of(self._function, bound.arguments, ()))
+        variant, run = self._find(bound)
+        seen = Circumstances.of(self._function, bound.arguments, variant.places)
+        self._variables = {
+            **self._variables,
+            **{each: (each.namespace(self._function), each.name) for each in variant.places},
+        }
+        structure, tensors = self._flatten(args, kwargs)
+        indices = {id(each): index for index, each in enumerate(tensors)}
+        positions = [indices[id(seen.tensors[path])] for path in variant.sizes.layouts]
+        call = self._call_of(variant, run, seen, positions)
+        answers = self._answers.get(structure) or _remember(self._answers, structure, _Answers())
+        answers.keeps_alive += filter(None, map(parts.named_by_id, seen.values))
+        answers.candidates = [*answers.candidates, (variant, positions, call)]
+        return call, tensors
+
+    def _check(self, seen: Circumstances) -> None:
+        for path, tensor in seen.tensors.items():
+            if path in seen.passed and tensor.requires_grad and torch.is_grad_enabled():
+                raise running.no_gradients(self._name, path)
+
+    def _call_of(self, variant: Variant, run: running.Run, seen: Circumstances, positions: list[int]) -> Call:
+        rebuild = results.rebuilder(variant.results, lambda path: seen.classes.get(path) or pkgutil.resolve_name(path))
+        paths = list(variant.sizes.layouts)
+        weight = next((index for index, path in enumerate(paths) if seen.tensors[path].requires_grad), None)
+        weight, name = weight if torch.is_grad_enabled() else None, self._name
+
+        def call(tensors: Sequence[torch.Tensor]) -> Any:
+            inputs = [tensors[index] for index in positions]
+            outputs = run(inputs)
+            if weight is not None:
+                outputs = running.WithoutGradients.apply((name, paths[weight]), inputs[weight], outputs)
+            return rebuild(outputs, inputs)
+
+        return call
+
+    def _find(self, call: inspect.BoundArguments) -> tuple[Variant, running.Run]:
+        for variant, run in self._loaded:
+            if not self._misfits(variant, call.arguments):
+                return variant, run
+        found = None
+        try:
+            found = None if self._mode == "compile" else self._load(call.arguments)
+        except ArtifactError as error:
+            if self._mode == "runtime":
+                cause = f"The sticky cache `{self._name}` in {self._store.folder} {error}."
+                remedy = "Make this call once with TORCH_COMPILE_STICKY_CACHE set to `compile` or `auto`."
+                raise type(error)(explained(cause, remedy)) from None
+        self._loaded.append(found or self._build(call))
+        return self._loaded[-1]
+
+    def _load(self, arguments: Mapping[str, Any]) -> tuple[Variant, running.Run]:
+        """Raises what speaks against the variant that comes nearest."""
+        variants, misfits = self._store.variants(), []
+        for variant in variants:
+            if reasons := self._misfits(variant, arguments):
+                misfits.append(reasons)
+                continue
+            try:
+                return variant, running.load(variant, self._store.read(variant.artifact))
+            except DamagedArtifactError as damage:
+                if self._store.variants() != variants:  # another process has just replaced it
+                    return self._load(arguments)
+                misfits.insert(0, [damage])
+        misfits.sort(key=lambda reasons: (isinstance(reasons[0], ForeignArtifactError), len(reasons)))
+        raise misfits[0][0] if misfits else MissingArtifactError("has no artifact")
+
+    def _misfits(self, variant: Variant, arguments: Mapping[str, Any]) -> list[ArtifactError]:
+        if reason := variant.foreignness(name_of(self._function)):
+            return [reason]
+        return variant.misfits(Circumstances.of(self._function, arguments, variant.places))
+
+    def _build(self, call: inspect.BoundArguments) -> tuple[Variant, running.Run]:
+        from .building import build
+
+        variant, data = build(self._function, call)
+        if reasons := self._misfits(variant, call.arguments):  # or each call would build again
+            raise UncacheableError(explained(f"What was just built {reasons[0]}.", "Keep that fixed during a call."))
+        run = running.load(variant, data)
+        self._store.add(variant, data, lambda other: self._is_outdated(other, variant, call.arguments))
+        return variant, run
+
+    def _is_outdated(self, old: Variant, new: Variant, arguments: Mapping[str, Any]) -> bool:
+        """Those of other machines stay, and so do those for other arguments and other values of globals."""
+        if old.environment != new.environment or old.function != new.function:
+            return old.function != new.function
+        seen = Circumstances.of(self._function, arguments, old.places)
+        return new.takes_the_calls_of(old) or any(path not in seen.passed for path in old.changed_sources(seen))
+
+
+def _remember(memory: dict[Any, Any], key: Any, value: Any) -> Any:
+    if len(memory) >= _MOST_REMEMBERED:
+        memory.clear()
+    memory[key] = value
+    return value

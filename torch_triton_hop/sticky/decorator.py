@@ -1,0 +1,60 @@
+"""`@sticky_cache`, and its modes."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+
+from ..errors import StickyModeError, explained
+from .cache import Cache
+from .store import folder_name
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_VARIABLE = "TORCH_COMPILE_STICKY_CACHE"
+_MODES = ("fallback", "compile", "runtime", "auto")
+_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
+
+
+def sticky_cache(name: str, directory: str | os.PathLike[str] | None = None) -> Callable[[Function], Function]:
+    """Compiles a function, or a module's `forward`, ahead of time once, so that later processes only load it.
+
+    TORCH_COMPILE_STICKY_CACHE is read on each call. `fallback`, the default, runs the function itself; `compile`
+    builds and stores; `runtime` only loads; `auto` loads what fits, and else builds.
+    """
+    folder_name(name)
+    home = None if directory is None else Path(directory).expanduser().absolute()
+
+    def decorate(function: Function) -> Function:
+        cache_for = functools.cache(lambda mode: Cache(function, name, home, mode))
+
+        @functools.wraps(function, updated=())
+        def cached(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return function(*args, **kwargs)
+            mode = _mode(os.environ.get(_VARIABLE, ""))
+            if mode == "fallback" or _is_transformed():
+                return function(*args, **kwargs)
+            return cache_for(mode)(args, kwargs)
+
+        return cast(Function, cached)
+
+    return decorate
+
+
+@functools.lru_cache(maxsize=16)
+def _mode(setting: str) -> str:
+    mode = setting.strip().lower() or "fallback"
+    if mode not in _MODES:
+        raise StickyModeError(explained(f"{_VARIABLE} is {setting!r}.", f"Set it to one of {', '.join(_MODES)}."))
+    return mode
+
+
+def _is_transformed() -> bool:
+    """Whatever is tracing the call, such as the build of another sticky cache, needs the function itself."""
+    if torch._C._len_torch_dispatch_stack() and any(torch._C._get_dispatch_mode(key) for key in _TRACING_MODES):
+        return True
+    return torch._C._are_functorch_transforms_active()

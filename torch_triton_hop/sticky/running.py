@@ -1,0 +1,111 @@
+"""Loads an artifact and calls it. For a package this imports neither Dynamo nor Inductor."""
+
+import importlib
+import io
+import itertools
+import tempfile
+import threading
+import types
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._C import _storage_address
+
+from ..errors import ArtifactMismatchError, UncacheableError, explained
+from .variant import Variant
+
+Tensors = Sequence[torch.Tensor]
+Run = Callable[[Tensors], Tensors]
+
+_MOST_WORK = 10_000  # for the exact test of overlap, which can take exponential time
+
+
+def load(variant: Variant, data: bytes) -> Run:
+    """From the bytes that were checked: another process may replace the file at any time."""
+    return _load_program(data) if variant.artifact.kind == "program" else _load_package(variant, data)
+
+
+def _load_package(variant: Variant, data: bytes) -> Run:
+    index = torch.device(variant.device).index
+    with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
+        Path(file.name).write_bytes(data)
+        # A runner for one thread records no CUDA event, which would take as long as a launch.
+        package = torch._C._aoti.AOTIModelPackageLoader(file.name, "model", True, 1, -1 if index is None else index)
+    lock, check = threading.Lock(), _OverlapCheck(variant) if variant.mutated else None
+
+    def run(inputs: Tensors) -> Tensors:
+        if check is not None:
+            check(inputs)
+        with lock:
+            return package.run(inputs)
+
+    return run
+
+
+def _load_program(data: bytes) -> Run:
+    for ops in ("..ops.assumptions", "..ops.definitions"):
+        importlib.import_module(ops, __package__)
+    module = torch.export.load(io.BytesIO(data)).module()
+
+    def run(inputs: Tensors) -> Tensors:
+        with torch.no_grad():
+            return module(*inputs)
+
+    return run
+
+
+class _OverlapCheck:
+    """A package orders its reads and writes as if no input that it writes shared memory with another."""
+
+    def __init__(self, variant: Variant) -> None:
+        self._paths, self._mutated = list(variant.sizes.layouts), set(variant.mutated)
+        self._known_apart: Any = None
+
+    def __call__(self, inputs: Tensors) -> None:
+        storages = list(map(_storage_address, inputs))
+        if len(set(storages)) == len(storages):
+            return
+        places = [(each.data_ptr(), each.shape, each.stride()) for each in inputs]
+        if places == self._known_apart:
+            return
+        for written, other in itertools.product(self._mutated, range(len(inputs))):
+            if written != other and storages[written] == storages[other] and _overlap(inputs[written], inputs[other]):
+                cause = f"The function writes `{self._paths[written]}`, which overlaps `{self._paths[other]}`."
+                raise ArtifactMismatchError(explained(cause, "Pass the whole tensor, and take the views inside."))
+        self._known_apart = places
+
+
+def _overlap(*tensors: torch.Tensor) -> bool:
+    import numpy
+
+    def array(tensor: torch.Tensor) -> Any:
+        """Its memory is never read."""
+        size = tensor.element_size()
+        layout = {"shape": tuple(tensor.shape), "strides": tuple(size * each for each in tensor.stride())}
+        interface = {"version": 3, "typestr": f"|V{size}", "data": (tensor.data_ptr(), True), **layout}
+        return numpy.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+    try:
+        return all(each.numel() for each in tensors) and numpy.shares_memory(*map(array, tensors), _MOST_WORK)
+    except numpy.exceptions.TooHardError:
+        return True
+
+
+def no_gradients(name: str, path: str) -> UncacheableError:
+    cause = f"`{path}` requires grad, but the sticky cache `{name}` holds no backward."
+    return UncacheableError(explained(cause, "Call it under torch.no_grad(), or train in the `fallback` mode."))
+
+
+class WithoutGradients(torch.autograd.Function):
+    """A module's weights require grad even where nobody wants it, so the error waits until somebody does."""
+
+    @staticmethod
+    def forward(ctx: Any, fault: tuple[str, str], weight: torch.Tensor, outputs: Tensors) -> tuple[torch.Tensor, ...]:
+        ctx.fault = fault
+        return tuple(each.detach() for each in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
+        raise no_gradients(*ctx.fault)

@@ -1,0 +1,101 @@
+"""Exports a function with every tensor that it can see as an input."""
+
+import contextlib
+import inspect
+import pkgutil
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.fx import GraphModule
+
+from ..errors import UncacheableError, explained
+from . import results
+from .circumstances import Circumstances
+from .sandbox import Sandbox, TensorsFound
+
+
+class Tracing:
+    def __init__(self, function: Callable[..., Any], call: inspect.BoundArguments) -> None:
+        self._function, self._call = function, call
+        self.sandbox = Sandbox(function, call.arguments)
+        self.results: Any = None
+
+    def export(self) -> ExportedProgram:
+        """Twice, the second time after the side effects of the first."""
+        with self.sandbox:
+            first = _contents(self._export()), self.results
+            program = self._export()
+        changed = ", ".join(f"`{path}`" for path in self.sandbox.changed)
+        if first != (_contents(program), self.results):
+            cause = "Two traces of the function differ, so it depends on chance, on the time or on earlier calls."
+            raise UncacheableError(
+                explained(cause + f" It changes {changed}." * bool(changed), "Pass that as a tensor.")
+            )
+        if changed:
+            warnings.warn(f"The function changes {changed}. A cached call does not.", stacklevel=1)
+        _check_constants(program)
+        return program
+
+    def _export(self) -> ExportedProgram:
+        while True:
+            seen = self.sandbox.circumstances()
+            examples = tuple(map(_standing_alone, seen.tensors.values()))
+            kinds = (Dim.AUTO if path in seen.passed else Dim.STATIC for path in seen.tensors)
+            dynamic = tuple([kind] * each.dim() for kind, each in zip(kinds, examples, strict=True))
+            with contextlib.suppress(TensorsFound):
+                module = _Forward(self._run, seen)
+                return torch.export.export(module, examples, dynamic_shapes=dynamic and (dynamic,), strict=False)
+
+    def _run(self, seen: Circumstances, fakes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        with self.sandbox.with_tensors(seen, fakes) as (function, arguments):
+            call = inspect.BoundArguments(self._call.signature, arguments)
+            result = function(*call.args, **call.kwargs)
+        outputs: list[torch.Tensor] = []
+        self.results = results.encode(result, fakes, outputs, self._class_path)
+        return outputs or [torch.empty(0, device="cpu")]  # a program without outputs cannot be saved
+
+    def _class_path(self, cls: type) -> str:
+        for path, each in self.sandbox.circumstances().classes.items():
+            if each is cls:
+                return path
+        with contextlib.suppress(ImportError, AttributeError, ValueError):
+            if pkgutil.resolve_name(name := f"{cls.__module__}:{cls.__qualname__}") is cls:
+                return name
+        cause = f"The function returns a {cls.__qualname__}, a class that a cached call could not find."
+        raise UncacheableError(explained(cause, "Define it outside of the function."))
+
+
+class _Forward(torch.nn.Module):
+    def __init__(self, run: Callable[..., Any], seen: Circumstances) -> None:
+        super().__init__()
+        self._run = lambda fakes: run(seen, fakes)  # export must not find the tensors of `seen` among our attributes
+
+    def forward(self, *fakes: torch.Tensor) -> Any:
+        return self._run(fakes)
+
+
+def _standing_alone(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory in a storage of its own: the next call's tensors may be views of anything, or of nothing."""
+    start = tensor.storage_offset() * tensor.element_size()
+    memory = tensor.untyped_storage()[start:] if tensor.numel() else torch.UntypedStorage(0, device=tensor.device)
+    return tensor.new_empty(0).set_(memory, 0, tensor.shape, tensor.stride())
+
+
+def _contents(program: ExportedProgram) -> list[Any]:
+    codes = [each.code for each in program.graph_module.modules() if isinstance(each, GraphModule)]
+    return [codes, [repr(each.tolist()) for each in program.constants.values() if isinstance(each, torch.Tensor)]]
+
+
+def _check_constants(program: ExportedProgram) -> None:
+    """What `torch.tensor(...)` makes in the function is a true constant. Any other could change unseen."""
+    for node in program.graph.find_nodes(op="placeholder"):
+        users = {user.target for user in node.users} - {torch.ops.aten.lift_fresh_copy.default}
+        if users and node.name in program.graph_signature.inputs_to_lifted_tensor_constants:
+            cause = (
+                f"The function uses a tensor of the shape {list(node.meta['val'].shape)} that lies where the cache "
+                "cannot look, such as in a `functools.lru_cache`."
+            )
+            raise UncacheableError(explained(cause, "Pass it as an argument, or keep it in a module or a global."))

@@ -68,9 +68,10 @@ class MockGpu:
         try:
             # Where an assumption made no difference to the cubin, it need not hold.
             equals = (each for each in self.compiled if _starts_with(cubin, each.kernel))
+            equals = (each for each in equals if _settings(each.metadata) == geometry[3:8])
             binary = min(equals, key=lambda each: len(each.src.constants) + sum(map(len, each.src.attrs.values())))
             self.launched.append(binary)
-            _run(binary, geometry[:8], [ctypes.string_at(values[i], n) for i, n in enumerate(parameter_sizes(binary))])
+            _run(binary, geometry[:3], [ctypes.string_at(values[i], n) for i, n in enumerate(parameter_sizes(binary))])
         except Exception:
             traceback.print_exc()
             return 719
@@ -84,10 +85,13 @@ def _starts_with(address, data):
     )
 
 
-def _run(binary, geometry, raw):
-    metadata, source, (x, y, z, *rest) = binary.metadata, binary.src, geometry
-    expected = metadata.num_warps * 32, metadata.shared, metadata.num_ctas
-    assert rest == [*expected, metadata.launch_cooperative_grid, metadata.launch_pdl]
+def _settings(metadata):
+    attributes = metadata.num_ctas, metadata.launch_cooperative_grid, metadata.launch_pdl
+    return [metadata.num_warps * 32, metadata.shared, *attributes]
+
+
+def _run(binary, grid, raw):
+    metadata, source, (x, y, z) = binary.metadata, binary.src, grid
     assert x % metadata.num_ctas == 0
     args = [_argument(source, (index,), kind, raw) for index, kind in enumerate(source.signature.values())]
     scratch, profiler_scratch = (struct.unpack("Q", each)[0] for each in raw)

@@ -1,5 +1,7 @@
 """The sticky cache with AOTInductor packages, and with several processes."""
 
+import concurrent.futures
+
 import deployed
 import pytest
 import torch
@@ -97,11 +99,11 @@ def in_child(work):
     return child
 
 torch.set_num_threads(1)
-import torch_triton_hop.sticky.building  # once, for all the children
 os.environ["TORCH_COMPILE_STICKY_CACHE"] = "compile"
 """
 
 AT_ONCE = """
+tth.sticky_cache("imports what the children need", sys.argv[1])(double)(torch.ones(8))
 children = [in_child(lambda: check(index % 4)) for index in range(8)]
 assert [os.waitpid(child, 0)[1] for child in children] == [0] * 8
 os.environ["TORCH_COMPILE_STICKY_CACHE"] = "runtime"
@@ -109,9 +111,20 @@ check(0, 1, 2, 3)
 """
 
 
-def test_eight_processes_build_at_once(sticky, device):
-    run_python("-c", BUILD + AT_ONCE, sticky.directory, device, PYTORCH_NVML_BASED_CUDA_CHECK="1")
+def test_eight_processes_build_at_once(sticky):
+    run_python("-c", BUILD + AT_ONCE, sticky.directory, "cpu", CUDA_VISIBLE_DEVICES="")
     assert len(sticky.variants()) == len(list(sticky.folder.glob("*.pt2"))) == 4
+
+
+@pytest.mark.gpu
+def test_eight_processes_build_packages_at_once(sticky):
+    def run(code):
+        run_python("-c", BUILD + code, sticky.directory, "cuda", TORCHINDUCTOR_COMPILE_THREADS="1")
+
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        list(threads.map(run, [f"check({index % 2})" for index in range(8)]))
+    run("os.environ['TORCH_COMPILE_STICKY_CACHE'] = 'runtime'; check(0, 1)")
+    assert len(sticky.variants()) == len(list(sticky.folder.glob("*.pt2"))) == 2
 
 
 KILLED = """
@@ -126,14 +139,15 @@ def load(*shifts):
     os.environ["TORCH_COMPILE_STICKY_CACHE"] = "runtime"
     check(*shifts)
 
-steps = [lambda: check(0), lambda: killed_before(".pt2"), lambda: load(0), lambda: killed_before(".json")]
+check(0)
+steps = [lambda: killed_before(".pt2"), lambda: load(0), lambda: killed_before(".json")]
 steps += [lambda: load(0), lambda: check(2), lambda: load(0, 2)]
 print([os.waitpid(in_child(step), 0)[1] for step in steps])
 """
 
 
 def test_a_killed_build_leaves_the_old_artifact_whole(sticky):
-    printed = run_python("-c", BUILD + KILLED, sticky.directory, "cpu", PYTORCH_NVML_BASED_CUDA_CHECK="1")
-    assert printed.strip() == "[0, 9, 0, 9, 0, 0, 0]"
+    printed = run_python("-c", BUILD + KILLED, sticky.directory, "cpu", CUDA_VISIBLE_DEVICES="")
+    assert printed.strip() == "[9, 0, 9, 0, 0, 0]"
     assert len(list(sticky.folder.glob("*.pt2"))) == 2
     assert not (sticky.folder / "unfinished").exists()

@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import types
+import weakref
 
 import deployed
 import numpy as np
@@ -206,6 +207,58 @@ def test_a_modules_weights_are_inputs_and_its_attributes_are_constants(sticky, m
                 assert layer.count == count + 2
             builds.append(sticky.builds)
     assert builds == [1, 1, 1, 2, 3, 5, 6]
+
+
+def test_every_assignment_inside_a_module_is_noticed(sticky):
+    @dataclasses.dataclass(slots=True)
+    class Settings:
+        gain: int = 1
+
+    def make_shift():
+        amount = 0
+
+        def change():
+            nonlocal amount
+            amount += 1
+
+        return (lambda x: x + amount), change
+
+    class Nested(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lists, self.table, self.settings = [[1], [2]], {"a": 1}, Settings()
+            self.weight, self.inner = torch.nn.Parameter(x_of(3)), torch.nn.Sequential(torch.nn.ReLU())
+
+        def forward(self, x):
+            total = sum(self.lists[0]) + self.table.get("a", 9) + getattr(self.weight, "extra", 0)
+            return self.shift(self.inner(x) * self.weight * self.settings.gain + total)
+
+    module, x = Nested().requires_grad_(False), x_of(3)
+    module.shift, change_shift = make_shift()
+    cached = sticky.wrap(module, "auto")
+    changes = [
+        lambda: None,
+        lambda: module.lists[0].append(module.lists[1].pop()),
+        lambda: module.table.update(b=module.table.pop("a")),
+        lambda: setattr(module.settings, "gain", 2),
+        lambda: setattr(module.weight, "extra", 2),
+        lambda: setattr(module.weight, "data", x_of(3, dtype=torch.float64)),
+        lambda: setattr(module.inner[0], "__class__", torch.nn.Tanh),
+        change_shift,
+    ]
+    for change in changes:
+        change()
+        for _ in range(3):
+            torch.testing.assert_close(cached(x), module(x), rtol=0, atol=0)
+
+
+def test_a_module_and_its_weights_are_not_kept_alive(sticky):
+    cached = sticky.wrap(lambda module, x: module(x), "compile")
+    cached(torch.nn.Linear(4, 4), x_of(3, 4))
+    cached(module := torch.nn.Linear(4, 4), x_of(3, 4))
+    weight = weakref.ref(module.weight)
+    del module
+    assert weight() is None
 
 
 def test_gradients_are_refused(sticky):

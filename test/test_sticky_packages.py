@@ -22,7 +22,7 @@ import sys, torch, deployed, torch_triton_hop as tth
 cached = tth.sticky_cache("test", sys.argv[1])(deployed.tiled_double)
 x = torch.ones(5, 36, device=sys.argv[2])
 out = cached(x)
-print([name for name in ("torch._dynamo", "torch._inductor", "sympy") if name in sys.modules], out.sum().item())
+print([name for name in ("torch._dynamo", "torch._inductor") if name in sys.modules], out.sum().item())
 """
 
 

@@ -15,7 +15,7 @@ REQUIRED = {
         "_is_any_autocast_enabled _len_torch_dispatch_stack _storage_address"
     ),
     "torch._C._dynamo.eval_frame": "set_code_exec_strategy",
-    "torch._C._dynamo.guards": "compute_overlapping_tensors",
+    "torch._C._dynamo.guards": "TensorGuards compute_overlapping_tensors",
     "torch._dynamo": "reset_code_caches",
     "torch._dynamo.backends.common": "aot_autograd",
     "torch._dynamo.backends.distributed": "SubmodCompiler.compile_submod propagate_dynamo_source propagate_metadata",

@@ -1,6 +1,5 @@
 """One function's sticky cache in one mode: finds the variant for a call, and remembers the answer."""
 
-import dataclasses
 import inspect
 import pkgutil
 import threading
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from ..errors import (
     ArtifactError,
@@ -20,6 +20,7 @@ from ..errors import (
 )
 from . import parts, results, running
 from .circumstances import Circumstances, Place, settings
+from .flattening import flatten, note_unchanging
 from .store import Store
 from .variant import Variant, name_of
 
@@ -28,22 +29,44 @@ _MOST_REMEMBERED = 1024
 # A build replaces globals for a while.
 _LOCK = threading.RLock()
 
-Call = Callable[[Sequence[torch.Tensor]], Any]  # of the tensors that `parts.flatten` finds
+Tensors = Sequence[torch.Tensor]
+Call = Callable[[Tensors], Any]  # of the tensors that `flatten` finds
 
 
-@dataclasses.dataclass
 class _Answers:
-    """For the calls that differ only in their tensors' sizes, strides and contents."""
+    """What to run for the calls of one structure, by the layouts of their tensors."""
 
-    keeps_alive: list[Any] = dataclasses.field(default_factory=list)  # what their structure names by id
-    candidates: list[tuple[Variant, list[int], Call]] = dataclasses.field(default_factory=list)
-    by_layout: dict[Any, Call] = dataclasses.field(default_factory=dict)
+    def __init__(self) -> None:
+        self.keeps_alive: list[Any] = []  # what the structure names by id
+        self.latest: tuple[Callable[..., bool], Call] | None = None  # with a check in C++ that tensors are like its own
+        self._by_kinds: dict[Any, list[tuple[Variant, list[int], Call]]] = {}
+        self._by_layouts: dict[Any, tuple[Callable[..., bool], Call]] = {}
 
-    def for_new_layout(self, layouts: Any, tensors: Sequence[torch.Tensor]) -> Call | None:
-        for variant, positions, call in self.candidates:
+    def add(self, tensors: Tensors, variant: Variant, positions: list[int], call: Call) -> None:
+        self._by_kinds.setdefault(_kinds(tensors), []).append((variant, positions, call))
+
+    def find(self, tensors: Tensors) -> Call | None:
+        if (kinds := _kinds(tensors)) not in self._by_kinds:
+            return None
+        layouts = kinds, tuple([(each.shape, each.stride()) for each in tensors])
+        found = self._by_layouts.get(layouts) or self._for_new_layouts(layouts, tensors)
+        self.latest = found or self.latest
+        return found and found[1]
+
+    def _for_new_layouts(self, layouts: Any, tensors: Tensors) -> Any:
+        for variant, positions, call in self._by_kinds[layouts[0]]:
             if variant.sizes.misfit([tensors[index] for index in positions]) is None:
-                return _remember(self.by_layout, layouts, call)
+                guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+                return _remember(self._by_layouts, layouts, (guards.check, call))
         return None
+
+
+def _kinds(tensors: Tensors) -> Any:
+    kinds = [
+        (type(each), each.dtype, each.device, each.ndim, each.requires_grad, parts.is_plain_memory(each))
+        for each in tensors
+    ]
+    return torch.is_inference_mode_enabled(), *kinds  # the guards would miss for ever after a change of that mode
 
 
 class Cache:
@@ -53,12 +76,13 @@ class Cache:
         self._variables: dict[Place, tuple[Any, str]] = {}  # all that the loaded variants read
         self._answers: dict[Any, _Answers] = {}
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         structure, tensors = self._flatten(args, kwargs)
         call = None
         if (answers := self._answers.get(structure)) is not None:
-            layouts = tuple([(each.shape, each.stride()) for each in tensors])
-            call = answers.by_layout.get(layouts) or answers.for_new_layout(layouts, tensors)
+            if (latest := answers.latest) is not None and latest[0](*tensors):
+                return latest[1](tensors)
+            call = answers.find(tensors)
         if call is None:
             with _LOCK:
                 call, tensors = self._answer(args, kwargs)
@@ -66,9 +90,8 @@ class Cache:
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[torch.Tensor]]:
         structure: list[Any] = [settings(), torch.is_grad_enabled(), len(args), *kwargs]
-        tensors: list[torch.Tensor] = []
         variables = [namespace.get(name) for namespace, name in self._variables.values()]
-        parts.flatten((*args, *kwargs.values(), self._function, *variables), structure, tensors, {})
+        tensors = flatten((*args, *kwargs.values(), self._function, *variables), structure)
         return tuple(structure), tensors
 
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[torch.Tensor]]:
@@ -77,17 +100,16 @@ class Cache:
         self._check(Circumstances.of(self._function, bound.arguments, ()))
         variant, run = self._find(bound)
         seen = Circumstances.of(self._function, bound.arguments, variant.places)
-        self._variables = {
-            **self._variables,
-            **{each: (each.namespace(self._function), each.name) for each in variant.places},
-        }
+        variables = {each: (each.namespace(self._function), each.name) for each in variant.places}
+        self._variables = {**self._variables, **variables}  # a new dict: other threads are reading the old one
+        note_unchanging(seen.values)
         structure, tensors = self._flatten(args, kwargs)
         indices = {id(each): index for index, each in enumerate(tensors)}
         positions = [indices[id(seen.tensors[path])] for path in variant.sizes.layouts]
         call = self._call_of(variant, run, seen, positions)
         answers = self._answers.get(structure) or _remember(self._answers, structure, _Answers())
-        answers.keeps_alive += filter(None, map(parts.named_by_id, seen.values))
-        answers.candidates = [*answers.candidates, (variant, positions, call)]
+        answers.keeps_alive += [each.__code__ for each in seen.values if parts.is_users_function(each)]
+        answers.add(tensors, variant, positions, call)
         return call, tensors
 
     def _check(self, seen: Circumstances) -> None:
@@ -101,8 +123,10 @@ class Cache:
         weight = next((index for index, path in enumerate(paths) if seen.tensors[path].requires_grad), None)
         weight, name = weight if torch.is_grad_enabled() else None, self._name
 
-        def call(tensors: Sequence[torch.Tensor]) -> Any:
-            inputs = [tensors[index] for index in positions]
+        in_order = positions == list(range(len(positions)))
+
+        def call(tensors: Tensors) -> Any:
+            inputs = tensors if in_order and len(tensors) == len(positions) else [tensors[index] for index in positions]
             outputs = run(inputs)
             if weight is not None:
                 outputs = running.WithoutGradients.apply((name, paths[weight]), inputs[weight], outputs)

@@ -38,7 +38,7 @@ def sticky_cache(name: str, directory: str | os.PathLike[str] | None = None) -> 
             mode = _mode(os.environ.get(_VARIABLE, ""))
             if mode == "fallback" or _is_transformed():
                 return function(*args, **kwargs)
-            return cache_for(mode)(args, kwargs)
+            return cache_for(mode).run(args, kwargs)
 
         return cast(Function, cached)
 

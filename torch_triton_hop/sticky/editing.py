@@ -12,17 +12,12 @@ import torch
 from . import parts
 
 _UNSET = object()
-_MODULE_DICTS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
 
 def restorer(value: Any) -> Callable[[], None]:
     """A function that gives `value` back the parts that it has now."""
     containers = [value] if isinstance(value, dict | list | set | collections.deque) else []
-    if parts.has_attributes(value) and hasattr(value, "__dict__"):
-        containers += [
-            vars(value),
-            *(vars(value)[name] for name in _MODULE_DICTS if isinstance(value, torch.nn.Module)),
-        ]
+    containers += parts.attribute_dicts(value)
     steps = [functools.partial(_refill, each, _contents(each)) for each in containers]
     if isinstance(value, type):
         steps.append(functools.partial(_remove_others, value, set(vars(value))))
@@ -66,10 +61,9 @@ def _home(owner: Any, name: Any) -> tuple[Any, Any, bool]:
     """What really holds a part, its name there, and whether it is an item."""
     if isinstance(owner, types.FunctionType) and name in owner.__code__.co_freevars:
         return (owner.__closure__ or ())[owner.__code__.co_freevars.index(name)], "cell_contents", False
-    if isinstance(owner, torch.nn.Module):
-        return next(each for each in (*map(vars(owner).get, _MODULE_DICTS), vars(owner)) if name in each), name, True
-    if not isinstance(owner, type) and name in getattr(owner, "__dict__", ()):
-        return vars(owner), name, True
+    for attributes in parts.attribute_dicts(owner):
+        if name in attributes:
+            return attributes, name, True
     return owner, name, isinstance(owner, dict | list | collections.deque)
 
 

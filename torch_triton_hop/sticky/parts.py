@@ -29,6 +29,7 @@ _BY_REPR = (numbers.Number, str, bytes, range, slice, enum.Enum, os.PathLike, re
 _BY_REPR += (tl.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)  # type: ignore[assignment]
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, TensorWrapper)
 _WRAPPED = ("__wrapped__", "__func__", "fget", "_abstract_fn")  # the last is the body of a triton_op
+_MODULE_DICTS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
 
 
@@ -181,41 +182,17 @@ _OPENERS: list[tuple[Any, Opener]] = [
 ]
 
 
-def named_by_id(value: Any) -> Any:
-    """The object whose id stands for the value in a structure, if any."""
-    if is_users_function(value):
-        return value.__code__
-    return value if opener(type(value)) is open_by_identity else None
-
-
 def has_attributes(value: Any) -> bool:
     """Whether its attributes are among its parts."""
     chosen = opener(type(value))
     return chosen in (open_object, open_module) or isinstance(chosen, functools.partial)
 
 
-def flatten(values: Collection[Any], structure: list[Any], tensors: list[torch.Tensor], seen: dict[int, int]) -> None:
-    """Runs on every call. Equal structures have equal descriptions, as long as what they name by id is alive."""
-    for value in values:
-        kind = type(value)
-        if kind in PLAIN:
-            structure += kind, value
-        elif kind is float:
-            structure += kind, value.hex()  # 0.0 equals -0.0, and NaN not even itself
-        elif id(value) in seen:
-            structure.append(seen[id(value)])
-        else:
-            seen[id(value)] = len(seen)
-            open_value = opener(kind)
-            if open_value is open_tensor:
-                tensors.append(value)
-                structure += kind, value.dtype, value.device, value.ndim, value.requires_grad, is_plain_memory(value)
-                if not value.__dict__:
-                    continue
-            mark, names, parts = open_value(value)
-            structure += kind, mark, names
-            if parts:
-                flatten(parts, structure, tensors, seen)
+def attribute_dicts(value: Any) -> list[dict[Any, Any]]:
+    """The dicts in which an object keeps its parts."""
+    if not (has_attributes(value) and hasattr(value, "__dict__")):
+        return []
+    return [vars(value), *(vars(value)[name] for name in _MODULE_DICTS if isinstance(value, torch.nn.Module))]
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:

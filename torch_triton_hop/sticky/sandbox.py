@@ -16,7 +16,6 @@ from torch._subclasses.fake_tensor import is_fake
 
 from ..errors import UncacheableError, explained
 from ..user_code import is_users, runs_users_code
-from . import parts
 from .circumstances import ENVIRONMENT, HOME, Circumstances, Place, home_of, is_within
 from .editing import Substitution, restorer, variable_restorer
 
@@ -131,8 +130,7 @@ class Sandbox:
                     self._restorers[place] = variable_restorer(place.namespace(self._function), place.name)
             self._take_stock()
             values = [place.namespace(self._function).get(place.name) for place in new]
-            parts.flatten(values, [], tensors := [], {})
-            if not all(map(is_fake, tensors)):
+            if not all(map(is_fake, Circumstances.of(values, {}, ()).tensors.values())):
                 raise TensorsFound
 
     def _in_modules(self) -> Iterator[Place]:

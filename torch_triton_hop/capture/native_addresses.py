@@ -23,7 +23,7 @@ from ..ops.assumptions import allocation_alignment, assert_address
 from ..ops.distances import start_in_bytes
 from ..user_code import runs_users_code, users_line
 
-_Integer = int | torch.SymInt
+_INTEGERS = (int, torch.SymInt)
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
 
 
@@ -59,13 +59,13 @@ class _LowBits:
 
 
 class AddressOf(_LowBits):
-    def __init__(self, tensor: torch.Tensor, offset: _Integer = 0) -> None:
+    def __init__(self, tensor: torch.Tensor, offset: Any = 0) -> None:
         self.tensor, self.offset = tensor, offset
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, torch.Tensor):
             return _table([self], [], device="cpu") + other
-        return AddressOf(self.tensor, self.offset + other) if isinstance(other, _Integer) else _refuse()
+        return AddressOf(self.tensor, self.offset + other) if isinstance(other, _INTEGERS) else _refuse()
 
     __radd__ = __add__
 
@@ -82,7 +82,7 @@ class AddressOf(_LowBits):
         return self._within_storage() % modulus
 
     def __eq__(self, other: Any) -> Any:
-        if not isinstance(other, AddressOf | _Integer):
+        if not isinstance(other, (AddressOf, *_INTEGERS)):
             return NotImplemented
         if self._is_null():
             return other == self.offset
@@ -106,13 +106,13 @@ class AddressOf(_LowBits):
     def _is_null(self) -> bool:
         return guard_or_false(self.tensor.numel() == 0)
 
-    def _within_storage(self) -> _Integer:
+    def _within_storage(self) -> Any:
         return self.offset if self._is_null() else start_in_bytes(self.tensor) + self.offset
 
     def _shares_storage(self, other: "AddressOf") -> bool:
         return _storage_address(self.tensor) == _storage_address(other.tensor)
 
-    def _assume(self, other: torch.Tensor | None, offset: _Integer, modulus: int) -> None:
+    def _assume(self, other: torch.Tensor | None, offset: Any, modulus: int) -> None:
         if isinstance(self.tensor, FunctionalTensor) and not torch.compiler.is_exporting():
             cause = "The body of a `triton_op` tests an address, which torch.compile cannot guard there."
             raise UnsupportedLaunchError(explained(cause, "Test it outside of the op.", users_line()))

@@ -18,7 +18,7 @@ def restorer(value: Any) -> Callable[[], None]:
     """A function that gives `value` back the parts that it has now."""
     containers = [value] if isinstance(value, dict | list | set | collections.deque) else []
     containers += parts.attribute_dicts(value)
-    steps = [functools.partial(_refill, each, _contents(each)) for each in containers]
+    steps: list[Callable[[], None]] = [functools.partial(_refill, each, _contents(each)) for each in containers]
     if isinstance(value, type):
         steps.append(functools.partial(_remove_others, value, set(vars(value))))
     if isinstance(value, type) or parts.is_users_function(value):

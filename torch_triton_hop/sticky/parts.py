@@ -33,8 +33,7 @@ _MODULE_DICTS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forw
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
 
 
-@functools.lru_cache(maxsize=4096)
-def opener(kind: type) -> Opener:
+def _choose_opener(kind: type) -> Opener:
     for kinds, chosen in _OPENERS:
         if issubclass(kind, kinds):
             return chosen
@@ -46,6 +45,9 @@ def opener(kind: type) -> Opener:
     if is_users(kind.__module__) or dataclasses.is_dataclass(kind) or issubclass(kind, _RECORDS):
         return open_object
     return open_library_object
+
+
+opener: Callable[[type], Opener] = functools.lru_cache(maxsize=4096)(_choose_opener)
 
 
 def open_sequence(sequence: Any) -> Parts:
@@ -74,10 +76,12 @@ def open_object(value: Any) -> Parts:
     return None, tuple(parts), parts.values()
 
 
-@functools.lru_cache(maxsize=4096)
-def slots(kind: type) -> list[str]:
+def _find_slots(kind: type) -> list[str]:
     members = ((name, each) for base in kind.__mro__ for name, each in vars(base).items())
     return [name for name, each in members if isinstance(each, types.MemberDescriptorType) and name != "__dict__"]
+
+
+slots: Callable[[type], list[str]] = functools.lru_cache(maxsize=4096)(_find_slots)
 
 
 def _open_users_container(open_items: Opener, value: Any) -> Parts:

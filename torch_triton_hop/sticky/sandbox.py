@@ -74,7 +74,8 @@ class Sandbox:
 
     @contextlib.contextmanager
     def _watching(self, function: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
-        before, profiler = Circumstances.of(function, arguments, self.places), sys.getprofile()
+        before = Circumstances.of(function, arguments, self.places)
+        profiler: Any = sys.getprofile()
         sys.setprofile(self._on_event)
         try:
             yield

@@ -40,7 +40,7 @@ def binary_definition(binary: Binary) -> str:
 
 
 def _launch_settings(metadata: Any) -> str:
-    fields = [string_literal(metadata.name), f'"sm_{metadata.target.arch}"']
+    fields: list[Any] = [string_literal(metadata.name), f'"sm_{metadata.target.arch}"']
     fields += [metadata.num_warps * metadata.target.warp_size, metadata.shared, metadata.num_ctas]
     fields += [int(metadata.launch_cooperative_grid), int(metadata.launch_pdl), metadata.global_scratch_size]
     return ", ".join(map(str, fields))

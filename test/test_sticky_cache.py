@@ -6,11 +6,13 @@ import functools
 import json
 import os
 import random
+import re
 import sys
 import types
 import weakref
 
 import deployed
+import expecttest
 import numpy as np
 import pytest
 import torch
@@ -466,6 +468,36 @@ def test_an_edit_makes_it_stale_unless_the_function_cannot_tell(sticky, tmp_path
         sticky.wrap(fn := load(), "runtime")(torch.zeros(1))
     assert sticky.wrap(fn, "auto")(torch.zeros(1)) == 5 + (edit != "block")
     assert len(sticky.variants()) == len(list(sticky.folder.glob("*.pt2"))) == 1 + (edit == "limit")
+
+
+def test_the_stored_format(sticky):
+    """What users have stored must still open. A change here needs a new version and a migration."""
+
+    def fn(x, options):
+        return {"sums": deployed.increment(x)[: SCALE * options.gain], "rows": x.shape[0]}
+
+    sticky.wrap(fn, "compile")(x_of(8), types.SimpleNamespace(gain=2, names=["a"]))
+    manifest = json.loads((sticky.folder / "manifest.json").read_text())
+    (variant,) = manifest.pop("variants")
+    for field in "environment", "sources", "artifact":
+        variant[field] = list(variant[field])
+    lines = [json.dumps(manifest), *(f"{name}: {json.dumps(value)}" for name, value in variant.items())]
+    expecttest.assert_expected_inline(
+        re.sub(r'"s\d+"', '"s"', "\n".join(lines)),
+        """\
+{"format": "torch_triton_hop.sticky_cache", "version": 1}
+function: "test_the_stored_format.<locals>.fn"
+device: "cpu"
+environment: ["torch", "Triton", "Python"]
+places: [["", "deployed"], ["", "SCALE"], ["deployed", "increment"], ["deployed", "increment_kernel"], ["deployed", "triton"]]
+sources: ["<function>", "deployed.increment", "deployed.increment_kernel"]
+facts: {"<default dtype and autocast>": "(torch.float32,)", "x": "a float32 tensor of rank 1 on cpu", "options": "a SimpleNamespace", "options.gain": "2", "options.names": "a list of 1", "options.names[0]": "'a'", "options.__class__": "the class types.SimpleNamespace", "<function>": "the function fn", "global.deployed": "the module deployed", "global.SCALE": "2", "deployed.increment": "the function increment", "deployed.increment_kernel": "a Triton kernel", "deployed.triton": "the module triton"}
+ignored: []
+sizes: {"layouts": {"x": [["s"], [1]]}, "conditions": [["GreaterThan", "s", 2], ["GreaterThan", "s", 4]]}
+mutated: []
+results: {"dict": [[{"constant": "sums"}, {"output": 0}], [{"constant": "rows"}, {"number": 1}]]}
+artifact: ["kind", "size", "sha256"]""",
+    )
 
 
 def edit_manifest(change):

@@ -9,11 +9,17 @@ import torch
 import triton
 import triton.language as tl
 from deployed import add_transposed, export, increment, legacy_double_1d, legacy_double_2d, row_sum, tiled_double
-from support import double, numbers, run_python
+from support import double, numbers, run_python, tile_kernel
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from torch_triton_hop.errors import DescriptionFormatError, InputMismatchError, UnsupportedLaunchError
+from torch_triton_hop.errors import (
+    DescriptionFormatError,
+    InputMismatchError,
+    InvalidDescriptorError,
+    UnsupportedLaunchError,
+)
 
 
 def reloaded(program):
@@ -65,6 +71,23 @@ def test_make_fx(device, legacy_tma, mode, function):
     for x in (numbers(device, *shape) for shape in shapes):
         assert x.data_ptr() != example.data_ptr()
         assert torch.equal(traced(x), x * 2)
+
+
+def test_a_block_shape_from_a_size_and_a_shape_from_data(device, strict):
+    def fn(x, rows):
+        out, n = torch.zeros_like(x), rows.item()
+        descriptors = [TensorDescriptor(each, [n, x.shape[1]], each.stride(), [4, x.shape[1]]) for each in (x, out)]
+        tile_kernel[(triton.cdiv(n, 4), 1)](*descriptors)
+        return out
+
+    x = numbers(device, 9, 32)
+    for module in forms(export(fn, numbers(device, 8, 32), torch.tensor(3), strict=strict)):
+        assert torch.equal(module(x, torch.tensor(6)), torch.cat([x[:6] * 2, x[6:] * 0]))
+
+
+def test_an_invalid_descriptor_is_named(device, trace):
+    with pytest.raises(InvalidDescriptorError, match="strides must be 16-byte aligned"):
+        trace(lambda x: tiled_double(x), numbers(device, 8, 33))
 
 
 def test_autotuned_launch(device, strict):

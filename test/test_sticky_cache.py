@@ -150,6 +150,16 @@ def test_a_misfit_is_an_error_in_runtime_and_else_a_further_variant(sticky, case
     assert sticky.builds == len(sticky.variants()) == 2
 
 
+def test_an_alignment_that_the_function_tests_gets_its_own_variant(sticky):
+    def fn(x):
+        return double(x) + (x.data_ptr() % 16 == 0)
+
+    cached, memory = sticky.wrap(fn, "auto"), x_of(40)
+    for start in 1, 0, 5, 4, 1, 0:
+        assert torch.equal(cached(memory[start:][:8]), fn(memory[start:][:8]))
+    assert sticky.builds == 2
+
+
 def test_sizes_that_must_be_equal(sticky):
     cached = sticky.wrap(lambda x, y: double(x) + y, "auto")
     for y in x_of(6), x_of(1):
@@ -493,7 +503,7 @@ places: [["", "deployed"], ["", "SCALE"], ["deployed", "increment"], ["deployed"
 sources: ["<function>", "deployed.increment", "deployed.increment_kernel"]
 facts: {"<default dtype and autocast>": "(torch.float32,)", "x": "a float32 tensor of rank 1 on cpu", "options": "a SimpleNamespace", "options.gain": "2", "options.names": "a list of 1", "options.names[0]": "'a'", "options.__class__": "the class types.SimpleNamespace", "<function>": "the function fn", "global.deployed": "the module deployed", "global.SCALE": "2", "deployed.increment": "the function increment", "deployed.increment_kernel": "a Triton kernel", "deployed.triton": "the module triton"}
 ignored: []
-sizes: {"layouts": {"x": [["s"], [1]]}, "conditions": [["GreaterThan", "s", 2], ["GreaterThan", "s", 4]]}
+sizes: {"layouts": {"x": [["s"], [1]]}, "conditions": [["GreaterThan", "s", 2], ["GreaterThan", "s", 4]], "residues": {}}
 mutated: []
 results: {"dict": [[{"constant": "sums"}, {"output": 0}], [{"constant": "rows"}, {"number": 1}]]}
 artifact: ["kind", "size", "sha256"]""",

@@ -19,6 +19,8 @@ PATCHES = {
     "triton.runtime.autotuner:Autotuner.run": "capture.native:recording_when_traced",
     "triton.runtime.autotuner:Autotuner._bench": "runtime.eager:choosing_without_gpu",
     "triton.runtime.autotuner:Autotuner.check_disk_cache": "runtime.eager:caching_only_timings",
+    "triton.tools.tensor_descriptor:TensorDescriptor.__post_init__": "capture.native:checking_when_traced",
+    "triton.experimental.gluon.nvidia.hopper:TensorDescriptor.__post_init__": "capture.native:checking_when_traced",
     "torch._higher_order_ops.triton_kernel_wrap:TraceableTritonKernelWrapper": "capture.native:without_wrapper",
     "torch._subclasses.fake_tensor:FakeTensor.data_ptr": "capture.native_addresses:following_fake_tensors",
     "torch._subclasses.functional_tensor:FunctionalTensor.data_ptr": "capture.native_addresses:following_fake_tensors",

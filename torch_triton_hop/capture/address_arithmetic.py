@@ -116,8 +116,7 @@ def _compute_in_low_bits(tx: Any, op: Any, args: list[VariableTracker]) -> Varia
             value = known.as_python_constant()
             if (value > 0 and modulus % value == 0) if op is operator.mod else 0 <= value < modulus:
                 for tensor in tensors if _is_exporting(tx) else ():
-                    start = call_builtin(tx, operator.neg, _start_of(tx, tensor))
-                    _assume(tx, tensor, None, start, value if op is operator.mod else 2 ** value.bit_length())
+                    _assume_residue(tx, tensor, value if op is operator.mod else 2 ** value.bit_length())
                 return call_builtin(tx, op, *(each.number for each in parts))
     return None
 
@@ -144,6 +143,11 @@ def _relate(tx: Any, op: Any, args: list[Any], exact: list[Any]) -> VariableTrac
 
 def _is_exporting(tx: Any) -> bool:
     return tx.export or torch.compiler.is_exporting()
+
+
+def _assume_residue(tx: Any, tensor: Node, modulus: int) -> None:
+    residue = int(start_in_bytes(_fake(tensor)) % modulus)
+    _assume(tx, tensor, None, ConstantVariable.create(-residue), modulus)
 
 
 def _assume(tx: Any, tensor: Node, other: Node | None, offset: VariableTracker, modulus: int) -> None:

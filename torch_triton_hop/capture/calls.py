@@ -9,29 +9,24 @@ import triton
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GetItemSource
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, VariableTracker
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from ..compat.dynamo import break_graph, type_of
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
-from ..description.address import Address
-from ..description.descriptors import make_descriptor
 from ..description.launch import Call
-from ..description.parameters import Descriptor
-from ..errors import InvalidDescriptorError, UnsupportedLaunchError, explained
+from ..errors import UnsupportedLaunchError, explained
 from ..ops.definitions import mutation, op_values
 from ..ops.stale_values import forget_written_values
 from .address_arithmetic import is_misaligned
 from .allocator import trace_set_allocator
 from .describe import describe_launch
-from .operands import descriptor_fields
+from .descriptor_checks import check_descriptor
 from .queries import driver_queries
 from .reading import DynamoTracer
 from .tuned import describe_tuned_launch, run_only_config
 from .tuner_state import check_nothing_is_pending, note_launched
-from .values import example_of
 
 Handler = Callable[..., VariableTracker]
 
@@ -89,18 +84,6 @@ def _unwrapped(tx: Any, triton_kernel: VariableTracker) -> VariableTracker:
 
 
 def _check_descriptor(tx: Any, variable: VariableTracker) -> VariableTracker:
-    """Run Triton's own checks on symbolic sizes, which turns them into guards."""
     descriptor = DynamoTracer(tx).read(variable)
-    base = descriptor.base
-    address = Address(0, base.dtype if isinstance(base.dtype, torch.dtype) else base.example.dtype)
-    fields = {name: example_of(value) for name, value in descriptor_fields(descriptor).items()}
-    try:
-        if is_misaligned(tx, base, 16):
-            raise ValueError("base must be 16-byte aligned")
-        make_descriptor(Descriptor("", descriptor.kind), address, fields).__post_init__()
-    except GuardOnDataDependentSymNode:
-        pass  # the launch checks again, when the sizes are known
-    except (AssertionError, TypeError, ValueError) as error:
-        remedy = "Change the tensor's layout or the descriptor's arguments; eager Triton refuses it too."
-        raise InvalidDescriptorError(explained(f"Invalid TMA descriptor: {error}.", remedy)) from error
+    check_descriptor(descriptor, is_misaligned(tx, descriptor.base, 16))
     return ConstantVariable.create(None)

@@ -9,22 +9,26 @@ from typing import Any
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_current_node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import TensorWrapper
 
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
+from ..description.address import Address
 from ..description.constants import make_tuple
 from ..description.launch import Call, Launch
 from ..errors import UnsupportedLaunchError, explained
 from ..legacy_tma import UntypedMemory
 from ..ops.definitions import mutation, op_values
+from ..ops.distances import start_in_bytes
 from ..ops.launch_nodes import note_hidden_launch
 from ..user_code import users_line
 from .describe import describe_launch
+from .descriptor_checks import check_descriptor
 from .native_addresses import AddressOf
 from .tuned import describe_tuned_launch, run_only_config
 from .tuner_state import note_launched
-from .values import SYMBOLIC, TracedDescriptor, TracedNumber, TracedTensor, Unsettled
+from .values import SYMBOLIC, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, example_of
 
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 
@@ -44,6 +48,18 @@ def recording_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
         return run_only_config(kernel, *args, **kwargs)
 
     return run
+
+
+def checking_when_traced(original_post_init: Callable[[Any], None]) -> Callable[[Any], None]:
+    @functools.wraps(original_post_init)
+    def __post_init__(descriptor: Any) -> None:
+        if not torch._C._len_torch_dispatch_stack() or type(descriptor.base) is Address or not _is_tracing():
+            return original_post_init(descriptor)
+        traced = read_traced(descriptor)
+        start = start_in_bytes(traced.base.example) + example_of(traced.base.offset)
+        check_descriptor(traced, guard_or_false(start % 16 != 0), users_line())
+
+    return __post_init__
 
 
 def without_wrapper(original_class: type) -> Callable[..., Any]:

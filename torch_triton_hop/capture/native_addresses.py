@@ -77,9 +77,9 @@ class AddressOf(_LowBits):
     def __mod__(self, modulus: Any) -> Any:
         if type(modulus) is not int or modulus <= 0 or allocation_alignment(self.tensor.device) % modulus:
             _refuse()
-        if sys._getframe(1).f_code.co_name != "__post_init__":  # a launch checks its descriptors again
-            self._assume(None, -start_in_bytes(self.tensor), modulus)
-        return self._within_storage() % modulus
+        residue = 0 if self._is_null() else int(start_in_bytes(self.tensor) % modulus)
+        self._assume(None, -residue, modulus)
+        return (residue + self.offset) % modulus
 
     def __eq__(self, other: Any) -> Any:
         if not isinstance(other, (AddressOf, *_INTEGERS)):

@@ -19,7 +19,7 @@ from ..ops.launch_nodes import all_nodes
 from ..ops.size_conditions import size_conditions
 from ..plugin import install
 from .sizes import OPERATORS, Sizes
-from .tracing import Tracing
+from .tracing import Tracing, inputs_of
 from .variant import Artifact, Variant, environment, name_of
 
 
@@ -27,10 +27,11 @@ def build(function: Callable[..., Any], call: inspect.BoundArguments) -> tuple[V
     with install(), torch.inference_mode(False), torch.no_grad():
         tracing = Tracing(function, call)
         program, seen = tracing.export(), tracing.sandbox.circumstances()
-        device, inputs = _device_of(program), _inputs(program)
+        device, inputs = _device_of(program), inputs_of(program)
         kind, mutated, data = (
             ("package", *_package(program)) if is_packaged(device) else ("program", [], _saved(program))
         )
+    residues = {path: [modulus, seen.tensors[path].data_ptr() % modulus] for path, modulus in tracing.moduli.items()}
     variant = Variant(
         function=name_of(function),
         device=str(device),
@@ -39,7 +40,7 @@ def build(function: Callable[..., Any], call: inspect.BoundArguments) -> tuple[V
         sources=seen.sources,
         facts=seen.facts,
         ignored=tracing.sandbox.changed,
-        sizes=_sizes(dict(zip(seen.tensors, inputs, strict=True))),
+        sizes=Sizes(*_sizes(dict(zip(seen.tensors, inputs, strict=True))), residues),
         mutated=mutated,
         results=tracing.results,
         artifact=Artifact(kind, len(data), hashlib.sha256(data).hexdigest()),
@@ -60,11 +61,6 @@ def _device_of(program: ExportedProgram) -> torch.device:
     return devices.pop() if devices else torch.device("cpu")
 
 
-def _inputs(program: ExportedProgram) -> list[torch.Tensor]:
-    placeholders = program.graph.find_nodes(op="placeholder")
-    return [node.meta["val"] for node in placeholders if node.name in program.graph_signature.user_inputs]
-
-
 def _saved(program: ExportedProgram) -> bytes:
     program.example_inputs = None  # they hold the weights
     torch.export.save(program, file := io.BytesIO())
@@ -73,7 +69,7 @@ def _saved(program: ExportedProgram) -> bytes:
 
 def _package(program: ExportedProgram) -> tuple[list[int], bytes]:
     """The inputs that it writes, and the file."""
-    for each in _inputs(program):
+    for each in inputs_of(program):
         each.fake_mode.shape_env.frozen = False  # what Inductor assumes of sizes must be recorded too
     signature = program.run_decompositions({}).graph_signature
     written = set(signature.user_inputs_to_mutate.values())
@@ -88,16 +84,16 @@ def _package(program: ExportedProgram) -> tuple[list[int], bytes]:
     return [index for index, name in enumerate(signature.user_inputs) if name in written], file.getvalue()
 
 
-def _sizes(inputs: dict[str, torch.Tensor]) -> Sizes:
+def _sizes(inputs: dict[str, torch.Tensor]) -> tuple[dict[str, Any], list[Any]]:
     """Whatever cannot be stored as an expression holds for the example's sizes, and so only those are taken."""
     layouts = {path: [each.shape, each.stride()] for path, each in inputs.items()}
     numbers = [n for layout in layouts.values() for each in layout for n in each if isinstance(n, torch.SymInt)]
     symbols = {n.node.expr: n.node.hint for n in numbers if n.node.expr.is_Symbol}
     try:
         conditions = list(_conditions(numbers[0].node.shape_env, symbols)) if numbers else []
-        return Sizes(_mapped(layouts, lambda n: _encode(n.node.expr, symbols)), conditions)
+        return _mapped(layouts, lambda n: _encode(n.node.expr, symbols)), conditions
     except KeyError:
-        return Sizes(_mapped(layouts, lambda n: n.node.hint), [])
+        return _mapped(layouts, lambda n: n.node.hint), []
 
 
 def _mapped(layouts: dict[str, Any], convert: Callable[[torch.SymInt], Any]) -> dict[str, Any]:

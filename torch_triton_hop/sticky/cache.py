@@ -50,12 +50,15 @@ class _Answers:
             return None
         layouts = kinds, tuple([(each.shape, each.stride()) for each in tensors])
         found = self._by_layouts.get(layouts) or self._for_new_layouts(layouts, tensors)
-        self.latest = found or self.latest
+        if found is not None and found[0] is not None:
+            self.latest = found
         return found and found[1]
 
     def _for_new_layouts(self, layouts: Any, tensors: Tensors) -> Any:
         for variant, positions, call in self._by_kinds[layouts[0]]:
             if variant.sizes.misfit([tensors[index] for index in positions]) is None:
+                if variant.sizes.residues:  # nothing that we remember shows addresses
+                    return None, call
                 guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
                 return _remember(self._by_layouts, layouts, (guards.check, call))
         return None

@@ -46,6 +46,7 @@ _SIGNS |= {"LessThan": "<=", "StrictLessThan": "<", "GreaterThan": ">=", "Strict
 class Sizes:
     layouts: dict[str, list[list[Any]]]  # by a tensor's path, in the order of the inputs: its shape and its strides
     conditions: list[Any]
+    residues: dict[str, list[int]]  # by path, if the function tests the tensor's address: a modulus and a remainder
 
     def validate(self) -> None:
         """Raises KeyError or TypeError for an unknown operator or symbol."""
@@ -76,6 +77,8 @@ class Sizes:
         matter = [size > 1 and tensor.numel() > 0 for size in shape]
         if any(counts and has != wanted for counts, has, wanted in zip(matter, tensor.stride(), strides, strict=True)):
             return f"`{path}` has the strides {list(tensor.stride())}, and it takes {strides}"
+        if path in self.residues and tensor.data_ptr() % self.residues[path][0] != self.residues[path][1]:
+            return "the address of `{}` modulo {} is not {}".format(path, *self.residues[path])
         return None
 
     @functools.cached_property

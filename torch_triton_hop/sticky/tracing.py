@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._C import _storage_address
 from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule
 
 from ..errors import UncacheableError, explained
+from ..ops.assumptions import assert_address
+from ..ops.launch_nodes import all_nodes
 from . import results
 from .circumstances import Circumstances
 from .sandbox import Sandbox, TensorsFound
@@ -22,6 +25,7 @@ class Tracing:
         self._function, self._call = function, call
         self.sandbox = Sandbox(function, call.arguments)
         self.results: Any = None
+        self.moduli: dict[str, int] = {}  # by path: the function tests this tensor's address modulo this number
 
     def export(self) -> ExportedProgram:
         """Twice, the second time after the side effects of the first."""
@@ -42,12 +46,23 @@ class Tracing:
     def _export(self) -> ExportedProgram:
         while True:
             seen = self.sandbox.circumstances()
-            examples = tuple(map(_standing_alone, seen.tensors.values()))
+            examples = tuple(_standing_alone(each, self.moduli.get(path, 1)) for path, each in seen.tensors.items())
             kinds = (Dim.AUTO if path in seen.passed else Dim.STATIC for path in seen.tensors)
             dynamic = tuple([kind] * each.dim() for kind, each in zip(kinds, examples, strict=True))
             with contextlib.suppress(TensorsFound):
                 module = _Forward(self._run, seen)
-                return torch.export.export(module, examples, dynamic_shapes=dynamic and (dynamic,), strict=False)
+                program = torch.export.export(module, examples, dynamic_shapes=dynamic and (dynamic,), strict=False)
+                if not self._note_alignment_tests(program, list(seen.tensors)):
+                    return program
+
+    def _note_alignment_tests(self, program: ExportedProgram, paths: list[str]) -> bool:
+        """Returns whether there are new ones, which may have been given the wrong answer."""
+        known = dict(self.moduli)
+        storages = dict(zip(map(_storage_address, inputs_of(program)), paths, strict=True))
+        for node in all_nodes(program.graph_module):
+            if node.target is assert_address and (path := storages.get(_storage_address(node.args[0].meta["val"]))):
+                self.moduli[path] = max(self.moduli.get(path, 1), node.args[3])
+        return self.moduli != known
 
     def _run(self, seen: Circumstances, fakes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         with self.sandbox.with_tensors(seen, fakes) as (function, arguments):
@@ -77,11 +92,18 @@ class _Forward(torch.nn.Module):
         return self._run(fakes)
 
 
-def _standing_alone(tensor: torch.Tensor) -> torch.Tensor:
+def inputs_of(program: ExportedProgram) -> list[torch.Tensor]:
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return [node.meta["val"] for node in placeholders if node.name in program.graph_signature.user_inputs]
+
+
+def _standing_alone(tensor: torch.Tensor, modulus: int) -> torch.Tensor:
     """The same memory in a storage of its own: the next call's tensors may be views of anything, or of nothing."""
-    start = tensor.storage_offset() * tensor.element_size()
-    memory = tensor.untyped_storage()[start:] if tensor.numel() else torch.UntypedStorage(0, device=tensor.device)
-    return tensor.new_empty(0).set_(memory, 0, tensor.shape, tensor.stride())
+    if not tensor.numel():
+        return tensor.new_empty_strided(tensor.shape, tensor.stride())
+    offset = min(tensor.data_ptr() % modulus // tensor.element_size(), tensor.storage_offset())
+    memory = tensor.untyped_storage()[(tensor.storage_offset() - offset) * tensor.element_size() :]
+    return tensor.new_empty(0).set_(memory, offset, tensor.shape, tensor.stride())
 
 
 def _contents(program: ExportedProgram) -> list[Any]:

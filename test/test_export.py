@@ -86,7 +86,7 @@ def test_a_block_shape_from_a_size_and_a_shape_from_data(device, strict):
 
 
 def test_an_invalid_descriptor_is_named(device, trace):
-    with pytest.raises(InvalidDescriptorError, match="strides must be 16-byte aligned"):
+    with pytest.raises(InvalidDescriptorError, match=r"(?s)strides must be 16-byte aligned.*deployed.py"):
         trace(lambda x: tiled_double(x), numbers(device, 8, 33))
 
 

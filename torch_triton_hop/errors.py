@@ -1,5 +1,7 @@
 """The errors, each named for the mistake. docs/errors.md lists them."""
 
+_AT, _REMEDY = "\n  At: ", "\n  Remedy: "
+
 
 class TritonHopError(Exception):
     """Base of every error that the plugin raises."""
@@ -7,8 +9,13 @@ class TritonHopError(Exception):
 
 def explained(cause: str, remedy: str, location: str | None = None) -> str:
     """The text of an error: what went wrong, where in the user's code, and what to do about it."""
-    where = f"\n  At: {location}" if location else ""
-    return f"{cause}{where}\n  Remedy: {remedy}"
+    return located(f"{cause}{_REMEDY}{remedy}", location)
+
+
+def located(text: str, location: str | None) -> str:
+    """Adds the place to what `explained` has made, unless it has one."""
+    cause, separator, remedy = text.rpartition(_REMEDY)
+    return f"{cause}{_AT}{location}{separator}{remedy}" if location and _AT not in cause else text
 
 
 class MissingHookError(TritonHopError):

@@ -11,7 +11,7 @@ from .operands import descriptor_fields
 from .values import TracedDescriptor, example_of
 
 
-def check_descriptor(descriptor: TracedDescriptor, is_misaligned: bool, location: str | None = None) -> None:
+def check_descriptor(descriptor: TracedDescriptor, is_misaligned: bool) -> None:
     base = descriptor.base
     address = Address(0, base.dtype if isinstance(base.dtype, torch.dtype) else base.example.dtype)
     fields = {name: example_of(value) for name, value in descriptor_fields(descriptor).items()}
@@ -23,4 +23,4 @@ def check_descriptor(descriptor: TracedDescriptor, is_misaligned: bool, location
         pass  # the launch checks again, when the sizes are known
     except (AssertionError, TypeError, ValueError) as error:
         remedy = "Change the tensor's layout or the descriptor's arguments; eager Triton refuses it too."
-        raise InvalidDescriptorError(explained(f"Invalid TMA descriptor: {error}.", remedy, location)) from error
+        raise InvalidDescriptorError(explained(f"Invalid TMA descriptor: {error}.", remedy)) from error

@@ -1,9 +1,10 @@
 """Captures launches that run as plain Python on fake or traced tensors: export, `make_fx`, a `triton_op`'s body."""
 
+import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ..compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
 from ..description.address import Address
 from ..description.constants import make_tuple
 from ..description.launch import Call, Launch
-from ..errors import UnsupportedLaunchError, explained
+from ..errors import UnsupportedLaunchError, explained, located
 from ..legacy_tma import UntypedMemory
 from ..ops.definitions import mutation, op_values
 from ..ops.distances import start_in_bytes
@@ -38,14 +39,14 @@ def recording_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch._C._len_torch_dispatch_stack() or kwargs.get("warmup") or not _is_tracing():
             return original_run(kernel, *args, **kwargs)
-        if not isinstance(kernel, Autotuner):
-            return _record(describe_launch(_NativeTracer(), kernel, Call(args, kwargs)))
-        if len(kernel.configs) > 1:
-            if get_current_node() is not None:
-                note_launched(InstructionTranslator.current_tx(), kernel)
-            return _record(describe_tuned_launch(_NativeTracer(), kernel, Call(args, kwargs)))
-        kernel.best_config = kernel.configs[0]
-        return run_only_config(kernel, *args, **kwargs)
+        if isinstance(kernel, Autotuner) and len(kernel.configs) == 1:
+            kernel.best_config = kernel.configs[0]
+            return run_only_config(kernel, *args, **kwargs)
+        if isinstance(kernel, Autotuner) and get_current_node() is not None:
+            note_launched(InstructionTranslator.current_tx(), kernel)
+        describe = describe_tuned_launch if isinstance(kernel, Autotuner) else describe_launch
+        with _at_users_line():
+            return _record(describe(_NativeTracer(), kernel, Call(args, kwargs)))
 
     return run
 
@@ -55,9 +56,10 @@ def checking_when_traced(original_post_init: Callable[[Any], None]) -> Callable[
     def __post_init__(descriptor: Any) -> None:
         if not torch._C._len_torch_dispatch_stack() or type(descriptor.base) is Address or not _is_tracing():
             return original_post_init(descriptor)
-        traced = read_traced(descriptor)
-        start = start_in_bytes(traced.base.example) + example_of(traced.base.offset)
-        check_descriptor(traced, guard_or_false(start % 16 != 0), users_line())
+        with _at_users_line():
+            traced = read_traced(descriptor)
+            start = start_in_bytes(traced.base.example) + example_of(traced.base.offset)
+            check_descriptor(traced, guard_or_false(start % 16 != 0))
 
     return __post_init__
 
@@ -69,6 +71,16 @@ def without_wrapper(original_class: type) -> Callable[..., Any]:
 
 def read_traced(value: Any) -> Any:
     return _NativeTracer().read(value)
+
+
+@contextlib.contextmanager
+def _at_users_line() -> Iterator[None]:
+    """Dynamo adds it to the errors that it passes on. Nothing else would."""
+    try:
+        yield
+    except UnsupportedLaunchError as error:
+        error.args = (located(str(error), users_line()),)
+        raise
 
 
 def _is_tracing() -> bool:
@@ -107,7 +119,7 @@ class _NativeTracer:
         if not isinstance(base, TracedTensor) or base.dtype is None:
             cause = "A TMA descriptor was made from an address whose tensor is not known."
             remedy = "Call `tensor.data_ptr()` inside the traced code."
-            raise UnsupportedLaunchError(explained(cause, remedy, users_line()))
+            raise UnsupportedLaunchError(explained(cause, remedy))
         return TracedDescriptor(base, fields, kind)
 
     def constant(self, value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The first and the later calls of a one-kernel function: eager Triton with a warm cache, and a sticky cache.
 
-Each measurement is a new process, and the two modes take turns. Needs a Hopper GPU.
+Each first call has a new process. Needs a Hopper GPU.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
 
-CALLS, ROUNDS = 1000, 15
+CALLS, ROUNDS = 300, 41
 MODES = {"fallback": "eager", "runtime": "sticky"}
 
 
@@ -56,24 +56,36 @@ class Module(torch.nn.Module):
         return pointers(x, self.y)
 
 
-def measure(workload, directory):
-    """The first call's time includes the decorator's imports. Eager calls the undecorated function."""
+def functions(workload):
+    """The function or module, its arguments, its result, and what makes a decorated twin of it."""
     x, y = (torch.randn(64, 64, device="cuda") for _ in range(2))
-    expected, args = x + y, (x, y)
-    function, args = (Module(y), (x,)) if workload == "module" else (globals()[workload], args)
+    if workload != "module":
+        return globals()[workload], (x, y), x + y, lambda decorator: decorator(globals()[workload])
+    cached = type("Module", (Module,), {})
+
+    def decorate(decorator):
+        cached.forward = decorator(Module.forward)
+        return cached(y)
+
+    return Module(y), (x,), x + y, decorate
+
+
+def measure(workload, directory):
+    """The first call's time includes the decorator's imports. For later calls, the two take turns in one process."""
+    eager, args, expected, decorate = functions(workload)
+    is_eager = os.environ["TORCH_COMPILE_STICKY_CACHE"] == "fallback"
     torch.cuda.synchronize()
     start = time.perf_counter()
-    if os.environ["TORCH_COMPILE_STICKY_CACHE"] != "fallback" and workload == "module":
-        Module.forward = tth.sticky_cache(workload, directory)(Module.forward)
-    elif os.environ["TORCH_COMPILE_STICKY_CACHE"] != "fallback":
-        function = tth.sticky_cache(workload, directory)(function)
+    function = eager if is_eager else decorate(tth.sticky_cache(workload, directory))
     result = function(*args)
     torch.cuda.synchronize()
-    first = time.perf_counter() - start
+    report = {"first": time.perf_counter() - start}
+    report["compilers"] = [name for name in ("torch._dynamo", "torch._inductor") if name in sys.modules]
     assert torch.equal(result, expected)
-    later = statistics.median(time_calls(function, args) for _ in range(ROUNDS))
-    compilers = [name for name in ("torch._dynamo", "torch._inductor") if name in sys.modules]
-    print(json.dumps({"first": first, "later": later, "compilers": compilers}))
+    if not is_eager:
+        rounds = [[time_calls(each, args) for each in (eager, function)] for _ in range(ROUNDS)]
+        report["later"] = dict(zip(MODES, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    print(json.dumps(report))
 
 
 def time_calls(function, args):
@@ -104,7 +116,8 @@ def compare(directory, processes):
     for workload in workloads:
         runs = [{mode: finish(start(workload, mode, directory)) for mode in MODES} for _ in range(processes)]
         for mode, label in MODES.items():
-            first, later = (statistics.median(run[mode][key] for run in runs) for key in ("first", "later"))
+            first = statistics.median(run[mode]["first"] for run in runs)
+            later = statistics.median(run["runtime"]["later"][mode] for run in runs)
             compilers = sorted({name for run in runs for name in run[mode]["compilers"]})
             print(f"{workload:14}{label:10}{first * 1e3:16.0f}{later * 1e6:18.1f}  {', '.join(compilers) or 'none'}")
 

@@ -19,8 +19,8 @@ from ..errors import (
     explained,
 )
 from . import parts, results, running
-from .circumstances import Circumstances, Place, settings
-from .flattening import flatten, note_unchanging
+from .circumstances import Circumstances
+from .flattening import Flattener
 from .store import Store
 from .variant import Variant, name_of
 
@@ -76,11 +76,11 @@ class Cache:
     def __init__(self, function: Callable[..., Any], name: str, directory: Path | None, mode: str) -> None:
         self._function, self._name, self._mode, self._store = function, name, mode, Store(directory, name)
         self._loaded: list[tuple[Variant, running.Run]] = []
-        self._variables: dict[Place, tuple[Any, str]] = {}  # all that the loaded variants read
+        self._flattener = Flattener(function, [])  # with all the globals that the loaded variants read
         self._answers: dict[Any, _Answers] = {}
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        structure, tensors = self._flatten(args, kwargs)
+        structure, tensors = self._flattener.flatten(args, kwargs)
         call = None
         if (answers := self._answers.get(structure)) is not None:
             if (latest := answers.latest) is not None and latest[0](*tensors):
@@ -91,27 +91,21 @@ class Cache:
                 call, tensors = self._answer(args, kwargs)
         return call(tensors)
 
-    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[torch.Tensor]]:
-        structure: list[Any] = [settings(), torch.is_grad_enabled(), len(args), *kwargs]
-        variables = [namespace.get(name) for namespace, name in self._variables.values()]
-        tensors = flatten((*args, *kwargs.values(), self._function, *variables), structure)
-        return tuple(structure), tensors
-
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[torch.Tensor]]:
         bound = inspect.signature(self._function).bind(*args, **kwargs)
         bound.apply_defaults()
         self._check(Circumstances.of(self._function, bound.arguments, ()))
         variant, run = self._find(bound)
         seen = Circumstances.of(self._function, bound.arguments, variant.places)
-        variables = {each: (each.namespace(self._function), each.name) for each in variant.places}
-        self._variables = {**self._variables, **variables}  # a new dict: other threads are reading the old one
-        note_unchanging(seen.values)
-        structure, tensors = self._flatten(args, kwargs)
+        if not set(variant.places) <= set(self._flattener.places):
+            self._flattener = Flattener(self._function, list(dict.fromkeys((*self._flattener.places, *variant.places))))
+            self._answers = {}
+        structure, tensors = self._flattener.flatten(args, kwargs)
         indices = {id(each): index for index, each in enumerate(tensors)}
         positions = [indices[id(seen.tensors[path])] for path in variant.sizes.layouts]
         call = self._call_of(variant, run, seen, positions)
         answers = self._answers.get(structure) or _remember(self._answers, structure, _Answers())
-        answers.keeps_alive += [each.__code__ for each in seen.values if parts.is_users_function(each)]
+        answers.keeps_alive += filter(None, map(parts.named_by_id, seen.values))
         answers.add(tensors, variant, positions, call)
         return call, tensors
 

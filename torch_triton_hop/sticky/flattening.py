@@ -1,65 +1,117 @@
 """Reduces a call to its tensors and a hashable *structure*. This runs on every call, so it is written for speed.
 
 Equal structures have equal circumstances, but for the layouts of the tensors, while what they name by id is alive.
+Modules and the function's surroundings seldom change, so they are flattened once and then only watched.
 """
 
-import collections
-import contextlib
-import itertools
 import operator
-import types
+import os
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
-from . import parts
-from .parts import PLAIN, open_by_identity, open_module, open_tensor, opener
+from .circumstances import ENVIRONMENT, Place, settings
+from .parts import PLAIN, open_module, open_tensor, opener
+from .watch import Watch
 
-_MOST_STRUCTURES = 1024
+_MOST_TOKENS = 1024
 
-_unchanging: dict[int, Any] = {}  # by id
-_watches: dict[int, "_Watch"] = {}  # by the id of a module
-_module_structures: dict[Any, object] = {}  # a token for each, which is quicker to hash
+_modules: dict[int, "_FlatModule"] = {}  # by id
+_tokens: dict[Any, object] = {}  # one for each watched structure, and quicker to hash
 
 
-def flatten(values: Collection[Any], structure: list[Any]) -> list[torch.Tensor]:
-    """Adds to `structure`."""
-    tensors: list[torch.Tensor] = []
-    _flatten(values, structure, tensors, {}, None)
-    if len(set(map(id, tensors))) < len(tensors):
-        first: dict[int, int] = {}
-        structure.append(tuple([first.setdefault(id(each), len(first)) for each in tensors]))
-    return tensors
+class Flattener:
+    def __init__(self, function: Callable[..., Any], places: Sequence[Place]) -> None:
+        self.places, self._function = places, function
+        variables = [place for place in places if place.module != ENVIRONMENT]
+        self._namespaces = [place.namespace(function) for place in variables]
+        self._names = [place.name for place in variables]
+        self._environment = [place.name for place in places if place.module == ENVIRONMENT]
+        self._surroundings: _Flat | None = None
+        self._is_watchable = True
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[torch.Tensor]]:
+        structure: list[Any] = [settings(), torch.is_grad_enabled(), len(args), *kwargs]
+        if self._environment:
+            structure += map(os.environ.get, self._environment)
+        values, tensors = (*args, *kwargs.values()), []  # type: ignore[var-annotated]
+        roots = [self._function, *map(dict.get, self._namespaces, self._names)]  # type: ignore[arg-type]
+        if (flat := self._watched(roots)) is None:
+            _flatten((*values, *roots), structure, tensors, {}, None)
+        else:
+            structure.append(flat.token)
+            _flatten(values, structure, tensors, flat.seen.copy(), None)
+        if len(set(map(id, tensors))) < len(tensors):
+            first: dict[int, int] = {}
+            structure.append(tuple([first.setdefault(id(each), len(first)) for each in tensors]))
+        return tuple(structure), tensors
+
+    def _watched(self, roots: list[Any]) -> "_Flat | None":
+        flat = self._surroundings
+        if flat is not None and all(map(operator.is_, roots, flat.roots)) and flat.watch.holds():
+            return flat
+        self._surroundings = None
+        if self._is_watchable:
+            flat = _Flat(roots)
+            self._is_watchable = flat.is_watchable and not flat.tensors  # which we must not keep alive
+            self._surroundings = flat if self._is_watchable else None
+        return self._surroundings
+
+
+class _Flat:
+    def __init__(self, roots: list[Any], module: Any = None) -> None:
+        structure: list[Any] = []
+        opened: list[Any] = []
+        self.tensors: list[torch.Tensor] = []
+        self.seen: dict[int, int] = {}
+        _flatten(roots, structure, self.tensors, self.seen, opened)
+        if len(_tokens) >= _MOST_TOKENS:
+            _tokens.clear()
+        self.token = _tokens.setdefault(tuple(structure), object())
+        self.roots = [each for each in roots if each is not module or module is None]
+        # If the module holds itself, we would keep it alive for ever.
+        held = (item for value in opened for item in opener(type(value))(value)[2])
+        self.is_watchable = all(map(Watch.can_see, opened)) and (
+            module is None or all(each is not module for each in held)
+        )
+        self.watch = Watch(opened if self.is_watchable else (), module)
+
+
+class _FlatModule(_Flat):
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__([module], module)
+        identity, self.kind, self.state = id(module), type(module), vars(module)
+        self._reference = weakref.ref(module, lambda _: _modules.pop(identity, None))
+        _modules.pop(identity, None)
+        if self.is_watchable:
+            _modules[identity] = self
 
 
 def _flatten(
     values: Collection[Any], structure: list[Any], tensors: list[Any], seen: dict[int, int], opened: list[Any] | None
 ) -> None:
-    """Inside a module, `opened` collects what its watch must look at."""
+    """`opened` collects what a watch must look at."""
     for value in values:
         kind = type(value)
         if kind is torch.Tensor and not value.__dict__ and opened is None:
             tensors.append(value)
             structure.append(value.dtype)
-        elif (identity := id(value)) in _unchanging:
-            structure.append(identity)
         elif kind in PLAIN:
             structure += kind, value
         elif kind is float:
             structure += kind, value.hex()  # 0.0 equals -0.0, and NaN not even itself
-        elif identity in seen:
+        elif (identity := id(value)) in seen:
             structure.append(seen[identity])
+        elif (open_value := opener(kind)) is open_module and opened is None:
+            seen[identity], flat = len(seen), _modules.get(identity)
+            if flat is None or kind is not flat.kind or value.__dict__ is not flat.state or not flat.watch.holds():
+                flat = _FlatModule(value)
+            structure.append(flat.token)
+            tensors += flat.tensors
         else:
             seen[identity] = len(seen)
-            open_value = opener(kind)
-            if open_value is open_module and opened is None:
-                watch = _watches.get(identity)
-                watch = watch if watch is not None and watch.holds(value) else _Watch(value)
-                structure.append(watch.token)
-                tensors += watch.tensors
-                continue
             if open_value is open_tensor:
                 tensors.append(value)
             if opened is not None:
@@ -68,73 +120,3 @@ def _flatten(
             structure += kind, mark, names
             if items:
                 _flatten(items, structure, tensors, seen, opened)
-
-
-def note_unchanging(values: Collection[Any]) -> None:
-    """Python modules, kernels, and the classes and functions of libraries need not be opened again."""
-    for value in values:
-        open_value = opener(type(value))
-        is_definition = isinstance(value, type | types.FunctionType) and not parts.is_users_function(value)
-        if open_value is open_by_identity or (is_definition and not open_value(value)[1]):
-            _unchanging[id(value)] = value
-
-
-class _Watch:
-    """A flattened module, and a test that nothing in it has been assigned since. The test's loops all run in C."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        structure: list[Any] = []
-        opened: list[Any] = []
-        self.tensors: list[torch.Tensor] = []
-        _flatten([module], structure, self.tensors, {}, opened)
-        if len(_module_structures) >= _MOST_STRUCTURES:
-            _module_structures.clear()
-        self.token = _module_structures.setdefault(tuple(structure), object())
-        self._kind, self._state = type(module), vars(module)
-        self._views = [view for value in opened for view in _live_views(value)]
-        self._lengths = list(map(len, self._views))
-        attributes = [each for value in opened[1:] for each in _attributes(value)]
-        self._owners, self._names = [owner for owner, _ in attributes], [name for _, name in attributes]
-        with contextlib.suppress(ValueError):  # an empty cell
-            self._contents = list(self._read())
-            self._keep_for(module, opened)
-
-    def _keep_for(self, module: torch.nn.Module, opened: list[Any]) -> None:
-        held = (item for value in opened for item in opener(type(value))(value)[2])
-        has_array = any(opener(type(each)) is parts.open_array for each in opened)  # whose contents have no identity
-        if has_array or any(each is module for each in held):  # if it holds itself, we would keep it for ever
-            _watches.pop(id(module), None)
-            return
-        identity = id(module)
-        self._module = weakref.ref(module, lambda _: _watches.pop(identity, None))
-        _watches[identity] = self
-
-    def holds(self, module: torch.nn.Module) -> bool:
-        if type(module) is not self._kind or module.__dict__ is not self._state:
-            return False
-        try:
-            return list(map(len, self._views)) == self._lengths and all(map(operator.is_, self._read(), self._contents))
-        except (AttributeError, ValueError):  # something has been deleted
-            return False
-
-    def _read(self) -> Any:
-        return itertools.chain(*self._views, map(getattr, self._owners, self._names))
-
-
-def _live_views(value: Any) -> list[Collection[Any]]:
-    views: list[Collection[Any]] = [each.values() for each in parts.attribute_dicts(value)]
-    if isinstance(value, dict):
-        return [*views, value.keys(), value.values()]
-    if isinstance(value, type) or opener(type(value)) is open_tensor:
-        return [vars(value).values()]
-    return [*views, value] if isinstance(value, list | set | collections.deque) else views
-
-
-def _attributes(value: Any) -> list[tuple[Any, str]]:
-    """Those that no dict holds."""
-    if parts.is_users_function(value):
-        cells = [(cell, "cell_contents") for cell in value.__closure__ or ()]
-        return [*cells, *((value, name) for name in ("__code__", "__defaults__", "__kwdefaults__"))]
-    if parts.has_attributes(value):
-        return [(value, name) for name in ("__class__", "__dict__", *parts.slots(type(value))) if hasattr(value, name)]
-    return []

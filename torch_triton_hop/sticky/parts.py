@@ -186,6 +186,13 @@ _OPENERS: list[tuple[Any, Opener]] = [
 ]
 
 
+def named_by_id(value: Any) -> Any:
+    """The object whose id stands for the value, if any."""
+    if is_users_function(value):
+        return value.__code__
+    return value if opener(type(value)) is open_by_identity else None
+
+
 def has_attributes(value: Any) -> bool:
     """Whether its attributes are among its parts."""
     chosen = opener(type(value))

@@ -127,6 +127,29 @@ def test_address_with_an_offset_as_an_argument(device, trace):
         assert traced(x) == x[-1] + 1
 
 
+def test_the_address_of_a_tensor_from_outside_is_a_number_that_launches_follow(device):
+    outside = numbers(device, 8)
+
+    def fn(x):
+        assert {outside.data_ptr(): 1}[torch.Tensor.data_ptr(outside)] and f"{x.data_ptr():#x}"
+        peek_kernel[(1,)](outside.data_ptr() + 8, out := x.new_empty(()))
+        return out
+
+    for traced in make_fx(fn)(outside + 1), reloaded(export(fn, outside + 1)).module():
+        assert traced(outside + 1) == outside[2]
+        assert "data_ptr" in str(traced.graph)
+
+
+def test_a_launch_under_autocast(device, strict):
+    def fn(x):
+        with torch.autocast(device, torch.bfloat16):
+            return double(x @ x.T)
+
+    program = export(fn, x := numbers(device, 4, 4) % 4, strict=strict)
+    for each in program, program.run_decompositions():
+        assert torch.equal(each.module()(x), fn(x))
+
+
 def test_an_alignment_test_is_answered_and_checked(device, trace):
     def fn(x):
         out = torch.empty_like(x)

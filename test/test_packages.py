@@ -405,6 +405,19 @@ def test_refused_by_name_when_built(tmp_path, function, reason):
         torch._inductor.aoti_compile_and_package(export(function, torch.ones(8)), package_path=tmp_path / "model.pt2")
 
 
+def test_a_dynamic_number_as_an_input_is_refused(tmp_path):
+    program = export(lambda x, n: double(x, n=n), torch.ones(8), 5, dynamic=[None, Dim.DYNAMIC])
+    with pytest.raises(UnsupportedModeError, match="is a dynamic number"):
+        torch._inductor.aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
+
+
+def test_a_loaded_program_whose_example_was_a_view_and_a_slice_with_a_dynamic_start(device, package):
+    program = export(lambda x: deployed.row_sum(x[x.shape[0] // 2 :]), numbers(device, 9, 20)[:, :7])
+    torch.export.save(program, file := io.BytesIO())
+    model, x = package(torch.export.load(io.BytesIO(file.getvalue()))), numbers(device, 13, 11)[:, :6]
+    assert torch.equal(model(x), x[6:].sum(1))
+
+
 def test_the_cpp_example(device, gpu, legacy_tma, tmp_path):
     sys.path.insert(0, str(ROOT / "examples" / "cpp"))
     try:

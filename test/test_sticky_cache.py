@@ -8,6 +8,7 @@ import os
 import random
 import re
 import sys
+import time
 import types
 import weakref
 
@@ -371,6 +372,11 @@ def keeps_a_tensor(x):
 
 
 @functools.cache
+def cold():
+    return torch.ones(3)
+
+
+@functools.cache
 def hidden():
     return torch.ones(3)
 
@@ -379,7 +385,11 @@ def hidden():
     ("function", "argument", "message"),
     [
         (lambda x, _: counts_steps(x), None, r"Two traces .* It changes `global.STEP`"),
-        (lambda x, _: x + random.random(), None, "Two traces"),
+        (lambda x, _: x + time.time(), None, "Two traces"),
+        (lambda x, _: x + (random.random() < 0.01), None, "draws from `random`"),
+        (lambda x, _: x + (np.random.rand() < 0.01), None, "draws from `random`"),
+        (lambda x, _: x + cold(), None, "`cold` keeps a tensor"),
+        (lambda x, y: x + y.storage_offset(), torch.ones(3)[1:], "`y` has a `storage_offset`"),
         (lambda x, _: keeps_a_tensor(x), None, r"changes `global.OPTIONS\['last'\]`"),
         (lambda x, found: found.append(1), [], "changes `found`"),
         (lambda x, state: setattr(state, "h", state.h + x), types.SimpleNamespace(h=torch.ones(3)), "`state.h`"),
@@ -396,7 +406,7 @@ def test_what_no_artifact_can_stand_for_is_refused_and_leaves_no_trace(sticky, f
     with pytest.raises(errors.UncacheableError, match=message):
         sticky.wrap(function, "compile")(x_of(3), argument)
     assert before == (STEP, OPTIONS, repr(argument))
-    assert not sticky.folder.exists()
+    assert not (sticky.folder.exists() or cold.cache_info().currsize)
 
 
 def test_inside_another_cache_or_a_compiled_function(sticky):
@@ -500,12 +510,14 @@ function: "test_the_stored_format.<locals>.fn"
 device: "cpu"
 environment: ["torch", "Triton", "Python"]
 places: [["", "deployed"], ["", "SCALE"], ["deployed", "increment"], ["deployed", "increment_kernel"], ["deployed", "triton"]]
+sees_autograd: false
 sources: ["<function>", "deployed.increment", "deployed.increment_kernel"]
-facts: {"<default dtype and autocast>": "(torch.float32,)", "x": "a float32 tensor of rank 1 on cpu", "options": "a SimpleNamespace", "options.gain": "2", "options.names": "a list of 1", "options.names[0]": "'a'", "options.__class__": "the class types.SimpleNamespace", "<function>": "the function fn", "global.deployed": "the module deployed", "global.SCALE": "2", "deployed.increment": "the function increment", "deployed.increment_kernel": "a Triton kernel", "deployed.triton": "the module triton"}
-ignored: []
-sizes: {"layouts": {"x": [["s"], [1]]}, "conditions": [["GreaterThan", "s", 2], ["GreaterThan", "s", 4]], "residues": {}}
-mutated: []
-results: {"dict": [[{"constant": "sums"}, {"output": 0}], [{"constant": "rows"}, {"number": 1}]]}
+facts: {"<default dtype, device and autocast>": "(torch.float32,)", "x": "a float32 tensor of rank 1 on cpu", "options": "a SimpleNamespace", "options.gain": "2", "options.names": "a list of 1", "options.names[0]": "'a'", "options.__class__": "the class types.SimpleNamespace", "<function>": "the function test_the_stored_format.<locals>.fn", "global.deployed": "the module deployed", "global.SCALE": "2", "deployed.increment": "the function increment", "deployed.increment_kernel": "a Triton kernel", "deployed.triton": "the module triton"}
+afterwards: {}
+tallies: []
+sizes: {"layouts": {"x": [["s"], [1]]}, "conditions": [["GreaterThan", "s", 2], ["GreaterThan", "s", 4]], "residues": {}, "blanks": []}
+mutated: [0]
+results: {"dict": [{"tuple": [{"constant": "sums"}, {"output": 0}]}, {"tuple": [{"constant": "rows"}, {"number": 1}]}]}
 artifact: ["kind", "size", "sha256"]""",
     )
 

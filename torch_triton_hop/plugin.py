@@ -61,7 +61,7 @@ PATCHES = {
     "torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu.write_wrapper_decl": (
         "inductor.package.inputs:checking_inputs"
     ),
-    "torch._export.serde.serialize:ExportedProgramDeserializer.deserialize": "aot.loading:restoring_guards",
+    "torch._export.serde.serialize:ExportedProgramDeserializer.deserialize": "aot.loading:noting_guards",
     "torch._inductor.codecache:FxGraphHashDetails.__init__": "inductor.cache_key:keyed_by_plugin",
 }
 

@@ -1,22 +1,37 @@
 """Gives a loaded program back what its export assumed of sizes, so that a package built from it can check that."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 
-from ..ops.definitions import LaunchOperator
-from ..ops.launch_nodes import all_nodes
+from ..ops.launch_nodes import holds_launches
+
+_LOADED = "triton_hop_loaded_program"
 
 
-def restoring_guards(original_deserialize: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
+def noting_guards(original_deserialize: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
+    """torch stores them as Python, which loading alone should not run."""
+
     def deserialize(*args: Any, **kwargs: Any) -> ExportedProgram:
         program = original_deserialize(*args, **kwargs)
-        nodes = all_nodes(program.graph_module)
-        if program._guards_code and any(isinstance(node.target, LaunchOperator) for node in nodes):
-            module = program.module()
-            for check in module.graph.find_nodes(op="call_module", target="_guards_fn"):
-                module._guards_fn(*(node.meta["val"] for node in check.args))  # on symbolic sizes, each is a guard
+        if program._guards_code and holds_launches(program.graph_module):
+            mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+            setattr(mode.shape_env, _LOADED, copy.copy(program))
         return program
 
     return deserialize
+
+
+def restore_guards(shape_env: Any) -> None:
+    if (program := vars(shape_env).pop(_LOADED, None)) is None:
+        return
+    # Those on the tensor behind an example that was a view say nothing of a package's inputs.
+    program._guards_code = [
+        code for code in program._guards_code if "._base" not in code and "storage_offset" not in code
+    ]
+    module = program.module()
+    for check in module.graph.find_nodes(op="call_module", target="_guards_fn"):
+        module._guards_fn(*(node.meta["val"] for node in check.args))  # on symbolic sizes, each becomes a guard

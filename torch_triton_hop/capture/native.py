@@ -26,7 +26,7 @@ from ..ops.launch_nodes import note_hidden_launch
 from ..user_code import users_line
 from .describe import describe_launch
 from .descriptor_checks import check_descriptor
-from .native_addresses import AddressOf
+from .native_addresses import AddressOf, as_traced
 from .tuned import describe_tuned_launch, run_only_config
 from .tuner_state import note_launched
 from .values import SYMBOLIC, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, example_of
@@ -97,6 +97,7 @@ class _NativeTracer:
     own_scratch = True  # a call of triton.set_allocator in the traced function will not be repeated
 
     def read(self, value: Any) -> Any:
+        value = as_traced(value)
         if isinstance(value, SYMBOLIC):
             return TracedNumber(value, value)
         if isinstance(value, torch.Tensor):
@@ -105,7 +106,7 @@ class _NativeTracer:
             return TracedTensor(value.base, value.base, value.dtype)
         if isinstance(value, AddressOf):
             return TracedTensor(value.tensor, value.tensor, None, self.read(value.offset))
-        if isinstance(value, UntypedMemory) and isinstance(value.address, AddressOf):
+        if isinstance(value, UntypedMemory) and isinstance(as_traced(value.address), AddressOf):
             return dataclasses.replace(self.read(value.address), dtype=value.dtype, untyped=True)
         if isinstance(value, tuple | list):
             items = [self.read(item) for item in value]

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch._C import _storage_address
 from torch._dynamo.utils import get_current_node
+from torch._subclasses.fake_tensor import is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -22,6 +23,7 @@ from ..ops.addresses import address_table
 from ..ops.assumptions import allocation_alignment, assert_address
 from ..ops.distances import start_in_bytes
 from ..user_code import runs_users_code, users_line
+from .addresses import TensorAddress
 
 _INTEGERS = (int, torch.SymInt)
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
@@ -101,6 +103,9 @@ class AddressOf(_LowBits):
     def __repr__(self) -> str:
         return f"<a traced data_ptr() + {self.offset}>"
 
+    def __format__(self, specification: str) -> str:
+        return repr(self)
+
     __hash__ = _refuse
 
     def _is_null(self) -> bool:
@@ -119,6 +124,24 @@ class AddressOf(_LowBits):
         assert_address(self.tensor, other, offset, modulus)
 
 
+class _FixedAddress(TensorAddress):
+    """That of a real tensor from outside the trace. It is an ordinary number, but a launch follows it back."""
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, torch.SymInt):
+            return AddressOf(self._tensor, self.offset + other)
+        return _FixedAddress(self._tensor, self.offset + other) if type(other) is int else int(self) + other
+
+    def __sub__(self, other: Any) -> Any:
+        return int(self) - other if isinstance(other, TensorAddress) else self + -other
+
+    __radd__ = __add__
+
+
+def as_traced(value: Any) -> Any:
+    return AddressOf(value._tensor, value.offset) if isinstance(value, _FixedAddress) else value
+
+
 def following_fake_tensors(original_data_ptr: Callable[[torch.Tensor], int]) -> Callable[[torch.Tensor], Any]:
     def data_ptr(tensor: torch.Tensor) -> Any:
         is_traced = isinstance(tensor, FunctionalTensor) or get_proxy_mode() or get_current_node() is not None
@@ -134,16 +157,20 @@ def following_traced_tensors(original_torch_function: Callable[..., Any]) -> Cal
 
     def __torch_function__(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.data_ptr and runs_users_code(_caller()):
-            return AddressOf(*args)
+            return AddressOf(*args) if _is_traced(args[0], mode) else _FixedAddress(args[0], 0)
         if function in _CONSTRUCTORS and len(args) == 1:
             entries, shape = _flattened(args[0])
             if any(isinstance(each, AddressOf) for each in entries):
                 return _table(entries, shape, **(kwargs or {}))
-        if function is torch.Tensor.__setitem__ and isinstance(args[2], AddressOf):
-            args = (*args[:2], _table([args[2]], [], device="cpu"))
+        if function is torch.Tensor.__setitem__ and isinstance(as_traced(args[2]), AddressOf):
+            args = (*args[:2], _table([as_traced(args[2])], [], device="cpu"))
         return original_torch_function(mode, function, types, args, kwargs)
 
     return __torch_function__
+
+
+def _is_traced(tensor: torch.Tensor, mode: Any) -> bool:
+    return is_fake(tensor) or tensor in mode.tracer.tensor_tracker
 
 
 def _caller() -> types.FrameType:
@@ -155,7 +182,7 @@ def _caller() -> types.FrameType:
 
 def _flattened(data: Any) -> tuple[list[Any], list[int]]:
     if not isinstance(data, list | tuple):
-        return [data], []
+        return [as_traced(data)], []
     rows = [_flattened(row) for row in data]
     return [entry for entries, _ in rows for entry in entries], [len(rows), *(rows[0][1] if rows else ())]
 

@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..description.launch import Description, Launch
-from .definitions import mutation
+from .definitions import LaunchOperator, mutation
 
 _HIDDEN = "triton_hop_hidden_launches"
 
@@ -32,6 +32,10 @@ def launches_of(node: Node) -> list[TracedLaunch]:
         return node.meta.get(_HIDDEN, [])
     description, operands = Description.from_text(node.args[0]), node.kwargs["arguments"]
     return [TracedLaunch(description, {name: operands[name].meta["example_value"] for name in description.tensors})]
+
+
+def holds_launches(module: GraphModule) -> bool:
+    return any(isinstance(node.target, LaunchOperator) for node in all_nodes(module))
 
 
 def hides_launches(module: GraphModule) -> bool:

@@ -47,7 +47,8 @@ def laid_out_as_traced(description: Description, values: Mapping[str, Any]) -> I
 
 
 def check_dtype(description: Description, name: str, tensor: torch.Tensor, traced: str) -> None:
-    if dtype_name(tensor.dtype) != traced:
+    # In an autocast region, strict export in torch 2.11 traces the op again with the dtypes from before the cast.
+    if dtype_name(tensor.dtype) not in (traced, getattr(description.operands[name], "dtype", None)):
         raise _mismatch(description, name, f"the dtype {dtype_name(tensor.dtype)}", traced)
 
 

@@ -13,34 +13,37 @@ from torch._inductor.package import package_aoti
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from ..errors import UncacheableError, explained
+from ..errors import UncacheableError, UnsupportedModeError, explained
 from ..inductor.package.inputs import CHECKS_INPUTS
 from ..ops.launch_nodes import all_nodes
 from ..ops.size_conditions import size_conditions
 from ..plugin import install
-from .sizes import OPERATORS, Sizes
-from .tracing import Tracing, inputs_of
+from .circumstances import Circumstances
+from .sizes import BLANKS, OPERATORS, Sizes
+from .tracing import Tracing, inputs_of, without_autograd
 from .variant import Artifact, Variant, environment, name_of
 
 
 def build(function: Callable[..., Any], call: inspect.BoundArguments) -> tuple[Variant, bytes]:
-    with install(), torch.inference_mode(False), torch.no_grad():
+    with install():
         tracing = Tracing(function, call)
-        program, seen = tracing.export(), tracing.sandbox.circumstances()
-        device, inputs = _device_of(program), inputs_of(program)
-        kind, mutated, data = (
-            ("package", *_package(program)) if is_packaged(device) else ("program", [], _saved(program))
-        )
-    residues = {path: [modulus, seen.tensors[path].data_ptr() % modulus] for path, modulus in tracing.moduli.items()}
+        program = tracing.export()
+        device = _device_of(program)
+        with without_autograd():
+            mutated = _mutated_inputs(program)
+            kind, data = ("package", _package(program)) if is_packaged(device) else ("program", _saved(program))
+    seen, changed = tracing.sandbox.circumstances(), tracing.changed_paths()
     variant = Variant(
         function=name_of(function),
         device=str(device),
         environment=environment(device),
-        places=tracing.sandbox.places,
-        sources=seen.sources,
+        places=tracing.sandbox.discovery.places,
+        sees_autograd=tracing.sandbox.sees_autograd,
+        sources={**tracing.afterwards.sources, **seen.sources},
         facts=seen.facts,
-        ignored=tracing.sandbox.changed,
-        sizes=Sizes(*_sizes(dict(zip(seen.tensors, inputs, strict=True))), residues),
+        afterwards={path: tracing.afterwards.facts.get(path) for path in changed},
+        tallies=list(filter(tracing.sandbox.is_tally, changed)),
+        sizes=_sizes(program, seen, tracing),
         mutated=mutated,
         results=tracing.results,
         artifact=Artifact(kind, len(data), hashlib.sha256(data).hexdigest()),
@@ -67,24 +70,34 @@ def _saved(program: ExportedProgram) -> bytes:
     return file.getvalue()
 
 
-def _package(program: ExportedProgram) -> tuple[list[int], bytes]:
-    """The inputs that it writes, and the file."""
+def _mutated_inputs(program: ExportedProgram) -> list[int]:
     for each in inputs_of(program):
-        each.fake_mode.shape_env.frozen = False  # what Inductor assumes of sizes must be recorded too
-    signature = program.run_decompositions({}).graph_signature
+        each.fake_mode.shape_env.frozen = False  # what is assumed of sizes from here on must be recorded too
+    try:
+        signature = program.run_decompositions({}).graph_signature
+    except UnsupportedModeError:  # a launch with no functional form may write any
+        return list(range(len(inputs_of(program))))
     written = set(signature.user_inputs_to_mutate.values())
+    return [index for index, name in enumerate(signature.user_inputs) if name in written]
+
+
+def _package(program: ExportedProgram) -> bytes:
     # In Inductor's own folder, two processes with the same graph would write the same files.
     with tempfile.TemporaryDirectory() as folder:
         options = {"aot_inductor.package": True, "aot_inductor.output_path": folder}
         options["aot_inductor.metadata"] = {CHECKS_INPUTS: "1"}
-        files = torch._inductor.aot_compile(
-            program.module(check_guards=False), *program.example_inputs, options=options
-        )
-        package_aoti(file := io.BytesIO(), files)
-    return [index for index, name in enumerate(signature.user_inputs) if name in written], file.getvalue()
+        module, (args, kwargs) = program.module(check_guards=False), program.example_inputs
+        package_aoti(file := io.BytesIO(), torch._inductor.aot_compile(module, args, kwargs, options=options))
+    return file.getvalue()
 
 
-def _sizes(inputs: dict[str, torch.Tensor]) -> tuple[dict[str, Any], list[Any]]:
+def _sizes(program: ExportedProgram, seen: Circumstances, tracing: Tracing) -> Sizes:
+    layouts, conditions = _expressions(dict(zip(seen.tensors, inputs_of(program), strict=True)))
+    residues = {path: [modulus, seen.tensors[path].data_ptr() % modulus] for path, modulus in tracing.moduli.items()}
+    return Sizes(layouts, conditions, residues, [name for name in BLANKS if name in tracing.sandbox.discovery.names])
+
+
+def _expressions(inputs: dict[str, torch.Tensor]) -> tuple[dict[str, Any], list[Any]]:
     """Whatever cannot be stored as an expression holds for the example's sizes, and so only those are taken."""
     layouts = {path: [each.shape, each.stride()] for path, each in inputs.items()}
     numbers = [n for layout in layouts.values() for each in layout for n in each if isinstance(n, torch.SymInt)]

@@ -3,7 +3,8 @@
 import inspect
 import pkgutil
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +22,16 @@ from ..errors import (
 from . import parts, results, running
 from .circumstances import Circumstances
 from .flattening import Flattener
+from .running import Tensors
 from .store import Store
 from .variant import Variant, name_of
 
 _MOST_REMEMBERED = 1024
+_MANY_VARIANTS = 16
 
 # A build replaces globals for a while.
 _LOCK = threading.RLock()
 
-Tensors = Sequence[torch.Tensor]
 Call = Callable[[Tensors], Any]  # of the tensors that `flatten` finds
 
 
@@ -57,7 +59,7 @@ class _Answers:
     def _for_new_layouts(self, layouts: Any, tensors: Tensors) -> Any:
         for variant, positions, call in self._by_kinds[layouts[0]]:
             if variant.sizes.misfit([tensors[index] for index in positions]) is None:
-                if variant.sizes.residues:  # nothing that we remember shows addresses
+                if not variant.sizes.sees_only_layouts:
                     return None, call
                 guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
                 return _remember(self._by_layouts, layouts, (guards.check, call))
@@ -92,11 +94,11 @@ class Cache:
         return call(tensors)
 
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[torch.Tensor]]:
-        bound = inspect.signature(self._function).bind(*args, **kwargs)
+        bound = inspect.signature(self._function, follow_wrapped=False).bind(*args, **kwargs)
         bound.apply_defaults()
         self._check(Circumstances.of(self._function, bound.arguments, ()))
         variant, run = self._find(bound)
-        seen = Circumstances.of(self._function, bound.arguments, variant.places)
+        seen = variant.circumstances(self._function, bound.arguments)
         if not set(variant.places) <= set(self._flattener.places):
             self._flattener = Flattener(self._function, list(dict.fromkeys((*self._flattener.places, *variant.places))))
             self._answers = {}
@@ -119,7 +121,9 @@ class Cache:
         paths = list(variant.sizes.layouts)
         weight = next((index for index, path in enumerate(paths) if seen.tensors[path].requires_grad), None)
         weight, name = weight if torch.is_grad_enabled() else None, self._name
-
+        written = [paths[index] for index in variant.mutated if paths[index] in seen.passed]
+        if weight is not None and any(seen.tensors[path].is_floating_point() for path in written):
+            raise running.no_gradients(name, paths[weight])  # eager would tie those arguments to it
         in_order = positions == list(range(len(positions)))
 
         def call(tensors: Tensors) -> Any:
@@ -165,14 +169,20 @@ class Cache:
     def _misfits(self, variant: Variant, arguments: Mapping[str, Any]) -> list[ArtifactError]:
         if reason := variant.foreignness(name_of(self._function)):
             return [reason]
-        return variant.misfits(Circumstances.of(self._function, arguments, variant.places))
+        return variant.misfits(variant.circumstances(self._function, arguments))
 
     def _build(self, call: inspect.BoundArguments) -> tuple[Variant, running.Run]:
         from .building import build
 
+        self._store.check_writable()
+        if len(self._loaded) + 1 == _MANY_VARIANTS:
+            why = self._misfits(self._loaded[-1][0], call.arguments)[0]
+            warnings.warn(f"The sticky cache `{self._name}` keeps building: the last variant {why}.", stacklevel=1)
         variant, data = build(self._function, call)
         if reasons := self._misfits(variant, call.arguments):  # or each call would build again
-            raise UncacheableError(explained(f"What was just built {reasons[0]}.", "Keep that fixed during a call."))
+            raise UncacheableError(
+                explained(f"What was just built {reasons[0]}.", "Keep that fixed, or out of the function.")
+            )
         run = running.load(variant, data)
         self._store.add(variant, data, lambda other: self._is_outdated(other, variant, call.arguments))
         return variant, run
@@ -181,8 +191,7 @@ class Cache:
         """Those of other machines stay, and so do those for other arguments and other values of globals."""
         if old.environment != new.environment or old.function != new.function:
             return old.function != new.function
-        seen = Circumstances.of(self._function, arguments, old.places)
-        return new.takes_the_calls_of(old) or any(path not in seen.passed for path in old.changed_sources(seen))
+        return new.takes_the_calls_of(old) or old.is_superseded_in(old.circumstances(self._function, arguments))
 
 
 def _remember(memory: dict[Any, Any], key: Any, value: Any) -> Any:

@@ -6,6 +6,7 @@ import dataclasses
 import importlib
 import inspect
 import os
+import sys
 import types
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ HOME, ENVIRONMENT = "", "$"  # in place of a module's name: that of the function
 _LONGEST_FACT = 200
 _TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)  # the last while tracing
 _BY_VALUE = (parts.open_by_repr, parts.open_set, parts.open_constexpr, parts.open_method)
-_CONTAINERS = (dict, list, tuple, collections.deque)
+_CONTAINERS = (dict, list, tuple, collections.deque, types.MappingProxyType)
 
 
 class Place(NamedTuple):
@@ -45,7 +46,9 @@ class Place(NamedTuple):
 
 
 def home_of(function: Callable[..., Any]) -> dict[str, Any]:
-    return getattr(inspect.unwrap(function), "__globals__", {})
+    function = inspect.unwrap(function)
+    home = sys.modules.get(type(function).__module__)  # for a module, or another object that can be called
+    return getattr(function, "__globals__", None) or getattr(home, "__dict__", {})
 
 
 def is_within(path: str, outer: str) -> bool:
@@ -54,10 +57,12 @@ def is_within(path: str, outer: str) -> bool:
 
 def settings() -> tuple[Any, ...]:
     """Those of torch that change what a function computes."""
-    if not torch._C._is_any_autocast_enabled():
-        return (torch.get_default_dtype(),)
-    casts = (torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in ("cpu", "cuda"))
-    return torch.get_default_dtype(), *casts
+    found: tuple[Any, ...] = (torch.get_default_dtype(),)
+    if torch._C._len_torch_function_stack() and (device := torch.get_default_device()).type != "cpu":
+        found += (device,)
+    if torch._C._is_any_autocast_enabled():
+        found += tuple(torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in ("cpu", "cuda"))
+    return found
 
 
 @dataclasses.dataclass
@@ -74,14 +79,24 @@ class Circumstances:
     _paths: dict[int, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, function: Any, arguments: Mapping[str, Any], places: Sequence[Place]) -> "Circumstances":
+    def of(
+        cls, function: Any, arguments: Mapping[str, Any], places: Sequence[Place], with_autograd: bool = False
+    ) -> "Circumstances":
         found = cls()
-        found.facts["<default dtype and autocast>"] = str(settings())
+        found.facts["<default dtype, device and autocast>"] = str(settings())
         for name, value in arguments.items():
             found._add(name, value, is_passed=True)
         found._add(FUNCTION, function)
         for place in places:
             found._add(str(place), place.namespace(function).get(place.name))
+        if with_autograd:
+            found._add_autograd()
+        return found
+
+    @classmethod
+    def of_values(cls, values: list[Any]) -> "Circumstances":
+        found = cls()
+        found._add("", values)
         return found
 
     def differences(self, other: "Circumstances") -> list[str]:
@@ -92,6 +107,11 @@ class Circumstances:
 
     def is_tensor(self, path: str) -> bool:
         return self._twins.get(path, path) in self.tensors
+
+    def _add_autograd(self) -> None:
+        self.facts["<grad mode>"] = "inference" if torch.is_inference_mode_enabled() else str(torch.is_grad_enabled())
+        for path, tensor in self.tensors.items():
+            self.facts[path] += f" ({type(tensor).__name__}, requires_grad={tensor.requires_grad})"
 
     def _add(self, path: str, value: Any, is_passed: bool = False) -> None:
         self.passed.update([path] if is_passed else [])
@@ -115,7 +135,7 @@ class Circumstances:
             self._add(self._inner_path(path, name, isinstance(value, _CONTAINERS)), item, is_passed)
 
     def _inner_path(self, path: str, name: Any, is_item: bool) -> str:
-        inner = f"{path}[{name!r}]" if is_item and name != "__class__" else f"{path}.{name}"
+        inner = f"{path}[{parts.key_text(name)}]" if is_item and name != "__class__" else f"{path}.{name}"
         while inner in self.facts:
             inner += "'"
         return inner
@@ -129,7 +149,7 @@ class Circumstances:
             return f"a {dtype_name(value.dtype)} tensor of rank {value.dim()} on {value.device}"
         if parts.is_users_function(value):
             self.sources[path] = function_digest(value)
-            return f"the function {value.__code__.co_name}"
+            return f"the function {value.__qualname__}"
         if isinstance(value, types.ModuleType):
             return f"the module {value.__name__}"
         if open_value is parts.open_by_identity:
@@ -137,7 +157,7 @@ class Circumstances:
             return "a Triton kernel"
         if open_value is parts.open_class:
             self.classes[path] = value
-            return f"the class {parts.library_name(value)}" + (f" {mark}" if isinstance(mark, str) else "")
+            return f"the class {parts.library_name(value)}"
         if open_value is parts.open_library_object and mark is None and is_passed:
             cause = f"`{path}` is a {type(value).__qualname__}, of which the cache cannot tell whether it changes."
             raise UncacheableError(explained(cause, "Pass numbers, strings, tensors, or containers of those."))
@@ -145,8 +165,8 @@ class Circumstances:
 
 
 def _container_fact(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"a {type(value).__name__} with the keys {list(value)}"
+    if isinstance(value, Mapping) and isinstance(value, _CONTAINERS):
+        return f"a {type(value).__name__} with the keys [{', '.join(map(parts.key_text, value))}]"
     return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, _CONTAINERS) else "")
 
 

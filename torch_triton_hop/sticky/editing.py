@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from . import parts
 
@@ -19,6 +20,8 @@ def restorer(value: Any) -> Callable[[], None]:
     containers = [value] if isinstance(value, dict | list | set | collections.deque) else []
     containers += parts.attribute_dicts(value)
     steps: list[Callable[[], None]] = [functools.partial(_refill, each, _contents(each)) for each in containers]
+    if isinstance(value, parts.LRU_CACHE):
+        steps.append(functools.partial(_drop_fakes, value))
     if isinstance(value, type):
         steps.append(functools.partial(_remove_others, value, set(vars(value))))
     if isinstance(value, type) or parts.is_users_function(value):
@@ -45,6 +48,11 @@ def _refill(container: Any, contents: list[Any]) -> None:
                 container[key] = item
         else:
             (container.update if isinstance(container, set) else container.extend)(contents)
+
+
+def _drop_fakes(cache: Any) -> None:
+    if any(map(is_fake, parts.tensors_in_cache(cache))):
+        cache.cache_clear()
 
 
 def _remove_others(cls: type, names: set[str]) -> None:
@@ -121,6 +129,7 @@ class Substitution:
         if isinstance(value, torch.Tensor):
             substitute = self._substitutes[id(value)]
             vars(substitute).update(zip(names, map(self.of, items), strict=True))
+            vars(substitute)[parts.ATTACHED] = names
             return substitute
         new = list(map(self.of, items))
         if all(each is item for each, item in zip(new, items, strict=True)):

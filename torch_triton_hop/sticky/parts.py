@@ -2,19 +2,26 @@
 
 import argparse
 import collections
+import configparser
+import contextvars
 import dataclasses
 import enum
 import functools
+import gc
 import numbers
+import operator
 import os
 import re
-import sys
+import threading
 import types
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
+import numpy
 import torch
+import torch.utils._pytree as pytree
 import triton.language as tl
+from torch._subclasses.fake_tensor import FakeTensor
 from triton.runtime.jit import JITCallable, KernelInterface, TensorWrapper
 
 from ..user_code import is_users
@@ -25,10 +32,15 @@ Opener = Callable[[Any], Parts]
 
 PLAIN = frozenset((type(None), bool, int, str, bytes, torch.dtype, torch.device))
 
-_BY_REPR = (numbers.Number, str, bytes, range, slice, enum.Enum, os.PathLike, re.Pattern, types.EllipsisType)
-_BY_REPR += (tl.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)  # type: ignore[assignment]
-_RECORDS = (types.SimpleNamespace, argparse.Namespace, TensorWrapper)
-_WRAPPED = ("__wrapped__", "__func__", "fget", "_abstract_fn")  # the last is the body of a triton_op
+LRU_CACHE = type(functools.cache(id))
+
+_BY_REPR: tuple[Any, ...] = (numbers.Number, str, bytes, range, slice, enum.Enum, os.PathLike, re.Pattern)
+_BY_REPR += (operator.itemgetter, operator.attrgetter, operator.methodcaller, types.EllipsisType, numpy.generic)
+_BY_REPR += (tl.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
+_RECORDS: tuple[Any, ...] = (types.SimpleNamespace, argparse.Namespace, configparser.RawConfigParser, threading.local)
+_RECORDS += (collections.UserDict, collections.UserList, collections.ChainMap)
+_RECORDS += (TensorWrapper, torch.distributions.Distribution)
+_WRAPPED = ("__wrapped__", "registry", "_abstract_fn")  # the last two: singledispatch, triton_op
 _MODULE_DICTS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
 
@@ -40,8 +52,6 @@ def _choose_opener(kind: type) -> Opener:
     if issubclass(kind, dict | list | tuple | collections.deque):
         items = open_dict if issubclass(kind, dict) else open_sequence
         return functools.partial(_open_users_container, items) if is_users(kind.__module__) else items
-    if (kind.__module__, kind.__name__) == ("numpy", "ndarray"):
-        return open_array
     if is_users(kind.__module__) or dataclasses.is_dataclass(kind) or issubclass(kind, _RECORDS):
         return open_object
     return open_library_object
@@ -59,7 +69,7 @@ def open_dict(mapping: Any) -> Parts:
 
 
 def open_set(items: Any) -> Parts:
-    return tuple(sorted(map(repr, items))), (), ()
+    return tuple(sorted(map(key_text, items))), (), ()
 
 
 def open_by_repr(value: Any) -> Parts:
@@ -100,27 +110,30 @@ def open_module(module: Any) -> Parts:
 
 
 def open_tensor(tensor: Any) -> Parts:
-    """Only what has been attached to it."""
-    parts = {name: each for name, each in vars(tensor).items() if name[0] != "_" and name not in _OF_FAKE_TENSORS}
-    return None, tuple(parts), parts.values()
+    """Only what has been attached to it. A fake one has much else, so it lists that."""
+    own = vars(tensor)
+    names = own.get(ATTACHED) or [name for name in own if type(tensor) is not FakeTensor and not _IS_TORCHS(name)]
+    return None, tuple(names), [own[name] for name in names]
 
 
-_OF_FAKE_TENSORS = ("constant", "fake_device", "fake_mode", "pytype", "dispatch_keys", "real_tensor")
+ATTACHED = "_triton_hop_attached"
+_IS_TORCHS = re.compile(r"_(is_param|(has_)?dynamo|specialize_on|is_buffer)").match
 
 
 def open_function(function: Any) -> Parts:
     if not is_users_function(function):
         return open_library_object(function)
-    code = function.__code__
-    if not (function.__closure__ or function.__defaults__ or function.__kwdefaults__):
-        return id(code), (), ()
-    parts = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            parts[name] = cell.cell_contents
-        except ValueError:  # not assigned yet
-            parts[name] = None
-    return id(code), tuple(parts), parts.values()
+    parts = {name: each for name, each in vars(function).items() if name[:2] != "__"} | _closure(function)
+    parts |= {name: each for name in ("__defaults__", "__kwdefaults__") if (each := getattr(function, name))}
+    return id(function.__code__), tuple(parts), parts.values()
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: None if cell == EMPTY_CELL else cell.cell_contents for name, cell in cells}
+
+
+EMPTY_CELL = types.CellType()  # it is compared without a look at the other's contents
 
 
 def is_users_function(value: Any) -> bool:
@@ -134,9 +147,12 @@ _is_users = functools.lru_cache(maxsize=4096)(is_users)
 def open_class(cls: Any) -> Parts:
     if not _is_users(cls.__module__):
         return cls, (), ()
-    if issubclass(cls, enum.Enum):
-        return repr(list(cls)), (), ()
-    parts = {name: each for name, each in vars(cls).items() if name[:2] != "__" or type(each) is types.FunctionType}
+    is_enum = issubclass(cls, enum.Enum)
+    parts = {
+        name: each
+        for name, each in vars(cls).items()
+        if not name.startswith("_" if is_enum else "__") or is_users_function(each)
+    }
     parts["__bases__"] = cls.__bases__
     return None, tuple(parts), parts.values()
 
@@ -157,19 +173,51 @@ def open_constexpr(constexpr: Any) -> Parts:
     return None, ("value",), (constexpr.value,)
 
 
+def open_context_variable(variable: Any) -> Parts:
+    return None, ("value",), (variable.get(None),)
+
+
 def open_library_object(value: Any) -> Parts:
     """Of a function or an op, the name and what it wraps. Of a logger or a lock, nothing."""
     own = getattr(value, "__dict__", {})
-    names = tuple(name for name in _WRAPPED if name in own or hasattr(type(value), name))
-    return (library_name(value) if callable(value) else None), names, [getattr(value, name) for name in names]
+    parts = {
+        name: getattr(value, name)
+        for name in _WRAPPED
+        if callable(value) and (name in own or hasattr(type(value), name))
+    }
+    if isinstance(value, staticmethod | classmethod | property):
+        parts = {"function": value.fget if isinstance(value, property) else value.__func__}
+    if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, types.ModuleType | type | None):
+        parts["__self__"] = value.__self__
+    return (library_name(value) + _settings_of(value) if callable(value) else None), tuple(parts), parts.values()
+
+
+def _settings_of(function: Any) -> str:
+    """Those that torch's decorators keep to themselves."""
+    if isinstance(function, torch.jit.ScriptFunction):
+        return function.code
+    is_torchs = (
+        type(function) is types.FunctionType and function.__globals__.get("__name__") == "torch.amp.autocast_mode"
+    )
+    held = _closure(function).values() if is_torchs else ()
+    casts = [(each.device, each.fast_dtype, each._enabled) for each in held if isinstance(each, torch.autocast)]
+    return "".join(f" {each}" for each in (*casts, *(each for each in held if type(each) in PLAIN)))
 
 
 def library_name(value: Any) -> str:
+    """Without a module of the user's, which is `__main__` only at times."""
     if isinstance(value, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return str(value)
     home = getattr(value, "__module__", None) or ""
     name = getattr(value, "__qualname__", type(value).__qualname__)
-    return name if home in sys.modules and _is_users(home) else f"{home}.{name}"
+    return name if _is_users(home) else f"{home}.{name}"
+
+
+def key_text(key: Any) -> str:
+    """The same in every process."""
+    if isinstance(key, tuple):
+        return f"({', '.join(map(key_text, key))})"
+    return library_name(key) if isinstance(key, type | types.FunctionType) else repr(key)
 
 
 _OPENERS: list[tuple[Any, Opener]] = [
@@ -182,6 +230,9 @@ _OPENERS: list[tuple[Any, Opener]] = [
     (functools.partial, open_partial),
     (tl.constexpr, open_constexpr),
     ((set, frozenset), open_set),
+    (types.MappingProxyType, open_dict),
+    (contextvars.ContextVar, open_context_variable),
+    (numpy.ndarray, open_array),
     (_BY_REPR, open_by_repr),
 ]
 
@@ -201,9 +252,14 @@ def has_attributes(value: Any) -> bool:
 
 def attribute_dicts(value: Any) -> list[dict[Any, Any]]:
     """The dicts in which an object keeps its parts."""
-    if not (has_attributes(value) and hasattr(value, "__dict__")):
+    if not ((has_attributes(value) or is_users_function(value)) and hasattr(value, "__dict__")):
         return []
     return [vars(value), *(vars(value)[name] for name in _MODULE_DICTS if isinstance(value, torch.nn.Module))]
+
+
+def tensors_in_cache(cache: Any) -> list[torch.Tensor]:
+    """`functools.lru_cache` shows its contents only to the garbage collector."""
+    return [each for each in pytree.tree_leaves(gc.get_referents(cache)) if isinstance(each, torch.Tensor)]
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,8 @@
 """What the function returns, as data around the flat list of tensors that an artifact returns."""
 
+import collections
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +16,7 @@ Rebuild = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any]  # fro
 
 _NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "size": torch.Size}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": collections.OrderedDict}
 
 
 def encode(value: Any, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor], class_path: Any) -> Any:
@@ -28,8 +31,10 @@ def encode(value: Any, inputs: Sequence[torch.Tensor], outputs: list[torch.Tenso
         return {"number": inner(torch.scalar_tensor(value, dtype=_NUMBERS[type(value)], device="cpu"))["output"]}
     if name := next((name for name, kind in _SEQUENCES.items() if type(value) is kind), None):
         return {name: [inner(item) for item in value]}
-    if type(value) is dict:
-        return {"dict": [[inner(key), inner(item)] for key, item in value.items()]}
+    if name := next((name for name, kind in _MAPPINGS.items() if type(value) is kind), None):
+        return {name: [inner(item) for item in value.items()]}
+    if isinstance(value, enum.Enum):
+        return {"class": class_path(type(value)), "member": inner(value.value)}
     if (fields := _fields(value)) is not None:
         return {"class": class_path(type(value)), "fields": {name: inner(getattr(value, name)) for name in fields}}
     try:
@@ -45,7 +50,8 @@ def _position(tensor: torch.Tensor, tensors: Sequence[torch.Tensor]) -> int | No
 
 def _fields(value: Any) -> Sequence[str] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [each.name for each in dataclasses.fields(value)]
+        names = [each.name for each in dataclasses.fields(value)]
+        return names if isinstance(value, dict) else list(dict.fromkeys((*names, *getattr(value, "__dict__", ()))))
     if isinstance(value, tuple):  # the second is for what torch.max and the like return
         return getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
     return None
@@ -63,13 +69,14 @@ def rebuilder(data: Any, find_class: Callable[[str], type]) -> Rebuild:
         case {"constant": stored}:
             value = constants.decode(stored)
             return lambda outputs, inputs: value
-        case {"dict": items}:
-            return _assembled(dict, [_assembled(tuple, list(map(inner, item))) for item in items])
+        case {"class": path, "member": value}:
+            member = find_class(path)(inner(value)((), ()))
+            return lambda outputs, inputs: member
         case {"class": path, "fields": fields}:
             make = functools.partial(_instance, find_class(path), list(fields))
             return _assembled(make, list(map(inner, fields.values())))
     ((name, items),) = data.items()
-    return _assembled(_SEQUENCES[name], list(map(inner, items)))
+    return _assembled((_SEQUENCES | _MAPPINGS)[name], list(map(inner, items)))
 
 
 def _assembled(make: Callable[[list[Any]], Any], parts: list[Rebuild]) -> Rebuild:

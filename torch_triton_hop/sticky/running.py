@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from torch._C import _storage_address
 
@@ -38,6 +39,9 @@ def _load_package(variant: Variant, data: bytes) -> Run:
     def run(inputs: Tensors) -> Tensors:
         if check is not None:
             check(inputs)
+            torch._C._increment_version(
+                [inputs[index] for index in variant.mutated]
+            )  # a backward may need the old value
         with lock:
             return package.run(inputs)
 
@@ -78,8 +82,6 @@ class _OverlapCheck:
 
 
 def _overlap(*tensors: torch.Tensor) -> bool:
-    import numpy
-
     def array(tensor: torch.Tensor) -> Any:
         """Its memory is never read."""
         size = tensor.element_size()

@@ -38,6 +38,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Or": lambda *parts: any(parts),
     "Not": operator.not_,
 }
+# What every tensor of a trace lacks.
+BLANKS: dict[str, Callable[[torch.Tensor], bool]] = {
+    "storage_offset": lambda tensor: tensor.storage_offset() != 0,
+    "grad": lambda tensor: tensor.is_leaf and tensor.grad is not None,
+}
 _SIGNS = {"Add": "+", "Mul": "*", "FloorDiv": "//", "Mod": "%", "PythonMod": "%", "Equality": "==", "Unequality": "!="}
 _SIGNS |= {"LessThan": "<=", "StrictLessThan": "<", "GreaterThan": ">=", "StrictGreaterThan": ">"}
 
@@ -47,6 +52,11 @@ class Sizes:
     layouts: dict[str, list[list[Any]]]  # by a tensor's path, in the order of the inputs: its shape and its strides
     conditions: list[Any]
     residues: dict[str, list[int]]  # by path, if the function tests the tensor's address: a modulus and a remainder
+    blanks: list[str]  # those of BLANKS that the function names
+
+    @property
+    def sees_only_layouts(self) -> bool:
+        return not (self.residues or self.blanks)
 
     def validate(self) -> None:
         """Raises KeyError or TypeError for an unknown operator or symbol."""
@@ -79,6 +89,8 @@ class Sizes:
             return f"`{path}` has the strides {list(tensor.stride())}, and it takes {strides}"
         if path in self.residues and tensor.data_ptr() % self.residues[path][0] != self.residues[path][1]:
             return "the address of `{}` modulo {} is not {}".format(path, *self.residues[path])
+        if name := next((name for name in self.blanks if BLANKS[name](tensor)), None):
+            return f"`{path}` has a `{name}`, which the function would not see"
         return None
 
     @functools.cached_property

@@ -57,7 +57,7 @@ class Store:
                 cause = f"is foreign: its format version is {data['version']!r}, and ours is {FORMAT_VERSION}"
                 raise ForeignArtifactError(cause)
             return [Variant.decode(each) for each in data["variants"]]
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise DamagedArtifactError(f"has a truncated or damaged manifest.json ({error!r})") from error
@@ -73,6 +73,13 @@ class Store:
         if hashlib.sha256(data).hexdigest() != artifact.sha256:
             raise DamagedArtifactError(f"is damaged: {path.name} is not the file that was stored")
         return data
+
+    def check_writable(self) -> None:
+        """Before a build, which takes a while."""
+        nearest = next(each for each in (self.folder, *self.folder.parents) if each.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            cause = f"An artifact cannot be stored in {self.folder}: {nearest} is no folder that you may write."
+            raise UncacheableError(explained(cause, "Give `sticky_cache` another directory."))
 
     def add(self, variant: Variant, data: bytes, is_outdated: Callable[[Variant], bool]) -> None:
         from filelock import FileLock  # it imports asyncio, which a process that only loads need not wait for

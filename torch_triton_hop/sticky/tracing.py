@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import pkgutil
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,34 +26,48 @@ class Tracing:
         self.sandbox = Sandbox(function, call.arguments)
         self.results: Any = None
         self.moduli: dict[str, int] = {}  # by path: the function tests this tensor's address modulo this number
+        self.afterwards = Circumstances()  # as the first trace leaves them
 
     def export(self) -> ExportedProgram:
         """Twice, the second time after the side effects of the first."""
         with self.sandbox:
             first = _contents(self._export()), self.results
+            self.afterwards = self.sandbox.circumstances()
             program = self._export()
-        changed = ", ".join(f"`{path}`" for path in self.sandbox.changed)
+        changed = ", ".join(f"`{path}`" for path in self.changed_paths())
         if first != (_contents(program), self.results):
             cause = "Two traces of the function differ, so it depends on chance, on the time or on earlier calls."
-            raise UncacheableError(
-                explained(cause + f" It changes {changed}." * bool(changed), "Pass that as a tensor.")
-            )
+            cause += f" It changes {changed}." if changed else ""
+            raise UncacheableError(explained(cause, "Pass that as a tensor."))
         if changed:
             warnings.warn(f"The function changes {changed}. A cached call does not.", stacklevel=1)
         _check_constants(program)
         return program
 
+    def changed_paths(self) -> list[str]:
+        return self.sandbox.circumstances().differences(self.afterwards)
+
     def _export(self) -> ExportedProgram:
+        """Starts again whenever a trace shows that the function looks at more than that trace allowed for."""
         while True:
-            seen = self.sandbox.circumstances()
-            examples = tuple(_standing_alone(each, self.moduli.get(path, 1)) for path, each in seen.tensors.items())
+            seen, saw_autograd = self.sandbox.circumstances(), self.sandbox.sees_autograd
+            examples = tuple(self._example(path, each) for path, each in seen.tensors.items())
             kinds = (Dim.AUTO if path in seen.passed else Dim.STATIC for path in seen.tensors)
             dynamic = tuple([kind] * each.dim() for kind, each in zip(kinds, examples, strict=True))
-            with contextlib.suppress(TensorsFound):
+            with contextlib.suppress(TensorsFound), contextlib.nullcontext() if saw_autograd else without_autograd():
                 module = _Forward(self._run, seen)
                 program = torch.export.export(module, examples, dynamic_shapes=dynamic and (dynamic,), strict=False)
-                if not self._note_alignment_tests(program, list(seen.tensors)):
+                tests_alignment = self._note_alignment_tests(program, list(seen.tensors))
+                if not tests_alignment and saw_autograd == self.sandbox.sees_autograd:
                     return program
+            self.sandbox.undo()
+
+    def _example(self, path: str, tensor: torch.Tensor) -> torch.Tensor:
+        with without_autograd():
+            example = _standing_alone(tensor, self.moduli.get(path, 1))
+        if self.sandbox.sees_autograd and isinstance(tensor, torch.nn.Parameter):
+            return torch.nn.Parameter(example, tensor.requires_grad)
+        return example.requires_grad_(self.sandbox.sees_autograd and tensor.requires_grad)
 
     def _note_alignment_tests(self, program: ExportedProgram, paths: list[str]) -> bool:
         """Returns whether there are new ones, which may have been given the wrong answer."""
@@ -90,6 +104,12 @@ class _Forward(torch.nn.Module):
 
     def forward(self, *fakes: torch.Tensor) -> Any:
         return self._run(fakes)
+
+
+@contextlib.contextmanager
+def without_autograd() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def inputs_of(program: ExportedProgram) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from ..errors import ArtifactError, ArtifactMismatchError, ForeignArtifactError, StaleArtifactError
-from .circumstances import Circumstances, Place, is_within
+from .circumstances import FUNCTION, Circumstances, Place, is_within
 from .sizes import Sizes
 
 
@@ -42,9 +42,11 @@ class Variant:
     device: str
     environment: dict[str, str]
     places: list[Place]  # the globals that the function reads
+    sees_autograd: bool
     sources: dict[str, str]  # these two as in Circumstances
     facts: dict[str, str]
-    ignored: list[str]  # the paths that the function itself changes, to no effect on its graph
+    afterwards: dict[str, str | None]  # what a call would make of the facts. A trace with these gave the same graph.
+    tallies: list[str]  # the paths at which the function only counts or logs
     sizes: Sizes
     mutated: list[int]  # the inputs that a package writes
     results: Any  # see results.py
@@ -54,11 +56,8 @@ class Variant:
     def decode(cls, data: Mapping[str, Any]) -> "Variant":
         nested = {"sizes": Sizes(**data["sizes"]), "artifact": Artifact(**data["artifact"])}
         variant = cls(**{**data, **nested, "places": [Place(*each) for each in data["places"]]})
-        texts = (variant.environment, variant.sources, variant.facts)
-        if not (
-            all(isinstance(each, dict) for each in texts)
-            and variant.facts.keys() >= {*variant.sources, *variant.sizes.layouts}
-        ):
+        texts = (variant.environment, variant.sources, variant.facts, variant.afterwards)
+        if not (all(isinstance(each, dict) for each in texts) and variant.facts.keys() >= variant.sizes.layouts.keys()):
             raise ValueError("a variant's paths do not agree")
         variant.sizes.validate()
         return variant
@@ -72,27 +71,46 @@ class Variant:
         ]
         return ForeignArtifactError(f"is foreign: it was built with {' and '.join(changes)}") if changes else None
 
+    def circumstances(self, function: Any, arguments: Mapping[str, Any]) -> Circumstances:
+        return Circumstances.of(function, arguments, self.places, self.sees_autograd)
+
     def misfits(self, call: Circumstances) -> list[ArtifactError]:
         """Why it does not fit, the likeliest cause first."""
         stale = (
-            f"is stale: the code of `{path}`, {self.facts[path]}, has changed" for path in self.changed_sources(call)
+            f"is stale: the code of `{path}`, {call.facts[path]}, has changed" for path in self.changed_sources(call)
         )
         reasons: list[ArtifactError] = list(map(StaleArtifactError, stale))
-        for path in {**self.facts, **call.facts}:
-            was, now = (each.get(path, "not there") for each in (self.facts, call.facts))
-            if was == now or any(is_within(path, each) for each in self.ignored):
-                continue
-            if any(is_within(path, str(place)) for place in self.places):
-                reasons.append(StaleArtifactError(f"is stale: `{path}` is {now}, but was {was} when it was built"))
-            else:
-                reasons.append(ArtifactMismatchError(f"does not fit this call: `{path}` is {now}, and it takes {was}"))
+        reasons += min(
+            (self._other_facts(facts, call) for facts in (self.facts, self.facts | self.afterwards)), key=len
+        )
         if not reasons and (why := self.sizes.misfit([call.tensors[path] for path in self.sizes.layouts])):
             reasons.append(ArtifactMismatchError(f"does not fit this call: {why}"))
         return reasons
 
+    def _other_facts(self, facts: Mapping[str, str | None], call: Circumstances) -> list[ArtifactError]:
+        reasons: list[ArtifactError] = []
+        for path in {**facts, **call.facts}:
+            was, now = (each.get(path) or "not there" for each in (facts, call.facts))
+            if was == now or any(is_within(path, each) for each in self.tallies):
+                continue
+            if self._is_global(path):
+                reasons.append(StaleArtifactError(f"is stale: `{path}` is {now}, but was {was} when it was built"))
+            else:
+                reasons.append(ArtifactMismatchError(f"does not fit this call: `{path}` is {now}, and it takes {was}"))
+        return reasons
+
+    def _is_global(self, path: str) -> bool:
+        return any(is_within(path, str(place)) for place in self.places)
+
     def changed_sources(self, call: Circumstances) -> list[str]:
-        namesakes = (path for path in self.sources if self.facts[path] == call.facts.get(path))
-        return [path for path in namesakes if self.sources[path] != call.sources.get(path)]
+        present = (path for path in self.sources if path in call.sources)
+        namesakes = (path for path in present if call.facts[path] in (self.facts.get(path), self.afterwards.get(path)))
+        return [path for path in namesakes if self.sources[path] != call.sources[path]]
+
+    def is_superseded_in(self, call: Circumstances) -> bool:
+        """Not if the other code is only another object's, as two lambdas of one name may be."""
+        changed = self.changed_sources(call)
+        return any(path == FUNCTION or self._is_global(path) or "<" not in call.facts[path] for path in changed)
 
     def takes_the_calls_of(self, other: "Variant") -> bool:
         fields = ("function", "environment", "sources", "facts", "sizes")

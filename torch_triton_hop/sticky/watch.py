@@ -1,15 +1,17 @@
 """A quick test that nothing in some values has been assigned. Its loops all run in C."""
 
 import collections
+import contextvars
 import itertools
 import operator
+import threading
 import types
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from . import parts
+import numpy
 
-_EMPTY_CELL = types.CellType()  # it is compared without a look at the other's contents
+from . import parts
 
 
 class Watch:
@@ -23,10 +25,10 @@ class Watch:
 
     @staticmethod
     def can_see(value: Any) -> bool:
-        """The contents of an array have no identity, and an empty cell cannot be read."""
+        """An empty cell cannot be read. An array's contents have no identity, and the others' are the thread's."""
         if parts.is_users_function(value):
-            return all(cell != _EMPTY_CELL for cell in value.__closure__ or ())
-        return parts.opener(type(value)) is not parts.open_array
+            return all(cell != parts.EMPTY_CELL for cell in value.__closure__ or ())
+        return not isinstance(value, numpy.ndarray | contextvars.ContextVar | threading.local)
 
     def holds(self) -> bool:
         try:
@@ -43,7 +45,7 @@ def _live_views(value: Any) -> list[Collection[Any]]:
         is_library_class = isinstance(value, type) and not parts.open_class(value)[1]
         return [] if is_library_class else [vars(value).values()]
     views: list[Collection[Any]] = [each.values() for each in parts.attribute_dicts(value)]
-    if isinstance(value, dict):
+    if isinstance(value, dict | types.MappingProxyType):
         return [*views, value.keys(), value.values()]
     return [*views, value] if isinstance(value, list | set | collections.deque) else views
 

@@ -31,10 +31,10 @@ def checking_inputs(original_declare: Callable[[Any], None]) -> Callable[[Any], 
         if graph.is_const_graph or not (is_asked or has_header(wrapper)):
             return original_declare(wrapper)
         include_header(wrapper, graph.device_type)
-        needed = [index for index in graph.inputs_to_check or () if _needs_alignment(graph.graph_input_names[index])]
-        mutated = [graph.graph_input_names[index] for index in needed]
-        mutated = [name for name in mutated if name in graph.mutated_inputs]
-        graph.inputs_to_check = [index for index in needed if graph.graph_input_names[index] not in mutated]
+        aligned = {index: graph.graph_input_names[index] for index in graph.inputs_to_check or ()}
+        aligned = {index: name for index, name in aligned.items() if _needs_alignment(name)}
+        mutated = [name for name in aligned.values() if name in graph.mutated_inputs]
+        graph.inputs_to_check = [index for index, name in aligned.items() if name not in mutated]
         original_declare(wrapper)
         with wrapper.prefix.indent():
             wrapper.prefix.writelines(list(_checks()))

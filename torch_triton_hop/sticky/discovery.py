@@ -1,0 +1,132 @@
+"""Finds the globals and environment variables that a function reads, by watching which of the user's code runs."""
+
+import contextlib
+import os
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+
+from ..errors import UncacheableError, explained
+from ..user_code import is_users, runs_users_code
+from . import bytecode, parts
+from .circumstances import ENVIRONMENT, HOME, Place
+
+_ERRANDS = ("importlib", "logging", "sympy", "warnings")
+_READS_ENVIRONMENT = os.environ.__getitem__.__code__
+_LEADS_TO_ENVIRONMENT = (os.getenv.__code__, Mapping.get.__code__, Mapping.__contains__.__code__)
+_TRACES_CODE = InstructionTranslatorBase.run.__code__  # as for the branches of torch.cond, which are never run
+_HOOKS_OF_ALL_MODULES = [Place("torch.nn.modules.module", f"_global_forward_{kind}") for kind in ("pre_hooks", "hooks")]
+
+
+class Discovery:
+    """`on_found` is given new places before the code that reads them goes on, and answers with all values in sight."""
+
+    def __init__(self, home: dict[str, Any], on_found: Callable[[list[Place]], Iterable[Any]]) -> None:
+        self._home, self._on_found = home, on_found
+        self._visited: dict[int, types.CodeType] = {}  # by id: equal code may have other globals
+        self._modules: dict[str, None] = {}  # that the code can get at
+        self._pending: list[Place] = []
+        self._errands_outside = _errands()
+        self.codes: list[types.CodeType] = []  # the user's
+        self.names: dict[str, None] = {}  # in that code
+        self.places: list[Place] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        self._look_at(self._on_found([]))
+        self._report()
+        profiler: Any = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+            profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)  # the first for cProfile
+        self._report()  # it may have imported something
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if event != "call":
+            return
+        code, namespace = frame.f_code, frame.f_globals
+        if code is _READS_ENVIRONMENT:
+            if runs_users_code(_reader(frame)) and not self._is_on_errand():
+                self._pending.append(Place(ENVIRONMENT, frame.f_locals["key"]))
+            return
+        if code is _TRACES_CODE:
+            code, namespace = frame.f_locals["self"].f_code, frame.f_locals["self"].f_globals
+        if id(code) in self._visited:
+            return
+        if not is_users(namespace.get("__name__")):
+            self._visited[id(code)] = code
+        elif not self._is_on_errand():
+            self._read(code, namespace)
+            self._report()
+
+    def _is_on_errand(self) -> bool:
+        return _errands() > self._errands_outside
+
+    def _read(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        self._visited[id(code)] = code
+        if (module := self._name_of(namespace)) is not None:
+            self.codes.append(code)
+            self.names.update(dict.fromkeys(bytecode.names_in(code)))
+            self._modules.update(dict.fromkeys(bytecode.imports_in(code, namespace)))
+            self._pending += [Place(module, name) for name in bytecode.globals_in(code, namespace)]
+
+    def _read_unrun(self, function: Any) -> None:
+        """A warm `lru_cache` does not run its function, nor those that this one calls."""
+        if parts.is_users_function(function) and id(function.__code__) not in self._visited:
+            self._read(function.__code__, function.__globals__)
+            for name in function.__code__.co_names:
+                self._read_unrun(function.__globals__.get(name))
+
+    def _name_of(self, namespace: dict[str, Any]) -> str | None:
+        if namespace is self._home:
+            return HOME
+        name = namespace.get("__name__", "")
+        if getattr(sys.modules.get(name), "__dict__", None) is namespace:
+            return "__main__" if name == "__mp_main__" else name
+        if "__file__" in namespace:
+            cause = f"The function runs code of {namespace['__file__']}, which another process could not find by name."
+            raise UncacheableError(explained(cause, "Import that file as a module."))
+        return None  # generated, as the `__new__` of a named tuple is
+
+    def _report(self) -> None:
+        while new := [each for each in dict.fromkeys((*self._pending, *self._in_modules())) if each not in self.places]:
+            self.places += new
+            self._pending.clear()
+            with torch._C.DisableTorchFunction():  # the modes of the traced code must not see us look at tensors
+                self._look_at(self._on_found(new))
+
+    def _look_at(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, types.ModuleType):
+                self._modules[value.__name__] = None
+            elif isinstance(value, torch.nn.Module) and _HOOKS_OF_ALL_MODULES[0] not in self._pending:
+                self._pending += _HOOKS_OF_ALL_MODULES
+            elif isinstance(value, parts.LRU_CACHE):
+                self._read_unrun(value.__wrapped__)
+
+    def _in_modules(self) -> Iterator[Place]:
+        """Any attribute that the code names may be read from any module that it can get at."""
+        for module in filter(is_users, self._modules):
+            attributes = getattr(sys.modules.get(module), "__dict__", {})
+            yield from (Place(module, name) for name in self.names if name in attributes and name[:2] != "__")
+
+
+def _errands() -> int:
+    """How many frames on the stack are on a library's own business. The code that they call is not the function's."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(module.partition(".")[0] in _ERRANDS for module in modules)
+
+
+def _reader(frame: Any) -> types.FrameType:
+    frame = frame.f_back
+    while frame.f_code in _LEADS_TO_ENVIRONMENT:
+        frame = frame.f_back
+    return frame

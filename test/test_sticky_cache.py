@@ -1,9 +1,12 @@
 """`@sticky_cache`. Most tests use CPU tensors, and so exported programs; test_sticky_packages.py has the packages."""
 
 import collections
+import contextvars
 import dataclasses
+import enum
 import functools
 import json
+import operator
 import os
 import random
 import re
@@ -19,7 +22,8 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import double, load_source, numbers
+from support import double, load_source, numbers, tile_kernel
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
 from torch_triton_hop import errors
@@ -282,11 +286,13 @@ def test_gradients_are_refused(sticky):
     out = layer(x_of(3, 4))
     with pytest.raises(errors.UncacheableError, match=r"inner\.0\.weight` requires grad"):
         out.sum().backward()
+    with pytest.raises(errors.UncacheableError, match=r"inner\.0\.weight` requires grad"):
+        tth.sticky_cache("writes", sticky.directory)(lambda x: x.copy_(layer.inner(x)))(x_of(3, 4))
     with torch.no_grad():
         assert not layer(x_of(3, 4).requires_grad_()).requires_grad
     with torch.inference_mode():
         assert not layer(x_of(3, 4)).requires_grad
-    assert sticky.builds == 1
+    assert sticky.builds == 2
 
 
 def test_tensors_in_globals_and_closures_are_inputs(sticky, monkeypatch):
@@ -360,6 +366,179 @@ def test_side_effects_that_the_graph_does_not_show_are_dropped_with_a_warning(st
         assert torch.equal(cached(x), result + 1)
 
 
+def test_a_value_that_the_function_fills_in_is_still_checked(sticky):
+    class Lazy(torch.nn.Module):
+        def __init__(self, scale=None):
+            super().__init__()
+            self.scale, self.options, self.calls = scale, {"shift": 0}, 0
+
+        def forward(self, x):
+            self.calls += 1
+            self.scale = self.scale or 2
+            return x * self.scale + self.options.setdefault("eps", 0) + self.options["shift"]
+
+    cached, module, x = sticky.wrap(Lazy.forward, "auto"), Lazy(), x_of(3)
+    with pytest.warns(UserWarning, match="A cached call does not"):
+        for _ in range(3):
+            assert torch.equal(cached(module, x), module(x))
+        assert sticky.builds == 1
+        module.options["shift"] = 5
+        assert torch.equal(cached(module, x), x * 2 + 5)
+        assert torch.equal(cached(Lazy(7), x), x * 7)
+
+
+def normalizing(function):
+    @functools.wraps(function)
+    def wrapper(*args, extra=0, **kwargs):
+        return function(*args, **kwargs) * (3 if kwargs.get("flag") else 1) + extra
+
+    return wrapper
+
+
+def test_a_decorator_sees_keywords_as_keywords(sticky):
+    fn, x = normalizing(lambda x, flag=False: x + flag), x_of(3)
+    assert torch.equal(sticky.wrap(fn, "auto")(x, flag=True, extra=2), (x + 1) * 3 + 2)
+
+
+@functools.cache
+def cached_scale():
+    return SCALE
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda n: np.bool_(n), bool),
+        (lambda n: collections.UserDict(a=n), lambda held: held["a"]),
+        (lambda n: collections.ChainMap({"a": n}), lambda held: held["a"]),
+        (lambda n: types.MappingProxyType({"a": n}), lambda held: held["a"]),
+        (lambda n: set_variable(n), lambda held: held.get()),
+        (operator.itemgetter, lambda held: held([3, 4])),
+        (lambda n: {"a": n}.get, lambda held: held("a")),
+        (lambda n: with_attribute(lambda: 0, n), lambda held: held.gain),
+        (lambda n: with_attribute(torch.ones(1), n), lambda held: held._gain),
+        (lambda n: torch.distributions.Normal(float(n), 1.0, validate_args=False), lambda held: held.mean),
+        (lambda n: torch.nn.Parameter(torch.ones(1), bool(n)), lambda held: held.requires_grad),
+        (
+            lambda n: torch.nn.Parameter(torch.ones(1)) if n else torch.ones(1),
+            lambda held: isinstance(held, torch.nn.Parameter),
+        ),
+        (
+            lambda n: torch.autocast("cpu", enabled=bool(n))(lambda: torch.ones(1, 1) @ torch.full((1, 1), 1.001)),
+            lambda held: held()[0],
+        ),
+    ],
+)
+def test_objects_of_libraries_are_looked_into(sticky, make, read):
+    def fn(x, module):
+        return x + read(module.held)
+
+    cached, module, x = sticky.wrap(fn, "auto"), torch.nn.Module(), x_of(3)
+    with torch.no_grad():
+        for number in 0, 1:
+            module.held = make(number)
+            assert torch.equal(cached(x, module), fn(x, module))
+
+
+def set_variable(value):
+    variable = contextvars.ContextVar("variable")
+    variable.set(value)
+    return variable
+
+
+def with_attribute(owner, value):
+    owner.gain = owner._gain = value
+    return owner
+
+
+def test_grad_mode_counts_only_if_the_function_asks(sticky):
+    cached, x = sticky.wrap(lambda x: x + torch.is_grad_enabled(), "auto"), x_of(3)
+    assert torch.equal(cached(x), x + 1)
+    with torch.no_grad():
+        assert torch.equal(cached(x), x)
+
+
+def test_a_warm_lru_cache_hides_no_global(sticky, monkeypatch):
+    cached_scale()
+    sticky.wrap(fn := lambda x: x * cached_scale(), "compile")(x_of(3))
+    monkeypatch.setitem(globals(), "SCALE", 3)
+    with pytest.raises(errors.StaleArtifactError, match="SCALE"):
+        sticky.wrap(fn, "runtime")(x_of(3))
+
+
+def set_block_shapes(args):
+    args["src"].block_shape = args["dst"].block_shape = [args["ROWS"], TILE_COLUMNS]
+
+
+TILE_COLUMNS = 32
+
+
+@triton.autotune([triton.Config({"ROWS": rows}, pre_hook=set_block_shapes) for rows in (4, 16)], [])
+@triton.jit
+def hooked_kernel(src, dst, ROWS: tl.constexpr):
+    tile_kernel(src, dst)
+
+
+def test_an_autotuner_with_a_hook_a_recurrent_module_data_and_a_late_import(sticky, tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("import torch\nSHIFT = torch.ones(32)")
+    monkeypatch.syspath_prepend(tmp_path)
+    recurrent = torch.nn.GRU(32, 32).requires_grad_(False)
+
+    def fn(x):
+        import imported_late
+
+        out = torch.empty_like(x)
+        descriptors = [TensorDescriptor.from_tensor(each, [1, 32]) for each in (x.data, out)]
+        hooked_kernel[lambda meta: (triton.cdiv(x.shape[0], meta["ROWS"]), 1)](*descriptors)
+        return collections.OrderedDict(out=recurrent(out + imported_late.SHIFT)[0], mode=Mode.FAST)
+
+    result = sticky.wrap(fn, "compile")(x := x_of(5, 32))
+    assert result.pop("mode") is Mode.FAST
+    torch.testing.assert_close(result["out"], fn(x)["out"])
+
+
+class Mode(enum.Enum):
+    FAST = 1
+
+
+class Base(torch.nn.Module):
+    def forward(self, x):
+        return self.act(self.step(x))
+
+
+class Plus(Base):
+    def step(self, x):
+        return x + 1
+
+
+class Minus(Base):
+    def step(self, x):
+        return x - 1
+
+
+def test_subclasses_and_instances_do_not_evict_each_other(sticky):
+    modules, x = [Plus(), Minus(), Minus()], x_of(3)
+    for module, act in zip(modules, (torch.relu, lambda x: x * 2, lambda x: x * 3), strict=True):
+        module.act = act
+    for mode in "compile", "runtime":
+        cached = sticky.wrap(Base.forward, mode)
+        assert all(torch.equal(cached(module, x), module(x)) for module in modules)
+
+
+def test_a_directory_that_is_a_file_is_refused_before_the_build(sticky):
+    (sticky.directory / "file").touch()
+    sticky.set_mode("auto")
+    with pytest.raises(errors.UncacheableError, match="no folder"):
+        tth.sticky_cache("test", sticky.directory / "file")(double)(x_of(3))
+    assert sticky.builds == 0
+
+
+def warms_up(x):
+    global STEP
+    STEP += 1
+    return x * (STEP > 100)
+
+
 def counts_steps(x):
     global STEP
     STEP += 1
@@ -385,6 +564,8 @@ def hidden():
     ("function", "argument", "message"),
     [
         (lambda x, _: counts_steps(x), None, r"Two traces .* It changes `global.STEP`"),
+        (lambda x, _: warms_up(x), None, r"Two traces .* It changes `global.STEP`"),
+        (lambda x, _: setattr(x, "data", x + 1), None, "assigns to a tensor's `.data`"),
         (lambda x, _: x + time.time(), None, "Two traces"),
         (lambda x, _: x + (random.random() < 0.01), None, "draws from `random`"),
         (lambda x, _: x + (np.random.rand() < 0.01), None, "draws from `random`"),

@@ -69,6 +69,7 @@ def test_writes_reach_views_and_overlap_is_refused(sticky, packaged, device, wri
     for start in 16, 21:
         assert cached(memory[:8], memory[start : start + 8]) is None
     assert memory.tolist() == [1] * 16 + [2] * 13 + [1] * 11
+    assert memory._version >= 2
     with pytest.raises(errors.ArtifactMismatchError, match="writes `out`, which overlaps `x`"):
         cached(memory[:8], memory[4:12])
     assert sticky.builds == 1

@@ -82,6 +82,9 @@ class Discovery:
         """A warm `lru_cache` does not run its function, nor those that this one calls."""
         if parts.is_users_function(function) and id(function.__code__) not in self._visited:
             self._read(function.__code__, function.__globals__)
+            if {"environ", "getenv"} & set(function.__code__.co_names):
+                texts = (each for each in function.__code__.co_consts if isinstance(each, str) and each.isidentifier())
+                self._pending += [Place(ENVIRONMENT, text) for text in texts]
             for name in function.__code__.co_names:
                 self._read_unrun(function.__globals__.get(name))
 

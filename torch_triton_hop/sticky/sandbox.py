@@ -4,16 +4,20 @@ import contextlib
 import importlib
 import random
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
 import torch
-from torch._subclasses.fake_tensor import is_fake
+from torch._C import _storage_address
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import UncacheableError, explained
+from ..ops.layouts import same_view
 from ..patching import replace
+from ..user_code import runs_users_code
 from . import bytecode, parts
 from .circumstances import ENVIRONMENT, Circumstances, Place, home_of
 from .discovery import Discovery
@@ -55,7 +59,7 @@ class Sandbox:
 
     def is_tally(self, path: str) -> bool:
         """Whether the function counts or logs there, and never looks."""
-        names = re.findall(r"[^\W\d]\w*", path)
+        names = re.findall(r"[^\W\d]\w*", re.sub(r"\[\d+\].*", "", path))  # of an entry in a log, the log's
         return bool(names) and bytecode.is_only_tallied(names[-1], self.discovery.codes)
 
     @contextlib.contextmanager
@@ -68,7 +72,7 @@ class Sandbox:
                 namespace = place.namespace(self._function)
                 substitution.in_variable(namespace, place.name, namespace.get(place.name))
             before, chance = Circumstances.of(function, arguments, places), _state_of_chance()
-            with _importing_for_real(), self.discovery.watching():
+            with _importing_for_real(), replace(FakeTensor, "data", _DATA), self.discovery.watching():
                 yield function, arguments
             _check_changes(before, Circumstances.of(function, arguments, places))
             self._check_hidden_effects(chance)
@@ -110,6 +114,21 @@ def _check_changes(before: Circumstances, after: Circumstances) -> None:
 def _state_of_chance() -> Any:
     _, words, position, *_ = numpy.random.get_state()
     return random.getstate(), words.tobytes(), position
+
+
+def _get_data(tensor: torch.Tensor) -> torch.Tensor:
+    """Export cannot trace `.data`."""
+    return tensor.detach() if runs_users_code(sys._getframe(1)) else torch.Tensor.data.__get__(tensor)
+
+
+def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    if not runs_users_code(sys._getframe(1)):
+        torch.Tensor.data.__set__(tensor, value)
+    elif _storage_address(value) != _storage_address(tensor) or not same_view(value, tensor):  # not `x.data += 1`
+        raise UncacheableError(explained("The function assigns to a tensor's `.data`.", "Use `copy_`."))
+
+
+_DATA = property(_get_data, _set_data)
 
 
 def _importing_for_real() -> contextlib.AbstractContextManager[None]:

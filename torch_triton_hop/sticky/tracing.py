@@ -34,8 +34,9 @@ class Tracing:
             first = _contents(self._export()), self.results
             self.afterwards = self.sandbox.circumstances()
             program = self._export()
+            is_settled = all(map(self.sandbox.is_tally, self.afterwards.differences(self.sandbox.circumstances())))
         changed = ", ".join(f"`{path}`" for path in self.changed_paths())
-        if first != (_contents(program), self.results):
+        if not is_settled or first != (_contents(program), self.results):
             cause = "Two traces of the function differ, so it depends on chance, on the time or on earlier calls."
             cause += f" It changes {changed}." if changed else ""
             raise UncacheableError(explained(cause, "Pass that as a tensor."))
@@ -52,8 +53,10 @@ class Tracing:
         while True:
             seen, saw_autograd = self.sandbox.circumstances(), self.sandbox.sees_autograd
             examples = tuple(self._example(path, each) for path, each in seen.tensors.items())
-            kinds = (Dim.AUTO if path in seen.passed else Dim.STATIC for path in seen.tensors)
-            dynamic = tuple([kind] * each.dim() for kind, each in zip(kinds, examples, strict=True))
+            dynamic = tuple(
+                [Dim.AUTO if path in seen.passed and size > 1 else Dim.STATIC for size in each.shape]
+                for path, each in seen.tensors.items()
+            )
             with contextlib.suppress(TensorsFound), contextlib.nullcontext() if saw_autograd else without_autograd():
                 module = _Forward(self._run, seen)
                 program = torch.export.export(module, examples, dynamic_shapes=dynamic and (dynamic,), strict=False)

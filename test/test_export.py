@@ -258,6 +258,11 @@ def test_a_value_read_before_a_launch_is_read_again_after_it(device, trace):
         assert [traced(numbers(device, 4, dtype=torch.int64)).tolist() for _ in range(2)] == [[7] * 4] * 2
 
 
+def test_a_program_whose_example_was_a_view_loads(device):
+    x = numbers(device, 5, 20)[:, :7]
+    assert torch.equal(reloaded(export(row_sum, x)).module()(x), x.sum(1))
+
+
 def test_buffers_are_mutated(device, strict):
     class Counter(torch.nn.Module):
         def __init__(self):

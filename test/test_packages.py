@@ -411,10 +411,9 @@ def test_a_dynamic_number_as_an_input_is_refused(tmp_path):
         torch._inductor.aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
 
 
-def test_a_loaded_program_whose_example_was_a_view_and_a_slice_with_a_dynamic_start(device, package):
-    program = export(lambda x: deployed.row_sum(x[x.shape[0] // 2 :]), numbers(device, 9, 20)[:, :7])
-    torch.export.save(program, file := io.BytesIO())
-    model, x = package(torch.export.load(io.BytesIO(file.getvalue()))), numbers(device, 13, 11)[:, :6]
+def test_dynamic_strides_and_a_slice_with_a_dynamic_start(device, package):
+    model = package(export(lambda x: deployed.row_sum(x[x.shape[0] // 2 :]), numbers(device, 9, 20)[:, :7]))
+    x = numbers(device, 13, 11)[:, :6]
     assert torch.equal(model(x), x[6:].sum(1))
 
 

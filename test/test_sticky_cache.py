@@ -413,6 +413,8 @@ def cached_scale():
         (lambda n: collections.ChainMap({"a": n}), lambda held: held["a"]),
         (lambda n: types.MappingProxyType({"a": n}), lambda held: held["a"]),
         (lambda n: set_variable(n), lambda held: held.get()),
+        (lambda n: torch.distributions.AffineTransform(n, 1), lambda held: held(torch.ones(1))),
+        (lambda n: enum_with(lambda self: n), lambda held: held.method()),
         (operator.itemgetter, lambda held: held([3, 4])),
         (lambda n: {"a": n}.get, lambda held: held("a")),
         (lambda n: with_attribute(lambda: 0, n), lambda held: held.gain),
@@ -438,6 +440,14 @@ def test_objects_of_libraries_are_looked_into(sticky, make, read):
         for number in 0, 1:
             module.held = make(number)
             assert torch.equal(cached(x, module), fn(x, module))
+
+
+def enum_with(function):
+    class Kind(enum.Enum):
+        ONLY = 1
+        method = function
+
+    return Kind.ONLY
 
 
 def set_variable(value):

@@ -107,7 +107,7 @@ class Cache:
         positions = [indices[id(seen.tensors[path])] for path in variant.sizes.layouts]
         call = self._call_of(variant, run, seen, positions)
         answers = self._answers.get(structure) or _remember(self._answers, structure, _Answers())
-        answers.keeps_alive += filter(None, map(parts.named_by_id, seen.values))
+        answers.keeps_alive.extend(filter(None, map(parts.named_by_id, seen.values)))
         answers.add(tensors, variant, positions, call)
         return call, tensors
 

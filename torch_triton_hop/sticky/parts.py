@@ -24,6 +24,7 @@ import triton.language as tl
 from torch._subclasses.fake_tensor import FakeTensor
 from triton.runtime.jit import JITCallable, KernelInterface, TensorWrapper
 
+from ..errors import UncacheableError, explained
 from ..user_code import is_users
 
 # All that matters of the value itself, the names of its parts, and the parts.
@@ -34,12 +35,12 @@ PLAIN = frozenset((type(None), bool, int, str, bytes, torch.dtype, torch.device)
 
 LRU_CACHE = type(functools.cache(id))
 
-_BY_REPR: tuple[Any, ...] = (numbers.Number, str, bytes, range, slice, enum.Enum, os.PathLike, re.Pattern)
+_BY_REPR: tuple[Any, ...] = (numbers.Number, str, bytes, range, slice, os.PathLike, re.Pattern)
 _BY_REPR += (operator.itemgetter, operator.attrgetter, operator.methodcaller, types.EllipsisType, numpy.generic)
 _BY_REPR += (tl.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
 _RECORDS: tuple[Any, ...] = (types.SimpleNamespace, argparse.Namespace, configparser.RawConfigParser, threading.local)
 _RECORDS += (collections.UserDict, collections.UserList, collections.ChainMap)
-_RECORDS += (TensorWrapper, torch.distributions.Distribution)
+_RECORDS += (TensorWrapper, torch.distributions.Distribution, torch.distributions.Transform)
 _WRAPPED = ("__wrapped__", "registry", "_abstract_fn")  # the last two: singledispatch, triton_op
 _MODULE_DICTS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
@@ -74,6 +75,15 @@ def open_set(items: Any) -> Parts:
 
 def open_by_repr(value: Any) -> Parts:
     return repr(value), (), ()
+
+
+def open_member(member: Any) -> Parts:
+    return repr(member), ("__class__",), (type(member),)
+
+
+def refuse(value: Any) -> Parts:
+    cause = f"The function can see a {type(value).__qualname__}, which the cache cannot look into."
+    raise UncacheableError(explained(cause, "Use the module that it was made from."))
 
 
 def open_array(array: Any) -> Parts:
@@ -222,7 +232,9 @@ def key_text(key: Any) -> str:
 
 _OPENERS: list[tuple[Any, Opener]] = [
     (torch.Tensor, open_tensor),
+    (torch.jit.ScriptModule, refuse),
     (torch.nn.Module, open_module),
+    (enum.Enum, open_member),
     (types.FunctionType, open_function),
     (type, open_class),
     ((KernelInterface, JITCallable, types.ModuleType), open_by_identity),

@@ -133,7 +133,7 @@ _DATA = property(_get_data, _set_data)
 
 def _importing_for_real() -> contextlib.AbstractContextManager[None]:
     """A module that the function imports must not be left with fake tensors."""
-    machinery: Any = importlib._bootstrap  # type: ignore[attr-defined]
+    machinery: Any = importlib._bootstrap
     original = machinery._find_and_load
 
     def find_and_load(*args: Any) -> Any:

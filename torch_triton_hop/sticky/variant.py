@@ -80,9 +80,8 @@ class Variant:
             f"is stale: the code of `{path}`, {call.facts[path]}, has changed" for path in self.changed_sources(call)
         )
         reasons: list[ArtifactError] = list(map(StaleArtifactError, stale))
-        reasons += min(
-            (self._other_facts(facts, call) for facts in (self.facts, self.facts | self.afterwards)), key=len
-        )
+        before, after = (self._other_facts(facts, call) for facts in (self.facts, self.facts | self.afterwards))
+        reasons += before if len(before) <= len(after) else after
         if not reasons and (why := self.sizes.misfit([call.tensors[path] for path in self.sizes.layouts])):
             reasons.append(ArtifactMismatchError(f"does not fit this call: {why}"))
         return reasons

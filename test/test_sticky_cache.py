@@ -244,10 +244,12 @@ def test_every_assignment_inside_a_module_is_noticed(sticky):
         def __init__(self):
             super().__init__()
             self.lists, self.table, self.settings = [[1], [2]], {"a": 1}, Settings()
+            self.many = [[0] * 40 for _ in range(20)]
             self.weight, self.inner = torch.nn.Parameter(x_of(3)), torch.nn.Sequential(torch.nn.ReLU())
 
         def forward(self, x):
             total = sum(self.lists[0]) + self.table.get("a", 9) + getattr(self.weight, "extra", 0)
+            total += sum(self.many[-1])
             return self.shift(self.inner(x) * self.weight * self.settings.gain + total)
 
     module, x = Nested().requires_grad_(False), x_of(3)
@@ -262,6 +264,8 @@ def test_every_assignment_inside_a_module_is_noticed(sticky):
         lambda: setattr(module.weight, "data", x_of(3, dtype=torch.float64)),
         lambda: setattr(module.inner[0], "__class__", torch.nn.Tanh),
         change_shift,
+        lambda: module.many[-1].__setitem__(39, 3),
+        lambda: module.many[-1].append(1),
     ]
     for change in changes:
         change()

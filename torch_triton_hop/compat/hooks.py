@@ -10,9 +10,10 @@ from ..errors import MissingHookError, explained
 # By module. A test keeps this in step with the package's imports.
 REQUIRED = {
     "torch._C": (
-        "DispatchKey _EnableTorchFunction _TorchDispatchModeKey _aoti.AOTIModelPackageLoader "
+        "DisableTorchFunction DispatchKey _EnableTorchFunction _TorchDispatchModeKey _aoti.AOTIModelPackageLoader "
         "_aoti.alloc_tensor_by_stealing_from_void_ptr _are_functorch_transforms_active _get_dispatch_mode "
-        "_is_any_autocast_enabled _len_torch_dispatch_stack _storage_address"
+        "_increment_version _is_any_autocast_enabled _len_torch_dispatch_stack _len_torch_function_stack "
+        "_storage_address"
     ),
     "torch._C._dynamo.eval_frame": "set_code_exec_strategy",
     "torch._C._dynamo.guards": "TensorGuards compute_overlapping_tensors",

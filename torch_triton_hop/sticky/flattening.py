@@ -14,7 +14,7 @@ import torch
 
 from .circumstances import ENVIRONMENT, Place, settings
 from .parts import PLAIN, open_module, open_tensor, opener
-from .watch import Watch
+from .watch import can_watch, watch
 
 _MOST_TOKENS = 1024
 
@@ -50,7 +50,7 @@ class Flattener:
 
     def _watched(self, roots: list[Any]) -> "_Flat | None":
         flat = self._surroundings
-        if flat is not None and all(map(operator.is_, roots, flat.roots)) and flat.watch.holds():
+        if flat is not None and all(map(operator.is_, roots, flat.roots)) and flat.is_unchanged():
             return flat
         self._surroundings = None
         if self._is_watchable:
@@ -73,10 +73,8 @@ class _Flat:
         self.roots = [each for each in roots if each is not module or module is None]
         # If the module holds itself, we would keep it alive for ever.
         held = (item for value in opened for item in opener(type(value))(value)[2])
-        self.is_watchable = all(map(Watch.can_see, opened)) and (
-            module is None or all(each is not module for each in held)
-        )
-        self.watch = Watch(opened if self.is_watchable else (), module)
+        self.is_watchable = all(map(can_watch, opened)) and (module is None or all(each is not module for each in held))
+        self.is_unchanged = watch(opened if self.is_watchable else (), module)
 
 
 class _FlatModule(_Flat):
@@ -106,7 +104,7 @@ def _flatten(
             structure.append(seen[identity])
         elif (open_value := opener(kind)) is open_module and opened is None:
             seen[identity], flat = len(seen), _modules.get(identity)
-            if flat is None or kind is not flat.kind or value.__dict__ is not flat.state or not flat.watch.holds():
+            if flat is None or kind is not flat.kind or value.__dict__ is not flat.state or not flat.is_unchanged():
                 flat = _FlatModule(value)
             structure.append(flat.token)
             tensors += flat.tensors

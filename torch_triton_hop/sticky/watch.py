@@ -1,43 +1,77 @@
-"""A quick test that nothing in some values has been assigned. Its loops all run in C."""
+"""A quick test that nothing in some values has been assigned."""
 
 import collections
 import contextvars
+import functools
 import itertools
 import operator
 import threading
 import types
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy
 
 from . import parts
 
+# Python takes quadratic time to compile a function with many variables.
+_VALUES_PER_TEST, _LONGEST_UNPACKED = 16, 32
 
-class Watch:
-    def __init__(self, values: Sequence[Any], unreferenced: Any = None) -> None:
-        """`values` must include each other's parts. No reference to `unreferenced`, one of them, is kept."""
-        self._views = [view for value in values for view in _live_views(value)]
-        self._lengths = list(map(len, self._views))
-        attributes = [each for value in values if value is not unreferenced for each in _attributes(value)]
-        self._owners, self._names = [owner for owner, _ in attributes], [name for _, name in attributes]
-        self._contents = list(self._read())
 
-    @staticmethod
-    def can_see(value: Any) -> bool:
-        """An empty cell cannot be read. An array's contents have no identity, and the others' are the thread's."""
-        if parts.is_users_function(value):
-            return all(cell != parts.EMPTY_CELL for cell in value.__closure__ or ())
-        return not isinstance(value, numpy.ndarray | contextvars.ContextVar | threading.local)
+def watch(values: Sequence[Any], unreferenced: Any = None) -> Callable[[], bool]:
+    """`values` must include each other's parts. No reference to `unreferenced`, one of them, is kept."""
+    starts = range(0, len(values), _VALUES_PER_TEST)
+    tests = [_test(values[start : start + _VALUES_PER_TEST], unreferenced) for start in starts]
+    return tests[0] if len(tests) == 1 else lambda: all(test() for test in tests)
 
-    def holds(self) -> bool:
+
+def _test(values: Sequence[Any], unreferenced: Any) -> Callable[[], bool]:
+    views = [view for value in values for view in _live_views(value)]
+    attributes = [each for value in values if value is not unreferenced for each in _attributes(value)]
+    contents = [item for view in views for item in (view if len(view) <= _LONGEST_UNPACKED else [list(view)])]
+    contents += (getattr(*each) for each in attributes)
+    make_test = _test_maker(tuple(map(len, views)), len(attributes))
+    return make_test(*views, *(part for each in attributes for part in each), *contents)
+
+
+def can_watch(value: Any) -> bool:
+    """An empty cell cannot be read. An array's contents have no identity, and the others' are the thread's."""
+    if parts.is_users_function(value):
+        return all(cell != parts.EMPTY_CELL for cell in value.__closure__ or ())
+    return not isinstance(value, numpy.ndarray | contextvars.ContextVar | threading.local)
+
+
+_TEST = """
+def make_test({parameters}):
+    def test():
         try:
-            return list(map(len, self._views)) == self._lengths and all(map(operator.is_, self._read(), self._contents))
-        except (AttributeError, ValueError):  # something has been deleted
+            {checks}
+        except (AttributeError, ValueError):  # something has been deleted, or a length has changed
             return False
+        return True
+    return test
+"""
 
-    def _read(self) -> Iterator[Any]:
-        return itertools.chain(*self._views, map(getattr, self._owners, self._names))
+
+@functools.lru_cache(maxsize=256)
+def _test_maker(lengths: tuple[int, ...], attributes: int) -> Any:
+    """Straight-line code takes a third of the time of any loop. Only numbers go into its text."""
+    parameters, checks, olds = [f"view{index}" for index in range(len(lengths))], ["pass"], itertools.count()
+    for index, length in enumerate(lengths):
+        if length > _LONGEST_UNPACKED:
+            same = f"len(view{index}) == {length} and all(map(is_, view{index}, old{next(olds)}))"
+            checks.append(f"if not ({same}): return False")
+            continue
+        news = [f"new{each}" for each in range(length)]
+        checks.append(f"[{', '.join(news)}] = view{index}" if length else f"if view{index}: return False")
+        checks += [f"if {new} is not old{next(olds)}: return False" for new in news]
+    for index in range(attributes):
+        parameters += f"owner{index}", f"name{index}"
+        checks.append(f"if getattr(owner{index}, name{index}) is not old{next(olds)}: return False")
+    parameters += (f"old{index}" for index in range(next(olds)))
+    namespace: dict[str, Any] = {"is_": operator.is_}
+    exec(_TEST.format(parameters=", ".join(parameters), checks="\n            ".join(checks)), namespace)
+    return namespace["make_test"]
 
 
 def _live_views(value: Any) -> list[Collection[Any]]:

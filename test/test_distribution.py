@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, run_python
 
 
+@pytest.mark.once
 def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "torch_triton_hop", source / "torch_triton_hop")

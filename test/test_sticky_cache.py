@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import gc
 import json
 import operator
 import os
@@ -139,6 +140,7 @@ MISFITS = {
 
 
 @pytest.mark.parametrize("case", MISFITS)
+@pytest.mark.once
 def test_a_misfit_is_an_error_in_runtime_and_else_a_further_variant(sticky, case):
     change, message = MISFITS[case]
     fitting = x_of(6, 20), x_of(6, 20)
@@ -435,6 +437,7 @@ def cached_scale():
         ),
     ],
 )
+@pytest.mark.once
 def test_objects_of_libraries_are_looked_into(sticky, make, read):
     def fn(x, module):
         return x + read(module.held)
@@ -545,6 +548,17 @@ def test_a_directory_that_is_a_file_is_refused_before_the_build(sticky):
     with pytest.raises(errors.UncacheableError, match="no folder"):
         tth.sticky_cache("test", sticky.directory / "file")(double)(x_of(3))
     assert sticky.builds == 0
+
+
+def test_the_garbage_collectors_callbacks_are_not_the_functions_code(sticky, monkeypatch):
+    monkeypatch.setitem(globals(), "STEP", 0)
+    gc.callbacks.append(callback := lambda *_: warms_up(1))
+    try:
+        sticky.wrap(lambda x: x + len([[] for _ in range(5000)]), "compile")(x_of(3))
+    finally:
+        gc.callbacks.remove(callback)
+    assert STEP > 0
+    assert sticky.variants()[0]["places"] == []
 
 
 def warms_up(x):
@@ -666,6 +680,7 @@ def fn(x):
 
 
 @pytest.mark.parametrize("edit", ["addend", "helper", "limit", "block", "op", "body", "comment", "unused"])
+@pytest.mark.once
 def test_an_edit_makes_it_stale_unless_the_function_cannot_tell(sticky, tmp_path, monkeypatch, edit):
     values = dict.fromkeys(("addend", "helper", "limit", "op", "body", "comment", "unused"), 1) | {"block": 8}
 
@@ -758,6 +773,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.once
 def test_a_fault_is_named_in_runtime_and_mended_in_auto(sticky, fault):
     spoil, error, message = FAULTS[fault]
     sticky.wrap(double, "compile")(x := x_of(8))

@@ -75,6 +75,7 @@ def test_writes_reach_views_and_overlap_is_refused(sticky, packaged, device, wri
     assert sticky.builds == 1
 
 
+@pytest.mark.once
 def test_interleaved_views_do_not_overlap(sticky, packaged, device):
     cached, memory = sticky.wrap(lambda x, out: out.copy_(x), "auto"), numbers(device, 6, 2, 4)
     assert cached(memory[:, 0], out := memory[:, 1]) is out
@@ -112,6 +113,7 @@ check(0, 1, 2, 3)
 """
 
 
+@pytest.mark.once
 def test_eight_processes_build_at_once(sticky):
     run_python("-c", BUILD + AT_ONCE, sticky.directory, "cpu", CUDA_VISIBLE_DEVICES="")
     assert len(sticky.variants()) == len(list(sticky.folder.glob("*.pt2"))) == 4
@@ -147,6 +149,7 @@ print([os.waitpid(in_child(step), 0)[1] for step in steps])
 """
 
 
+@pytest.mark.once
 def test_a_killed_build_leaves_the_old_artifact_whole(sticky):
     printed = run_python("-c", BUILD + KILLED, sticky.directory, "cpu", CUDA_VISIBLE_DEVICES="")
     assert printed.strip() == "[9, 0, 9, 0, 0, 0]"

@@ -1,6 +1,7 @@
 """Finds the globals and environment variables that a function reads, by watching which of the user's code runs."""
 
 import contextlib
+import gc
 import os
 import sys
 import traceback
@@ -16,7 +17,7 @@ from ..user_code import is_users, runs_users_code
 from . import bytecode, parts
 from .circumstances import ENVIRONMENT, HOME, Place
 
-_ERRANDS = ("importlib", "logging", "sympy", "warnings")
+_ERRANDS = ("importlib", "logging", "sympy", "warnings", "weakref")
 _READS_ENVIRONMENT = os.environ.__getitem__.__code__
 _LEADS_TO_ENVIRONMENT = (os.getenv.__code__, Mapping.get.__code__, Mapping.__contains__.__code__)
 _TRACES_CODE = InstructionTranslatorBase.run.__code__  # as for the branches of torch.cond, which are never run
@@ -40,13 +41,8 @@ class Discovery:
     def watching(self) -> Iterator[None]:
         self._look_at(self._on_found([]))
         self._report()
-        profiler: Any = sys.getprofile()
-        sys.setprofile(self._on_event)
-        try:
+        with _without_garbage_collection(), _profiled(self._on_event):
             yield
-        finally:
-            sys.setprofile(None)
-            profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)  # the first for cProfile
         self._report()  # it may have imported something
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
@@ -122,10 +118,36 @@ class Discovery:
             yield from (Place(module, name) for name in self.names if name in attributes and name[:2] != "__")
 
 
+@contextlib.contextmanager
+def _profiled(on_event: Callable[..., None]) -> Iterator[None]:
+    profiler: Any = sys.getprofile()
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)  # the first for cProfile
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """It runs anyone's callbacks and finalizers, which would pass for the function's code."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _errands() -> int:
     """How many frames on the stack are on a library's own business. The code that they call is not the function's."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return sum(module.partition(".")[0] in _ERRANDS for module in modules)
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(
+        frame.f_code.co_name == "__del__" or frame.f_globals.get("__name__", "").partition(".")[0] in _ERRANDS
+        for frame in frames
+    )
 
 
 def _reader(frame: Any) -> types.FrameType:

@@ -38,6 +38,12 @@ MODEL = torch.nn.Linear(4, 4).requires_grad_(False)
 Pair = collections.namedtuple("Pair", "first second")
 
 
+@pytest.fixture(autouse=True)
+def interpreted_in_eager(monkeypatch):
+    """The undecorated function gives the expected results. Beside a GPU, Triton would refuse its CPU tensors."""
+    monkeypatch.setattr("torch_triton_hop.runtime.eager.has_driver", lambda: False)
+
+
 def x_of(*shape, dtype=torch.float32):
     return numbers("cpu", *shape, dtype=dtype)
 

@@ -119,7 +119,7 @@ def test_every_kind_of_parameter(driver):
 def test_address_as_an_integer(driver):
     parameters = {"out": Pointer("float32"), "number": DataPtr()}
     launch = make_site(store_number, parameters, "t", {"out": Slot(0), "number": Slot(0)}, offsets={"number": 12})
-    launch(x := torch.zeros(8))
+    launch(x := torch.empty(2**24))  # mapped high, like GPU memory; on the heap, its address could fit in 32 bits
     assert driver.parameters("Q Q Q Q") == [x.data_ptr(), x.data_ptr() + 12, 0, 0]
 
 

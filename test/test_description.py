@@ -74,6 +74,7 @@ def test_identity_follows_what_the_kernel_uses(old, new, matters, tmp_path):
 
 
 @pytest.mark.parametrize("interpret", ["0", "1"])
+@pytest.mark.once
 def test_another_process_finds_the_kernel(interpret):
     found = f"KernelId.parse({str(KernelId.of(double_kernel))!r}).resolve()"
     code = f"from torch_triton_hop.description.identity import KernelId; print({found}.__name__)"

@@ -26,5 +26,6 @@ def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.once
 def test_example(path):
     assert "matches" in run_python(path)

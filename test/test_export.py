@@ -317,6 +317,7 @@ for source in sys.argv[2:]:
 """
 
 
+@pytest.mark.once
 def test_another_process_loads_the_program_or_says_what_is_wrong(tmp_path):
     (tmp_path / "kernels.py").write_text(KERNELS.format(value=3))
     run_python("-c", SAVE_THEN_LOAD, "save", cwd=tmp_path)

@@ -317,6 +317,7 @@ def test_text_does_not_depend_on_earlier_calls():
     assert graphs(new_1d, 64) == first
 
 
+@pytest.mark.once
 def test_text_is_the_same_in_another_process():
     code = "import test_graphs as t; print(t.graphs(t.new_2d, 32, 64, dynamic=True))"
     assert run_python("-c", code, PYTHONHASHSEED="7").strip() == str(graphs(new_2d, 32, 64, dynamic=True))

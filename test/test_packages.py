@@ -212,6 +212,7 @@ def test_tuples_scratch_memory_clusters_and_empty_grids(device, package):
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
+@pytest.mark.once
 def test_mutated_inputs_and_buffers_at_any_alignment(device, package, decomposed):
     class Model(torch.nn.Module):
         def __init__(self):
@@ -345,6 +346,7 @@ def test_launches_in_a_triton_op_in_branches_and_on_constants(device, package):
     assert torch.equal(model(x, torch.tensor(False)), y + y.T + 1)
 
 
+@pytest.mark.once
 def test_the_older_interface_on_other_threads_and_streams(device, gpu):
     x = numbers(device, 40, 64)
     path = torch._export.aot_compile(Function(deployed.tiled_double), (x,), dynamic_shapes=(({0: Dim("n")},),))

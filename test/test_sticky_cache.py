@@ -560,11 +560,11 @@ def test_the_garbage_collectors_callbacks_are_not_the_functions_code(sticky, mon
     monkeypatch.setitem(globals(), "STEP", 0)
     gc.callbacks.append(callback := lambda *_: warms_up(1))
     try:
-        sticky.wrap(lambda x: x + len([[] for _ in range(5000)]), "compile")(x_of(3))
+        sticky.wrap(lambda x: x + len([[] for _ in range(5000)]) + gc.collect(0) * 0, "compile")(x_of(3))
     finally:
         gc.callbacks.remove(callback)
     assert STEP > 0
-    assert sticky.variants()[0]["places"] == []
+    assert sticky.variants()[0]["places"] == [["", "gc"]]
 
 
 def warms_up(x):

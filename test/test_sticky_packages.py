@@ -61,6 +61,7 @@ def test_a_module(sticky, packaged, device, monkeypatch):
 @pytest.mark.parametrize(
     "write", [lambda x, out: double(x, out), lambda x, out: out.copy_(x * 2)], ids=["launch", "op"]
 )
+@pytest.mark.once
 def test_writes_reach_views_and_overlap_is_refused(sticky, packaged, device, write):
     def fn(x, out):
         write(x, out)

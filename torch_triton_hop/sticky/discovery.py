@@ -132,11 +132,13 @@ def _profiled(on_event: Callable[..., None]) -> Iterator[None]:
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
     """It runs anyone's callbacks and finalizers, which would pass for the function's code."""
-    was_enabled = gc.isenabled()
+    was_enabled, callbacks = gc.isenabled(), gc.callbacks[:]
     gc.disable()
+    gc.callbacks.clear()  # Dynamo collects all the same
     try:
         yield
     finally:
+        gc.callbacks[:0] = callbacks
         if was_enabled:
             gc.enable()
 

@@ -412,8 +412,14 @@ def test_refused_by_name_when_built(tmp_path, function, reason):
         torch._inductor.aoti_compile_and_package(export(function, torch.ones(8)), package_path=tmp_path / "model.pt2")
 
 
-def test_a_dynamic_number_as_an_input_is_refused(tmp_path):
-    program = export(lambda x, n: double(x, n=n), torch.ones(8), 5, dynamic=[None, Dim.DYNAMIC])
+@triton_op("test_packages::double_some", mutates_args=())
+def double_some_op(x: torch.Tensor, n: int | None) -> torch.Tensor:
+    return double(x, n=n)
+
+
+@pytest.mark.parametrize("function", [lambda x, n: double(x, n=n), lambda x, n: double_some_op(x, n)])
+def test_a_dynamic_number_as_an_input_is_refused(tmp_path, function):
+    program = export(function, torch.ones(8), 5, dynamic=[None, Dim.DYNAMIC])
     with pytest.raises(UnsupportedModeError, match="is a dynamic number"):
         torch._inductor.aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
 

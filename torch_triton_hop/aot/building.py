@@ -21,7 +21,8 @@ from .tuning import Choices
 
 def preparing_launches(original_export: Callable[..., Any]) -> Callable[..., Any]:
     def aot_export_module(model: Any, inputs: Sequence[Any], **options: Any) -> Any:
-        _check_inputs(model)
+        if isinstance(model, GraphModule) and holds_launches(model):
+            _check_inputs(model)
         with contextlib.ExitStack() as stack:
             # Export has frozen it, and so it would drop the guards of a triton_op's body, a hook or pruning.
             if (shape_env := getattr(detect_fake_mode(inputs), "shape_env", None)) is not None:
@@ -32,6 +33,8 @@ def preparing_launches(original_export: Callable[..., Any]) -> Callable[..., Any
             launches = [
                 read_launch(node.args[0], node.kwargs) for node in all_nodes(module) if node.target is functional
             ]
+            if launches and isinstance(model, GraphModule):  # those in a triton_op show only now
+                _check_inputs(model)
             _check_graph(module, launches)
             if all(launch.description.tuning is None for launch in launches):
                 return module, signature
@@ -45,13 +48,12 @@ def preparing_launches(original_export: Callable[..., Any]) -> Callable[..., Any
     return aot_export_module
 
 
-def _check_inputs(model: Any) -> None:
-    """AOTInductor would pass None for it, which a kernel may well accept."""
-    if isinstance(model, GraphModule) and holds_launches(model):
-        for node in model.graph.find_nodes(op="placeholder"):
-            if node.users and isinstance(node.meta.get("val"), SYMBOLIC):
-                cause = f"The input `{node.name}` is a dynamic number, and a package takes only tensors."
-                raise UnsupportedModeError(explained(cause, "Pass a tensor, and call `.item()` on it."))
+def _check_inputs(model: GraphModule) -> None:
+    """AOTInductor would pass None for a number, which a kernel may well accept."""
+    for node in model.graph.find_nodes(op="placeholder"):
+        if node.users and isinstance(node.meta.get("val"), SYMBOLIC):
+            cause = f"The input `{node.name}` is a dynamic number, and a package takes only tensors."
+            raise UnsupportedModeError(explained(cause, "Pass a tensor, and call `.item()` on it."))
 
 
 def _check_graph(module: GraphModule, launches: list[Launch]) -> None:

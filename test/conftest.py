@@ -1,12 +1,19 @@
 import json
+import uuid
 
 import hypothesis
 import mock_gpu
+import mock_triton
 import pytest
 import torch
 import torch._inductor.config
+import triton
+from triton.compiler import CompiledKernel
 
 import torch_triton_hop as tth
+from torch_triton_hop.caches import timings
+from torch_triton_hop.caches.store import Store
+from torch_triton_hop.parallel.pool import Pool
 from torch_triton_hop.sticky import building
 
 hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, database=None)
@@ -65,6 +72,41 @@ def mock_library(tmp_path_factory):
 def gpu(device, mock_library, monkeypatch):
     """Where there is no GPU, packages are built for CPU tensors and this mock."""
     return mock_gpu.MockGpu(mock_library, monkeypatch) if device == "cpu" else None
+
+
+@pytest.fixture
+def launches(device, mock_library, monkeypatch):
+    """The names of the kernels that Triton itself launches. Where there is no GPU, it is given a mock.
+
+    Kernels remember their GPU, so a test that uses this defines its own.
+    """
+    names, original = [], CompiledKernel.launch_metadata
+    mock = mock_triton.MockTriton(mock_library, monkeypatch) if device == "cpu" else None
+    monkeypatch.setattr(CompiledKernel, "launch_metadata", lambda *args: names.append(args[0].name) or original(*args))
+    yield names
+    if mock is not None:
+        mock.close()
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """With an empty Triton cache: for each binary that is made, "here" or "worker"."""
+    made, submit = [], Pool.submit
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    monkeypatch.setattr(Pool, "submit", lambda *args: made.append("worker") or submit(*args))
+
+    def listen(*, cache_hit, src, **_):
+        if not cache_hit and not src.name.startswith("triton_"):  # Inductor's own
+            made.append("here")
+
+    monkeypatch.setitem(vars(triton.knobs.compilation), "listener", listen)
+    return made
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_timings(monkeypatch):
+    """Equal autotuners of different tests, or of an earlier run, must not share them."""
+    monkeypatch.setattr(timings, "_store", Store(f"timings/{uuid.uuid4()}"))
 
 
 class Sticky:

@@ -3,22 +3,25 @@
 Only what the generated C++ gives the driver is used, decoded by the real Hopper binary's own idea of its parameters.
 """
 
+import contextlib
 import ctypes
 import re
 import struct
 import subprocess
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton.backends.nvidia
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_triton_hop.compat.triton_compiler import HOPPER
+from torch_triton_hop.compat.triton_language import LANGUAGE_LOCK
 from torch_triton_hop.description.address import Address
 from torch_triton_hop.description.constants import make_tuple
 from torch_triton_hop.description.launch import Call
-from torch_triton_hop.runtime.interpreter.execute import interpret
+from torch_triton_hop.runtime.interpreter import execute
 
 PTX_PARAMETER = re.compile(r"^\s*\.param .*?\.[a-z](\d+) .*?_param_\d+(?:\[(\d+)\])?,?$", re.MULTILINE)
 FORMATS = {"u1": "?", "i8": "b", "i16": "h", "i32": "i", "i64": "q", "u8": "B", "u16": "H", "u32": "I", "u64": "Q"}
@@ -42,6 +45,10 @@ def fail_call(library, name):
     (ctypes.c_char * 64).in_dll(library, "failing_call").value = name.encode()
 
 
+def set_on_launch(library, callback):
+    ctypes.c_void_p.in_dll(library, "on_launch").value = ctypes.cast(callback, ctypes.c_void_p).value
+
+
 def parameter_sizes(binary):
     return [int(bits) // 8 * int(count or 1) for bits, count in PTX_PARAMETER.findall(binary.asm["ptx"])]
 
@@ -53,8 +60,8 @@ class MockGpu:
         self.library, self.compiled, self.launched = ctypes.CDLL(str(path)), [], []
         self._callback = ON_LAUNCH(self._on_launch)
         fail_call(self.library, "")
-        ctypes.c_void_p.in_dll(self.library, "on_launch").value = ctypes.cast(self._callback, ctypes.c_void_p).value
-        source, compile_binary = writing.source_with_driver, binaries._compile
+        set_on_launch(self.library, self._callback)
+        source, compile_binary = writing.with_headers, binaries._compile
 
         def recording(*args):
             self.compiled.append(compile_binary(*args))
@@ -62,7 +69,7 @@ class MockGpu:
 
         monkeypatch.setattr(binaries, "_compile", recording)
         monkeypatch.setattr(binaries, "gpu_of", lambda device: binaries.Gpu(HOPPER, 227 * 1024))
-        monkeypatch.setattr(writing, "source_with_driver", lambda *at: source(*at).replace("libcuda.so.1", str(path)))
+        monkeypatch.setattr(writing, "with_headers", lambda *at: source(*at).replace("libcuda.so.1", str(path)))
 
     def _on_launch(self, cubin, geometry, values):
         try:
@@ -71,7 +78,7 @@ class MockGpu:
             equals = (each for each in equals if _settings(each.metadata) == geometry[3:8])
             binary = min(equals, key=lambda each: len(each.src.constants) + sum(map(len, each.src.attrs.values())))
             self.launched.append(binary)
-            _run(binary, geometry[:3], [ctypes.string_at(values[i], n) for i, n in enumerate(parameter_sizes(binary))])
+            run_binary(binary, geometry, values)
         except Exception:
             traceback.print_exc()
             return 719
@@ -90,14 +97,22 @@ def _settings(metadata):
     return [metadata.num_warps * 32, metadata.shared, *attributes]
 
 
-def _run(binary, grid, raw):
-    metadata, source, (x, y, z) = binary.metadata, binary.src, grid
+def run_binary(binary, geometry, values):
+    metadata, source, (x, y, z) = binary.metadata, binary.src, geometry[:3]
+    raw = [ctypes.string_at(values[i], size) for i, size in enumerate(parameter_sizes(binary))]
+    assert _settings(metadata) == geometry[3:8]
     assert x % metadata.num_ctas == 0
     args = [_argument(source, (index,), kind, raw) for index, kind in enumerate(source.signature.values())]
     scratch, profiler_scratch = (struct.unpack("Q", each)[0] for each in raw)
     assert (bool(scratch), profiler_scratch) == (bool(metadata.global_scratch_size), 0)
     ctypes.memset(scratch, 0xFF, x * y * z * metadata.global_scratch_size)
-    interpret(source.fn, (x // metadata.num_ctas, y, z), Call(tuple(args), {}))
+    run_on_device(source.fn, (x // metadata.num_ctas, y, z), args)
+
+
+def run_on_device(kernel, grid, args):
+    """A GPU tells no hook and no profiler."""
+    with LANGUAGE_LOCK, mock.patch.object(execute, "announced", contextlib.nullcontext):
+        execute.interpret(kernel, grid, Call(tuple(args), {}))
 
 
 def _argument(source, path, kind, raw):

@@ -5,12 +5,12 @@
 
 int launches, encodes;
 intptr_t context, context_of_launch, stream_of_launch;
-unsigned geometry[5]; /* grid, threads, shared bytes */
+unsigned geometry[8]; /* grid, threads, shared bytes, cluster, cooperative, dependent */
 int parameter_sizes[512]; /* ends with 0 */
 unsigned char parameters[512][128];
 char failing_call[64];
 
-/* For packages. A function is its cubin, and `on_launch` stands for the GPU. */
+/* `on_launch`, if it is set, stands for the GPU. In a package, a function is its cubin. */
 int (*on_launch)(const void* cubin, const unsigned* geometry, void** values);
 struct {
   CUfunction function;
@@ -26,9 +26,17 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) { return *out = (CUcontext)(100L + device), STATUS; }
 CUresult cuCtxGetCurrent(CUcontext* current) { return *current = (CUcontext)context, STATUS; }
 CUresult cuCtxSetCurrent(CUcontext current) { return context = (intptr_t)current, STATUS; }
+CUresult cuCtxGetDevice(CUdevice* device) { return *device = context - 100, context ? STATUS : CUDA_ERROR_INVALID_CONTEXT; }
 CUresult cuModuleLoadData(CUmodule* module, const void* cubin) { return *module = (CUmodule)cubin, STATUS; }
 CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* name) { return *out = (void*)module, STATUS; }
 CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return STATUS; }
+
+CUresult cuPointerGetAttribute(void* out, CUpointer_attribute attribute, CUdeviceptr address) {
+  return *(CUdeviceptr*)out = address, attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER ? STATUS : CUDA_ERROR_UNKNOWN;
+}
+
+/* Torch's, not the driver's. */
+int aoti_torch_get_current_cuda_stream(int device, intptr_t* stream) { return *stream = 77 + device, STATUS; }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
@@ -50,20 +58,26 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   return STATUS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
-                        unsigned threads_z, unsigned shared, CUstream stream, void** values, void** extra) {
-  memcpy(geometry, (unsigned[]){x, y, z, threads, shared}, sizeof geometry);
-  for (int i = 0; parameter_sizes[i]; i++) memcpy(parameters[i], values[i], parameter_sizes[i]);
-  context_of_launch = context;
-  stream_of_launch = (intptr_t)stream;
-  launches++;
-  return STATUS;
-}
-
 static int is_granted(CUfunction function, unsigned shared_bytes) {
   for (int i = 0; i < 256; i++)
     if (grants[i].function == function && grants[i].shared_bytes >= shared_bytes) return 1;
   return shared_bytes <= 48 * 1024;
+}
+
+static CUresult launch(CUfunction function, const unsigned* seen, CUstream stream, void** values) {
+  if (context == 0 || (on_launch != NULL && !is_granted(function, seen[4]))) return CUDA_ERROR_INVALID_VALUE;
+  memcpy(geometry, seen, sizeof geometry);
+  context_of_launch = context;
+  stream_of_launch = (intptr_t)stream;
+  launches++;
+  if (on_launch != NULL) return on_launch(function, seen, values);
+  for (int i = 0; parameter_sizes[i]; i++) memcpy(parameters[i], values[i], parameter_sizes[i]);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+                        unsigned threads_z, unsigned shared, CUstream stream, void** values, void** extra) {
+  return STATUS ?: launch(function, (unsigned[]){x, y, z, threads, shared, 1, 0, 0}, stream, values);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** values, void** extra) {
@@ -74,9 +88,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     if (each->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
       dependent = each->value.programmaticStreamSerializationAllowed;
   }
-  if (context == 0 || !is_granted(function, config->sharedMemBytes)) return CUDA_ERROR_INVALID_VALUE;
-  if (STATUS != CUDA_SUCCESS || on_launch == NULL) return STATUS;
   unsigned seen[] = {config->gridDimX,       config->gridDimY, config->gridDimZ, config->blockDimX,
                      config->sharedMemBytes, cluster,          cooperative,      dependent};
-  return on_launch(function, seen, values);
+  return STATUS ?: launch(function, seen, config->hStream, values);
 }

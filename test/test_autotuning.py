@@ -29,6 +29,7 @@ def timed(monkeypatch):
         return [1 / next(ticks)] * len(quantiles)
 
     monkeypatch.setattr(tuning, "can_time", lambda device: True)
+    monkeypatch.setattr(torch.cpu, "get_device_name", lambda device: "CPU", raising=False)
     monkeypatch.setattr("torch_triton_hop.runtime.eager.has_driver", lambda: True)
     monkeypatch.setattr(triton.runtime.Autotuner, "do_bench", staticmethod(bench))
 
@@ -545,6 +546,7 @@ def test_a_hundred_configs_need_one_ttir_and_few_variants(device, monkeypatch):
     ]
     kernel, analyzed = triton.autotune(many, ["n"])(triton.jit(double_kernel.fn)), []
     monkeypatch.setattr(accesses, "_cache", type(accesses._cache)())
+    monkeypatch.setattr(accesses, "disk", None)
     monkeypatch.setattr(
         accesses, "read_module", lambda ttir, read=accesses.read_module: analyzed.append(1) or read(ttir)
     )

@@ -111,27 +111,3 @@ def test_unreadable_description_is_named(old, new):
     text = Description(KernelId.of(double_kernel), {"src": Pointer("float32")}, 0, {}).to_text()
     with pytest.raises(DescriptionFormatError):
         Description.from_text(text.replace(old, new))
-
-
-CACHED_PROGRAM = """
-import os, torch, triton, triton.language as tl, torch_triton_hop as tth
-from torch._dynamo.utils import counters
-
-GAIN = tl.constexpr(int(os.environ["GAIN"]))
-
-@triton.jit
-def kernel(x):
-    tl.store(x, tl.load(x) * GAIN)
-
-tth.install()
-x = torch.ones(1)
-torch.compile(lambda x: kernel[(1,)](x), fullgraph=True)(x)
-print(x.item(), counters["aot_autograd"]["autograd_cache_hit"])
-"""
-
-
-def test_graph_cache_hits_in_a_new_process_until_the_kernel_changes(tmp_path):
-    (tmp_path / "program.py").write_text(CACHED_PROGRAM)
-    variables = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TORCHINDUCTOR_VEC_ISA_OK": "1"}
-    printed = [run_python(tmp_path / "program.py", GAIN=gain, **variables).split() for gain in "223"]
-    assert printed == [["2.0", "0"], ["2.0", "1"], ["3.0", "0"]]

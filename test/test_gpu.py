@@ -1,6 +1,9 @@
 """The C launcher on a real GPU."""
 
+import contextvars
+import os
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ import triton.language as tl
 from support import assert_matches_eager, double, numbers, tile_kernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+import torch_triton_hop as tth
 from torch_triton_hop.errors import DriverError
 from torch_triton_hop.runtime import site
 
@@ -85,6 +89,81 @@ def test_cuda_graphs_replay_descriptors(fast_path_only):
         x = numbers("cuda", 32, 64)
         assert torch.equal(compiled(x), (x + 1) * 4)
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def fast_tiles(x, out, kernel):
+    grid = triton.cdiv(x.shape[0], 16), triton.cdiv(x.shape[1], 32)
+    kernel[grid](TensorDescriptor.from_tensor(x, [16, 32]), TensorDescriptor.from_tensor(out, [16, 32]))
+    return out
+
+
+def test_fast_launch_on_side_streams_of_new_threads(launches):
+    kernel, results = tth.fast_launch(tile_kernel), []
+
+    def work(value):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = torch.zeros(32, 64, device="cuda")
+            torch.cuda._sleep(100_000_000)  # on another stream, the launches would overtake the fill
+            x.fill_(value)
+            results.append(torch.stack([fast_tiles(x, torch.empty_like(x), kernel) for _ in range(200)]).eq(2 * value))
+            torch.cuda.current_stream().synchronize()
+
+    threads = [threading.Thread(target=work, args=(value,)) for value in range(1, 5)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [each.all().item() for each in results] == [True] * 4
+    assert len(launches) <= 8
+
+
+@pytest.mark.parametrize("way", ["fast_launch", "compiled"])
+def test_capture_in_a_cuda_graph(way):
+    kernel = tth.fast_launch(tile_kernel)
+    fn = torch.compile(fast_tiles, fullgraph=True) if way == "compiled" else fast_tiles
+    x, y, z = (torch.zeros(32, 64, device="cuda") for _ in range(3))
+    for _ in range(2):
+        fn(x, y, kernel)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        fn(fn(x, y, kernel), z, kernel)
+    fn(z, x, kernel)  # the graph has its own copy of each tensor map
+    x.fill_(3)
+    graph.replay()
+    assert z.eq(12).all()
+
+
+def test_clusters_dependent_launches_and_scratch_memory(fast_path_only):
+    @triton.jit
+    def kernel(x, n):
+        described = tl.make_tensor_descriptor(x, [n], [1], [1024])
+        described.store([tl.program_id(0) * 1024], described.load([tl.program_id(0) * 1024]) + 1)
+
+    def fn(x):
+        triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
+        for options in {}, {"num_ctas": 2}, {"launch_pdl": True}, {"launch_cooperative_grid": True}:
+            kernel[(3,)](x, x.numel(), **options)
+
+    contextvars.copy_context().run(assert_matches_eager, fn, lambda: [numbers("cuda", 3000)], "inductor")
+
+
+@pytest.mark.parametrize("way", ["fast_launch", "compiled"])
+def test_memory_stays_flat_over_a_million_launches(way):
+    kernel, memory = tth.fast_launch(tile_kernel), torch.zeros(2**20, device="cuda")
+
+    def fifty(x):
+        described = TensorDescriptor.from_tensor(x, [16, 32])
+        for _ in range(50):
+            kernel[(1, 1)](described, described)
+
+    def resident_bytes_after(calls):
+        for step in calls:
+            fn(memory[4 * step :][: 64 * (2 + step % 4001)].view(-1, 64).detach())
+        torch.cuda.synchronize()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    fn = torch.compile(fifty, dynamic=True, fullgraph=True) if way == "compiled" else fifty
+    before = resident_bytes_after(range(2000))
+    assert resident_bytes_after(range(2000, 22000)) - before < 2**21  # two bytes a launch
 
 
 def test_driver_error_is_raised():

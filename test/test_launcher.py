@@ -1,5 +1,6 @@
 """The C launcher against a mock driver, with real Hopper binaries that Triton compiles offline."""
 
+import contextlib
 import ctypes
 import struct
 import sys
@@ -10,7 +11,7 @@ import triton
 import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mock_gpu import fail_call, parameter_sizes
+from mock_gpu import fail_call, parameter_sizes, set_on_launch
 from support import tile_kernel
 
 from torch_triton_hop.compat.triton_compiler import HOPPER, specialize
@@ -18,7 +19,7 @@ from torch_triton_hop.description.identity import KernelId
 from torch_triton_hop.description.launch import Description, Launch
 from torch_triton_hop.description.parameters import Constant, DataPtr, Descriptor, Group, Pointer, Scalar
 from torch_triton_hop.errors import DriverError
-from torch_triton_hop.runtime import launching, native, site
+from torch_triton_hop.runtime import launching, native, plan, routes, site
 from torch_triton_hop.runtime.direct import call_arguments
 from torch_triton_hop.runtime.plan import Slot
 
@@ -30,6 +31,7 @@ class MockDriver:
         self.library = ctypes.CDLL(str(path))
         self.binaries, self.handed_to_triton = [], []
         fail_call(self.library, "")
+        set_on_launch(self.library, None)
         for name in ("launches", "encodes"):
             self.int(name).value = 0
         self.handle("context").value = 100 + DEVICE
@@ -40,10 +42,9 @@ class MockDriver:
     def handle(self, name):
         return ctypes.c_ssize_t.in_dll(self.library, name)
 
-    def load_binary(self, launch, gpu):
+    def compiled_binary(self, launch):
         chosen = specialize(launch.description.kernel.resolve(), *call_arguments(launch), HOPPER)
         binary = triton.compile(chosen.source, target=HOPPER, options=vars(chosen.options))
-        binary.function = 1
         self.binaries.append(binary)
         # The binary's own idea of its parameters decides how many bytes the mock reads.
         self.sizes = parameter_sizes(binary)
@@ -58,19 +59,22 @@ class MockDriver:
         return [value[0] if len(value) == 1 else value[:10] for value in values]
 
     def geometry(self):
-        return list((ctypes.c_uint * 5).in_dll(self.library, "geometry"))
+        return list((ctypes.c_uint * 8).in_dll(self.library, "geometry"))
 
 
 @pytest.fixture
 def driver(mock_library, monkeypatch):
-    mock, module = MockDriver(mock_library), native.load_launcher(str(mock_library))
+    mock = MockDriver(mock_library)
+    module = native.load_launcher(str(mock_library), mock.library)
     monkeypatch.setattr(native, "launcher", lambda: module)
-    monkeypatch.setattr(site, "load_binary", mock.load_binary)
+    monkeypatch.setattr(site, "compiled_binary", mock.compiled_binary)
     monkeypatch.setattr(site, "run_directly", mock.handed_to_triton.append)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: STREAM + device, raising=False)
+    monkeypatch.setattr(plan, "loaded_function", lambda binary, device: 1)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     yield mock
     monkeypatch.undo()
-    native.launcher.cache_clear()  # the C module is shared, and must open the real driver again
+    if torch.cuda.is_available():
+        native.launcher.__wrapped__()  # the C module is shared, and must open the real driver again
 
 
 def make_site(kernel, parameters, roles, operands, grid=(1, 1, 1), descriptors=None, offsets=None, **options):
@@ -112,7 +116,7 @@ def test_every_kind_of_parameter(driver):
     launch(x, -(2**40), 0.25, 6)
     expected = [x.data_ptr(), -5, -(2**40), x.data_ptr() + 6, True, 0.25, 0.1, 2**63 + 1, 0, 0]
     assert driver.parameters("Q i q Q ? f d Q Q Q") == expected
-    assert driver.geometry() == [1, 1, 1, 64, 0]
+    assert driver.geometry() == [1, 1, 1, 64, 0, 1, 0, 0]
     assert driver.handle("stream_of_launch").value == STREAM + DEVICE
 
 
@@ -139,11 +143,11 @@ def test_a_plan_serves_only_what_triton_specializes_alike(driver):
     edges = st.sampled_from([0, 1, 16, 2**31, -(2**31), 2**32, 2**63, 2**64 - 16])
     integers = st.builds(lambda edge, step: edge + step, edges, st.sampled_from([-16, -1, 0, 1, 15]))
     calls = st.tuples(st.integers(0, 8), st.one_of(integers, st.booleans(), st.floats()))
-    memory, asked = torch.zeros(16), []
+    memory, asked, known = torch.zeros(16), [], {}
 
-    def select(key, operands):
+    def learn(key, *operands):
         asked.append(operands)
-        return lambda *operands: None
+        known[key] = routes.Route(lambda *_: asked.append(operands))
 
     def specialization(operands):
         source = specialize(store_number, operands, {}, HOPPER).source
@@ -152,7 +156,7 @@ def test_a_plan_serves_only_what_triton_specializes_alike(driver):
     @settings(max_examples=400)
     @given(calls, calls)
     def check(first, second):
-        launch = native.launcher().Site(b"ts", select)
+        launch = native.launcher().site(b"ts", known, learn)
         for start, number in first, (first[0], second[1]), (second[0], second[1]):
             launch(memory[start:], number)
             assert specialization(asked[-1]) == specialization((memory[start:], number))
@@ -202,8 +206,7 @@ def test_driver_errors_are_raised_and_not_cached(driver, call):
 
 def test_missing_driver_is_an_error():
     with pytest.raises(DriverError, match="cannot load the CUDA driver"):
-        native.load_launcher("libno_such_driver.so")
-    native.launcher.cache_clear()
+        native.load_launcher("libno_such_driver.so", None)
 
 
 def test_misaligned_descriptor_raises_as_in_eager(driver):
@@ -220,12 +223,35 @@ def test_launch_runs_in_the_context_of_its_device(driver, before, after):
     assert (driver.handle("context_of_launch").value, driver.handle("context").value) == (100 + DEVICE, after)
 
 
-@pytest.mark.parametrize("options", [{"num_ctas": 2}, {"launch_cooperative_grid": True}, {"launch_pdl": True}], ids=str)
-def test_rare_launches_go_through_triton(driver, options):
-    x = torch.zeros(8)
-    number_site(**options)(x, 5, 4)
-    assert driver.int("launches").value == 0
-    assert [(each.grid, each.operands["number"]) for each in driver.handed_to_triton] == [([4, 2, 3], 5)]
+@pytest.mark.parametrize(
+    ("option", "value", "x", "attributes"),
+    [
+        ("num_ctas", 2, 8, [2, 0, 0]),
+        ("launch_cooperative_grid", True, 4, [1, 1, 0]),
+        ("launch_pdl", True, 4, [1, 0, 1]),
+    ],
+)
+def test_launch_attributes(driver, option, value, x, attributes):
+    number_site(**{option: value})(torch.zeros(8), 5, 4)
+    assert driver.geometry() == [x, 2, 3, 128, 0, *attributes]
+
+
+def test_a_conversion_goes_through_triton(driver):
+    @triton.jit
+    def kernel(out, number: tl.float16):
+        tl.store(out, number)
+
+    parameters, operands = {"out": Pointer("float32"), "number": Scalar()}, {"out": Slot(0), "number": Slot(1)}
+    make_site(kernel, parameters, "ts", operands)(torch.zeros(8), 0.5)
+    assert (driver.int("launches").value, [each.operands["number"] for each in driver.handed_to_triton]) == (0, [0.5])
+
+
+def test_a_site_forgets_its_oldest_plan(driver, monkeypatch):
+    monkeypatch.setattr(routes, "MOST_ROUTES", 2)
+    launch, x = number_site(), torch.zeros(8)
+    for number in (1, 2, 16, 2, 16, 1):
+        launch(x, number, 1)
+    assert len(driver.binaries) == 4
 
 
 def test_other_vendors_go_through_triton(driver, monkeypatch):

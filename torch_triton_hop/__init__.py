@@ -14,10 +14,13 @@ __all__ = [
     "create_1d_tma_descriptor",
     "create_2d_tma_descriptor",
     "enable_legacy_tma",
+    "fast_launch",
     "install",
+    "precompile",
     "sticky_cache",
     "testing",
     "uninstall",
+    "warmup",
 ]
 
 _HOMES = {
@@ -25,9 +28,12 @@ _HOMES = {
     "create_1d_tma_descriptor": ".legacy_tma",
     "create_2d_tma_descriptor": ".legacy_tma",
     "enable_legacy_tma": ".legacy_tma",
+    "fast_launch": ".fast.decorator",
     "install": ".plugin",
+    "precompile": ".precompiling",
     "sticky_cache": ".sticky.decorator",
     "uninstall": ".plugin",
+    "warmup": ".precompiling",
 }
 
 

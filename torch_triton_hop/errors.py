@@ -26,6 +26,10 @@ class NotInstalledError(TritonHopError):
     """A graph that holds a launch is being transformed without `install()`."""
 
 
+class NotAKernelError(TritonHopError, TypeError):
+    """A function that takes a Triton kernel was given something else."""
+
+
 class UnsupportedLaunchError(TritonHopError):
     """A launch cannot be put in a graph. Dynamo breaks the graph there, unless `fullgraph=True`."""
 
@@ -72,6 +76,14 @@ class UnexpectedWriteError(TritonHopError):
 
 class DriverError(TritonHopError, RuntimeError):
     """The CUDA driver refused a call. Also a RuntimeError, which is what Triton's own launch raises."""
+
+
+class WorkerError(TritonHopError):
+    """A process that compiles kernels has died, or could not start."""
+
+
+class UnknownTargetError(TritonHopError, ValueError):
+    """`precompile` was given a target that names no GPU."""
 
 
 class StickyModeError(TritonHopError, ValueError):

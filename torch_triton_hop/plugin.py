@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from .compat.hooks import require
-from .patching import Undo, wrap
+from .patching import Undo, replace, wrap
 
 # What is replaced: our functions, innermost first, that each take the original and return its replacement.
 # Ours are named, not imported, because importing them needs the very hooks that install() checks first.
 PATCHES = {
     "triton.runtime.jit:JITFunction.run": "runtime.eager:interpreting_without_gpu capture.native:recording_when_traced",
+    "triton.runtime.jit:JITFunction._do_compile": "parallel.compiling:taking_what_is_ready",
     "triton.runtime.interpreter:InterpretedFunction.run": "capture.native:recording_when_traced",
     "triton.runtime.autotuner:Autotuner.run": "capture.native:recording_when_traced",
     "triton.runtime.autotuner:Autotuner._bench": "runtime.eager:choosing_without_gpu",
@@ -63,6 +64,7 @@ PATCHES = {
     ),
     "torch._export.serde.serialize:ExportedProgramDeserializer.deserialize": "aot.loading:noting_guards",
     "torch._inductor.codecache:FxGraphHashDetails.__init__": "inductor.cache_key:keyed_by_plugin",
+    "torch.compiler._cache:CacheArtifactManager.serialize": "caches.binaries:saving_binaries",
 }
 
 # After a graph break these run as in eager. Dynamo must not try to compile them as frames of their own.
@@ -77,6 +79,8 @@ NEVER_COMPILED = (
     "triton.tools.tensor_descriptor:TensorDescriptor.from_tensor",
 )
 _OURS_NEVER_COMPILED = (
+    "precompiling:precompile",
+    "precompiling:warmup",
     "legacy_tma:create_1d_tma_descriptor",
     "legacy_tma:create_2d_tma_descriptor",
     "runtime.tuning:field_as_tuned",
@@ -119,7 +123,9 @@ def uninstall() -> None:
 
 
 def _changes() -> Iterator[Undo]:
-    from .compat.dynamo import never_compile
+    from .analysis import accesses
+    from .caches.store import Store
+    from .compat.frames import never_compile
 
     for name in importlib.import_module(__package__).__all__:  # Dynamo could not trace their lazy import
         getattr(importlib.import_module(__package__), name)
@@ -128,6 +134,7 @@ def _changes() -> Iterator[Undo]:
     wrappers = [(target, _ours(name)) for target, names in PATCHES.items() for name in names.split()]
     for target, wrapper in wrappers:
         yield wrap(target, wrapper)
+    yield replace(accesses, "disk", Store("analyses"))
     for function in (*map(pkgutil.resolve_name, NEVER_COMPILED), *map(_ours, _OURS_NEVER_COMPILED)):
         code = function.__code__
         for each in (code, *(inner for inner in code.co_consts if isinstance(inner, types.CodeType))):

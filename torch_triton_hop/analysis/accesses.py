@@ -6,11 +6,13 @@ import linecache
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.runtime.driver import driver
 
 from ..compat.triton_compiler import HOPPER, Specialization, specialize
 from ..description import constants
+from ..description.fingerprint import surroundings
 from ..description.identity import KernelId
 from ..description.launch import Call
 from ..description.parameters import leaves
@@ -20,6 +22,9 @@ from .ttir import Operation, read_module
 
 _CACHE_SIZE = 4096
 _cache: collections.OrderedDict[str, "Accesses"] = collections.OrderedDict()
+
+# A `caches.store.Store` while the plugin is installed. That needs torch, and the analysis does not.
+disk: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +51,14 @@ class Accesses:
         parts = list(parts)
         reasons = dict.fromkeys(reason for part in parts for reason in part.reasons)
         return cls(tuple(reasons), tuple(name for part in parts for name in part.operations))
+
+    def encode(self) -> Any:
+        return [[each.access.value, *dataclasses.astuple(each)[1:]] for each in self.reasons], self.operations
+
+    @classmethod
+    def decode(cls, data: Any) -> "Accesses":
+        reasons, operations = data
+        return cls(tuple(Reason(Access(access), *rest) for access, *rest in reasons), tuple(operations))
 
     def operands(self, access: Access) -> frozenset[str]:
         return frozenset(each.operand for each in self.reasons if each.access is access and each.operand is not None)
@@ -74,11 +87,23 @@ def find_accesses(kernel: Any, call: Call, target: GPUTarget, addresses: Collect
     """
     specialization = specialize(kernel, call.args, call.kwargs, target)
     key = _cache_key(kernel, specialization) + repr(addresses)
-    if key not in _cache:
-        _cache[key] = _analyze(specialization, addresses)
+    if (found := _cache.get(key)) is None:
+        found = _cache[key] = _kept_or_analyzed(kernel, specialization, addresses, key)
         if len(_cache) > _CACHE_SIZE:
             _cache.popitem(last=False)
-    return _cache[key]
+    return found
+
+
+def _kept_or_analyzed(kernel: Any, specialization: Specialization, addresses: Collection[str], key: str) -> Accesses:
+    around = surroundings([kernel, *specialization.source.constants.values()])
+    if (shelf := disk) is None or around.constants is None:
+        return _analyze(specialization, addresses)
+    key += repr((around, get_cache_invalidating_env_vars()))
+    if (kept := shelf.get(key)) is not None:
+        return Accesses.decode(kept)
+    found = _analyze(specialization, addresses)
+    shelf.put(key, found.encode())
+    return found
 
 
 def _cache_key(kernel: Any, specialization: Specialization) -> str:

@@ -27,7 +27,8 @@ from ..ops.layouts import allocate_like, owns_storage
 from ..ops.on_copies import with_own_storage
 from ..runtime.direct import device_of
 from ..runtime.eager import untimed
-from ..runtime.tuning import Grid, tuner_of, tuning_of
+from ..runtime.stand_ins import Grid
+from ..runtime.tuning import tuner_of, tuning_of
 
 
 class Choices:

@@ -1,7 +1,6 @@
 """Normalizes a traced call, once, into a `Launch` with its analysis. Knows nothing of Dynamo."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from ..analysis.accesses import Accesses, target_for
 from ..analysis.launches import Varying, covering_accesses
 from ..analysis.operations import Access
+from ..compat.triton_compiler import star_position
 from ..compat.triton_language import compilable
 from ..description.identity import KernelId
 from ..description.launch import Call, Description, Launch
@@ -37,12 +37,6 @@ def read_kernel(tracer: Tracer, jitted: Any) -> Any:
     if tracer.items(tracer.attribute(jitted, "pre_run_hooks")):
         raise UnsupportedLaunchError(explained("The kernel has pre-run hooks.", RUN_IT_EAGERLY))
     return tracer.read(jitted)
-
-
-def star_position(kernel: Any) -> int | None:
-    """That of the `*args` parameter, which Triton allows from 3.8 on."""
-    kinds = [each._param.kind for each in compilable(kernel).params]
-    return kinds.index(inspect.Parameter.VAR_POSITIONAL) if inspect.Parameter.VAR_POSITIONAL in kinds else None
 
 
 def split_off_grid(tracer: Tracer, call: Call) -> tuple[Any, Call]:

@@ -24,6 +24,7 @@ from ..ops.definitions import mutation, op_values
 from ..ops.distances import start_in_bytes
 from ..ops.launch_nodes import note_hidden_launch
 from ..user_code import users_line
+from .ahead import start_compiling
 from .describe import describe_launch
 from .descriptor_checks import check_descriptor
 from .native_addresses import AddressOf, as_traced
@@ -90,6 +91,7 @@ def _is_tracing() -> bool:
 def _record(launch: Launch) -> None:
     if (node := get_current_node()) is not None:  # Dynamo is running an op on fakes, to learn its outputs
         note_hidden_launch(node, launch)
+        start_compiling(launch)
     mutation(launch.description.to_text(), **op_values(launch))
 
 

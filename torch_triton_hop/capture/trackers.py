@@ -101,6 +101,9 @@ def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[.
             return builder.tx.output.side_effects.track_object_existing(
                 value, KernelVariable(value, source=builder.source)
             )
+        if type(value).__module__ == "triton_hop_launcher":  # in a `kernel[grid]` that `fast_launch` has made
+            builder.install_guards(GuardBuilder.ID_MATCH)
+            return VariableTracker.build(builder.tx, value.traced, AttrSource(builder.source, "traced")).realize()
         if value is triton.set_allocator:  # calls.py takes it from here
             return UserFunctionVariable(value, source=builder.source)
         if issubclass(type(value), _DESCRIPTORS):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from triton.runtime.autotuner import Autotuner, Config, Heuristics
 
+from ..compat.triton_compiler import star_position
 from ..compat.triton_language import KERNEL_TYPES, compilable
 from ..description.configured import configured
 from ..description.descriptors import field_value
@@ -21,6 +22,7 @@ from ..description.launch import Call, Description, Launch
 from ..description.parameters import DataPtr, Descriptor, Parameter, Scalar, item_name, operands_in, parameter_name
 from ..description.tuning import Tuning, Variant, derived_operand, shared_values
 from ..errors import KernelCompilationError, UnsupportedLaunchError, explained
+from ..fast.decorator import plain_type
 from .describe import (
     analyze_launches,
     bind,
@@ -28,7 +30,6 @@ from .describe import (
     finished,
     read_kernel,
     split_off_grid,
-    star_position,
     trace_grid,
 )
 from .host_code import keys_read, reach_of
@@ -237,7 +238,7 @@ def _below(tracer: Tracer, tuner: Any) -> tuple[list[tuple[str, Any]], Any]:
     """The heuristics under an autotuner, by the name that each sets, and the kernel under those."""
     heuristics, layer = [], tracer.attribute(tuner, "fn")
     while not isinstance(below := tracer.read(layer), KERNEL_TYPES):
-        if type(below).run is not Heuristics.run:
+        if plain_type(below).run is not Heuristics.run:
             cause = f"Below the autotuner is a {type(below).__qualname__}, and not a kernel or its heuristics."
             raise UnsupportedLaunchError(explained(cause, f"Merge the two. Or: {RUN_IT_EAGERLY}"))
         functions = tracer.attribute(layer, "values")

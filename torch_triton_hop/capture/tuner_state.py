@@ -25,7 +25,8 @@ def note_launched(tx: Any, tuner: Autotuner) -> int:
 
 
 def check_read(tx: Any, kernel: Any, attribute: str) -> None:
-    if attribute in _LEFT_BY_TUNING and any(kernel is each for each in getattr(tx.output, "triton_hop_tuners", ())):
+    launched = getattr(tx.output, "triton_hop_tuners", ())  # `fast_launch` makes two objects with one state
+    if attribute in _LEFT_BY_TUNING and any(vars(kernel) is vars(each) for each in launched):
         cause = f"`{attribute}` is read after an autotuned launch, which chooses its config when the graph runs."
         break_graph(UnsupportedLaunchError(explained(cause, "Read it outside of the compiled code, or allow a break.")))
 

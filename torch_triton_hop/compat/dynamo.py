@@ -6,17 +6,13 @@ on a tracker works the same in every version.
 
 import functools
 import operator
-import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.exc import Unsupported
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 
 from ..errors import TritonHopError, UnsupportedLaunchError, explained
-from ..patching import Undo
 
 
 def get_attribute(tx: Any, owner: VariableTracker, name: str) -> VariableTracker:
@@ -91,9 +87,3 @@ def break_graph(error: TritonHopError) -> NoReturn:
 @functools.cache
 def _graph_break_type(error_type: type) -> Any:
     return type(error_type.__name__, (error_type, Unsupported), {"__module__": error_type.__module__})
-
-
-def never_compile(code: types.CodeType) -> Undo:
-    """Dynamo may still inline this code, but never starts a graph in it or in anything that it calls."""
-    set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
-    return Undo(lambda: set_code_exec_strategy(code, FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)))

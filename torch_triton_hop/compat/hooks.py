@@ -15,7 +15,7 @@ REQUIRED = {
         "_increment_version _is_any_autocast_enabled _len_torch_dispatch_stack _len_torch_function_stack "
         "_storage_address"
     ),
-    "torch._C._dynamo.eval_frame": "set_code_exec_strategy",
+    "torch._C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy set_code_exec_strategy",
     "torch._C._dynamo.guards": "TensorGuards compute_overlapping_tensors",
     "torch._dynamo": "reset_code_caches",
     "torch._dynamo.backends.common": "aot_autograd",
@@ -25,7 +25,6 @@ REQUIRED = {
     "torch._dynamo.side_effects": "SideEffects.track_object_existing",
     "torch._dynamo.source": "AttrSource CallFunctionNoArgsSource GetItemSource GlobalSource",
     "torch._dynamo.symbolic_convert": "InstructionTranslator InstructionTranslatorBase TensorifyState",
-    "torch._dynamo.types": "FrameAction FrameExecStrategy",
     "torch._dynamo.utils": "get_current_node",
     "torch._dynamo.variables": (
         "ConstantVariable NestedUserFunctionVariable SkipFunctionVariable SymNodeVariable TensorVariable "
@@ -58,6 +57,7 @@ REQUIRED = {
     ),
     "torch._inductor.lowering": "_local_scalar_dense as_strided clone empty_strided register_lowering",
     "torch._inductor.package": "package_aoti",
+    "torch._inductor.runtime.cache_dir_utils": "cache_dir",
     "torch._inductor.virtualized": "V",
     "torch._ops": "HigherOrderOperator",
     "torch._prims_common": "is_non_overlapping_and_dense_or_false",
@@ -67,6 +67,8 @@ REQUIRED = {
     "torch._subclasses.functional_tensor": (
         "FunctionalTensor.is_base_tensor PythonFunctionalizeAPI.mark_mutation_hidden_from_autograd"
     ),
+    "torch.compiler": "is_dynamo_compiling",
+    "torch.compiler._cache": "CacheArtifactManager",
     "torch.export": "Dim ExportedProgram",
     "torch.fx": "Graph GraphModule Interpreter Node Proxy",
     "torch.fx.experimental.proxy_tensor": (
@@ -80,11 +82,13 @@ REQUIRED = {
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
     "torch.utils._sympy.symbol": "SymT symbol_is_type",
     "torch.utils.checkpoint": "_CachedTorchDispatchMode _CachingTorchDispatchMode",
-    "triton._C.libtriton": "interpreter ir",
+    "triton._C.libtriton": "get_cache_invalidating_env_vars interpreter ir",
     "triton.backends": "backends",
     "triton.backends.compiler": "GPUTarget",
+    "triton.backends.nvidia": "driver",
     "triton.backends.nvidia.driver": "TMA_DTYPE_DEVICE_TO_HOST",
-    "triton.compiler": "ASTSource make_backend",
+    "triton.compiler": "ASTSource CompiledKernel LazyDict compiler make_backend",
+    "triton.compiler.compiler": "max_shared_mem",
     "triton.compiler.errors": "CompilationError CompileTimeAssertionFailure",
     "triton.experimental.gluon._runtime": "GluonASTSource",
     "triton.experimental.gluon.nvidia": "hopper",
@@ -92,6 +96,7 @@ REQUIRED = {
     "triton.runtime._allocation": "NullAllocator _allocator",
     "triton.runtime.autotuner": "Autotuner Config Heuristics",
     "triton.runtime.build": "compile_module_from_src",
+    "triton.runtime.cache": "_base32 get_cache_key get_cache_manager triton_key",
     "triton.runtime.driver": "driver",
     "triton.runtime.errors": "OutOfResources PTXASError",
     "triton.runtime.interpreter": (

@@ -1,22 +1,15 @@
 """What the C launcher and packages must know about a kernel that Triton has compiled for an NVIDIA GPU."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+from triton.backends.nvidia import driver as nvidia
+from triton.compiler.compiler import max_shared_mem
+from triton.runtime.driver import driver
+from triton.runtime.errors import OutOfResources
 
-# Every kernel ends with two pointers to scratch memory: the kernel's own, and the profiler's.
-SCRATCH_POINTERS = 2
-
-# Each of these asks for something that a plain cuLaunchKernel does not give.
-_SPECIAL_NEEDS = (
-    "global_scratch_size",
-    "profile_scratch_size",
-    "launch_cooperative_grid",
-    "launch_pdl",
-    "instrumentation_mode",
-)
 _LARGEST_ORDINARY_SHARED_MEMORY = 228 * 1024
 _TENSOR_MAP_TF32 = 11
 
@@ -57,22 +50,51 @@ def _leaves(path: tuple[int, ...], types: Any) -> Iterator[tuple[tuple[int, ...]
 
 def missing_from_packages(metadata: Any, scratch_alignment: int) -> str | None:
     """What the kernel needs that a package's launch does not give."""
-    if metadata.profile_scratch_size or getattr(metadata, "instrumentation_mode", None):
-        return "instrumentation"
-    if metadata.shared > _LARGEST_ORDINARY_SHARED_MEMORY:
-        return "oversized shared memory"
     if metadata.global_scratch_size and metadata.global_scratch_align > scratch_alignment:
         return f"scratch memory aligned to {metadata.global_scratch_align} bytes"
-    return None
+    return _special_need(metadata)
 
 
-def needs_only_plain_launch(metadata: Any) -> bool:
-    return (
-        metadata.target.backend == "cuda"
-        and metadata.num_ctas == 1
-        and metadata.shared <= _LARGEST_ORDINARY_SHARED_MEMORY
-        and not any(getattr(metadata, need, None) for need in _SPECIAL_NEEDS)
-    )
+def is_launchable(metadata: Any) -> bool:
+    """By the C launcher."""
+    return metadata.target.backend == "cuda" and _special_need(metadata) is None
+
+
+def _special_need(metadata: Any) -> str | None:
+    if metadata.profile_scratch_size or getattr(metadata, "instrumentation_mode", None):
+        return "instrumentation"
+    return "oversized shared memory" if metadata.shared > _LARGEST_ORDINARY_SHARED_MEMORY else None
+
+
+def launch_settings(metadata: Any) -> list[int]:
+    """The fields of `Settings` in driver.h."""
+    flags = int(metadata.launch_cooperative_grid), int(metadata.launch_pdl)
+    return [_threads(metadata), metadata.shared, metadata.num_ctas, *flags, metadata.global_scratch_size]
+
+
+def _threads(metadata: Any) -> int:
+    return metadata.num_warps * metadata.target.warp_size
+
+
+def loaded_function(binary: Any, device: int) -> int | None:
+    """The driver's handle, or None if the kernel is too large for `device`, which must be current."""
+    if binary.module is None and hasattr(nvidia, "make_launcher"):
+        return _loaded_without_launcher(binary, device)
+    try:
+        return None if isinstance(binary.run, functools.partial) else binary.function  # reading `run` loads it
+    except OutOfResources:  # only the first time; from then on `run` is a partial that raises it
+        return None
+
+
+def _loaded_without_launcher(binary: Any, device: int) -> int | None:
+    """When Triton 3.6 loads a binary, it runs the C compiler to make a launcher for its signature."""
+    if not hasattr(binary, "triton_hop_function"):
+        shared_bytes, function = binary.metadata.shared, None
+        if shared_bytes <= max_shared_mem(device):
+            _, loaded, _, _, threads = driver.active.utils.load_binary(binary.name, binary.kernel, shared_bytes, device)
+            function = loaded if _threads(binary.metadata) <= threads else None
+        binary.triton_hop_function = function
+    return binary.triton_hop_function
 
 
 def tensor_map_format(metadata: Any, index: int, fields: Mapping[str, Any]) -> TensorMapFormat | None:
@@ -86,5 +108,5 @@ def tensor_map_format(metadata: Any, index: int, fields: Mapping[str, Any]) -> T
     if described["fp4_padded"] or described.get("is_im2col"):
         return None
     rounds = fields.get("round_f32_to_tf32")  # Triton 3.6 has no such field
-    element_type = _TENSOR_MAP_TF32 if rounds else TMA_DTYPE_DEVICE_TO_HOST[described["elem_type"]]
+    element_type = _TENSOR_MAP_TF32 if rounds else nvidia.TMA_DTYPE_DEVICE_TO_HOST[described["elem_type"]]
     return TensorMapFormat(element_type, described["elem_size"], described["swizzle"], described["block_size"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,11 @@ from .triton_language import compilable, compiling
 
 # Stands in for the GPU when the tensors are on none.
 HOPPER = GPUTarget("cuda", 90, 32)
+
+# Triton's launch adds these of `knobs.compilation` to the options. 3.9 has the second.
+OPTION_KNOBS = [
+    name for name in ("instrumentation_mode", "fpsan_homomorphic_casts") if name in triton.knobs.compilation.knobs
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +46,19 @@ class Specialization:
 
 def specialize(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], target: GPUTarget) -> Specialization:
     function, backend = compilable(kernel), _backend(target)
-    kwargs = {**kwargs, "debug": is_debugged(kernel, kwargs)}
+    knobs = {name: getattr(triton.knobs.compilation, name) for name in OPTION_KNOBS}
+    kwargs = {**kwargs, "debug": is_debugged(kernel, kwargs), **knobs}
     bind = create_function_from_signature(function.signature, function.params, backend)
     with compiling():
         bound, types, options = bind(*args, **kwargs)
         options, signature, constants, attributes = function._pack_args(backend, kwargs, bound, types, options)
     return Specialization(_source_type(function)(function, signature, constants, attributes), options, target, bound)
+
+
+def star_position(kernel: Any) -> int | None:
+    """That of the `*args` parameter, which Triton allows from 3.8 on."""
+    kinds = [each._param.kind for each in compilable(kernel).params]
+    return kinds.index(inspect.Parameter.VAR_POSITIONAL) if inspect.Parameter.VAR_POSITIONAL in kinds else None
 
 
 def is_debugged(kernel: Any, options: Mapping[str, Any]) -> bool:

@@ -12,6 +12,9 @@ class Address:
     def data_ptr(self) -> int:
         return self.address
 
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
     def ptr_range(self) -> int:
         """Bytes in the allocation. AMD's backend uses 32-bit offsets below 2 GiB."""
         return self.extent

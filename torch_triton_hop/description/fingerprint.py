@@ -6,6 +6,8 @@ hashed before, misses constants reached as `module.NAME`, and does not exist und
 
 import ast
 import contextlib
+import dataclasses
+import enum
 import functools
 import hashlib
 import inspect
@@ -17,8 +19,10 @@ import triton.language as tl
 from triton.runtime.jit import JITCallable
 
 from ..compat.triton_language import compilable
+from ..user_code import is_users
 
 _JIT_SETTINGS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+_FIELDS = (types.MemberDescriptorType, types.DynamicClassAttribute, enum.Enum)  # of slots, and of an enum
 
 
 def fingerprint(kernel: Any) -> str:
@@ -29,6 +33,40 @@ def mentions(kernel: Any, words: Iterable[str]) -> bool:
     """Whether one of the words occurs in the kernel or in anything that it refers to."""
     text = "\n".join(_facts(kernel, {}))
     return any(word in text for word in words)
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    constants: str | None  # a hash of the values that it refers to; None if their text does not say all about them
+    places: list[tuple[str, int]]  # where its functions start
+
+
+def surroundings(value: Any) -> Surroundings:
+    facts = list(_facts(value, {}))
+    constants = [each for each in facts if isinstance(each, _Constant)]
+    digest = hashlib.sha256(repr(constants).encode()).hexdigest() if all(each.says_all for each in constants) else None
+    return Surroundings(digest, [each.place for each in facts if isinstance(each, _Source)])
+
+
+class _Constant(str):
+    says_all: bool
+
+    def __new__(cls, value: Any) -> "_Constant":
+        text = super().__new__(cls, repr(value))
+        text.says_all = " at 0x" not in text and not _has_users_methods(type(value))
+        return text
+
+
+class _Source(str):
+    place: tuple[str, int]
+
+
+def _has_users_methods(cls: type) -> bool:
+    members = (item for each in cls.__mro__ if is_users(each.__module__) for item in vars(each).items())
+    return any(
+        hasattr(member, "__get__") and not name.startswith("_") and not isinstance(member, _FIELDS)
+        for name, member in members
+    )
 
 
 def visible_names(function: Any) -> dict[str, Any]:
@@ -54,7 +92,7 @@ def _facts(value: Any, visited: dict[int, int]) -> Iterator[str]:
     elif isinstance(value, JITCallable | types.FunctionType | type):
         yield from _definition_facts(value, visited)
     else:
-        yield repr(value)
+        yield _Constant(value)
 
 
 def _definition_facts(definition: Any, visited: dict[int, int]) -> Iterator[str]:
@@ -73,7 +111,8 @@ def _definition_facts(definition: Any, visited: dict[int, int]) -> Iterator[str]
 def _function_facts(definition: Any, visited: dict[int, int]) -> Iterator[str]:
     jitted = isinstance(definition, JITCallable)
     function = definition.fn if jitted else inspect.unwrap(definition)
-    source = definition.src if jitted else _python_source(function)
+    source = _Source(definition.src if jitted else _python_source(function))
+    source.place = function.__code__.co_filename, function.__code__.co_firstlineno
     yield source
     yield repr([getattr(definition, setting, None) for setting in _JIT_SETTINGS])
     yield from _facts([function.__defaults__, list((function.__kwdefaults__ or {}).values())], visited)

@@ -83,9 +83,9 @@ class TunerId:
     def of(cls, tuner: Autotuner) -> "TunerId":
         digest = _tuner_digest(tuner)
         equals = _tuners.setdefault(digest, [])
-        if tuner not in equals:
+        if _state(tuner) not in map(_state, equals):
             equals.append(tuner)
-        return cls(digest, equals.index(tuner))
+        return cls(digest, [*map(_state, equals)].index(_state(tuner)))
 
     @classmethod
     def parse(cls, text: str) -> "TunerId":
@@ -100,12 +100,17 @@ class TunerId:
             return _tuners[self.digest][self.ordinal]
         neighbours = kernel.resolve().fn.__globals__.values()
         tuners = (each for value in neighbours for each in layers(value) if issubclass(type(each), Autotuner))
-        equals = {tuner for tuner in tuners if _tuner_digest(tuner) == self.digest} or {*_tuners.get(self.digest, ())}
+        found = [tuner for tuner in tuners if _tuner_digest(tuner) == self.digest] or _tuners.get(self.digest, [])
+        equals = list({_state(tuner): tuner for tuner in found}.values())
         if len(equals) != 1:
             cause = f"The graph autotunes {kernel.name}, but {kernel.module} has {len(equals)} such autotuners."
             remedy = "Restore its configs, define it beside the kernel, or capture the graph again."
             raise KernelNotFoundError(explained(cause, remedy))
         return equals.pop()
+
+
+def known_kernels() -> list[Any]:
+    return list(_registry.values())
 
 
 def layers(kernel: Any) -> Iterator[Any]:
@@ -121,6 +126,11 @@ def import_object(module: str, qualified_name: str) -> Any:
     for attribute in qualified_name.split("."):
         found = getattr(found, attribute)
     return found
+
+
+def _state(tuner: Autotuner) -> int:
+    """An autotuner and its twin from `fast_launch` are one."""
+    return id(vars(tuner))
 
 
 def _tuner_digest(tuner: Autotuner) -> str:

@@ -1,18 +1,15 @@
 """Adds to the keys of PyTorch's two graph caches what they leave out: our own code, and aliasing among inputs."""
 
 import collections
-import functools
-import hashlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 from torch._C import _storage_address
 from torch._inductor.codecache import BypassFxGraphCache
 from torch._subclasses.fake_tensor import FakeTensor
 
+from ..caches.store import versions
 from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES
 from ..ops.launch_nodes import hides_launches
 
@@ -24,8 +21,7 @@ def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:
             raise BypassFxGraphCache("the graph holds a torch.library.triton_op")
         original_init(details, gm, example_inputs, *args, **kwargs)
         details.triton_hop = (
-            _source_hash(),
-            triton.__version__,
+            versions(),
             _shared_storages(example_inputs),
             COMPILING_LAUNCHES.get(),
             COMPILING_PIECES.get(),
@@ -41,9 +37,3 @@ def _shared_storages(inputs: Sequence[Any]) -> list[list[tuple[int, str]]]:
         if type(each) in (torch.Tensor, torch.nn.Parameter, FakeTensor) and torch._C._has_storage(each):
             groups[_storage_address(each)].append((index, str(each.storage_offset())))
     return [group for group in groups.values() if len(group) > 1]
-
-
-@functools.cache
-def _source_hash() -> str:
-    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".c", ".h"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

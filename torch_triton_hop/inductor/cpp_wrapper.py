@@ -19,11 +19,6 @@ if (site == nullptr) {{
     site = PyObject_CallMethod(module.get(), "{factory}", "s", {arguments});
     if (site == nullptr) return;
 }}
-[[maybe_unused]] auto capsule = [](AtenTensorHandle tensor) {{
-    AtenTensorHandle handle;
-    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(tensor, &handle));
-    return PyCapsule_New(handle, nullptr, nullptr);
-}};
 RAIIPyObject result(PyObject_CallFunction(site, "({formats})", {operands}));
 if (!result) return;"""
 
@@ -43,7 +38,7 @@ def write_call(wrapper: Any, site_arguments: Sequence[Any], slots: Sequence[tupl
 def _operand(role: str, value: Any) -> tuple[str, str]:
     """The format for Py_BuildValue, and the C++ expression."""
     if role == site.TENSOR:
-        return "N", f"capsule({value.codegen_reference()})"
+        return "L", f"reinterpret_cast<long long>(static_cast<AtenTensorHandle>({value.codegen_reference()}))"
     if not isinstance(value, sympy.Expr):
         return "N", f"PyBool_FromLong({cexpr(value)})"
     return ("L", f"static_cast<long long>({cexpr(value)})") if value.is_integer else ("d", f"double({cexpr(value)})")

@@ -77,14 +77,18 @@ class TritonLaunch(ir.ExternKernel):
             write_call(wrapper, self._site_arguments(), self.slots)
 
     def _write_python(self, wrapper: Any, name: str) -> None:
-        factory = launching.launch_site.__name__
-        _outermost(wrapper).add_import_once(f"from {launching.__name__} import {factory}")
-        _outermost(wrapper).header.writeline(f"{name} = {factory}{self._site_arguments()!r}")
+        factory, module = launching.launch_site.__name__, _outermost(wrapper)
+        definition, sites = f"{factory}{self._site_arguments()!r}", vars(module).setdefault("triton_hop_sites", {})
+        # Equal launches share a site, unless it would encode its tensor maps again for each.
+        if definition not in sites or self.template.descriptors:
+            sites[definition] = name
+            module.add_import_once(f"from {launching.__name__} import {factory}")
+            module.header.writeline(f"{name} = {definition}")
         operands = (
             value.codegen_reference() if role == site.TENSOR else wrapper.codegen_sizevar(value)
             for role, value in self.slots
         )
-        wrapper.writeline(f"{name}({', '.join(operands)})")
+        wrapper.writeline(f"{sites[definition]}({', '.join(operands)})")
 
     def _site_arguments(self) -> tuple[str, str, str, int | None]:
         device = self.get_device()

@@ -1,13 +1,12 @@
 """The general way to run a launch: rebuild the user's call and hand it to Triton."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from triton.runtime._allocation import NullAllocator, _allocator
 
 from ..compat.triton_language import compilable, compiling_if_interpreted
 from ..description.address import Address
@@ -16,6 +15,8 @@ from ..description.launch import Call, Launch
 from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, dtype_name
 from .checking import checking_is_on, writes_checked
 from .interpreter.execute import interpret
+from .observers import profiled
+from .scratch import allocating_from_torch
 
 
 def run_directly(launch: Launch) -> None:
@@ -29,27 +30,11 @@ def _run(launch: Launch) -> None:
     if device.type == "cpu":
         interpret(kernel, launch.grid, call)
     elif device.type != "meta":
-        scratch = _scratch_from_torch() if launch.description.own_scratch else contextlib.nullcontext()
+        scratch = allocating_from_torch() if launch.description.own_scratch else contextlib.nullcontext()
+        seen = profiled(launch.description.kernel.short_name)
         # Compiled even under TRITON_INTERPRET=1: the interpreter cannot copy a bare address to the host.
-        with torch.get_device_module(device).device(device), compiling_if_interpreted(kernel), scratch:
+        with torch.get_device_module(device).device(device), compiling_if_interpreted(kernel), scratch, seen:
             compilable(kernel).run(*call.args, grid=tuple(launch.grid), warmup=False, **call.kwargs)
-
-
-@contextlib.contextmanager
-def _scratch_from_torch() -> Iterator[None]:
-    """In eager an allocator stays set, so ours does if there was none."""
-    previous = _allocator.get()
-    triton.set_allocator(_allocate_scratch)
-    try:
-        yield
-    finally:
-        if not isinstance(previous, NullAllocator):
-            triton.set_allocator(previous)
-
-
-def _allocate_scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
-    memory = torch.empty(size + alignment, dtype=torch.int8, device=torch.accelerator.current_accelerator())
-    return memory[-memory.data_ptr() % alignment :]
 
 
 def device_of(launch: Launch) -> torch.device:

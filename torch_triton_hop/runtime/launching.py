@@ -3,13 +3,11 @@
 import json
 from collections.abc import Callable
 
-import torch
-
 from ..description.launch import Description, Launch
 from .direct import run_directly
 from .plan import Slot
-from .site import TENSOR, make_site
-from .tuned_site import TunedSite
+from .site import HANDLE, TENSOR, make_site
+from .tuned_site import make_tuned_site
 from .tuning import run_tuned
 
 
@@ -29,13 +27,10 @@ def launch_site(description: str, template: str, roles: str, gpu: int | None) ->
     """A function of the launch's operands. `gpu` is the CUDA device that holds all its tensors, if one does."""
     values = json.loads(template, object_hook=lambda data: Slot(data["$slot"]) if "$slot" in data else data)
     launch = Launch(Description.from_text(description), **values)
-    return make_site(launch, roles, gpu) if launch.description.tuning is None else TunedSite(launch, roles, gpu)
+    return (make_site if launch.description.tuning is None else make_tuned_site)(launch, roles, gpu)
 
 
 def launch_site_for_cpp(arguments: str) -> Callable[..., None]:
-    """`arguments` are those of `launch_site`, as JSON. The site is given each tensor as a capsule of a new handle."""
+    """`arguments` are those of `launch_site`, as JSON. The site is given each tensor as its handle."""
     description, template, roles, gpu = json.loads(arguments)
-    site, take = launch_site(description, template, roles, gpu), torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr
-    return lambda *operands: site(
-        *[take(each) if role == TENSOR else each for role, each in zip(roles, operands, strict=True)]
-    )
+    return launch_site(description, template, roles.replace(TENSOR, HANDLE), gpu)

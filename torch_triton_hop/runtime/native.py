@@ -1,28 +1,79 @@
 """Builds the C launcher on first use, with the helper and the cache that Triton has for its own launchers."""
 
+import ctypes
+import dataclasses
 import functools
+import re
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
+import torch
 from triton.runtime.build import compile_module_from_src
 
+from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..errors import DriverError
+
+_TENSOR_GETTERS = ("data_ptr", "dtype", "device_type", "device_index")
 
 
 @functools.cache
 def launcher() -> Any:
-    return load_launcher("libcuda.so.1")
+    return load_launcher("libcuda.so.1", _torch_library())
 
 
-def load_launcher(driver_library: str) -> Any:
-    module = compile_module_from_src(source_with_driver(__package__, "launcher.c"), "triton_hop_launcher")
+def build_launcher() -> Any:
+    return compile_module_from_src(with_headers(__package__, "csrc/launcher.c"), "triton_hop_launcher")
+
+
+def load_launcher(driver_library: str, stream_library: ctypes.CDLL) -> Any:
+    module, library = build_launcher(), _torch_library()
     module.open_driver(driver_library, DriverError)
+    getters = [getattr(library, f"aoti_torch_get_{name}") for name in _TENSOR_GETTERS]
+    getters.append(stream_library.aoti_torch_get_current_cuda_stream)
+    module.open_torch(
+        [ctypes.cast(getter, ctypes.c_void_p).value for getter in getters],
+        library.aoti_torch_device_type_cuda(),
+        *_plain_tensor_types(),
+        vars(torch.autograd.profiler),
+        torch._C._profiler._RecordFunctionFast,
+        torch._C._len_torch_dispatch_stack,
+        {each: _fixed_fields(each) for each in DESCRIPTOR_TYPES.values()},
+    )
     return module
 
 
-def source_with_driver(package: str, name: str) -> str:
-    """The compiler is given one text, so the header is pasted in."""
-    source, header = (
-        files(home).joinpath(file).read_text() for home, file in ((package, name), (__package__, "driver.h"))
-    )
-    return source.replace('#include "driver.h"', header)
+def with_headers(package: str, name: str) -> str:
+    """The compiler is given one text, so our own headers are pasted in."""
+    headers = files(__package__).joinpath("csrc")
+    source = files(package).joinpath(name).read_text()
+    return re.sub(r'#include "(.*)"', lambda match: headers.joinpath(match[1]).read_text(), source)
+
+
+def tensor_behind(handle: int) -> torch.Tensor:
+    """For an AtenTensorHandle, which stays its owner's."""
+    own = ctypes.c_void_p()
+    _torch_library().aoti_torch_new_tensor_handle(ctypes.c_void_p(handle), ctypes.byref(own))
+    return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(_new_capsule(own, None, None))
+
+
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+
+
+@functools.cache
+def _torch_library() -> ctypes.CDLL:
+    """Its symbols include those of the libraries that it needs."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def _plain_tensor_types() -> Sequence[type]:
+    """The launcher takes the C++ tensor from behind the object's header. If it is not there, no type is plain."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        sample = torch.empty(0, device="cpu")
+    is_there = ctypes.c_void_p.from_address(id(sample) + object.__basicsize__).value == sample._cdata
+    return (torch.Tensor, torch.nn.Parameter) if is_there else (torch._C.TensorBase,) * 2
+
+
+def _fixed_fields(descriptor_type: Any) -> tuple[str, ...]:
+    names = (field.name for field in dataclasses.fields(descriptor_type))
+    return tuple(name for name in names if name not in ("base", "shape", "strides"))

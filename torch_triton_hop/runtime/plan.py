@@ -1,18 +1,18 @@
-"""Lays out one compiled kernel's parameters as the tables that launcher.c reads."""
+"""Lays out one compiled kernel's parameters as the tables that csrc/plan.h reads."""
 
 import array
 import dataclasses
+import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..compat.triton_binary import SCRATCH_POINTERS, needs_only_plain_launch, operand_types, tensor_map_format
+from ..compat.triton_binary import is_launchable, launch_settings, loaded_function, operand_types, tensor_map_format
 from ..description.launch import Launch
-from ..description.parameters import DataPtr, Descriptor, Pointer
+from . import native
 
-_WORD, _INT32, _FLOAT32, _MAP = range(4)
+_WORD, _INT32, _FLOAT32, _MAP, _SCRATCH = range(5)
 _MAX_RANK = 5
-_WARP_SIZE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,74 +30,75 @@ class NotCovered(Exception):
     """The launch needs something that only Triton's own launcher does."""
 
 
-@dataclasses.dataclass
-class Tables:
-    header: list[int]
-    parameters: list[list[int]] = dataclasses.field(default_factory=list)
-    maps: list[list[int]] = dataclasses.field(default_factory=list)
+class Layout:
+    """Is given the kernel's operands in order. Each value is a number or a Slot."""
 
-    def as_bytes(self) -> list[bytes]:
-        tables = [self.header], self.parameters, self.maps
-        return [array.array("q", [cell for row in rows for cell in row]).tobytes() for rows in tables]
+    def __init__(self, binary: Any) -> None:
+        if not is_launchable(binary.metadata):
+            raise NotCovered
+        self._binary = binary
+        self.types = {name: each.name for name, each in operand_types(binary.src).items()}
+        self._parameters: list[list[int]] = []
+        self._maps: list[list[int]] = []
+
+    def add_pointer(self, address: Any, offset: Any = 0) -> None:
+        self._parameters.append([_WORD, *_terms([address, offset])])
+
+    def add_number(self, name: str, value: Any, example: Any) -> None:
+        if self.types.get(name, "constexpr") != "constexpr":  # Triton compiles a 1 or a constexpr into the binary
+            self._add(_scalar_kind(self.types[name], example), value)
+
+    def add_descriptor(self, fields: Mapping[str, Any], address: Any, offset: Any = 0) -> None:
+        index, shape, strides = len(self._maps), fields["shape"], fields["strides"]
+        layout = tensor_map_format(self._binary.metadata, index, fields)
+        if layout is None or len(layout.box) != len(shape):
+            raise NotCovered
+        unused = [0] * (_MAX_RANK - len(shape))
+        head = [len(shape), layout.element_type, layout.element_size, layout.swizzle, fields["padding"] == "nan"]
+        self._maps.append([*head, *layout.box, *unused, *_terms([address, offset, *shape, *unused, *strides, *unused])])
+        self._add(_MAP, index)
+        for size in shape:
+            self._add(_INT32, size)
+        for stride in strides:
+            self._add(_WORD, stride)
+
+    def plan(self, grid: Sequence[Any], device: int, allocate: Callable[[int, int, int], Any]) -> Any:
+        """`device` must be current. `allocate` is what triton.set_allocator takes."""
+        binary, launcher = self._binary, native.launcher()
+        self._add(_SCRATCH, 0)
+        self._add(_WORD, 0)  # the profiler's scratch memory
+        function = loaded_function(binary, device)
+        if function is None or len(self._parameters) > launcher.MAX_PARAMETERS or len(self._maps) > launcher.MAX_MAPS:
+            raise NotCovered
+        header = [function, device, *launch_settings(binary.metadata), *_terms(grid)]
+        tables = map(_as_bytes, ([header], self._parameters, self._maps))
+        subject = f"the Triton kernel `{binary.src.fn.__qualname__}`"
+        # This holds the binary, with which the function would die.
+        return launcher.Plan(*tables, binary.name, subject, functools.partial(_allocate_for, binary, allocate))
+
+    def _add(self, kind: int, value: Any) -> None:
+        self._parameters.append([kind, *_terms([value, 0])])
 
 
-def lay_out(template: Launch, example: Launch, binary: Any, device: int) -> Tables:
-    """`binary` is what Triton compiled for `example`, which is `template` with its slots filled."""
-    metadata = binary.metadata
-    if not needs_only_plain_launch(metadata):
-        raise NotCovered
-    tables = Tables([binary.function, device, _WARP_SIZE * metadata.num_warps, metadata.shared, *_terms(template.grid)])
-    types = {name: each.name for name, each in operand_types(binary.src).items()}
-    for name, operand in template.description.operands.items():
-        if isinstance(operand, Descriptor):
-            _add_descriptor(tables, template, name, metadata)
-        elif isinstance(operand, DataPtr) and types[name] not in ("i64", "u64"):
-            raise NotCovered  # a null address
-        elif isinstance(operand, Pointer | DataPtr):
-            tables.parameters.append([_WORD, *_address(template, name)])
-        elif types.get(name, "constexpr") != "constexpr":  # Triton compiles a 1 or a constexpr into the binary
-            _add_number(tables, _scalar_kind(types[name], example.operands[name]), template.operands[name])
-    for _ in range(SCRATCH_POINTERS):
-        _add_number(tables, _WORD, 0)
-    return tables
+def _allocate_for(binary: Any, allocate: Callable[[int, int, int], Any], size: int, stream: int) -> Any:
+    return allocate(size, binary.metadata.global_scratch_align, stream)
 
 
 def _scalar_kind(type_name: str, example: Any) -> int:
-    """A site makes a new plan when a value leaves the example's class, so the example speaks for them all."""
-    if type(example) is float and type_name in ("fp32", "fp64"):
+    """There is a new plan when a value leaves the example's class, so the example speaks for them all."""
+    if isinstance(example, float) and type_name in ("fp32", "fp64"):
         return _FLOAT32 if type_name == "fp32" else _WORD
-    if type(example) is bool and type_name in ("u1", "i1"):
+    if isinstance(example, bool) and type_name in ("u1", "i1"):
         return _WORD  # the machine is little-endian, so the kernel finds the low byte first
-    if type(example) is int and type_name == "i32":
+    if isinstance(example, int) and type_name == "i32" and -(2**63) <= example < 2**63:
         return _INT32
-    if type(example) is int and type_name == ("i64" if example < 2**63 else "u64"):
+    if isinstance(example, int) and type_name == ("i64" if example < 2**63 else "u64"):
         return _WORD
     raise NotCovered  # an annotation asks for a conversion
 
 
-def _add_descriptor(tables: Tables, template: Launch, name: str, metadata: Any) -> None:
-    fields, index = template.descriptors[name], len(tables.maps)
-    layout = tensor_map_format(metadata, index, fields)
-    shape, strides = fields["shape"], fields["strides"]
-    if layout is None or len(layout.box) != len(shape):
-        raise NotCovered
-    unused = [0] * (_MAX_RANK - len(shape))
-    head = [len(shape), layout.element_type, layout.element_size, layout.swizzle, fields["padding"] == "nan"]
-    sizes = _terms([*shape, *unused, *strides, *unused])
-    tables.maps.append([*head, *layout.box, *unused, *_address(template, name), *sizes])
-    _add_number(tables, _MAP, index)
-    for size in shape:
-        _add_number(tables, _INT32, size)
-    for stride in strides:
-        _add_number(tables, _WORD, stride)
-
-
-def _add_number(tables: Tables, kind: int, value: Any) -> None:
-    tables.parameters.append([kind, *_terms([value, 0])])
-
-
-def _address(template: Launch, name: str) -> list[int]:
-    return _terms([template.operands[name], template.offsets.get(name, 0)])
+def _as_bytes(rows: list[list[int]]) -> bytes:
+    return array.array("q", [cell for row in rows for cell in row]).tobytes()
 
 
 def _terms(values: Any) -> list[int]:

@@ -1,7 +1,5 @@
 """One launch in generated code, on the fastest path that covers it."""
 
-import collections
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,69 +7,79 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from ..description.launch import Launch
+from ..description.parameters import DataPtr, Descriptor, Scalar
 from . import native
 from .checking import checking_is_on
 from .direct import call_arguments, run_directly
-from .plan import NotCovered, filled, lay_out
+from .observers import while_unhooked
+from .plan import Layout, NotCovered, filled
+from .routes import Route, remember
+from .scratch import from_allocator, from_torch
 
-# The roles of a site's operands, as launcher.c knows them.
-TENSOR, OFFSET, SCALAR, SIZE = "t", "o", "s", "n"
-
-_PLANS_PER_SITE = 64
+# The roles of a site's operands, as csrc/site.h knows them. A handle is the address of a C++ tensor.
+TENSOR, HANDLE, OFFSET, SCALAR, SIZE, TUNING_KEY, UNUSED = "t", "h", "o", "s", "n", "k", "-"
 
 
 def make_site(template: Launch, roles: str, gpu: int | None) -> Callable[..., None]:
     """A function of the launch's operands. `gpu` is the CUDA device that holds all its tensors, if one does."""
-    planner = Planner(template, gpu)
-    if gpu is None or torch.version.hip or checking_is_on() or len(roles) > native.launcher().MAX_OPERANDS:
+    planner = _Planner(template, roles, gpu)
+    if not takes_launcher(roles, gpu):
         return planner.run_directly
-    return native.launcher().Site(roles.encode(), planner.select)
+    return native.launcher().site(roles.encode(), planner.routes, planner.learn)
 
 
-class Planner:
+def takes_launcher(roles: str, gpu: int | None) -> bool:
+    return not (gpu is None or torch.version.hip or checking_is_on() or len(roles) > native.launcher().MAX_OPERANDS)
+
+
+def launch_on(template: Launch, roles: str, operands: Sequence[Any]) -> Launch:
+    pairs = zip(roles, operands, strict=True)
+    return filled(template, [native.tensor_behind(each) if role == HANDLE else each for role, each in pairs])
+
+
+class _Planner:
     """Answers a site whenever its operands fall into a new class."""
 
-    def __init__(self, template: Launch, gpu: int | None) -> None:
-        self._template = template
-        self._gpu = gpu
-        self._plans: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
+    def __init__(self, template: Launch, roles: str, gpu: int | None) -> None:
+        self._template, self._roles, self._gpu = template, roles, gpu
+        self.routes: dict[Any, Route] = {}
 
     def run_directly(self, *operands: Any) -> None:
-        run_directly(filled(self._template, operands))
+        run_directly(launch_on(self._template, self._roles, operands))
 
-    def select(self, key: bytes, operands: Sequence[Any]) -> Any:
-        plan = self._plans.get(key)
-        if plan is None:
-            try:
-                plan = self._plan(filled(self._template, operands))
-            except NotCovered:
-                plan = self.run_directly
-            self._plans[key] = plan
-            if len(self._plans) > _PLANS_PER_SITE:
-                self._plans.popitem(last=False)
-        return plan
+    def learn(self, key: Any, *operands: Any) -> Route:
+        if (watches := while_unhooked()) is None:
+            return Route(self.run_directly)
+        try:
+            route = Route(self._plan(launch_on(self._template, self._roles, operands)), tuple(watches))
+        except NotCovered:
+            route = Route(self.run_directly)
+        remember(self.routes, key, route)
+        return route
 
     def _plan(self, example: Launch) -> Any:
         assert self._gpu is not None
-        binary = load_binary(example, self._gpu)
-        tables, launcher = lay_out(self._template, example, binary, self._gpu), native.launcher()
-        if len(tables.parameters) > launcher.MAX_PARAMETERS or len(tables.maps) > launcher.MAX_MAPS:
-            raise NotCovered
-        subject = f"the Triton kernel `{example.description.kernel.name}`"
-        return launcher.Plan(*tables.as_bytes(), subject, binary, torch._C._cuda_getCurrentRawStream)
+        template = self._template
+        with torch.cuda.device(self._gpu):
+            layout = Layout(compiled_binary(example))
+            for name, operand in template.description.operands.items():
+                value, offset = template.operands[name], template.offsets.get(name, 0)
+                if isinstance(operand, Scalar):
+                    layout.add_number(name, value, example.operands[name])
+                elif isinstance(operand, Descriptor):
+                    layout.add_descriptor(template.descriptors[name], value, offset)
+                elif isinstance(operand, DataPtr) and layout.types[name] not in ("i64", "u64"):
+                    raise NotCovered  # a null address
+                else:
+                    layout.add_pointer(value, offset)
+            allocate = from_torch if template.description.own_scratch else from_allocator
+            return layout.plan(template.grid, self._gpu, allocate)
 
 
-def load_binary(launch: Launch, gpu: int) -> Any:
-    """The very binary that an eager launch would use, from the kernel's own cache."""
-    kernel = launch.description.kernel.resolve()
-    if not isinstance(kernel, JITFunction):
+def compiled_binary(launch: Launch) -> Any:
+    """The very binary that an eager launch on the current device would use, from the kernel's own cache."""
+    kernel, call = launch.description.kernel.resolve(), call_arguments(launch)
+    binary = kernel.run(*call.args, grid=None, warmup=True, **call.kwargs) if isinstance(kernel, JITFunction) else None
+    if binary is None:  # also if a jit_cache_hook has vetoed the compilation
         raise NotCovered
-    with torch.cuda.device(gpu):
-        call = call_arguments(launch)
-        binary = kernel.run(*call.args, grid=None, warmup=True, **call.kwargs)
-        if binary is None:  # a jit_cache_hook has vetoed the compilation
-            raise NotCovered
-        binary = binary.result() if hasattr(binary, "result") else binary
-        if isinstance(binary.run, functools.partial):  # reading `run` loads it; a partial raises OutOfResources
-            raise NotCovered
-        return binary
+    return binary.result() if hasattr(binary, "result") else binary

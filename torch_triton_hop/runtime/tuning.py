@@ -5,7 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ from triton.runtime.autotuner import Autotuner, Config
 from ..analysis.accesses import target_for
 from ..analysis.launches import launch_accesses
 from ..analysis.operations import Access
+from ..caches.timings import Contest
+from ..compat.triton_binary import loaded_function
+from ..compat.triton_compiler import Specialization, specialize
 from ..description.configured import configured
 from ..description.descriptors import field_value, storable_fields
 from ..description.identity import TunerId
@@ -22,12 +25,14 @@ from ..description.launch import Call, Description, Launch
 from ..description.parameters import leaves
 from ..description.tuning import Tuning
 from ..errors import UnforeseenConfigError, explained
-from . import tabled
-from .checking import as_bytes
+from ..parallel.compiling import compile_together
 from .direct import call_arguments, device_of, run_directly
 from .eager import has_driver, untimed
 from .plan import NotCovered
-from .site import load_binary
+from .saving import save_written_memory
+from .site import compiled_binary
+from .stand_ins import Below, Cache, Grid
+from .tuner_lock import lock_of
 
 # What an autotuner leaves behind for its user to read.
 _RESULTS = ("best_config", "bench_time", "configs_timings")
@@ -48,7 +53,8 @@ class Choice:
 
 def run_tuned(launch: Launch) -> Choice | None:
     """None during CUDA graph capture, when a new key gets a config for this launch only."""
-    return _TunerCall(with_views(launch)).run()
+    with lock_of(tuner_of(launch)):
+        return _TunerCall(with_views(launch)).run()
 
 
 def tuning_of(description: Description) -> Tuning:
@@ -97,54 +103,6 @@ def check_descriptors(launch: Launch, variant: int, call: Call) -> None:
             raise _unforeseen(launch, f"a pre_hook has made `{name}` {now}, where it made {expected} during tracing")
 
 
-class _Cache:
-    """Stands for an autotuner's cache: remembers the key, looks in each of `caches`, and stores in the first."""
-
-    def __init__(self, caches: list[dict[Any, Config]]) -> None:
-        self._chain = collections.ChainMap(*caches)
-        self.key: Any = None
-
-    def __contains__(self, key: tuple[Any, ...]) -> bool:
-        # Eager tunes once for each tensor object that the key names. A graph has no objects, so go by the shape.
-        self.key = tuple(tuple(getattr(each, "shape", ())) if hasattr(each, "data_ptr") else each for each in key)
-        return self.key in self._chain
-
-    def __getitem__(self, key: Any) -> Config:
-        return self._chain[self.key]
-
-    def __setitem__(self, key: Any, config: Config) -> None:
-        self._chain[self.key] = config
-
-
-class _Below:
-    """Stands for what an autotuner wraps."""
-
-    def __init__(self, wrapped: Any, run: Callable[..., None]) -> None:
-        self.fn, self.run = wrapped, run  # Triton follows `fn` down to the jitted function
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.fn, name)
-
-
-class Grid(tuple[int, ...]):
-    """The `grid` that hooks and pruning are given. The user's was a tuple or a function, so this is both."""
-
-    _tuning: Tuning
-    _grids: Sequence[int]
-
-    @classmethod
-    def of(cls, launch: Launch) -> "Grid":
-        grid = cls(launch.grid[:3])
-        grid._tuning, grid._grids = tuning_of(launch.description), launch.grid
-        return grid
-
-    def __call__(self, meta: Mapping[str, Any]) -> tuple[int, ...]:
-        for index, variant in enumerate(self._tuning.variants):
-            if all(meta.get(name, value) == value for name, value in variant.when.items()):
-                return tuple(self._grids[3 * index :][:3])
-        raise UnforeseenConfigError(explained(f"No grid was traced for {meta}.", "List that config in `configs`."))
-
-
 class _TunerCall:
     """One call of a copy of the autotuner. The copy shares its cache, but launches and benchmarks through us."""
 
@@ -155,14 +113,18 @@ class _TunerCall:
         self._on_cpu = not can_time(self._device)
         self._on_trial: Launch | None = None
         self._saved: list[tuple[torch.Tensor, torch.Tensor]] | None = None
+        self._pruned: Sequence[Config] = ()
+        self._contest: Contest | None = None
+        self._earlier_timings: dict[Config, Any] | None = None
         self._has_winner = False
         self._variant = 0
 
     def run(self) -> Choice | None:
         tuner, call = self._copy, call_arguments(self._launch)
-        tuner.fn = _Below(self._tuner.fn, self._run_kernel)
-        tuner.cache = cache = _Cache(caches := self._caches())
+        tuner.fn = Below(self._tuner.fn, self._run_kernel)
+        tuner.cache = cache = Cache(caches := self._caches())
         tuner._bench = self._bench_untimed if self._on_cpu or self._capturing else self._bench
+        tuner.prune_configs = self._prune
         tuner.cache_results &= not (self._on_cpu or self._capturing)
         if self._capturing:  # what follows tuning, such as reset_to_zero, must not be replayed
             tuner.pre_hook = lambda *args, **kwargs: None
@@ -170,6 +132,8 @@ class _TunerCall:
             with _current(self._device):
                 Autotuner.run(tuner, *call.args, grid=Grid.of(self._launch), warmup=False, **call.kwargs)
             vars(self._tuner).update({name: value for name, value in vars(tuner).items() if name in _RESULTS})
+            if self._contest is not None and self._earlier_timings is None:
+                self._contest.keep(tuner.configs_timings)
             home = next(each for each in caches if cache.key in each)
             is_passing = self._capturing and home is caches[0]
             return None if is_passing else Choice(tuner.best_config, self._variant, home, cache.key)
@@ -194,11 +158,29 @@ class _TunerCall:
         LATEST_VARIANTS[tuning.tuner][tuning.number] = self._variant
         run_directly(launch)
 
+    def _prune(self, kwargs: dict[str, Any]) -> Sequence[Config]:
+        self._pruned = list(type(self._tuner).prune_configs(self._copy, kwargs))
+        return self._pruned
+
     def _bench(self, *args: Any, config: Config, **kwargs: Any) -> Any:
+        if self._contest is None:
+            key, description = self._copy.cache.key, self._launch.description
+            self._contest = Contest(self._tuner, description, key, self._pruned, self._device)
+            self._earlier_timings = self._contest.earlier_timings()
+            if self._earlier_timings is None:
+                compile_together(self._specializations())
+        return self._time(config, kwargs) if self._earlier_timings is None else self._earlier_timings[config]
+
+    def _specializations(self) -> Iterator[Specialization]:
+        for launch in map(self._configured, self._pruned):
+            with contextlib.suppress(AssertionError, KeyError, TypeError, ValueError):  # timing it will raise that
+                yield specialize(launch.description.kernel.resolve(), *call_arguments(launch), target_for(self._device))
+
+    def _time(self, config: Config, kwargs: dict[str, Any]) -> Any:
         self._on_trial, call = self._configured(config), call_arguments(self._launch)  # descriptors of its own
         self._copy.nargs, nargs = dict(zip(self._tuner.arg_names, call.args, strict=False)), self._copy.nargs
         if self._saved is None:
-            self._saved = _save_written_memory(self._launch)
+            self._saved = save_written_memory(self._launch)
         try:
             return type(self._tuner)._bench(self._copy, *call.args, config=config, **{**kwargs, **call.kwargs})
         finally:
@@ -215,7 +197,7 @@ class _TunerCall:
             timing = untimed(lambda: launch_accesses(launch, target_for(None)))
         else:
             with contextlib.suppress(NotCovered):
-                timing = untimed(lambda: load_binary(launch, self._device.index))
+                timing = untimed(lambda: _load(launch, self._device.index))
         self._has_winner = math.isfinite(timing[0])
         return timing
 
@@ -228,6 +210,12 @@ class _TunerCall:
         if not any(config is listed for listed in self._tuner.configs):
             _check_writes(launch, config)
         return launch
+
+
+def _load(launch: Launch, gpu: int) -> None:
+    binary = compiled_binary(launch)
+    if loaded_function(binary, gpu) is None:
+        raise NotCovered
 
 
 def can_time(device: torch.device) -> bool:
@@ -248,21 +236,6 @@ def _check_writes(launch: Launch, config: Config) -> None:
         covered = found.operands(Access.WRITE) <= set(description.writes) and not found.untracked
         if not (covered or description.untracked):
             raise _unforeseen(launch, f"the config ({config}) writes memory that the traced configs do not")
-
-
-def _save_written_memory(launch: Launch) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """A benchmark launches the kernel many times. Only the launch after it may leave a trace."""
-    torch.get_device_module(device_of(launch)).synchronize()  # another stream may be writing another part of a storage
-    storages = [launch.operands[name].untyped_storage() for name in launch.description.writes]
-    storages += tabled.STORAGES if launch.description.untracked else ()
-    return [(memory, _copy_of(memory)) for memory in map(as_bytes, {each._cdata: each for each in storages}.values())]
-
-
-def _copy_of(memory: torch.Tensor) -> torch.Tensor:
-    try:
-        return memory.clone()
-    except torch.OutOfMemoryError:
-        return memory.cpu()
 
 
 def _unforeseen(launch: Launch, what: str) -> UnforeseenConfigError:

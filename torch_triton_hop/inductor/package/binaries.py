@@ -20,6 +20,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from ...analysis.accesses import target_for
+from ...caches.binaries import Entry
 from ...compat.triton_compiler import Specialization, specialize
 from ...compat.triton_language import compiling
 from ...description.address import Address
@@ -27,6 +28,7 @@ from ...description.descriptors import make_descriptor
 from ...description.launch import Launch
 from ...description.parameters import DataPtr, Descriptor, Operand, Scalar
 from ...errors import KernelCompilationError, UnsupportedModeError, explained
+from ...parallel.compiling import compile_together
 
 # Likely to be aligned, but an input or what a custom op returns need not be.
 BUFFER_ADDRESS = sympy.Symbol("buffer_address", integer=True)
@@ -67,6 +69,7 @@ def compile_binaries(launch: Launch, gpu: Gpu) -> list[Binary]:
         specialization = _specialize(launch, sample, gpu.target)
         source = specialization.source
         chosen.setdefault(repr((source.signature, source.constants, source.attrs)), (specialization, sample))
+    compile_together(specialization for specialization, _ in chosen.values())
     binaries, failures = [], []
     for specialization, sample in chosen.values():
         try:
@@ -98,6 +101,7 @@ def _specialize(launch: Launch, sample: Sample, target: GPUTarget) -> Specializa
 
 
 def _compile(specialization: Specialization, gpu: Gpu) -> Any:
+    Entry.of(specialization).make_ready()
     with compiling():
         compiled = triton.compile(specialization.source, target=gpu.target, options=vars(specialization.options))
     if compiled.metadata.shared > gpu.shared_bytes:

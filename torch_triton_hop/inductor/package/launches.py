@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...compat.triton_binary import missing_from_packages, operand_types, tensor_map_format
+from ...compat.triton_binary import launch_settings, missing_from_packages, operand_types, tensor_map_format
 from ...description.launch import Launch
 from ...description.parameters import Descriptor, Scalar
 from ...runtime.plan import Slot
@@ -40,10 +40,7 @@ def binary_definition(binary: Binary) -> str:
 
 
 def _launch_settings(metadata: Any) -> str:
-    fields: list[Any] = [string_literal(metadata.name), f'"sm_{metadata.target.arch}"']
-    fields += [metadata.num_warps * metadata.target.warp_size, metadata.shared, metadata.num_ctas]
-    fields += [int(metadata.launch_cooperative_grid), int(metadata.launch_pdl), metadata.global_scratch_size]
-    return ", ".join(map(str, fields))
+    return f'{string_literal(metadata.name)}, "sm_{metadata.target.arch}", {_braced(launch_settings(metadata))}'
 
 
 def launch_definition(name: str, template: Launch, types: Sequence[str], binaries: list[Binary]) -> str:

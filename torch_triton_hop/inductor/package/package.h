@@ -108,15 +108,12 @@ inline uint16_t to_float16(double value) {
 
 // ---- Launches ----
 
-enum { MAX_DEVICES = 64, DEFAULT_SHARED_BYTES = 48 * 1024, LARGEST_PORTABLE_CLUSTER = 8 };
-enum { DYNAMIC_SHARED_BYTES = 8, ALLOWS_ANY_CLUSTER = 14, PREFER_SHARED = 1 };                   // of a function
-enum { COOPERATIVE = 2, CLUSTER_SHAPE = 4, CLUSTER_POLICY = 5, OVERLAPS_PREVIOUS = 6, SPREAD = 1 };  // of a launch
+enum { MAX_DEVICES = 64, DEFAULT_SHARED_BYTES = 48 * 1024 };
+enum { DYNAMIC_SHARED_BYTES = 8, PREFER_SHARED = 1 };
 
 struct Binary {
   const char *cubin, *entry, *architecture;
-  unsigned threads, shared_bytes, cluster_size;
-  bool is_cooperative, overlaps_previous;
-  int64_t scratch_bytes;  // for each block
+  Settings settings;
   std::atomic<void*> functions[MAX_DEVICES];
 };
 
@@ -163,9 +160,13 @@ class Launch {
   void run(Binary& binary, const int64_t (&grid)[3], const Parameters&... parameters) const {
     int64_t scratch = 0, profiler_scratch = 0;
     RAIIAtenTensorHandle memory;  // torch reuses it only for work that is later in the stream
-    if (binary.scratch_bytes) scratch = address_of(memory = allocate_scratch(binary, grid));
+    if (binary.settings.scratch_bytes) scratch = address_of(memory = allocate_scratch(binary.settings, grid));
     const void* addresses[] = {&parameters..., &scratch, &profiler_scratch};
-    submit(binary, grid, const_cast<void**>(addresses));
+    void* function = binary.functions[device_];
+    if (function == nullptr) binary.functions[device_] = function = load(binary);
+    unsigned x = narrow<int32_t>(grid[0] * binary.settings.cluster_size);
+    unsigned y = narrow<int32_t>(grid[1]), z = narrow<int32_t>(grid[2]);
+    check(submit(function, &binary.settings, x, y, z, stream_, const_cast<void**>(addresses)), "cuLaunchKernel");
   }
 
  private:
@@ -193,36 +194,20 @@ class Launch {
     std::string loading = "cuModuleLoadData, of a binary for " + std::string(binary.architecture) + ",";
     check(driver.cuModuleLoadData(&module, binary.cubin), loading.c_str());
     check(driver.cuModuleGetFunction(&function, module, binary.entry), "cuModuleGetFunction");
-    if (binary.shared_bytes > DEFAULT_SHARED_BYTES) {
+    if (int bytes = binary.settings.shared_bytes; bytes > DEFAULT_SHARED_BYTES) {
       check(driver.cuFuncSetCacheConfig(function, PREFER_SHARED), "cuFuncSetCacheConfig");
-      check(driver.cuFuncSetAttribute(function, DYNAMIC_SHARED_BYTES, binary.shared_bytes), "cuFuncSetAttribute");
+      check(driver.cuFuncSetAttribute(function, DYNAMIC_SHARED_BYTES, bytes), "cuFuncSetAttribute");
     }
-    if (binary.cluster_size > LARGEST_PORTABLE_CLUSTER)
-      check(driver.cuFuncSetAttribute(function, ALLOWS_ANY_CLUSTER, 1), "cuFuncSetAttribute");
+    check(allow_cluster(function, &binary.settings), "cuFuncSetAttribute");
     return function;
   }
 
-  RAIIAtenTensorHandle allocate_scratch(const Binary& binary, const int64_t (&grid)[3]) const {
-    int64_t size = grid[0] * grid[1] * grid[2] * binary.cluster_size * binary.scratch_bytes, stride = 1;
+  RAIIAtenTensorHandle allocate_scratch(const Settings& settings, const int64_t (&grid)[3]) const {
+    int64_t size = grid[0] * grid[1] * grid[2] * settings.cluster_size * settings.scratch_bytes, stride = 1;
     AtenTensorHandle memory;
     AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(),
                                                          TRITON_HOP_DEVICE_TYPE(), device_, &memory));
     return RAIIAtenTensorHandle(memory);
-  }
-
-  void submit(Binary& binary, const int64_t (&grid)[3], void** parameters) const {
-    void* function = binary.functions[device_];
-    if (function == nullptr) binary.functions[device_] = function = load(binary);
-    unsigned x = narrow<int32_t>(grid[0] * binary.cluster_size);
-    unsigned y = narrow<int32_t>(grid[1]), z = narrow<int32_t>(grid[2]);
-    LaunchAttribute attributes[4];
-    unsigned count = 0;
-    if (binary.overlaps_previous) attributes[count++] = {OVERLAPS_PREVIOUS, {1}};
-    if (binary.is_cooperative) attributes[count++] = {COOPERATIVE, {1}};
-    if (binary.cluster_size > 1) attributes[count++] = {CLUSTER_SHAPE, {binary.cluster_size, 1, 1}};
-    if (binary.cluster_size > 1) attributes[count++] = {CLUSTER_POLICY, {SPREAD}};
-    LaunchConfig config = {{x, y, z}, {binary.threads, 1, 1}, binary.shared_bytes, stream_, attributes, count};
-    check(driver.cuLaunchKernelEx(&config, function, parameters, nullptr), "cuLaunchKernelEx");
   }
 
   const char* subject_;

@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 from ...compat.inductor import builds_twice
 from ...description.launch import Launch
 from ...runtime import site
-from ...runtime.native import source_with_driver
+from ...runtime.native import with_headers
 from ...runtime.plan import filled
 from . import binaries, launches
 
@@ -51,7 +51,7 @@ def include_header(wrapper: Any, device_type: str) -> None:
     if not has_header(wrapper):
         wrapper.triton_hop_names = set()
         wrapper.header.writeline(f"#define TRITON_HOP_DEVICE_TYPE aoti_torch_device_type_{device_type}")
-        wrapper.header.splice(source_with_driver(__package__, "package.h"))
+        wrapper.header.splice(with_headers(__package__, "package.h"))
 
 
 def _define(wrapper: Any, definitions: dict[str, str]) -> None:

@@ -17,6 +17,7 @@ from ...description.constants import make_tuple
 from ...description.launch import Call
 from ...errors import InterpreterLimitError, explained
 from ...patching import replace
+from ..observers import announced
 from . import arithmetic, narrow_floats
 from .functions import Functions, scalar
 
@@ -31,7 +32,8 @@ def interpret(kernel: Any, grid: Sequence[int], call: Call) -> None:
     bound = function.signature.bind(*call.args, **without_options)
     bound.apply_defaults()
     sizes = (*grid, 1, 1)[:3]
-    with LANGUAGE_LOCK, _interpreting() as functions, _failures_explained(functions, function.__name__):
+    name = function.__name__
+    with announced(name), LANGUAGE_LOCK, _interpreting() as functions, _failures_explained(functions, name):
         # Under TRITON_INTERPRET=1 eager leaves a float a Python float, and eager is what we must match.
         floats = function is kernel
         for each in function.params:

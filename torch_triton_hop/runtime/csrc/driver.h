@@ -1,4 +1,4 @@
-/* The CUDA driver and its tensor maps, for launcher.c and for the C++ of a package: this is valid in both languages.
+/* The CUDA driver and its tensor maps, for the launcher and for the C++ of a package: this is valid in both languages.
  * The driver is loaded at run time, so no CUDA header or library is needed.
  */
 #include <dlfcn.h>
@@ -30,6 +30,8 @@ static struct {
   int (*cuDevicePrimaryCtxRetain)(void**, int);
   int (*cuCtxGetCurrent)(void**);
   int (*cuCtxSetCurrent)(void*);
+  int (*cuCtxGetDevice)(int*);
+  int (*cuPointerGetAttribute)(void*, int, int64_t);
   int (*cuModuleLoadData)(void**, const void*);
   int (*cuModuleGetFunction)(void**, void*, const char*);
   int (*cuFuncSetAttribute)(void*, int, int);
@@ -51,12 +53,45 @@ static int bind_driver(const char* path) {
          TRITON_HOP_BIND(cuCtxGetCurrent) && TRITON_HOP_BIND(cuCtxSetCurrent) && TRITON_HOP_BIND(cuModuleLoadData) &&
          TRITON_HOP_BIND(cuModuleGetFunction) && TRITON_HOP_BIND(cuFuncSetAttribute) &&
          TRITON_HOP_BIND(cuFuncSetCacheConfig) && TRITON_HOP_BIND(cuLaunchKernel) &&
-         TRITON_HOP_BIND(cuLaunchKernelEx) && TRITON_HOP_BIND(cuTensorMapEncodeTiled);
+         TRITON_HOP_BIND(cuLaunchKernelEx) && TRITON_HOP_BIND(cuTensorMapEncodeTiled) &&
+         TRITON_HOP_BIND(cuCtxGetDevice) && TRITON_HOP_BIND(cuPointerGetAttribute);
 }
 
 static const char* status_name(int status) {
   const char* name = NULL;
   return driver.cuGetErrorName(status, &name) == 0 && name != NULL ? name : "an unknown error";
+}
+
+/* What a binary fixes of a launch. */
+typedef struct {
+  int64_t threads, shared_bytes, cluster_size, is_cooperative, overlaps_previous;
+  int64_t scratch_bytes; /* for each block */
+} Settings;
+
+enum { LARGEST_PORTABLE_CLUSTER = 8, ALLOWS_ANY_CLUSTER = 14 };
+
+/* Once for each function. Returns the status of cuFuncSetAttribute. */
+static int allow_cluster(void* function, const Settings* settings) {
+  if (settings->cluster_size <= LARGEST_PORTABLE_CLUSTER) return 0;
+  return driver.cuFuncSetAttribute(function, ALLOWS_ANY_CLUSTER, 1);
+}
+
+enum { COOPERATIVE = 2, CLUSTER_SHAPE = 4, CLUSTER_POLICY = 5, OVERLAPS_PREVIOUS = 6, SPREAD = 1 };
+
+/* `x`, `y` and `z` count blocks, not clusters. Returns the status of the launch. */
+static int submit(void* function, const Settings* settings, unsigned x, unsigned y, unsigned z, void* stream,
+                  void** parameters) {
+  unsigned threads = settings->threads, shared_bytes = settings->shared_bytes, cluster = settings->cluster_size;
+  if (cluster == 1 && !settings->is_cooperative && !settings->overlaps_previous)
+    return driver.cuLaunchKernel(function, x, y, z, threads, 1, 1, shared_bytes, stream, parameters, NULL);
+  LaunchAttribute attributes[4];
+  unsigned count = 0;
+  if (settings->overlaps_previous) attributes[count++] = (LaunchAttribute){OVERLAPS_PREVIOUS, {1}};
+  if (settings->is_cooperative) attributes[count++] = (LaunchAttribute){COOPERATIVE, {1}};
+  if (cluster > 1) attributes[count++] = (LaunchAttribute){CLUSTER_SHAPE, {cluster, 1, 1}};
+  if (cluster > 1) attributes[count++] = (LaunchAttribute){CLUSTER_POLICY, {SPREAD}};
+  LaunchConfig config = {{x, y, z}, {threads, 1, 1}, shared_bytes, stream, attributes, count};
+  return driver.cuLaunchKernelEx(&config, function, parameters, NULL);
 }
 
 /* What a binary fixes of a descriptor. */

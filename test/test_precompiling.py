@@ -1,0 +1,293 @@
+"""`warmup`, `precompile`, the workers, and how many binaries get compiled."""
+
+import os
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support import double_kernel, load_source, numbers, tile_kernel
+from torch._inductor import config as inductor_config
+from triton.compiler.errors import CompilationError
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import torch_triton_hop as tth
+from torch_triton_hop.errors import NotAKernelError, UnknownTargetError, WorkerError
+from torch_triton_hop.parallel import compiling, pool
+from torch_triton_hop.runtime import tuning
+
+POINTERS = torch.float32, torch.float32
+
+
+def fresh(kernel, **options):
+    return triton.jit(kernel.fn, **options)
+
+
+@pytest.fixture
+def workers():
+    with inductor_config.patch(compile_threads=2):
+        yield
+    compiling._shared_pool().close()
+    compiling._forget_workers()
+
+
+@triton.jit
+def store_kernel(out, number):
+    tl.store(out, number)
+
+
+@triton.jit
+def limited_kernel(src, dst, n, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK <= 128)
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(dst + i, tl.load(src + i, i < n) * 2, i < n)
+
+
+def tuned(*blocks, **options):
+    return triton.autotune([triton.Config({"BLOCK": each}) for each in blocks], ["n"], **options)(fresh(limited_kernel))
+
+
+def doubles(kernel, x, **kwargs):
+    kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, out := torch.empty_like(x), x.numel(), **kwargs)
+    return out
+
+
+WAYS = {
+    "fast_launch": lambda kernel: lambda out, number: tth.fast_launch(kernel)[(1,)](out, number),
+    "compiled": lambda kernel: torch.compile(lambda out, number: kernel[(1,)](out, number), fullgraph=True),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("numbers", "options", "expected"),
+    [([5] * 10, {}, 1), ([1, 2, 4, 8, 16, 32], {}, 3), ([1, 2, 4, 8, 16, 32], {"do_not_specialize": ["number"]}, 1)],
+    ids=["equal", "ints", "do_not_specialize"],
+)
+def test_how_many_binaries_launches_need(device, launches, compilations, workers, way, numbers, options, expected):
+    @triton.jit(**options)
+    def kernel(out, number):
+        tl.store(out, number)
+
+    launch, out = WAYS[way](kernel), torch.zeros(1, device=device)
+    for number in numbers:
+        launch(out, number)
+        assert out.item() == number
+    assert (len(compilations), len(kernel.device_caches[0][0])) == (expected, expected)
+
+
+def test_after_warmup_a_launch_compiles_nothing(device, launches, compilations):
+    @triton.jit
+    def kernel(out, pair, DTYPE: tl.constexpr, scale):
+        tl.store(out, (tl.load(pair[0]) + pair[1]).to(DTYPE) * tl.load(scale))
+
+    (binary,) = tth.warmup(
+        kernel, torch.float16, (tl.float32, 3), tl.float16, scale=torch.int32, grid=(1,), num_warps=2
+    )
+    assert (compilations, launches) == (["here"], [])
+    out, x = torch.zeros(1, dtype=torch.float16, device=device), torch.ones(1, device=device)
+    assert kernel[(1,)](out, (x, 5), tl.float16, scale=x.int(), num_warps=2) is binary
+    assert (compilations, out.item()) == (["here"], 6)
+
+
+def test_warmup_takes_the_configs_that_survive_in_parallel(device, launches, compilations, workers):
+    prune = {"early_config_prune": lambda configs, named, grid, warmup: configs[1:]}
+    kernel = tth.fast_launch(tuned(16, 32, 64, 256, prune_configs_by=prune))
+    assert [each.src.constants for each in tth.warmup(kernel, *POINTERS, 100)] == [{(3,): 32}, {(3,): 64}]
+    x = numbers(device, 100)
+    assert (torch.equal(doubles(kernel, x), x * 2), compilations) == (True, ["worker"] * 2)
+
+
+def test_warmup_runs_hooks_on_stand_ins(device, launches, compilations):
+    def hook(arguments):
+        arguments["src"].block_shape = [arguments["ROWS"], 32]
+        arguments["out"].zero_()
+
+    @triton.autotune([triton.Config({"ROWS": rows}, pre_hook=hook) for rows in (8, 16)], [])
+    @triton.jit
+    def kernel(src, out, ROWS: tl.constexpr):
+        tl.store(out, tl.sum(src.load([0, 0])))
+
+    described, out = TensorDescriptor.from_tensor(numbers(device, 16, 32), [1, 1]), torch.ones(2, device=device)
+    for stand_in in (out[1:], torch.float32):
+        tth.warmup(kernel, described, stand_in)
+    assert (out.tolist(), described.block_shape, len(compilations)) == ([1, 1], [1, 1], 4)
+    kernel[(1,)](described, out[1:])
+    assert len(compilations) == 4
+
+
+def test_a_dtype_has_no_size_to_offer():
+    kernel = triton.heuristics({"BLOCK": lambda arguments: arguments["src"].shape[0]})(fresh(double_kernel))
+    with pytest.raises(AttributeError, match=r"(?s)no `shape`.*test_precompiling.*meta"):
+        tth.warmup(kernel, *POINTERS, 32)
+    assert tth.warmup(kernel, torch.empty(32, device="meta"), torch.float32, 32)[0].src.constants == {(3,): 32}
+
+
+@gluon.jit
+def gluon_kernel(out):
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    gl.store(out + gl.arange(0, 128, layout), 1.0)
+
+
+def test_workers_make_the_binaries_that_this_process_would(compilations, monkeypatch, tmp_path):
+    factor = tl.constexpr(3)
+
+    @triton.jit
+    def closure(a, b, c):
+        c.store([0, 0], tl.dot(a.load([0, 0]), b.load([0, 0])).to(tl.float16) * factor)
+
+    described = TensorDescriptor.from_tensor(torch.empty(64, 64, dtype=torch.float16, device="meta"), [64, 64])
+    wanted = [(closure, [described] * 3), (tuned(32, 256), (*POINTERS, 7), {}), (gluon_kernel, POINTERS[:1])] * 2
+    binaries = tth.precompile(iter(wanted), workers=2, target="sm_90")
+    assert (compilations, {each.metadata.target.arch for each in binaries}) == (["worker"] * 3, {90})
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "other"))
+    monkeypatch.setattr("torch_triton_hop.precompiling.start", lambda *args: None)
+    own = tth.precompile(wanted, target="sm_90")
+    assert compilations[3:] == ["here"] * 3
+    assert [(each.kernel, each.metadata) for each in own] == [(each.kernel, each.metadata) for each in binaries]
+
+
+def test_after_precompile_a_launch_compiles_nothing(device, launches, compilations, capsys):
+    tth.precompile([(fresh(double_kernel), (*POINTERS, n), {"BLOCK": 64}) for n in (7, 64)], workers=1)
+    for n in (100, 128):
+        x = numbers(device, n)
+        assert torch.equal(doubles(fresh(double_kernel), x, BLOCK=64), x * 2)
+    assert (compilations, capsys.readouterr().err) == (["worker"] * 2, "")
+
+
+def test_another_vendor_and_the_progress_bar(compilations, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    binaries = tth.precompile([(store_kernel, (torch.float32, n)) for n in (1, 2)], workers=1, target="gfx942")
+    assert ["hsaco" in each.asm for each in binaries] == [True, True]
+    assert [line[-4:].strip() for line in capsys.readouterr().err.split("\r")[1:]] == ["0/2", "1/2", "2/2"]
+
+
+def test_mistakes_are_named():
+    with pytest.raises(UnknownTargetError, match="hopper"):
+        tth.precompile([], target="hopper")
+    for wrong in ([store_kernel], [(store_kernel, torch.float32, 3)], [(print, ())]):
+        with pytest.raises(NotAKernelError, match="precompile"):
+            tth.precompile(wrong)
+    with pytest.raises(ValueError, match="at least one worker"):
+        tth.precompile([], workers=0)
+    with pytest.raises(CompilationError, match="power of 2"):
+        tth.precompile([(double_kernel, (*POINTERS, 7, 48))])
+    assert tth.precompile([]) == []
+
+
+DYING = "import os, sys; print('triton_hop is ready', flush=True); sys.stdin.buffer.read(1); os.kill(os.getpid(), 9)"
+
+
+def test_a_worker_that_dies_gives_an_error(device, launches, compilations, workers, monkeypatch):
+    monkeypatch.setattr(pool, "_START", DYING)
+    with pytest.raises(WorkerError, match="compiling `store_kernel` was killed"):
+        tth.precompile([(store_kernel, (torch.float32, n)) for n in (1, 2, 16)], workers=2)
+
+    @triton.jit
+    def kernel(out):
+        tl.store(out, 3)
+
+    compiled, out = torch.compile(lambda out: kernel[(1,)](out), fullgraph=True), torch.zeros(1, device=device)
+    with pytest.raises(WorkerError, match="compiling `kernel` was killed"):
+        compiled(out)
+    compiled(out)
+    assert out.item() == 3
+
+
+def test_if_no_worker_starts_this_process_compiles(compilations, workers, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/no/such/python")
+    with pytest.warns(UserWarning, match="did not start"):
+        assert len(tth.warmup(tuned(32, 64), *POINTERS, 100)) == 2
+    with pytest.raises(WorkerError, match="did not start"):
+        tth.precompile([(store_kernel, (torch.float32, 1))])
+
+
+def test_idle_workers_leave_and_others_come(compilations, workers, monkeypatch):
+    monkeypatch.setattr(pool, "_IDLE_SECONDS", 0.01)
+    for size in (100, 128):
+        tth.warmup(tuned(32, 64), *POINTERS, size)
+        for thread in list(compiling._shared_pool()._threads):
+            thread.join()
+    assert compilations == ["worker"] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_does_not_wait_for_its_parents_workers(device, compilations, workers, monkeypatch):
+    monkeypatch.setattr(pool, "_START", "import time; time.sleep(100)")
+    monkeypatch.setattr(compiling, "wait_for", lambda entry: None)
+    tth.warmup(tuned(32, 64), *POINTERS, 100)
+    assert len(compiling._pending) == 2
+    if (child := os.fork()) == 0:
+        os._exit(len(compiling._pending))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_graphs_kernels_and_configs_are_compiled_by_workers(device, launches, compilations, workers, monkeypatch):
+    monkeypatch.setattr(tuning, "can_time", lambda device: True)
+    monkeypatch.setattr(tuning, "target_for", lambda device: triton.runtime.driver.active.get_current_target())
+    monkeypatch.setattr(torch.cpu, "get_device_name", lambda device: "CPU", raising=False)
+    plain, tiles = fresh(double_kernel), fresh(tile_kernel)
+    whole, pruned = tuned(32, 64), tuned(8, 16, 128, prune_configs_by={"early_config_prune": lambda c, n, **_: c[1:]})
+
+    @torch.compile(fullgraph=True, dynamic=True)
+    def fn(x):
+        y = doubles(pruned, doubles(whole, doubles(plain, x[1:], BLOCK=64))).view(4, 8)
+        tiles[(1, 1)](*(TensorDescriptor.from_tensor(each, [4, 8]) for each in (y, y)))
+        return y
+
+    x = numbers(device, 33)
+    for _ in range(2):
+        assert torch.equal(fn(x).flatten(), x[1:] * 16)
+    assert compilations == ["worker"] * 6
+
+
+def cached_files(folder, suffix):
+    return [path for path in folder.rglob(f"*{suffix}") if path.name.startswith(("store_kernel", "__grp__store"))]
+
+
+DAMAGES = {
+    "cut binary": (".cubin", lambda data: data[:-8]),
+    "garbled records": (".json", lambda data: data[:20]),
+    "garbled text": (".ptx", lambda data: b"\xff" + data),
+    "missing binary": (".cubin", None),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_binary_is_rebuilt(device, launches, compilations, tmp_path, damage):
+    out, (suffix, change) = torch.zeros(1, device=device), DAMAGES[damage]
+    fresh(store_kernel)[(1,)](out, 2)
+    for path in cached_files(tmp_path, suffix):
+        path.write_bytes(change(path.read_bytes())) if change else path.unlink()
+    for number in (3, 4):
+        fresh(store_kernel)[(1,)](out, number)
+    assert (out.item(), compilations) == (4, ["here"] * 2)
+
+
+def test_a_constant_that_tritons_key_misses(device, launches, compilations, tmp_path):
+    source = "import triton, triton.language as tl, types\nsettings = types.ModuleType('settings')\n"
+    module = load_source(source + "@triton.jit\ndef kernel(out): tl.store(out, settings.GAIN)", tmp_path)
+    out, results = torch.zeros(1, device=device), []
+    for gain in (2, 2, 3):
+        module.settings.GAIN = tl.constexpr(gain)
+        fresh(module.kernel)[(1,)](out)
+        results.append(out.item())
+    assert (results, compilations) == ([2, 2, 3], ["here"] * 2)
+
+
+def test_binaries_are_found_after_inductor_has_moved_tritons_cache(
+    device, launches, compilations, monkeypatch, tmp_path
+):
+    monkeypatch.delenv("TRITON_CACHE_DIR")
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    tth.warmup(fresh(store_kernel), torch.float32, 2)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "inductor/triton/0"))
+    fresh(store_kernel)[(1,)](torch.zeros(1, device=device), 2)
+    assert compilations == ["here"]
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "the user's choice"))
+    fresh(store_kernel)[(1,)](torch.zeros(1, device=device), 2)
+    assert compilations == ["here"] * 2

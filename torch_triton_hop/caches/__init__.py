@@ -1,0 +1,1 @@
+"""What outlives the process: analyses, timings of configs, and binaries."""

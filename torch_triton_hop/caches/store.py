@@ -1,0 +1,85 @@
+"""JSON entries in Inductor's cache folder, which `torch.compiler.save_cache_artifacts` takes along."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch.compiler._cache import CacheArtifactManager
+from triton.runtime.cache import triton_key
+
+FORMAT_VERSION = 1
+
+
+class Store:
+    """An entry that is damaged, or was made with other versions, counts as missing. So does all, if the disk fails."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def get(self, key: str) -> Any:
+        if caches_are_off():
+            return None
+        name = self._name(key)
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            entry = json.loads(Path(cache_dir(), name).read_bytes())
+            if entry == _entry(name, entry["text"]):
+                _record(name, entry)
+                return json.loads(entry["text"])
+        return None
+
+    def put(self, key: str, value: Any) -> None:
+        if not caches_are_off():
+            name = self._name(key)
+            _record(name, entry := _entry(name, json.dumps(value)))
+            with contextlib.suppress(OSError):
+                _write_whole(Path(cache_dir(), name), json.dumps(entry))
+
+    def put_in_artifacts(self, key: str, value: Any) -> None:
+        _record(name := self._name(key), _entry(name, json.dumps(value)))
+
+    def _name(self, key: str) -> str:
+        return f"triton_hop/{self._kind}/{_digest(repr((key, versions(), triton_key())))}.json"
+
+
+def caches_are_off() -> bool:
+    return torch.compiler.config.force_disable_caches
+
+
+def versions() -> tuple[str, ...]:
+    return _source_hash(), str(torch.__version__), triton.__version__
+
+
+def _entry(name: str, text: str) -> dict[str, Any]:
+    return {"version": FORMAT_VERSION, "text": text, "check": _digest(name + text)}
+
+
+def _record(name: str, entry: dict[str, Any]) -> None:
+    """This kind of artifact is any JSON file in the cache folder, so loading it needs no plugin."""
+    import torch._inductor.runtime.autotune_cache  # noqa: F401  # registers the kind; slow to import
+
+    CacheArtifactManager.record_artifact("autotune", name, entry)
+
+
+def _write_whole(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    draft.write_text(text)
+    os.replace(draft, path)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:40]
+
+
+@functools.cache
+def _source_hash() -> str:
+    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".c", ".h"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -1,0 +1,64 @@
+"""The timings of an autotuner's configs, so that the next process need not take them again."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._inductor import config as inductor_config
+from triton.runtime.autotuner import Autotuner, Config
+
+from ..description.launch import Description
+from .store import Store
+
+_store = Store("timings")
+
+
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    """Triton's key leaves out most constexprs and a descriptor's dtype, though they decide which configs compile."""
+
+    tuner: Autotuner
+    description: Description
+    key: Any  # the autotuner's
+    configs: Sequence[Config]  # those that pruning has left
+    device: torch.device
+
+    def earlier_timings(self) -> dict[Config, Any] | None:
+        """Only once in a process: whoever clears the autotuner's cache wants new ones."""
+        asked = vars(self.tuner).setdefault("_triton_hop_asked", set())
+        if self.key in asked or not inductor_config.autotune_local_cache:
+            return None
+        asked.add(self.key)
+        timings = _store.get(self._text())
+        return None if timings is None else dict(zip(self.configs, timings, strict=True))
+
+    def keep(self, timings: dict[Config, Any]) -> None:
+        if inductor_config.autotune_local_cache:
+            with contextlib.suppress(TypeError, KeyError):  # the user's do_bench may return anything that compares
+                _store.put(self._text(), [timings[config] for config in self.configs])
+                _store.put(_tuner_name(self.description), True)
+
+    def _text(self) -> str:
+        gpu = torch.get_device_module(self.device).get_device_name(self.device)
+        call = _tuner_name(self.description), self.description.parameters, self.description.options, self.key
+        configs = [config.all_kwargs() for config in self.configs]
+        return repr((call, configs, gpu, _source_of(self.tuner._do_bench)))
+
+
+def was_ever_timed(description: Description) -> bool:
+    return inductor_config.autotune_local_cache and _store.get(_tuner_name(description)) is not None
+
+
+def _tuner_name(description: Description) -> str:
+    assert description.tuning is not None
+    return str(description.tuning.tuner)
+
+
+def _source_of(function: Any) -> str:
+    try:
+        return inspect.getsource(function)
+    except (OSError, TypeError):
+        return repr(function)

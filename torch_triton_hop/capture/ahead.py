@@ -1,0 +1,77 @@
+"""Has the workers compile a launch's binary while the rest of the graph is traced and compiled."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..analysis.accesses import target_for
+from ..caches.timings import was_ever_timed
+from ..compat.triton_compiler import Specialization, specialize
+from ..description.address import Address
+from ..description.configured import configured
+from ..description.descriptors import make_descriptor
+from ..description.launch import Launch
+from ..description.parameters import DataPtr, Descriptor, Operand, Scalar
+from ..ops.distances import start_in_bytes
+from ..parallel.compiling import compile_ahead, has_workers
+from ..runtime.direct import device_of
+from ..runtime.tuning import tuner_of, tuning_of
+
+_SOME_ADDRESS = 2**40
+
+
+class _Unknown(Exception):
+    """A number comes from a tensor, so which binary will run is not known yet."""
+
+
+def start_compiling(launch: Launch) -> None:
+    """For the sizes and offsets that the graph is about to be called with. `launch` holds proxies or fake tensors."""
+    launch = launch.map(lambda each: each.node.meta["example_value"] if isinstance(each, torch.fx.Proxy) else each)
+    if not _runs_on_gpu(launch) or torch.compiler.is_exporting() or not has_workers():
+        return
+    try:
+        compile_ahead(_specializations(launch.map(_example), target_for(device_of(launch))))
+    except (_Unknown, KeyError, TypeError, ValueError):  # the others are for a config's unknown or wrong option
+        return
+
+
+def _runs_on_gpu(launch: Launch) -> bool:
+    """AMD's binaries also depend on the size of each allocation."""
+    return device_of(launch).type == "cuda" and not torch.version.hip
+
+
+def _example(value: Any) -> Any:
+    """For a tensor, the low bits of its address."""
+    if isinstance(value, torch.Tensor):
+        return _example(start_in_bytes(value)) % 16
+    if not isinstance(value, torch.SymInt | torch.SymBool):
+        return 0.5 if isinstance(value, torch.SymFloat) else value
+    if value.node.hint is None:
+        raise _Unknown
+    return value.node.pytype(value.node.hint)
+
+
+def _specializations(launch: Launch, target: Any) -> Iterator[Specialization]:
+    for each in [launch] if launch.description.tuning is None else _launches_to_time(launch):
+        call = each.description.call_arguments(functools.partial(_stand_in, each))
+        yield specialize(each.description.kernel.resolve(), *call, target)
+
+
+def _launches_to_time(launch: Launch) -> Iterator[Launch]:
+    """None if most configs may never be needed. Those that are get compiled together when they are timed."""
+    tuner, tuning = tuner_of(launch), tuning_of(launch.description)
+    may_skip = tuner.early_config_prune or tuner.perf_model or tuner.cache or tuner.cache_results
+    for config in () if may_skip or was_ever_timed(launch.description) else tuner.configs:
+        if (variant := tuning.variant_for(config.all_kwargs())) is not None:
+            yield configured(launch, variant, config.all_kwargs())
+
+
+def _stand_in(launch: Launch, name: str, operand: Operand) -> Any:
+    if isinstance(operand, Scalar):
+        return launch.operands[name]
+    address = _SOME_ADDRESS + launch.operands[name] + launch.offsets.get(name, 0)
+    if isinstance(operand, Descriptor):
+        return make_descriptor(operand, Address(address, operand.dtype), launch.descriptors[name])
+    return address if isinstance(operand, DataPtr) else Address(address, operand.dtype)

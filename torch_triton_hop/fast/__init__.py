@@ -1,0 +1,1 @@
+"""`fast_launch`: eager launches through the C launcher."""

@@ -1,0 +1,130 @@
+"""Learns from Triton's own launch of a jitted function how to repeat it in C. csrc/eager.h is the other half."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import triton.language as tl
+from triton import knobs
+from triton.compiler import CompiledKernel
+from triton.runtime.driver import driver
+
+from ..compat.triton_compiler import OPTION_KNOBS
+from ..compat.triton_descriptors import DESCRIPTOR_TYPES
+from ..description.launch import Call
+from ..description.parameters import leaves
+from ..runtime import native
+from ..runtime.observers import while_unhooked
+from ..runtime.plan import Layout, NotCovered, Slot
+from ..runtime.routes import Route, Watch, remember, same_attributes, same_entries, same_size
+from ..runtime.scratch import from_allocator
+
+_ARGUMENT, _CONSTANT = "a", "c"
+
+
+class KernelLearner:
+    def __init__(self, kernel: Any, slow: Callable[..., Any]) -> None:
+        self._kernel, self._slow = kernel, slow
+        self._routes: dict[Any, Route] = {}
+
+    def router(self) -> Any:
+        roles = "".join(_CONSTANT if each.is_constexpr else _ARGUMENT for each in self._kernel.params)
+        places = {each.name: each.num for each in self._kernel.params}
+        return native.launcher().kernel_router(roles.encode(), self._routes, self.learn, places, self._slow)
+
+    def learn(self, key: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`key` is None if the launch cannot be repeated."""
+        kernel = self._kernel
+        unhooked = None if key is None or kernel.pre_run_hooks else while_unhooked()
+        if unhooked is None:
+            return self._slow(grid, *args, **kwargs)
+        watches, operands = [*unhooked, *_same_settings(kernel)], _Operands(kernel, Call(args, kwargs))
+        binary = self._slow(grid, *args, **kwargs)
+        device = driver.active.get_current_device()
+        if isinstance(binary, CompiledKernel) and (cached := _still_cached(kernel, device, binary)):
+            watches += [*cached, *_same_globals(kernel)]
+            remember(self._routes, key, Route(operands.plan(binary, device), tuple(watches), (), self._details(binary)))
+        return binary
+
+    def _details(self, binary: Any) -> tuple[Any, ...]:
+        defaults = {each.name: each.default for each in self._kernel.params}
+        return binary, tuple(defaults), defaults, functools.partial(_launch_binary, binary)
+
+
+class _Operands:
+    """Those of one call, with the slots into which csrc/key.h reads them."""
+
+    def __init__(self, kernel: Any, call: Call) -> None:
+        self._slots = map(Slot, itertools.count())
+        self._values: dict[str, tuple[Any, Any]] = {}  # by operand: its example, and its slot or constant
+        self._descriptors: dict[str, dict[str, Any]] = {}
+        parameters, passed = {each.name: each for each in kernel.params if not each.is_constexpr}, call.by_name(kernel)
+        for name in (name for name in passed if name in parameters):
+            for operand, value in leaves(name, passed[name]):
+                self._take(operand, value)
+        for name in parameters.keys() - passed.keys():
+            numbers = (leaf for leaf in leaves(name, parameters[name].default) if isinstance(leaf[1], int | float))
+            self._values.update({operand: (value, value) for operand, value in numbers})
+        self._grid = list(itertools.islice(self._slots, 3))
+
+    def _take(self, operand: str, value: Any) -> None:
+        self._values[operand] = value, next(self._slots)
+        if type(value) in DESCRIPTOR_TYPES.values():
+            shape, strides = ([next(self._slots) for _ in sizes] for sizes in (value.shape, value.strides))
+            self._descriptors[operand] = {**vars(value), "shape": shape, "strides": strides}
+
+    def plan(self, binary: Any, device: int) -> Any:
+        """None if only Triton can launch it."""
+        try:
+            layout = Layout(binary)
+            for name, type_name in layout.types.items():
+                if type_name != "constexpr":
+                    self._add(layout, name, type_name)
+            return layout.plan(self._grid, device, from_allocator)
+        except NotCovered:
+            return None
+
+    def _add(self, layout: Layout, name: str, type_name: str) -> None:
+        if name not in self._values:  # a default that is no number
+            raise NotCovered
+        example, value = self._values[name]
+        if name in self._descriptors:
+            layout.add_descriptor(self._descriptors[name], value)
+        elif type_name.startswith("*") and hasattr(example, "data_ptr") and not isinstance(example, int | float):
+            layout.add_pointer(value)
+        else:
+            layout.add_number(name, value, example)
+
+
+def _launch_binary(binary: Any, grid: Any, arguments: dict[str, Any]) -> Any:
+    binary[(grid[0], *grid[1:], 1, 1)](*arguments.values())
+    return binary
+
+
+def _same_settings(kernel: Any) -> Iterator[Watch]:
+    """Beside the arguments, these decide what Triton's launch does."""
+    yield same_size(kernel.pre_run_hooks)
+    yield from same_attributes(kernel, "pre_run_hooks", "debug", "device_caches")
+    yield from same_attributes(knobs.runtime, "debug", "add_stages_inspection_hook")
+    yield from same_attributes(knobs.compilation, *OPTION_KNOBS)
+    variables = [knobs.compilation.knob_descriptors[name].key for name in OPTION_KNOBS]
+    yield from same_entries(os.environ._data, map(os.fsencode, variables))  # type: ignore[attr-defined]
+
+
+def _still_cached(kernel: Any, device: int, binary: Any) -> list[Watch]:
+    """People clear Triton's caches to have a kernel compiled again."""
+    if knobs.runtime.add_stages_inspection_hook is not None or device not in kernel.device_caches:
+        return []  # from Triton 3.7 on, what that hook returns is part of each launch's key
+    binaries = kernel.device_caches[device][0]
+    keys = [key for key, each in binaries.copy().items() if each is binary]
+    return [*same_entries(kernel.device_caches, [device]), *same_entries(binaries, keys)] if keys else []
+
+
+def _same_globals(kernel: Any) -> Iterator[Watch]:
+    """Triton refuses to launch a kernel whose globals have changed."""
+    for (name, _), (_, scope) in kernel.used_global_vals.items():
+        yield from same_entries(scope, [name])
+        if isinstance(scope.get(name), tl.constexpr):
+            yield from same_attributes(scope[name], "value")

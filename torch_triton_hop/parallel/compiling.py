@@ -1,0 +1,117 @@
+"""Hands binaries to the workers. Triton's front end needs the user's objects, so that part runs here."""
+
+import atexit
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+from torch._inductor import config as inductor_config
+from triton import knobs
+
+from ..caches.binaries import Entry
+from ..caches.store import caches_are_off
+from ..compat.triton_compiler import Specialization
+from .pool import NoWorkerError, Pool
+from .worker import Job
+
+_pending: dict[str, Future[None]] = {}  # by the entry's hash; one that fails stays until someone waits for it
+
+
+def start(specialization: Specialization, pool: Pool) -> Future[None] | None:
+    """None if there is nothing for a worker to do. A kernel that does not compile is left for its launch to report."""
+    if _must_compile_here():
+        return None
+    try:
+        entry = Entry.of(specialization)
+        if (future := _pending.get(entry.hash)) is not None or entry.make_ready():
+            return future
+        job = _job(specialization, entry)
+    except Exception:  # Triton's front end raises many types
+        return None
+    future = pool.submit(job, lambda files: entry.write(files) if files else None)
+    if pool is _shared_pool():
+        _pending[entry.hash] = future
+        future.add_done_callback(lambda done: done.exception() or _pending.pop(entry.hash, None))
+    return future
+
+
+def has_workers() -> bool:
+    """Inductor's setting decides. It throws away what is compiled while caches are off."""
+    _shared_pool().size = inductor_config.compile_threads or inductor_config.decide_compile_threads()
+    return _shared_pool().size > 1 and not caches_are_off() and not _must_compile_here()
+
+
+def compile_ahead(specializations: Iterable[Specialization]) -> None:
+    """Does not wait. The launch that needs one of them will."""
+    for each in specializations if has_workers() else ():
+        start(each, _shared_pool())
+
+
+def compile_together(specializations: Iterable[Specialization]) -> None:
+    listed = list(specializations) if has_workers() else []
+    if len(listed) > 1:
+        compile_ahead(listed)
+        for each in listed:
+            wait_for(Entry.of(each))
+
+
+def wait_for(entry: Entry) -> None:
+    if (future := _pending.get(entry.hash)) is None:
+        return
+    try:
+        future.result()
+    except NoWorkerError as error:
+        warnings.warn(f"Compiling in this process. {error}", stacklevel=1)
+    except OSError:  # the cache's folder has gone, or is full
+        pass
+    finally:
+        if future.done():
+            _pending.pop(entry.hash, None)
+
+
+def taking_what_is_ready(original_compile: Callable[..., Any]) -> Callable[..., Any]:
+    """For the step that Triton's launch takes when a binary is not in memory."""
+
+    def _do_compile(
+        kernel: Any, key: Any, signature: Any, device: Any, constexprs: Any, options: Any, attrs: Any, warmup: bool
+    ) -> Any:
+        source = kernel.ASTSource(kernel, signature, constexprs, attrs)
+        entry = Entry.of(Specialization(source, options, kernel.device_caches[device][2], {}))
+        wait_for(entry)
+        with contextlib.suppress(OSError):  # Triton will say
+            entry.make_ready()
+        return original_compile(kernel, key, signature, device, constexprs, options, attrs, warmup)
+
+    return _do_compile
+
+
+def _must_compile_here() -> bool:
+    """With these, a worker would make another binary, or Triton would not take the worker's."""
+    settings = knobs.compilation
+    is_debugged = settings.always_compile or settings.override or settings.dump_ir or settings.use_ir_loc
+    return bool(is_debugged or knobs.runtime.add_stages_inspection_hook is not None or not knobs.propagate_env)
+
+
+def _job(specialization: Specialization, entry: Entry) -> Job:
+    source, module = specialization.source, str(specialization.generate_ttir())
+    target, options = specialization.target, vars(specialization.options)
+    return Job(source.name, module, source.ext, source.language, target, options, entry.key, dict(os.environ))
+
+
+@functools.cache
+def _shared_pool() -> Pool:
+    return Pool(1)
+
+
+def _forget_workers() -> None:
+    """A forked process has none of its parent's threads, and would wait for ever."""
+    _pending.clear()
+    _shared_pool.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_workers)
+atexit.register(lambda: _shared_pool().close())

@@ -1,0 +1,135 @@
+"""Processes that run worker.py, each fed by a thread of its own.
+
+The standard library's pools either fork a process that has CUDA and threads, or run the user's script again.
+"""
+
+import contextlib
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from ..errors import WorkerError, explained
+from . import worker
+
+_IDLE_SECONDS = 20
+_START = f"import sys; sys.path[:] = sys.argv[1:]; import {worker.__name__} as worker; worker.serve()"
+_REMEDY = "If memory ran out, use fewer: pass `workers`, or set TORCHINDUCTOR_COMPILE_THREADS. With 1, none is started."
+
+
+class NoWorkerError(WorkerError):
+    """None has started."""
+
+
+class Pool:
+    """Workers start when there is work for them, and leave when there has been none for a while."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._tasks: queue.SimpleQueue[tuple[worker.Job, Callable[[Any], None], Future[None]] | None] = (
+            queue.SimpleQueue()
+        )
+        self._lock = threading.Lock()
+        self._threads: set[threading.Thread] = set()
+        self._processes: set[_Process] = set()
+        self._unfinished = 0
+        self._is_closed = False
+
+    def submit(self, job: worker.Job, then: Callable[[Any], None]) -> Future[None]:
+        """`then` is given the worker's answer, in another thread."""
+        future: Future[None] = Future()
+        with self._lock:
+            self._tasks.put((job, then, future))
+            self._unfinished += 1
+            if len(self._threads) < min(self._unfinished, self.size):
+                self._threads.add(thread := threading.Thread(target=self._feed, name=__name__, daemon=True))
+                thread.start()
+        return future
+
+    def close(self) -> None:
+        """Drops the work that is left."""
+        with self._lock:
+            self._is_closed, threads = True, list(self._threads)
+            for process in self._processes:
+                process.kill()
+        for _ in threads:
+            self._tasks.put(None)
+        for thread in threads:
+            thread.join()
+
+    def _feed(self) -> None:
+        with self._own_process() as process:
+            while (task := self._next_task()) is not None:
+                job, then, future = task
+                try:
+                    if not self._is_closed:
+                        then(process.run(job))
+                    future.set_result(None)
+                except Exception as error:
+                    future.set_exception(error)
+                with self._lock:
+                    self._unfinished -= 1
+
+    @contextlib.contextmanager
+    def _own_process(self) -> Any:
+        with self._lock:
+            self._processes.add(process := _Process())
+        yield process
+        process.end()
+        with self._lock:
+            self._processes.remove(process)
+
+    def _next_task(self) -> Any:
+        with contextlib.suppress(queue.Empty):
+            return self._tasks.get(timeout=_IDLE_SECONDS)
+        with self._lock:  # no task may arrive between the last look and the leaving
+            with contextlib.suppress(queue.Empty):
+                return self._tasks.get_nowait()
+            self._threads.remove(threading.current_thread())
+        return None
+
+
+class _Process:
+    """Starts on first use, and again after it has died."""
+
+    def __init__(self) -> None:
+        self._child: Any = None
+
+    def run(self, job: worker.Job) -> Any:
+        if self._child is None or self._child.poll() is not None:
+            self._start()
+        try:
+            pickle.dump(job, self._child.stdin)
+            self._child.stdin.flush()
+            return pickle.load(self._child.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            cause = f"The process that was compiling `{job.name}` {self.end()}."
+            raise WorkerError(explained(cause, _REMEDY)) from None
+
+    def kill(self) -> None:
+        if (child := self._child) is not None:
+            child.kill()
+
+    def end(self) -> str:
+        """Returns how it ended."""
+        if self._child is None:
+            return "did not start"
+        self.kill()
+        with contextlib.suppress(OSError), self._child:  # closes its pipes, and waits
+            pass
+        status, self._child = self._child.wait(), None
+        return f"ended with status {status}" if status >= 0 else f"was killed ({signal.strsignal(-status)})"
+
+    def _start(self) -> None:
+        self.end()
+        with contextlib.suppress(OSError):
+            command = [sys.executable or "", "-c", _START, *map(str, sys.path)]
+            self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            if any(line.endswith(worker.READY) for line in self._child.stdout):  # start-up code may print
+                return
+        raise NoWorkerError(explained(f"A process for compiling kernels {self.end()} before it was ready.", _REMEDY))

@@ -1,0 +1,36 @@
+"""What the C launcher remembers for each key, in the form that csrc/router.h reads."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+MOST_ROUTES = 1024  # for each site or kernel
+
+# A dict, a key, and the very object that it has there: `...` for none. Or a dict or list, `...`, and its size.
+# Or a list, 0, and its first item.
+Watch = tuple[Any, Any, Any]
+
+
+class Route(NamedTuple):
+    target: Any
+    watches: tuple[Watch, ...] = ()  # the route holds for as long as they all do
+    notes: tuple[tuple[dict[Any, Any], Any, Any], ...] = ()  # a dict, a key, and what each launch stores there
+    details: tuple[Any, ...] = ()
+
+
+def remember(routes: dict[Any, Any], key: Any, route: Any) -> None:
+    """Forgets the oldest, if it must."""
+    routes[key] = route
+    if len(routes) > MOST_ROUTES:
+        routes.pop(next(iter(routes.copy())), None)  # a copy, because another thread may be adding one
+
+
+def same_entries(mapping: dict[Any, Any], keys: Iterable[Any]) -> list[Watch]:
+    return [(mapping, key, mapping.get(key, ...)) for key in keys] if mapping else [same_size(mapping)]
+
+
+def same_attributes(owner: Any, *names: str) -> list[Watch]:
+    return same_entries(vars(owner), names)
+
+
+def same_size(container: dict[Any, Any] | list[Any]) -> Watch:
+    return container, ..., len(container)

@@ -1,0 +1,33 @@
+"""Scratch memory, which a kernel needs to make descriptors on the device."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton
+from triton.runtime._allocation import NullAllocator, _allocator
+
+
+def from_allocator(size: int, alignment: int, stream: int | None) -> Any:
+    return _allocator.get()(size, alignment, stream)
+
+
+def from_torch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
+    """For code that called triton.set_allocator. In eager an allocator stays set, so this does if there was none."""
+    if isinstance(_allocator.get(), NullAllocator):
+        triton.set_allocator(from_torch)
+    memory = torch.empty(size + alignment, dtype=torch.int8, device=torch.accelerator.current_accelerator())
+    skipped = -memory.data_ptr() % alignment
+    return memory[skipped:] if skipped else memory
+
+
+@contextlib.contextmanager
+def allocating_from_torch() -> Iterator[None]:
+    previous = _allocator.get()
+    triton.set_allocator(from_torch)
+    try:
+        yield
+    finally:
+        if not isinstance(previous, NullAllocator):
+            triton.set_allocator(previous)

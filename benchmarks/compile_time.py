@@ -28,8 +28,8 @@ def seconds_to_first_result(fn, *inputs):
     return time.perf_counter() - start, result
 
 
-def time_model(mode):
-    inputs, work = twenty_kernels.inputs(), collections.Counter()
+def time_model(mode, folder):
+    model, inputs, work = twenty_kernels.load_model(folder), twenty_kernels.inputs(), collections.Counter()
     for owner, name in (ASTSource, "make_ir"), (torch.cuda.Event, "elapsed_time"):  # all tuning takes the second
         _count_calls(owner, name, work)
     torch.cuda.synchronize()
@@ -37,9 +37,9 @@ def time_model(mode):
     if mode == "plugin":
         tth.install()
     imports = time.perf_counter() - start
-    seconds, result = seconds_to_first_result(twenty_kernels.model, *inputs)
+    seconds, result = seconds_to_first_result(model, *inputs)
     report = {"seconds": imports + seconds, "ttir": work["make_ir"], "timings": work["elapsed_time"]}
-    return {**report, "result": result[:: twenty_kernels.ROWS // 4].flatten().tolist()}
+    return {**report, "result": result[::64].tolist()}
 
 
 def time_chains():
@@ -61,12 +61,13 @@ def _count_calls(owner, name, counts):
 
 def _in_new_process(folder, what):
     folders = {"TRITON_CACHE_DIR": f"{folder}/triton", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
-    printed = subprocess.check_output([sys.executable, __file__, what], env={**os.environ, **folders})
+    printed = subprocess.check_output([sys.executable, __file__, what, folder], env={**os.environ, **folders})
     return json.loads(printed.splitlines()[-1])
 
 
 def measure(repeats=3):
-    expected = twenty_kernels.model(*twenty_kernels.inputs())[:: twenty_kernels.ROWS // 4].flatten().float().cpu()
+    with tempfile.TemporaryDirectory() as folder:
+        expected = twenty_kernels.load_model(folder)(*twenty_kernels.inputs())[::64].float().cpu()
     samples = collections.defaultdict(list)
     for mode in ["stock", "plugin"] * repeats:
         with tempfile.TemporaryDirectory() as folder:
@@ -83,4 +84,4 @@ def measure(repeats=3):
 
 if __name__ == "__main__":
     what = sys.argv[1] if sys.argv[1:] else None
-    print(json.dumps(measure() if what is None else time_chains() if what == "chains" else time_model(what)))
+    print(json.dumps(measure() if what is None else time_chains() if what == "chains" else time_model(*sys.argv[1:])))

@@ -1,92 +1,37 @@
-"""A model with 20 distinct kernels: five kinds, each with four activations. Two of them are autotuned."""
+"""A model with 20 distinct kernels: five kinds, each with four activations. Two of them are autotuned.
+
+They are written out as modules, because stock cannot compile a kernel that takes its activation from a closure.
+"""
+
+import importlib
+import sys
+from pathlib import Path
 
 import torch
-import triton
-import triton.language as tl
+from five_kernels import ROWS, WIDTH
 
-ROWS, WIDTH = 256, 512
-
-
-@triton.jit
-def relu(x):
-    return tl.maximum(x, 0)
-
-
-@triton.jit
-def silu(x):
-    return x * tl.sigmoid(x)
+ACTIVATIONS = {
+    "relu": "tl.maximum(x, 0)",
+    "silu": "x * tl.sigmoid(x)",
+    "gelu": "0.5 * x * (1 + tl.erf(x * 0.70710678))",
+    "softsign": "x / (1 + tl.abs(x))",
+}
 
 
-@triton.jit
-def gelu(x):
-    return 0.5 * x * (1 + tl.erf(x * 0.70710678))
+def load_model(folder):
+    template = Path(__file__).with_name("five_kernels.py").read_text()
+    for index, (name, formula) in enumerate(ACTIVATIONS.items()):
+        source = template.replace(ACTIVATIONS["relu"], formula).replace("IS_TUNED = False", f"IS_TUNED = {index < 2}")
+        Path(folder, f"block_{name}.py").write_text(source)
+    sys.path.insert(0, folder)
+    blocks = [importlib.import_module(f"block_{name}").forward for name in ACTIVATIONS]
 
+    def model(x, w):
+        for forward in blocks:
+            x = forward(x, w)
+        return x
 
-@triton.jit
-def softsign(x):
-    return x / (1 + tl.abs(x))
-
-
-def block(activate, is_tuned):
-    """Each call makes five new kernels."""
-
-    @triton.jit
-    def linear(x, w, out, rows, width, TILE: tl.constexpr, DEPTH: tl.constexpr):
-        m, n = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None], tl.program_id(1) * TILE + tl.arange(0, TILE)
-        total = tl.zeros((TILE, TILE), tl.float32)
-        for start in range(0, width, DEPTH):
-            k = start + tl.arange(0, DEPTH)
-            total = tl.dot(tl.load(x + m * width + k, m < rows), tl.load(w + k[:, None] * width + n), total)
-        tl.store(out + m * width + n, activate(total), m < rows)
-
-    @triton.jit
-    def layer_norm(x, gain, out, epsilon, WIDTH: tl.constexpr):
-        i = tl.arange(0, WIDTH)
-        row = tl.load(x + tl.program_id(0) * WIDTH + i).to(tl.float32)
-        row -= tl.sum(row) / WIDTH
-        row *= tl.rsqrt(tl.sum(row * row) / WIDTH + epsilon) * tl.load(gain + i)
-        tl.store(out + tl.program_id(0) * WIDTH + i, activate(row))
-
-    @triton.jit
-    def softmax(x, out, width, WIDTH: tl.constexpr):
-        i = tl.program_id(0) * width + tl.arange(0, WIDTH)
-        row = activate(tl.load(x + i).to(tl.float32))
-        odds = tl.exp(row - tl.max(row))
-        tl.store(out + i, odds * width / tl.sum(odds))
-
-    @triton.jit
-    def running_mean(x, out, WIDTH: tl.constexpr):
-        i = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-        tl.store(out + i, activate(tl.cumsum(tl.load(x + i).to(tl.float32)) / (1 + tl.arange(0, WIDTH))))
-
-    @triton.jit
-    def gate(x, y, out, n, BLOCK: tl.constexpr):
-        i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        tl.store(out + i, activate(tl.load(x + i, i < n).to(tl.float32)) * tl.load(y + i, i < n), i < n)
-
-    tilings = [{"TILE": 64, "DEPTH": 32}, {"TILE": 64, "DEPTH": 64}, {"TILE": 128, "DEPTH": 32}]
-    linear = triton.autotune(list(map(triton.Config, tilings)), ["rows"])(linear) if is_tuned else linear
-    tiling = {} if is_tuned else tilings[0]
-
-    def forward(x, w):
-        a, b, c, d, e = (torch.empty_like(x) for _ in range(5))
-        linear[lambda meta: (ROWS // meta["TILE"], WIDTH // meta["TILE"])](x, w, a, ROWS, WIDTH, **tiling)
-        layer_norm[(ROWS,)](a, w, b, 1e-5, WIDTH)
-        softmax[(ROWS,)](b, c, WIDTH, WIDTH)
-        running_mean[(ROWS,)](c, d, WIDTH)
-        gate[(x.numel() // 1024,)](d, a, e, x.numel(), 1024)
-        return x + e
-
-    return forward
-
-
-BLOCKS = [block(activate, index < 2) for index, activate in enumerate((relu, silu, gelu, softsign))]
-
-
-def model(x, w):
-    for forward in BLOCKS:
-        x = forward(x, w)
-    return x
+    return model
 
 
 def inputs():

@@ -75,11 +75,6 @@ static CUresult launch(CUfunction function, const unsigned* seen, CUstream strea
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
-                        unsigned threads_z, unsigned shared, CUstream stream, void** values, void** extra) {
-  return STATUS ?: launch(function, (unsigned[]){x, y, z, threads, shared, 1, 0, 0}, stream, values);
-}
-
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** values, void** extra) {
   unsigned cluster = 1, cooperative = 0, dependent = 0;
   for (CUlaunchAttribute* each = config->attrs; each < config->attrs + config->numAttrs; each++) {

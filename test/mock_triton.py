@@ -18,7 +18,7 @@ from torch_triton_hop.capture import ahead
 from torch_triton_hop.compat.triton_compiler import HOPPER
 from torch_triton_hop.compat.triton_language import LANGUAGE_LOCK
 from torch_triton_hop.fast import decorator
-from torch_triton_hop.runtime import launching, native
+from torch_triton_hop.runtime import launching, native, scratch
 
 
 class MockTriton:
@@ -42,9 +42,10 @@ class MockTriton:
         monkeypatch.setattr(native, "launcher", lambda: module)
         monkeypatch.setattr(decorator, "_has_nvidia_gpu", lambda: True)
         monkeypatch.setattr(ahead, "_runs_on_gpu", lambda launch: True)
+        monkeypatch.setattr(scratch, "current_accelerator", lambda: "cpu")
         monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
         for name, make in ((name, getattr(launching, name)) for name in ("make_site", "make_tuned_site")):
-            monkeypatch.setattr(launching, name, lambda template, roles, gpu, make=make: make(template, roles, 0))
+            monkeypatch.setattr(launching, name, lambda launches, roles, gpu, make=make: make(launches, roles, 0))
 
     def close(self):
         for binary in self._binaries:

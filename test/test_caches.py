@@ -120,7 +120,7 @@ OTHER_VERSIONS = {
     "plugin": (store, "_source_hash", lambda: "other"),
     "torch": (torch, "__version__", "2.99"),
     "Triton": (triton, "__version__", "3.99"),
-    "Triton's build": (store, "triton_key", lambda: "other"),
+    "Triton's build": (store, "_triton_build", lambda: "other"),
     "caches are off": (store, "caches_are_off", lambda: True),
 }
 

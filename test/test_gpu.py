@@ -170,7 +170,7 @@ def test_driver_error_is_raised():
     def fn(x):
         tile_kernel[(1, 70000)](TensorDescriptor.from_tensor(x, [16, 32]), TensorDescriptor.from_tensor(x, [16, 32]))
 
-    with pytest.raises(DriverError, match="cuLaunchKernel failed with CUDA_ERROR_INVALID_VALUE"):
+    with pytest.raises(DriverError, match="cuLaunchKernelEx failed with CUDA_ERROR_INVALID_VALUE"):
         torch.compile(fn, fullgraph=True)(numbers("cuda", 16, 32))
 
 

@@ -80,7 +80,7 @@ def driver(mock_library, monkeypatch):
 def make_site(kernel, parameters, roles, operands, grid=(1, 1, 1), descriptors=None, offsets=None, **options):
     description = Description(KernelId.of(kernel), parameters, 0, options)
     template = launching.dump_template(Launch(description, grid, operands, descriptors or {}, offsets or {}))
-    return launching.launch_site(description.to_text(), template, roles, DEVICE)
+    return launching.launch_site([(description.to_text(), template)], roles, DEVICE)
 
 
 @triton.jit
@@ -193,7 +193,7 @@ def test_tensor_maps_are_encoded_only_when_they_change(driver):
     assert driver.parameters("16Q i i q q 16Q i i q q Q Q") == [maps[0], *sizes, maps[1], *sizes, 0, 0]
 
 
-@pytest.mark.parametrize("call", ["cuLaunchKernel", "cuTensorMapEncodeTiled"])
+@pytest.mark.parametrize("call", ["cuLaunchKernelEx", "cuTensorMapEncodeTiled"])
 def test_driver_errors_are_raised_and_not_cached(driver, call):
     launch, x = tile_site(), torch.zeros(32, 64)
     fail_call(driver.library, call)

@@ -368,7 +368,7 @@ def test_every_driver_error_is_reported(gpu, package, refused):
     model = package(export(lambda a, b: matmul(a, b, workers=1), *inputs, dynamic=None))
     # In the order of a first launch. What has succeeded is not repeated.
     calls = "cuDriverGetVersion cuDeviceGet cuDevicePrimaryCtxRetain cuCtxGetCurrent cuTensorMapEncodeTiled"
-    calls += " cuModuleLoadData cuModuleGetFunction cuFuncSetCacheConfig cuFuncSetAttribute cuLaunchKernel"
+    calls += " cuModuleLoadData cuModuleGetFunction cuFuncSetCacheConfig cuFuncSetAttribute cuLaunchKernelEx"
     for call in calls.split():
         fail_call(gpu.library, call)
         refused(rf"`persistent_matmul`: {call}.* failed with CUDA_ERROR_OF_THE_MOCK \(999\)", model, *inputs)
@@ -385,7 +385,7 @@ def test_a_real_driver_error_is_reported(package, refused):
         return out
 
     model = package(export(fn, numbers("cuda", 8)))
-    refused("`double_kernel`: cuLaunchKernel failed with CUDA_ERROR_INVALID_VALUE", model, numbers("cuda", 70000))
+    refused("`double_kernel`: cuLaunchKernelEx failed with CUDA_ERROR_INVALID_VALUE", model, numbers("cuda", 70000))
 
 
 @triton.jit

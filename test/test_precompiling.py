@@ -145,6 +145,8 @@ def test_workers_make_the_binaries_that_this_process_would(compilations, monkeyp
     assert (compilations, {each.metadata.target.arch for each in binaries}) == (["worker"] * 3, {90})
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "other"))
     monkeypatch.setattr("torch_triton_hop.precompiling.start", lambda *args: None)
+    for kernel in closure, wanted[1][0].fn, gluon_kernel:
+        kernel.device_caches.clear()
     own = tth.precompile(wanted, target="sm_90")
     assert compilations[3:] == ["here"] * 3
     assert [(each.kernel, each.metadata) for each in own] == [(each.kernel, each.metadata) for each in binaries]

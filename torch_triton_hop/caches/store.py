@@ -13,7 +13,7 @@ import torch
 import triton
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.compiler._cache import CacheArtifactManager
-from triton.runtime.cache import triton_key
+from triton._C import libtriton
 
 FORMAT_VERSION = 1
 
@@ -46,7 +46,7 @@ class Store:
         _record(name := self._name(key), _entry(name, json.dumps(value)))
 
     def _name(self, key: str) -> str:
-        return f"triton_hop/{self._kind}/{_digest(repr((key, versions(), triton_key())))}.json"
+        return f"triton_hop/{self._kind}/{_digest(repr((key, versions(), _triton_build())))}.json"
 
 
 def caches_are_off() -> bool:
@@ -81,5 +81,16 @@ def _digest(text: str) -> str:
 
 @functools.cache
 def _source_hash() -> str:
-    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".c", ".h"))
+    return _hash_of_sources(Path(__file__).parents[1])
+
+
+@functools.cache
+def _triton_build() -> tuple[Any, ...]:
+    """Tells builds of one version apart. Triton's own key takes a second, because it hashes the whole library."""
+    sources = (_hash_of_sources(Path(triton.__file__).with_name(name)) for name in ("compiler", "language"))
+    return os.path.getsize(libtriton.__file__), *sources
+
+
+def _hash_of_sources(folder: Path) -> str:
+    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".c", ".h"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -40,7 +40,9 @@ def check_nothing_is_pending(tx: Any, kernel: Any) -> None:
         objects, names = reach_of(*callbacks, *(config.pre_hook for config in kernel.configs))
         used |= {*objects, id(kernel.cache), id(kernel.configs), *map(id, kernel.configs)}
     effects = tx.output.side_effects
-    for identity, variable in effects.id_to_variable.items():
+    tracked = effects.id_to_variable
+    for identity in tracked.keys() if names else used & tracked.keys():
+        variable = tracked[identity]
         is_used = identity in used or getattr(variable.source, "global_name", None) in names
         if is_used and effects.is_modified(variable):
             cause = f"The traced code changes `{variable.source.name}`, which the kernel or its autotuner then uses."

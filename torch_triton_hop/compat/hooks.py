@@ -44,7 +44,7 @@ REQUIRED = {
     "torch._inductor.codecache": "BypassFxGraphCache",
     "torch._inductor.codegen.cpp_utils": "cexpr",
     "torch._inductor.codegen.cpp_wrapper_cpu": "CppWrapperCpu.generate_scoped_gil_acquire",
-    "torch._inductor.codegen.wrapper": "PythonWrapperCodegen.codegen_sizevar",
+    "torch._inductor.codegen.wrapper": "CommentLine FreeIfNotReusedLine PythonWrapperCodegen.codegen_sizevar",
     "torch._inductor.dependencies": "MemoryDep WeakDep",
     "torch._inductor.fx_passes": "reinplace",
     "torch._inductor.fx_passes.post_grad": "noop_registry",
@@ -58,6 +58,7 @@ REQUIRED = {
     "torch._inductor.lowering": "_local_scalar_dense as_strided clone empty_strided register_lowering",
     "torch._inductor.package": "package_aoti",
     "torch._inductor.runtime.cache_dir_utils": "cache_dir",
+    "torch._inductor.utils": "LineContext",
     "torch._inductor.virtualized": "V",
     "torch._ops": "HigherOrderOperator",
     "torch._prims_common": "is_non_overlapping_and_dense_or_false",
@@ -67,6 +68,7 @@ REQUIRED = {
     "torch._subclasses.functional_tensor": (
         "FunctionalTensor.is_base_tensor PythonFunctionalizeAPI.mark_mutation_hidden_from_autograd"
     ),
+    "torch.accelerator": "current_accelerator",
     "torch.compiler": "is_dynamo_compiling",
     "torch.compiler._cache": "CacheArtifactManager",
     "torch.export": "Dim ExportedProgram",
@@ -82,6 +84,7 @@ REQUIRED = {
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
     "torch.utils._sympy.symbol": "SymT symbol_is_type",
     "torch.utils.checkpoint": "_CachedTorchDispatchMode _CachingTorchDispatchMode",
+    "triton._C": "libtriton",
     "triton._C.libtriton": "get_cache_invalidating_env_vars interpreter ir",
     "triton.backends": "backends",
     "triton.backends.compiler": "GPUTarget",
@@ -96,7 +99,7 @@ REQUIRED = {
     "triton.runtime._allocation": "NullAllocator _allocator",
     "triton.runtime.autotuner": "Autotuner Config Heuristics",
     "triton.runtime.build": "compile_module_from_src",
-    "triton.runtime.cache": "_base32 get_cache_key get_cache_manager triton_key",
+    "triton.runtime.cache": "_base32 get_cache_key get_cache_manager",
     "triton.runtime.driver": "driver",
     "triton.runtime.errors": "OutOfResources PTXASError",
     "triton.runtime.interpreter": (

@@ -45,7 +45,9 @@ class KernelLearner:
         device = driver.active.get_current_device()
         if isinstance(binary, CompiledKernel) and (cached := _still_cached(kernel, device, binary)):
             watches += [*cached, *_same_globals(kernel)]
-            remember(self._routes, key, Route(operands.plan(binary, device), tuple(watches), (), self._details(binary)))
+            remember(
+                self._routes, key, Route(operands.plans(binary, device), tuple(watches), (), self._details(binary))
+            )
         return binary
 
     def _details(self, binary: Any) -> tuple[Any, ...]:
@@ -75,14 +77,14 @@ class _Operands:
             shape, strides = ([next(self._slots) for _ in sizes] for sizes in (value.shape, value.strides))
             self._descriptors[operand] = {**vars(value), "shape": shape, "strides": strides}
 
-    def plan(self, binary: Any, device: int) -> Any:
+    def plans(self, binary: Any, device: int) -> tuple[Any] | None:
         """None if only Triton can launch it."""
         try:
             layout = Layout(binary)
             for name, type_name in layout.types.items():
                 if type_name != "constexpr":
                     self._add(layout, name, type_name)
-            return layout.plan(self._grid, device, from_allocator)
+            return (layout.plan(self._grid, device, from_allocator),)
         except NotCovered:
             return None
 

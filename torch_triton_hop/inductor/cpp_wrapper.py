@@ -23,8 +23,8 @@ RAIIPyObject result(PyObject_CallFunction(site, "({formats})", {operands}));
 if (!result) return;"""
 
 
-def write_call(wrapper: Any, site_arguments: Sequence[Any], slots: Sequence[tuple[str, Any]]) -> None:
-    formats, operands = zip(*(_operand(role, value) for role, value in slots), strict=True)
+def call_code(wrapper: Any, site_arguments: Sequence[Any], codes: Sequence[tuple[str, str]]) -> str:
+    formats, operands = zip(*codes, strict=True)
     call = _CALL.format(
         module=launching.__name__,
         factory=launching.launch_site_for_cpp.__name__,
@@ -32,10 +32,10 @@ def write_call(wrapper: Any, site_arguments: Sequence[Any], slots: Sequence[tupl
         formats="".join(formats),
         operands=", ".join(operands),
     )
-    wrapper.writelines(wrapper.generate_scoped_gil_acquire([], call))
+    return "\n".join(wrapper.generate_scoped_gil_acquire([], call))
 
 
-def _operand(role: str, value: Any) -> tuple[str, str]:
+def operand_code(wrapper: Any, role: str, value: Any) -> tuple[str, str]:
     """The format for Py_BuildValue, and the C++ expression."""
     if role == site.TENSOR:
         return "L", f"reinterpret_cast<long long>(static_cast<AtenTensorHandle>({value.codegen_reference()}))"

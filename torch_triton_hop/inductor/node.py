@@ -12,11 +12,11 @@ from torch._inductor.virtualized import V
 
 from ..description.launch import Launch
 from ..errors import UnsupportedModeError, explained
-from ..runtime import launching, site
+from ..runtime import site
 from ..runtime.direct import choose_device
 from ..runtime.plan import Slot
-from .cpp_wrapper import write_call
-from .package.writing import write_launch
+from . import runs
+from .package import writing
 
 
 class TritonLaunch(ir.ExternKernel):
@@ -32,6 +32,8 @@ class TritonLaunch(ir.ExternKernel):
         layout = ir.NoneLayout(device=choose_device(tensor.get_device() for tensor in tensors))
         super().__init__(None, layout, tensors, tuple(numbers))
         self.mutation_outputs = [ir.MutationOutput(layout, tensor, self) for tensor in written]
+        for output in self.mutation_outputs:  # it has realized them; Inductor would go through them at each launch
+            V.graph.name_to_users.pop(output.get_mutation_names()[0], None)
         V.graph.register_operation(self)
 
     def _template(self, launch: Launch) -> Launch:
@@ -69,32 +71,12 @@ class TritonLaunch(ir.ExternKernel):
             raise UnsupportedModeError(explained(cause, "Leave that option off.", kernel.location()))
         self.codegen_comment(wrapper)
         name = re.sub(r"\W", "_", f"launch_{kernel.short_name}_{self.get_operation_name()}", flags=re.ASCII)
-        if not V.graph.cpp_wrapper:
-            self._write_python(wrapper, name)
-        elif V.graph.aot_mode:
-            write_launch(_outermost(wrapper), name, self.template, self.slots)
+        if V.graph.cpp_wrapper and V.graph.aot_mode:
+            writing.write_launch(runs.outermost(wrapper), self.template, self.slots)
         else:
-            write_call(wrapper, self._site_arguments(), self.slots)
-
-    def _write_python(self, wrapper: Any, name: str) -> None:
-        factory, module = launching.launch_site.__name__, _outermost(wrapper)
-        definition, sites = f"{factory}{self._site_arguments()!r}", vars(module).setdefault("triton_hop_sites", {})
-        # Equal launches share a site, unless it would encode its tensor maps again for each.
-        if definition not in sites or self.template.descriptors:
-            sites[definition] = name
-            module.add_import_once(f"from {launching.__name__} import {factory}")
-            module.header.writeline(f"{name} = {definition}")
-        operands = (
-            value.codegen_reference() if role == site.TENSOR else wrapper.codegen_sizevar(value)
-            for role, value in self.slots
-        )
-        wrapper.writeline(f"{sites[definition]}({', '.join(operands)})")
-
-    def _site_arguments(self) -> tuple[str, str, str, int | None]:
-        device = self.get_device()
-        gpu = device.index if device.type == "cuda" and self.devices == {device} else None
-        roles = "".join(role for role, _ in self.slots)
-        return self.template.description.to_text(), launching.dump_template(self.template), roles, gpu
+            device = self.get_device()
+            gpu = device.index if device.type == "cuda" and self.devices == {device} else None
+            runs.write_launch(wrapper, name, self.template, self.slots, gpu)
 
 
 def outside_cuda_graphs(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:
@@ -107,10 +89,3 @@ def outside_cuda_graphs(original_should_partition: Callable[..., str | None]) ->
         return "a Triton launch with a float that changes" if takes_float else reason
 
     return should_partition
-
-
-def _outermost(wrapper: Any) -> Any:
-    """Subgraphs and graph partitions become functions in the module of the main graph."""
-    while getattr(wrapper, "parent_wrapper", None) is not None:
-        wrapper = wrapper.parent_wrapper
-    return wrapper

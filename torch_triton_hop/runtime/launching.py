@@ -1,7 +1,8 @@
 """The two ways in: the ops call `run_launch`, and generated code calls what `launch_site` returns."""
 
+import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..description.launch import Description, Launch
 from .direct import run_directly
@@ -23,14 +24,24 @@ def dump_template(template: Launch) -> str:
     return json.dumps(template.values(), default=lambda slot: {"$slot": slot.index})
 
 
-def launch_site(description: str, template: str, roles: str, gpu: int | None) -> Callable[..., None]:
-    """A function of the launch's operands. `gpu` is the CUDA device that holds all its tensors, if one does."""
-    values = json.loads(template, object_hook=lambda data: Slot(data["$slot"]) if "$slot" in data else data)
-    launch = Launch(Description.from_text(description), **values)
-    return (make_site if launch.description.tuning is None else make_tuned_site)(launch, roles, gpu)
+def launch_site(launches: Sequence[Sequence[str]], roles: str, gpu: int | None) -> Callable[..., None]:
+    """A function of the operands of `launches`, each a description and a template. An autotuned one stands alone.
+
+    `gpu` is the CUDA device that holds all their tensors, if one does.
+    """
+    load = functools.cache(_load_template)  # so that equal launches are one object, and share a plan
+    templates = [load(*each) for each in launches]
+    if templates[0].description.tuning is not None:
+        return make_tuned_site(templates[0], roles, gpu)
+    return make_site(templates, roles, gpu)
 
 
 def launch_site_for_cpp(arguments: str) -> Callable[..., None]:
     """`arguments` are those of `launch_site`, as JSON. The site is given each tensor as its handle."""
-    description, template, roles, gpu = json.loads(arguments)
-    return launch_site(description, template, roles.replace(TENSOR, HANDLE), gpu)
+    launches, roles, gpu = json.loads(arguments)
+    return launch_site(launches, roles.replace(TENSOR, HANDLE), gpu)
+
+
+def _load_template(description: str, template: str) -> Launch:
+    values = json.loads(template, object_hook=lambda data: Slot(data["$slot"]) if "$slot" in data else data)
+    return Launch(Description.from_text(description), **values)

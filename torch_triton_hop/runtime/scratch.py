@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import triton
+from torch.accelerator import current_accelerator
 from triton.runtime._allocation import NullAllocator, _allocator
 
 
@@ -17,7 +18,7 @@ def from_torch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
     """For code that called triton.set_allocator. In eager an allocator stays set, so this does if there was none."""
     if isinstance(_allocator.get(), NullAllocator):
         triton.set_allocator(from_torch)
-    memory = torch.empty(size + alignment, dtype=torch.int8, device=torch.accelerator.current_accelerator())
+    memory = torch.empty(size + alignment, dtype=torch.int8, device=current_accelerator())
     skipped = -memory.data_ptr() % alignment
     return memory[skipped:] if skipped else memory
 

@@ -8,9 +8,9 @@ from ..description.launch import Call, Launch
 from ..description.parameters import Scalar, parameter_name
 from . import native
 from .direct import call_arguments
-from .plan import Slot
+from .plan import Slot, filled
 from .routes import Route, remember
-from .site import TUNING_KEY, UNUSED, launch_on, make_site, takes_launcher
+from .site import TUNING_KEY, UNUSED, make_site, takes_launcher, with_tensors
 from .stand_ins import Grid
 from .tuning import LATEST_VARIANTS, Choice, check_descriptors, run_tuned, tuner_of, tuning_of, with_views
 
@@ -45,7 +45,7 @@ class _Chooser:
             route.target(*operands)
 
     def learn(self, key: Any, *operands: Any) -> None:
-        choice = run_tuned(launch_on(self._template, self._roles, operands))
+        choice = run_tuned(filled(self._template, with_tensors(self._roles, operands)))
         if choice is None:
             return
         site = self._sites.get(choice.config) or self._site_for(choice)
@@ -56,13 +56,13 @@ class _Chooser:
 
     def _site_for(self, choice: Choice) -> Site:
         template, hook, values = self._template, choice.config.pre_hook, choice.config.all_kwargs()
-        site = make_site(configured(template, choice.variant, values), self._roles, self._gpu)
+        site = make_site([configured(template, choice.variant, values)], self._roles, self._gpu)
         if hook is None or not self._tuning.calls_hooks:
             return site
         tuner, roles = self._tuner, self._roles
 
         def after_hook(*operands: Any) -> None:
-            launch = with_views(launch_on(template, roles, operands))
+            launch = with_views(filled(template, with_tensors(roles, operands)))
             args, kwargs = call_arguments(launch)
             call = Call(args, {"grid": Grid.of(launch), "warmup": False, **kwargs, **values})
             hook(call.by_name(tuner))

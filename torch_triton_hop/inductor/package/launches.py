@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ...compat.triton_binary import launch_settings, missing_from_packages, operand_types, tensor_map_format
@@ -43,8 +43,8 @@ def _launch_settings(metadata: Any) -> str:
     return f'{string_literal(metadata.name)}, "sm_{metadata.target.arch}", {_braced(launch_settings(metadata))}'
 
 
-def launch_definition(name: str, template: Launch, types: Sequence[str], binaries: list[Binary]) -> str:
-    """`types` are the C++ types of the template's slots. A tensor is given as its address."""
+def launch_definition(template: Launch, types: Sequence[str], binaries: list[Binary]) -> str:
+    """What follows the function's name. `types` are the C++ types of the slots; a tensor is given as its address."""
     kernel = template.description.kernel
     parameters = "".join(f", {each} v{index}" for index, each in enumerate(types))
     lines = [
@@ -53,13 +53,12 @@ def launch_definition(name: str, template: Launch, types: Sequence[str], binarie
         f"Launch launch({string_literal(f'the Triton kernel `{kernel.name}`')}, device, stream);",
     ]
     branches = [(_assumptions(template, binary), binary) for binary in binaries]
-    for assumptions, binary in sorted(branches, key=lambda branch: -sum("==" in each for each in branch[0])):
-        lines.append(f"if ({' && '.join(assumptions) or 'true'}) {{")
-        lines += [f"  {line}" for line in _launch_of(template, binary)]
-        lines.append("}")
+    branches.sort(key=lambda branch: -sum("==" in each for each in branch[0]))
+    for number, (assumptions, binary) in enumerate(branches):
+        lines += [f"if ({' && '.join(assumptions) or 'true'})", f"  {_launch_of(template, binary, number)}"]
     lines.append(_refusal(template, types))
     body = "".join(f"  {line}\n" for line in lines)
-    return f"__attribute__((noinline)) void {name}(int device, void* stream{parameters}) {{\n{body}}}"
+    return f"(int device, void* stream, CachedMap* maps{parameters}) {{\n{body}}}"
 
 
 def _assumptions(template: Launch, binary: Binary) -> list[str]:
@@ -78,26 +77,25 @@ def _assumptions(template: Launch, binary: Binary) -> list[str]:
     return conditions
 
 
-def _launch_of(template: Launch, binary: Binary) -> Iterator[str]:
+def _launch_of(template: Launch, binary: Binary, number: int) -> str:
     metadata, types = binary.compiled.metadata, operand_types(binary.compiled.src)
     if missing := missing_from_packages(metadata, _LARGEST_SCRATCH_ALIGNMENT):
         raise cannot_package(template, f"it needs {missing}", "Use torch.compile.")
     parameters: list[str] = []
+    first_map = number * len(template.descriptors)  # each binary has its own, because it fixes their format
     maps = 0
     for name, operand in template.description.operands.items():
         if isinstance(operand, Descriptor):
-            parameters += _descriptor(template, name, metadata, maps)
+            parameters += _descriptor(template, name, metadata, maps, first_map)
             maps += 1
         elif not isinstance(operand, Scalar):
             parameters.append(f"int64_t({_operand(template, name)})")
         elif name in types and types[name].name != "constexpr":
             parameters.append(_number(template, name, types[name].name, binary.sample[name]))
-    if maps:
-        yield f"static thread_local CachedMap maps[{maps}];"
-    yield f"return launch.run({', '.join([binary_name(binary), 'grid', *parameters])});"
+    return f"return launch.run({', '.join([binary_name(binary), 'grid', *parameters])});"
 
 
-def _descriptor(template: Launch, name: str, metadata: Any, index: int) -> list[str]:
+def _descriptor(template: Launch, name: str, metadata: Any, index: int, first_map: int) -> list[str]:
     fields = template.descriptors[name]
     shape, strides, layout = fields["shape"], fields["strides"], tensor_map_format(metadata, index, fields)
     if layout is None or len(layout.box) != len(shape):
@@ -107,7 +105,8 @@ def _descriptor(template: Launch, name: str, metadata: Any, index: int) -> list[
     format_ = f"{{{', '.join(map(str, head))}, {_braced(layout.box)}}}"
     key = f"{{{_operand(template, name)}, {_braced(shape)}, {_braced(strides)}}}"
     sizes = [f"launch.narrow<int32_t>({_value(size)})" for size in shape]
-    return [f"launch.map(maps[{index}], {format_}, {key})", *sizes, *(f"int64_t({_value(each)})" for each in strides)]
+    tensor_map = f"launch.map(maps[{first_map + index}], {format_}, {key})"
+    return [tensor_map, *sizes, *(f"int64_t({_value(each)})" for each in strides)]
 
 
 def _number(template: Launch, name: str, type_name: str, example: Any) -> str:

@@ -166,7 +166,7 @@ class Launch {
     if (function == nullptr) binary.functions[device_] = function = load(binary);
     unsigned x = narrow<int32_t>(grid[0] * binary.settings.cluster_size);
     unsigned y = narrow<int32_t>(grid[1]), z = narrow<int32_t>(grid[2]);
-    check(submit(function, &binary.settings, x, y, z, stream_, const_cast<void**>(addresses)), "cuLaunchKernel");
+    check(submit(function, &binary.settings, x, y, z, stream_, const_cast<void**>(addresses)), "cuLaunchKernelEx");
   }
 
  private:

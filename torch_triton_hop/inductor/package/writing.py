@@ -1,6 +1,7 @@
 """Puts a launch into the source of a package."""
 
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from ...runtime.plan import filled
 from . import binaries, launches
 
 
-def write_launch(wrapper: Any, name: str, template: Launch, slots: Sequence[tuple[str, Any]]) -> None:
+def write_launch(wrapper: Any, template: Launch, slots: Sequence[tuple[str, Any]]) -> None:
     """`wrapper` is the outermost one."""
     devices = {value.get_device() for role, value in slots if role == site.TENSOR}
     gpu = gpu_for(template, devices)
@@ -25,14 +26,23 @@ def write_launch(wrapper: Any, name: str, template: Launch, slots: Sequence[tupl
         raise binaries.cannot_package(template, "`triton.autotune_at_compile_time` is off", "Leave it at its default.")
     compiled = binaries.compile_binaries(_symbolic(template, slots), gpu)
     definitions = {launches.binary_name(each): launches.binary_definition(each) for each in compiled}
-    name = f"{name}_of_constants" if V.graph.is_const_graph else name
-    definitions[name] = launches.launch_definition(name, template, [_type(*slot) for slot in slots], compiled)
+    function = launches.launch_definition(template, [_type(*slot) for slot in slots], compiled)
+    name = f"launch_{_digest(function)}"
+    definitions[name] = f"__attribute__((noinline)) void {name}{function}"
+    operands = [_address(value) if role == site.TENSOR else wrapper.codegen_sizevar(value) for role, value in slots]
+    maps = "nullptr"
+    if template.descriptors:  # equal launches share their code, but on other tensors not their last tensor maps
+        cache = f"maps_{_digest(repr((name, operands)))}"
+        definitions[cache] = f"thread_local CachedMap {cache}[{len(template.descriptors) * len(compiled)}];"
+        maps = f"triton_hop::{cache}"
     include_header(wrapper, devices.pop().type)
     _define(wrapper, definitions)
-    operands = [_address(value) if role == site.TENSOR else wrapper.codegen_sizevar(value) for role, value in slots]
-    V.graph.wrapper_code.writeline(
-        f"triton_hop::{name}(std::max(this->device_idx_, 0), stream, {', '.join(operands)});"
-    )
+    arguments = ["std::max(this->device_idx_, 0)", "stream", maps, *operands]
+    V.graph.wrapper_code.writeline(f"triton_hop::{name}({', '.join(arguments)});")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def gpu_for(launch: Launch, devices: set[torch.device]) -> binaries.Gpu:

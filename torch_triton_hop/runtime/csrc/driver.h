@@ -36,8 +36,6 @@ static struct {
   int (*cuModuleGetFunction)(void**, void*, const char*);
   int (*cuFuncSetAttribute)(void*, int, int);
   int (*cuFuncSetCacheConfig)(void*, int);
-  int (*cuLaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
-                        void**);
   int (*cuLaunchKernelEx)(const LaunchConfig*, void*, void**, void**);
   int (*cuTensorMapEncodeTiled)(TensorMap*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
                                 const uint32_t*, int, int, int, int);
@@ -52,9 +50,9 @@ static int bind_driver(const char* path) {
          TRITON_HOP_BIND(cuDeviceGet) && TRITON_HOP_BIND(cuDevicePrimaryCtxRetain) &&
          TRITON_HOP_BIND(cuCtxGetCurrent) && TRITON_HOP_BIND(cuCtxSetCurrent) && TRITON_HOP_BIND(cuModuleLoadData) &&
          TRITON_HOP_BIND(cuModuleGetFunction) && TRITON_HOP_BIND(cuFuncSetAttribute) &&
-         TRITON_HOP_BIND(cuFuncSetCacheConfig) && TRITON_HOP_BIND(cuLaunchKernel) &&
-         TRITON_HOP_BIND(cuLaunchKernelEx) && TRITON_HOP_BIND(cuTensorMapEncodeTiled) &&
-         TRITON_HOP_BIND(cuCtxGetDevice) && TRITON_HOP_BIND(cuPointerGetAttribute);
+         TRITON_HOP_BIND(cuFuncSetCacheConfig) && TRITON_HOP_BIND(cuLaunchKernelEx) &&
+         TRITON_HOP_BIND(cuTensorMapEncodeTiled) && TRITON_HOP_BIND(cuCtxGetDevice) &&
+         TRITON_HOP_BIND(cuPointerGetAttribute);
 }
 
 static const char* status_name(int status) {
@@ -78,12 +76,10 @@ static int allow_cluster(void* function, const Settings* settings) {
 
 enum { COOPERATIVE = 2, CLUSTER_SHAPE = 4, CLUSTER_POLICY = 5, OVERLAPS_PREVIOUS = 6, SPREAD = 1 };
 
-/* `x`, `y` and `z` count blocks, not clusters. Returns the status of the launch. */
+/* `x`, `y` and `z` count blocks, not clusters. Returns the status of cuLaunchKernelEx. */
 static int submit(void* function, const Settings* settings, unsigned x, unsigned y, unsigned z, void* stream,
                   void** parameters) {
   unsigned threads = settings->threads, shared_bytes = settings->shared_bytes, cluster = settings->cluster_size;
-  if (cluster == 1 && !settings->is_cooperative && !settings->overlaps_previous)
-    return driver.cuLaunchKernel(function, x, y, z, threads, 1, 1, shared_bytes, stream, parameters, NULL);
   LaunchAttribute attributes[4];
   unsigned count = 0;
   if (settings->overlaps_previous) attributes[count++] = (LaunchAttribute){OVERLAPS_PREVIOUS, {1}};

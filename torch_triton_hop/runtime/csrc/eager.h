@@ -15,7 +15,7 @@ static inline Py_ssize_t keyword_count(Call call) { return call.keywords ? PyTup
 /* The position of the parameter that takes `call.values[i]`; -1 for a launch option. */
 static inline Py_ssize_t parameter_of(Router* router, Call call, Py_ssize_t i) {
   if (i < call.positional) return i - 1;
-  PyObject* place = PyDict_GetItem(router->places, PyTuple_GET_ITEM(call.keywords, i - call.positional));
+  PyObject* place = PyDict_GetItemWithError(router->places, PyTuple_GET_ITEM(call.keywords, i - call.positional));
   return place == NULL ? -1 : PyLong_AsSsize_t(place);
 }
 
@@ -40,7 +40,7 @@ static void start_key_unless_traced(Key* key) {
   Py_XDECREF(modes);
 }
 
-/* ---- A jitted function. The route's target is a Plan, or None if only Triton can launch the binary. ---- */
+/* ---- A jitted function. The route's target is a tuple of one Plan, or None if only Triton can launch it. ---- */
 
 enum { BINARY, PARAMETER_NAMES, DEFAULTS, LAUNCH_BINARY }; /* the items of its details */
 
@@ -86,7 +86,7 @@ static PyObject* launch_over(PyObject* route, Key* key, PyObject* grid) {
     if (size == NULL || read_integer(size, &sizes[i]) < 0) rank = -1;
     Py_XDECREF(size);
   }
-  if (rank < 0 || launch((Plan*)PyTuple_GET_ITEM(route, TARGET), key->operands) < 0) return NULL;
+  if (rank < 0 || launch(PyTuple_GET_ITEM(route, TARGET), key->operands) < 0) return NULL;
   return Py_NewRef(detail(route, BINARY));
 }
 

@@ -57,7 +57,9 @@ static int current_stream(int device, void** stream) {
   return PyErr_Format(driver_error, "torch has no stream for the CUDA device %d", device), -1;
 }
 
-static int is_profiling(void) { return PyDict_GetItem(torch.profiler_globals, names._is_profiler_enabled) == Py_True; }
+static int is_profiling(void) {
+  return PyDict_GetItemWithError(torch.profiler_globals, names._is_profiler_enabled) == Py_True;
+}
 
 static PyObject* begin_range(PyObject* name) {
   PyObject* range = PyObject_CallOneArg(torch.range_type, name);

@@ -7,6 +7,7 @@
 #include "driver.h"
 #include "host.h"
 #include "plan.h"
+#include "launch.h"
 #include "key.h"
 #include "router.h"
 #include "site.h"

@@ -1,5 +1,5 @@
-/* A site is one launch in generated code, called with its operands. Its `learn` returns the route to take, or None if
- * it has made the launch itself. A route's target is a Plan, or a function of the operands.
+/* A site is a run of launches in generated code, called with their operands. Its `learn` returns the route to take, or
+ * None if it has made the launches itself. A route's target is a tuple of Plans, or a function of the operands.
  */
 
 enum { TENSOR = 't', HANDLE = 'h', OFFSET = 'o', SCALAR = 's', SIZE = 'n', TUNING_KEY = 'k', UNUSED = '-' };
@@ -19,8 +19,8 @@ static inline int add_site_operand(Key* key, char role, PyObject* object) {
 static PyObject* follow_from_site(PyObject* route, const Key* key, PyObject* const* args, Py_ssize_t count) {
   PyObject* target = PyTuple_GET_ITEM(route, TARGET);
   if (leave_notes(route) < 0) return NULL;
-  if (!Py_IS_TYPE(target, &PlanType)) return PyObject_Vectorcall(target, args, count, NULL);
-  return launch((Plan*)target, key->operands) < 0 ? NULL : Py_NewRef(Py_None);
+  if (!PyTuple_Check(target)) return PyObject_Vectorcall(target, args, count, NULL);
+  return launch(target, key->operands) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject* call_site(Router* site, PyObject* const* args, size_t flagged_count, PyObject* keywords) {

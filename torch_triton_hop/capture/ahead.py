@@ -16,6 +16,7 @@ from ..description.launch import Launch
 from ..description.parameters import DataPtr, Descriptor, Operand, Scalar
 from ..ops.distances import start_in_bytes
 from ..parallel.compiling import compile_ahead, has_workers
+from ..runtime import native
 from ..runtime.direct import device_of
 from ..runtime.tuning import tuner_of, tuning_of
 
@@ -31,6 +32,7 @@ def start_compiling(launch: Launch) -> None:
     launch = launch.map(lambda each: each.node.meta["example_value"] if isinstance(each, torch.fx.Proxy) else each)
     if not _runs_on_gpu(launch) or torch.compiler.is_exporting() or not has_workers():
         return
+    native.start_building()
     try:
         compile_ahead(_specializations(launch.map(_example), target_for(device_of(launch))))
     except (_Unknown, KeyError, TypeError, ValueError):  # the others are for a config's unknown or wrong option

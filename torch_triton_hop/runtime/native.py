@@ -1,9 +1,11 @@
 """Builds the C launcher on first use, with the helper and the cache that Triton has for its own launchers."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
 import re
+import threading
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
@@ -22,12 +24,27 @@ def launcher() -> Any:
     return load_launcher("libcuda.so.1", _torch_library())
 
 
-def build_launcher() -> Any:
+@functools.cache
+def start_building() -> threading.Thread:
+    """The C compiler takes about a second, once for each of Triton's cache folders."""
+
+    def build() -> None:
+        with contextlib.suppress(Exception):  # whoever needs the launcher tries again, and gets the error
+            _built()
+
+    (thread := threading.Thread(target=build, name=__name__)).start()
+    return thread
+
+
+@functools.cache
+def _built() -> Any:
     return compile_module_from_src(with_headers(__package__, "csrc/launcher.c"), "triton_hop_launcher")
 
 
 def load_launcher(driver_library: str, stream_library: ctypes.CDLL) -> Any:
-    module, library = build_launcher(), _torch_library()
+    if start_building.cache_info().currsize:
+        start_building().join()
+    module, library = _built(), _torch_library()
     module.open_driver(driver_library, DriverError)
     getters = [getattr(library, f"aoti_torch_get_{name}") for name in _TENSOR_GETTERS]
     getters.append(stream_library.aoti_torch_get_current_cuda_stream)

@@ -1,4 +1,4 @@
-"""Chains of tiny in-place launches, and every way to run one. Each adds `step` to `total`, LAUNCHES times."""
+"""Chains of tiny in-place launches, and every way to run one. Each adds `step` to `total`, once for each launch."""
 
 import ctypes
 import functools
@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import torch_triton_hop as tth
 
 LAUNCHES, TILE = 100, [16, 32]
-WORKLOADS = ("pointers", "descriptors", "autotuned")
+WORKLOADS = {"pointers": LAUNCHES, "descriptors": LAUNCHES, "autotuned": LAUNCHES, "one launch": 1}
 
 
 @triton.jit
@@ -35,10 +35,10 @@ tuned_add = triton.autotune(
 )(pointer_add)
 
 
-def chain(workload, decorate=lambda kernel: kernel, launches=LAUNCHES):
+def chain(workload, decorate=lambda kernel: kernel, launches=None):
     """Descriptors are made for each launch, as real code makes them."""
     plain, described, tuned = map(decorate, (pointer_add, descriptor_add, tuned_add))
-    describe = TensorDescriptor.from_tensor
+    describe, launches = TensorDescriptor.from_tensor, launches or WORKLOADS[workload]
 
     def pointers(total, step):
         for _ in range(launches):
@@ -52,12 +52,12 @@ def chain(workload, decorate=lambda kernel: kernel, launches=LAUNCHES):
         for _ in range(launches):
             tuned[(1,)](total, step, total, 512)
 
-    return {each.__name__: each for each in (pointers, descriptors, autotuned)}[workload]
+    return {"descriptors": descriptors, "autotuned": autotuned}.get(workload, pointers)
 
 
 def torch_add(workload, total, step):
     def run(total, step):
-        for _ in range(LAUNCHES):
+        for _ in range(WORKLOADS[workload]):
             torch.add(total, step, out=total)
 
     return run
@@ -68,19 +68,19 @@ def compiled(workload, total, step, *, plugin=False, **options):
         tth.install()
     for tensor in (total, step) if options.get("triton.cudagraphs") else ():
         torch._dynamo.mark_static_address(tensor)  # or a graph that writes its input is not recorded
-    return torch.compile(chain(workload), fullgraph=True, options=options)
+    return torch.compile(chain(workload), fullgraph=True, dynamic=False, options=options)
 
 
 def custom_op(workload, total, step):
     launch = chain(workload, launches=1)
     schema = "(Tensor(a!) total, Tensor step) -> ()"
-    op = torch.library.custom_op(f"chains::{workload}", launch, mutates_args=["total"], schema=schema)
+    op = torch.library.custom_op(f"chains::{workload.replace(' ', '_')}", launch, mutates_args=["total"], schema=schema)
 
     def run(total, step):
-        for _ in range(LAUNCHES):
+        for _ in range(WORKLOADS[workload]):
             op(total, step)
 
-    return torch.compile(run, fullgraph=True)
+    return torch.compile(run, fullgraph=True, dynamic=False)
 
 
 def package(workload, total, step):
@@ -116,7 +116,7 @@ def bare_loop(workload, total, step):
     values += [c.c_void_p(), c.c_void_p()]  # no scratch memory
     parameters = (c.c_void_p * len(values))(*map(c.addressof, values))
     stream, threads = c.c_void_p(torch.cuda.current_stream().cuda_stream), 32 * binary.metadata.num_warps
-    arguments = c.c_void_p(binary.function), threads, binary.metadata.shared, stream, parameters, LAUNCHES
+    arguments = c.c_void_p(binary.function), threads, binary.metadata.shared, stream, parameters, WORKLOADS[workload]
     return lambda total, step, keep_alive=values: library.loop(*arguments)
 
 

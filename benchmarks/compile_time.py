@@ -1,10 +1,11 @@
 """Seconds from calling torch.compile to the first result. Needs a GPU. targets.py includes it.
 
-Each figure has a new process. Its clock starts once CUDA has, and so includes the imports of Dynamo, Inductor and the
-plugin. A cold process has empty cache folders for Triton and Inductor; the warm one after it gets those.
+Each figure has a new process. The imports of Dynamo, Inductor and the plugin are timed apart.
+A cold process has empty cache folders for Triton and Inductor; the warm one after it gets those.
 """
 
 import collections
+import importlib
 import json
 import os
 import statistics
@@ -34,11 +35,12 @@ def time_model(mode, folder):
         _count_calls(owner, name, work)
     torch.cuda.synchronize()
     start = time.perf_counter()
+    importlib.import_module("torch._inductor.compile_fx")
     if mode == "plugin":
         tth.install()
     imports = time.perf_counter() - start
     seconds, result = seconds_to_first_result(model, *inputs)
-    report = {"seconds": imports + seconds, "ttir": work["make_ir"], "timings": work["elapsed_time"]}
+    report = {"seconds": seconds, "imports": imports, "ttir": work["make_ir"], "timings": work["elapsed_time"]}
     return {**report, "result": result[::64].tolist()}
 
 

@@ -30,16 +30,21 @@ def measure(repeats):
 
 def targets(results):
     """What is compared, the figure, and the least and the most that it should be."""
-    launch, times = results["launch"], results["compile"]
+    launch, times, bare = results["launch"], results["compile"], results["launch"]["bare C loop"]
 
     def over_bare(mode, workload="pointers"):
         return launch[mode][workload]["over_bare"]
+
+    def further_launch(mode, workload="pointers"):
+        return launch_overhead.without_the_call(launch[mode], workload) / launch_overhead.without_the_call(bare)
 
     for workload, faster, slower in ("pointers", 2, 1.2), ("descriptors", 3, 1.25):
         own = over_bare("plugin", workload)
         yield f"Compiled launch, {workload}: stock / plugin", over_bare("stock", workload) / own, faster, None
         yield f"Compiled launch, {workload}: plugin / bare loop", own, None, slower
+        yield "The same, without the cost of the call", further_launch("plugin", workload), None, slower
     yield "AOTInductor launch / bare loop", over_bare("plugin, AOTInductor"), None, 1.15
+    yield "The same, without the cost of the call", further_launch("plugin, AOTInductor"), None, 1.15
     yield "Eager Triton / `fast_launch`", over_bare("eager Triton") / over_bare("fast_launch"), 2, None
     yield "`fast_launch` / `torch.add(out=)`", over_bare("fast_launch") / over_bare("torch.add(out=)"), None, 1
     for name, found in results["device"].items():
@@ -69,6 +74,8 @@ def time_table(results):
     for cache in ("cold", "warm"):
         stock, plugin = (times[f"{cache} {mode}"]["seconds"] for mode in ("stock", "plugin"))
         yield f"| 20 kernels, {cache} | {stock:.1f} | {plugin:.1f} |"
+    stock, plugin = (times[f"cold {mode}"]["imports"] for mode in ("stock", "plugin"))
+    yield f"| The imports before that | {stock:.1f} | {plugin:.1f} |"
     for launches in ("100", "1000"):
         yield f"| {launches} launches | | {times['chains'][launches]:.1f} |"
     yield "\n| Device µs | eager | plugin |\n|---|---|---|"
@@ -80,7 +87,7 @@ def draw(results, path):
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     modes = list(results["launch"])[::-1]
     colors = ["tab:blue" if mode.startswith(("plugin", "fast")) else "silver" for mode in modes]
-    for axes, workload in zip(figure.subplots(1, 3, sharey=True), launch_overhead.WORKLOADS, strict=True):
+    for axes, workload in zip(figure.subplots(1, 3, sharey=True), launch_overhead.WORKLOADS, strict=False):
         times = [results["launch"][mode].get(workload, {}).get("us", 0) for mode in modes]
         labels = [f"{time:.1f}" if time else "" for time in times]
         axes.bar_label(axes.barh(modes, times, color=colors), labels, padding=2)

@@ -104,9 +104,9 @@ def compilations(monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def no_earlier_timings(monkeypatch):
+def no_earlier_timings():
     """Equal autotuners of different tests, or of an earlier run, must not share them."""
-    monkeypatch.setattr(timings, "_store", Store(f"timings/{uuid.uuid4()}"))
+    timings._store = Store(f"timings/{uuid.uuid4()}")
 
 
 class Sticky:

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import itertools
 import traceback
+import weakref
 
 import torch
 from mock_gpu import ON_LAUNCH, fail_call, run_binary, run_on_device, set_on_launch
@@ -15,6 +16,7 @@ from triton.runtime.driver import driver
 from triton.runtime.jit import JITFunction
 
 from torch_triton_hop.capture import ahead
+from torch_triton_hop.compat.frames import never_compiled
 from torch_triton_hop.compat.triton_compiler import HOPPER
 from torch_triton_hop.compat.triton_language import LANGUAGE_LOCK
 from torch_triton_hop.fast import decorator
@@ -33,7 +35,7 @@ class MockTriton:
         def recording(binary, *args):
             initialize(binary, *args)
             binary.kernel = _Cubin(binary.kernel)
-            self._binaries.append(binary)
+            self._binaries.append(weakref.ref(binary))
             binary.kernel.function = len(self._binaries)
 
         monkeypatch.setattr(CompiledKernel, "__init__", recording)
@@ -48,12 +50,13 @@ class MockTriton:
             monkeypatch.setattr(launching, name, lambda launches, roles, gpu, make=make: make(launches, roles, 0))
 
     def close(self):
-        for binary in self._binaries:
+        for binary in filter(None, (each() for each in self._binaries)):
             binary.module = None  # or a later Triton would unload it
 
+    @never_compiled
     def _on_launch(self, function, geometry, values):
         try:
-            run_binary(self._binaries[function - 1], geometry, values)
+            run_binary(self._binaries[function - 1](), geometry, values)
         except Exception:
             traceback.print_exc()
             return 719
@@ -80,6 +83,9 @@ class MockTriton:
     def load_binary(self, name, cubin, shared_bytes, device):
         self.library.cuFuncSetAttribute(ctypes.c_void_p(cubin.function), 8, shared_bytes)
         return 1, cubin.function, 0, 0, 1024
+
+    def unload_module(self, module):
+        pass
 
     def launcher_cls(self, source, metadata):
         def launch(x, y, z, stream, function, packed, about, enter, leave, *args):

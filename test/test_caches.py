@@ -1,7 +1,9 @@
 """What a new process finds of an earlier one's work, and what it must not."""
 
-import enum
+import functools
 import json
+import sys
+from types import ModuleType
 
 import pytest
 import torch
@@ -145,22 +147,42 @@ def test_reasons_cite_the_lines_of_today(analyses, tmp_path):
         assert f"k.py:{5 + gap}" in analyses(names["kernel"], torch.int8)[0].reasons[0]
 
 
-def test_a_constant_with_code_of_its_own_is_not_trusted(analyses):
-    @triton.jit
-    def kernel(a, b, MODE: tl.constexpr):
-        if MODE.is_first:
-            tl.store(a, 1)
-        else:
-            tl.store(b, 1)
+HIDDEN = """
+import dataclasses, enum, sys, types, triton, triton.language as tl
+settings = sys.modules["hidden_settings"] = types.ModuleType("hidden_settings")
+settings.FIRST = {first}
+class Mode(enum.Enum):
+    ONLY = 0
+    FIRST = property(lambda self: {first})
+@dataclasses.dataclass(frozen=True)
+class Record:
+    FIRST = {first}
+@triton.constexpr_function
+def by_name(): return getattr(settings, "FIRST")
+@triton.constexpr_function
+def imported():
+    import hidden_settings
+    return hidden_settings.FIRST
+@triton.jit
+def kernel(a, b, F: tl.constexpr):
+    if {question}:
+        tl.store(a, 1)
+    else:
+        tl.store(b, 1)
+"""
+QUESTIONS = [("F.FIRST", each) for each in ("Mode.ONLY", "Record()", "Record")] + [
+    ("by_name()", "0"),
+    ("imported()", "0"),
+]
 
-    for answer, written in (True, "a"), (False, "b"):
 
-        class Mode(enum.Enum):
-            ONLY = 0
-            is_first = property(lambda self, answer=answer: answer)
-
-        constants._classes.pop(f"{__name__}:{Mode.__qualname__}", None)
-        assert analyses(kernel, torch.int8, torch.int8, Mode.ONLY)[0].writes == {written}
+@pytest.mark.parametrize(("question", "argument"), QUESTIONS)
+def test_an_edit_that_the_kernels_source_does_not_show(analyses, tmp_path, monkeypatch, question, argument):
+    for first, written in (True, "a"), (False, "b"):
+        (tmp_path / "k.py").write_text(source := HIDDEN.format(first=first, question=question))
+        exec(compile(source, tmp_path / "k.py", "exec"), names := vars(sys.modules.setdefault("k", ModuleType("k"))))
+        monkeypatch.setattr(constants, "_classes", {})
+        assert analyses(names["kernel"], torch.int8, torch.int8, eval(argument, names))[0].writes == {written}
 
 
 @pytest.fixture
@@ -170,7 +192,7 @@ def tune(device, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_device_name", lambda device: "CPU", raising=False)
     monkeypatch.setattr("torch_triton_hop.runtime.eager.has_driver", lambda: True)
 
-    def run(*, again=False, step=1, n=2, **options):
+    def run(*, again=False, step=1, n=2, registers=64, **options):
         @triton.jit
         def kernel(x, n, STEP: tl.constexpr, VALUE: tl.constexpr):
             tl.store(x, tl.load(x) + VALUE * STEP)
@@ -182,7 +204,8 @@ def tune(device, monkeypatch):
         identity._tuners.clear()
         torch._dynamo.reset()
         timed, configs = [], [triton.Config({"VALUE": value}, pre_hook=lambda arguments: None) for value in (1, 2, 3)]
-        tuned = triton.autotune(configs, ["n"], do_bench=bench, **options)(kernel)
+        below = triton.heuristics({"maxnreg": lambda arguments: registers})
+        tuned = triton.autotune(configs, ["n"], do_bench=functools.partial(bench), **options)(below(kernel))
         compiled = torch.compile(lambda x: tuned[(1,)](x, n, step), backend="aot_eager", fullgraph=True)
         for _ in range(1 + again):
             tuned.cache.clear()
@@ -195,7 +218,7 @@ def tune(device, monkeypatch):
 
 def test_timings_are_kept_for_the_same_contest_only(tune, device, monkeypatch):
     assert [tune(), tune(), tune(again=True), tune(reset_to_zero=["x"])] == [(13, 3), (13, 0), (13, 3), (3, 0)]
-    assert [tune(n=3), tune(step=2)] == [(13, 3), (16, 3)]
+    assert [tune(n=3), tune(step=2), tune(registers=128)] == [(13, 3), (16, 3), (13, 3)]
     assert tune(prune_configs_by={"early_config_prune": lambda configs, named, **_: configs[:2]}) == (12, 2)
     with torch._inductor.config.patch(autotune_local_cache=False):
         assert tune() == (13, 3)

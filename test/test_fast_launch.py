@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import copy
 import ctypes
 import enum
 import gc
@@ -283,21 +284,26 @@ def added(kernel, device, n=2, dtype=torch.float32):
 
 def test_autotuner_is_asked_once_for_each_key(device, launches):
     kernel = tth.fast_launch(tuned(1, 2))
-    for n, dtype in [(2, torch.float32), (3, torch.float32), (3, torch.int32)] * 2:
+    for n, dtype in [(2, torch.float32), (3, torch.float32), (3, torch.int32)] * 3:
         added(kernel, device, n, dtype)
     assert len(kernel.cache) == 3
     kernel.cache[2, "torch.float32"] = kernel.configs[0]
     assert added(kernel, device) == 1
-    added(kernel, device)
     launches.clear()
     assert [(added(kernel, device, n), kernel.best_config.kwargs["BLOCK"]) for n in (3, 2)] == [(2, 2), (1, 1)]
     assert launches == []
+
+
+def replace_run(kernel, **changes):
+    run = kernel.run
+    kernel.run = lambda *args, **kwargs: run(*args, **{**kwargs, **changes})
 
 
 TUNER_CHANGES = {
     "a value": lambda kernel: kernel.configs[1].kwargs.update(BLOCK=5),
     "the only config": lambda kernel: kernel.configs.__setitem__(slice(None), [triton.Config({"BLOCK": 5})]),
     "the list": lambda kernel: setattr(kernel, "configs", [triton.Config({"BLOCK": 5})]),
+    "the launch below": lambda kernel: replace_run(kernel.fn, BLOCK=5),
     "the cache": lambda kernel: (kernel.configs.append(triton.Config({"BLOCK": 5})), kernel.cache.clear()),
 }
 
@@ -308,6 +314,56 @@ def test_a_change_of_the_autotuner_is_noticed(device, launches, change):
     assert [added(kernel, device) for _ in range(3)] == [2] * 3
     TUNER_CHANGES[change](kernel)
     assert [added(kernel, device) for _ in range(3)] == [5] * 3
+
+
+def test_a_key_that_is_added(device, launches):
+    kernel = tth.fast_launch(tuned(1, 2, key=[]))
+    for _ in range(3):
+        added(kernel, device)
+    kernel.keys.append("n")
+    assert (added(kernel, device), len(kernel.cache)) == (2, 2)
+
+
+def test_a_launch_that_the_user_has_wrapped(device, launches):
+    kernel = fast(add_block_kernel)
+    above = tth.fast_launch(triton.heuristics({"BLOCK": lambda arguments: 2})(kernel))
+    assert [added(above, device) for _ in range(2)] == [2, 2]
+    replace_run(kernel, BLOCK=9)
+    assert [added(each, device) for each in (above, kernel) * 2] == [9] * 4
+
+
+def test_a_copy_has_its_own_state(device, launches):
+    kernel = tth.fast_launch(tuned(2))
+    assert [added(kernel, device) for _ in range(3)] == [2] * 3
+    other = copy.copy(kernel)
+    other.configs = [triton.Config({"BLOCK": 5})]
+    assert [added(each, device) for each in (other, kernel) * 2] == [5, 2] * 2
+
+
+def test_a_hook_that_changes_its_config_and_a_heuristic_for_the_grid(device, launches):
+    inner = tuned(1, hook=lambda arguments: inner.configs[0].kwargs.update(BLOCK=10 * arguments["n"]))
+    kernel, results = tth.fast_launch(triton.heuristics({"grid": lambda arguments: (1,)})(inner)), []
+    for n in (2, 3, 4, 5):
+        kernel[None](out := torch.zeros(1, device=device), n)
+        results.append(out.item())
+    assert results == [20, 30, 40, 50]
+
+
+def test_a_parameter_that_triton_overwrites(device, launches):
+    @triton.jit
+    def plain(out, n, debug=True):
+        tl.store(out, debug)
+
+    kernel = tth.fast_launch(plain)
+    assert [added(kernel, device) for _ in range(3)] == [added(plain, device)] * 3
+
+
+def test_an_early_tracer_does_not_miss_a_launch(device, launches):
+    kernel, x = fast(store_kernel), torch.zeros(1, device=device)
+    for _ in range(2):
+        kernel[(1,)](x, 2)
+    with pytest.raises(TypeError):  # as without fast_launch
+        make_fx(lambda x: [kernel[(1,)](x, 2), x + 1][1], pre_dispatch=True)(x)
 
 
 def test_hooks_and_heuristics_run_on_each_launch(device, launches):
@@ -380,6 +436,17 @@ def test_after_a_graph_break_nothing_of_it_is_compiled(device, launches):
     assert (x.item(), recorder.graphs) == (2, 0)
 
 
+def test_a_grid_function_is_not_compiled_either(device, launches):
+    def fn(x):
+        for _ in range(3):
+            torch._dynamo.graph_break()
+            kernel[lambda arguments: ((arguments["out"] + 1).numel(),)](x, 2)
+
+    kernel, recorder = fast(store_kernel), Recorder()
+    torch.compile(fn, backend=recorder)(torch.zeros(1, device=device))
+    assert recorder.graphs == 0
+
+
 def test_without_a_gpu_it_is_interpreted(device):
     assert added(tth.fast_launch(tuned(3, 3)), device) == 3
 
@@ -416,7 +483,10 @@ def test_it_keeps_nothing_alive(device, launches, monkeypatch):
     tables = [each for each in gc.get_referents(kernel._launcher) if isinstance(each, dict)]
     assert (sys.getrefcount(x), [len(each) for each in tables]) == (before, [4])
     assert isinstance(kernel._launcher, native.launcher().Router)
-    watched = weakref.ref(kernel)
-    del kernel, tables
+    plain = fast(store_kernel)
+    plain[(1,)](x, 2)
+    fast(store_kernel)  # Triton 3.9 keeps the latest kernel of each name
+    watched = weakref.ref(kernel), weakref.ref(plain)
+    del kernel, tables, plain
     gc.collect()
-    assert watched() is None
+    assert [each() for each in watched] == [None, None]

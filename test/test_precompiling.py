@@ -9,12 +9,15 @@ import triton
 import triton.language as tl
 from support import double_kernel, load_source, numbers, tile_kernel
 from torch._inductor import config as inductor_config
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler.errors import CompilationError
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
+from torch_triton_hop.analysis.accesses import target_for
+from torch_triton_hop.compat.triton_compiler import specialize
 from torch_triton_hop.errors import NotAKernelError, UnknownTargetError, WorkerError
 from torch_triton_hop.parallel import compiling, pool
 from torch_triton_hop.runtime import tuning
@@ -252,6 +255,8 @@ def cached_files(folder, suffix):
 
 DAMAGES = {
     "cut binary": (".cubin", lambda data: data[:-8]),
+    "altered binary": (".cubin", lambda data: data[:512].ljust(len(data), b"\0")),
+    "altered records": (".json", lambda data: data.replace(b'"num_warps": 4', b'"num_warps": 8')),
     "garbled records": (".json", lambda data: data[:20]),
     "garbled text": (".ptx", lambda data: b"\xff" + data),
     "missing binary": (".cubin", None),
@@ -269,15 +274,87 @@ def test_a_damaged_binary_is_rebuilt(device, launches, compilations, tmp_path, d
     assert (out.item(), compilations) == (4, ["here"] * 2)
 
 
-def test_a_constant_that_tritons_key_misses(device, launches, compilations, tmp_path):
-    source = "import triton, triton.language as tl, types\nsettings = types.ModuleType('settings')\n"
-    module = load_source(source + "@triton.jit\ndef kernel(out): tl.store(out, settings.GAIN)", tmp_path)
-    out, results = torch.zeros(1, device=device), []
-    for gain in (2, 2, 3):
-        module.settings.GAIN = tl.constexpr(gain)
-        fresh(module.kernel)[(1,)](out)
-        results.append(out.item())
-    assert (results, compilations) == ([2, 2, 3], ["here"] * 2)
+EDITED = """
+import dataclasses, types, triton, triton.language as tl
+settings = types.ModuleType("settings")
+settings.GAIN = tl.constexpr({n})
+operation = [tl.exp, tl.log][{n} - 2]
+@triton.jit
+def helper(): return {n}.
+@triton.jit
+def reading(): return settings.GAIN * 1.
+@dataclasses.dataclass(frozen=True)
+class Record:
+    function: object = None
+    GAIN = {n}
+@triton.jit
+def kernel(out, F: tl.constexpr): tl.store(out, {use})
+argument = {argument}
+"""
+MISSED_BY_TRITON = {
+    "a module's constant": ("settings.GAIN", "None"),
+    "the same in a helper that is passed": ("F()", "reading"),
+    "a helper in a tuple": ("F[0]()", "(helper,)"),
+    "a helper in a record": ("F.function()", "Record(helper)"),
+    "a class's constant": ("F.GAIN", "Record()"),
+    "another name for a builtin": ("operation(tl.load(out))", "None"),
+}
+
+
+@pytest.mark.parametrize("edit", MISSED_BY_TRITON)
+def test_an_edit_that_tritons_key_misses(device, launches, compilations, tmp_path, edit):
+    (use, argument), binaries = MISSED_BY_TRITON[edit], []
+    for n in (2, 2, 3):
+        module = load_source(EDITED.format(n=n, use=use, argument=argument), tmp_path)
+        binaries.append(module.kernel[(1,)](torch.ones(1, device=device), module.argument).kernel)
+    assert (binaries[0] == binaries[1] != binaries[2], compilations) == (True, ["here"] * 2)
+
+
+@pytest.mark.parametrize(("use", "expected"), [("settings.GAIN", 2), ("helper()", 1)])
+def test_what_triton_made_alone_is_trusted_as_far_as_its_key_goes(
+    device, launches, compilations, tmp_path, use, expected
+):
+    source = EDITED.format(n=2, use=use, argument=None)
+    alone = specialize(
+        load_source(source, tmp_path).kernel, (torch.ones(1), None), {}, target_for(torch.device(device))
+    )
+    triton.compile(alone.source, alone.target, vars(alone.options))
+    for _ in range(2):
+        load_source(source, tmp_path).kernel[(1,)](torch.ones(1, device=device), None)
+    assert len(compilations) == expected
+
+
+def plain_python():
+    pass
+
+
+def test_a_kernel_that_triton_cannot_hash_raises_as_in_eager(device, launches, workers):
+    @triton.jit
+    def kernel(out, NEVER: tl.constexpr):
+        if NEVER:
+            plain_python()
+        tl.store(out, 2)
+
+    with pytest.raises(RuntimeError, match="Unsupported function referenced"):
+        torch.compile(lambda out: kernel[(1,)](out, False), fullgraph=True)(torch.zeros(1, device=device))
+
+
+@pytest.mark.parametrize("in_workers", [True, False])
+def test_a_kernel_that_asks_for_its_target_is_told_the_named_one(compilations, monkeypatch, in_workers):
+    @triton.jit
+    def kernel(out):
+        tl.store(out, 1089 if tl.target_info.cuda_capability_geq(8, 9) else 1080)
+
+    monkeypatch.setattr(compiling, "_is_patched", lambda target: not in_workers)
+    for arch in (80, 89):
+        assert f"{1000 + arch} : i32" in tth.precompile([(kernel, [torch.int32])], target=f"sm_{arch}")[0].asm["ttir"]
+    assert compilations == ["worker" if in_workers else "here"] * 2
+
+
+def test_a_patched_compiler_works_in_its_own_process(compilations, monkeypatch):
+    make_ptx = CUDABackend.make_ptx
+    monkeypatch.setattr(CUDABackend, "make_ptx", lambda *args: make_ptx(*args) + "// patched\n")
+    assert "patched" in tth.precompile([(fresh(store_kernel), (torch.float32, 2))])[0].asm["ptx"]
 
 
 def test_binaries_are_found_after_inductor_has_moved_tritons_cache(

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import copy
 import dataclasses
+import functools
 import os
 import re
 import sys
@@ -11,7 +12,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompileTimeAssertionFailure
@@ -23,12 +23,12 @@ from triton.runtime.jit import JITFunction
 from .analysis.expansion import expand, jitted_function
 from .caches.binaries import Entry
 from .compat.triton_compiler import HOPPER, Specialization, specialize, star_position
-from .compat.triton_language import compilable, compiling
+from .compat.triton_language import compilable
 from .description.address import Address
 from .description.constants import make_tuple
 from .description.launch import Call
 from .errors import NotAKernelError, UnknownTargetError, explained
-from .parallel.compiling import compile_together, start
+from .parallel.compiling import compile_here, compile_together, start
 from .parallel.pool import Pool
 from .runtime.eager import has_driver
 from .user_code import users_line
@@ -75,12 +75,10 @@ class _Case:
     def binary(self) -> Any:
         """From Triton's cache if a worker has made it. Otherwise this is where Triton raises its error."""
         chosen = self.specialization
-        with contextlib.suppress(OSError):
-            Entry.of(chosen).make_ready()
         if not (has_driver() and isinstance(self.function, JITFunction) and chosen.target == _local_target()):
-            with compiling():
-                return triton.compile(chosen.source, target=chosen.target, options=vars(chosen.options))
-        binary = self.function.run(*self.call.args, grid=None, warmup=True, **self.call.kwargs)
+            return compile_here(chosen)
+        warm_up = functools.partial(self.function.run, *self.call.args, grid=None, warmup=True, **self.call.kwargs)
+        binary = Entry.of(chosen).compile(warm_up)
         binary = binary.result() if hasattr(binary, "result") else binary
         if binary is not None:  # a jit_cache_hook may veto it
             binary._init_handles()
@@ -146,7 +144,7 @@ def _binaries(cases: list[_Case]) -> list[Any]:
             binaries.append(case.binary())
         except (CompileTimeAssertionFailure, OutOfResources, PTXASError) as failure:  # an autotuner passes over these
             failures.append(failure)
-    if not binaries:
+    if failures and not binaries:
         raise failures[0]
     return [binary for binary in binaries if binary is not None]
 

@@ -12,7 +12,7 @@ from triton.runtime.driver import driver
 
 from ..compat.triton_compiler import HOPPER, Specialization, specialize
 from ..description import constants
-from ..description.fingerprint import surroundings
+from ..description.fingerprint import Survey
 from ..description.identity import KernelId
 from ..description.launch import Call
 from ..description.parameters import leaves
@@ -95,10 +95,12 @@ def find_accesses(kernel: Any, call: Call, target: GPUTarget, addresses: Collect
 
 
 def _kept_or_analyzed(kernel: Any, specialization: Specialization, addresses: Collection[str], key: str) -> Accesses:
-    around = surroundings([kernel, *specialization.source.constants.values()])
-    if (shelf := disk) is None or around.constants is None:
+    survey = Survey(kernel, *specialization.source.constants.values())
+    # For a stand-in, Triton answers a kernel's questions about its target from whatever GPU this process has.
+    asks_this_machine = specialization.target is HOPPER and survey.mentions("target_info", "driver")
+    if (shelf := disk) is None or not survey.is_complete or asks_this_machine:
         return _analyze(specialization, addresses)
-    key += repr((around, get_cache_invalidating_env_vars()))
+    key += repr((survey.digest, survey.places, specialization.target is HOPPER, get_cache_invalidating_env_vars()))
     if (kept := shelf.get(key)) is not None:
         return Accesses.decode(kept)
     found = _analyze(specialization, addresses)

@@ -50,7 +50,8 @@ def _configured(tuner: Autotuner, config: Config, call: Call) -> Call:
 def _own_descriptor(value: Any) -> Any:
     if is_descriptor(value):
         value = copy.copy(value)
-        value.base, value.block_shape = _without_memory(value.base), list(value.block_shape)
+        vars(value).update({name: list(each) for name, each in vars(value).items() if isinstance(each, list)})
+        value.base = _without_memory(value.base)
     return value
 
 

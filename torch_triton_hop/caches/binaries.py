@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import hashlib
 import json
-import struct
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -20,28 +19,35 @@ from triton.runtime.cache import _base32, get_cache_key, get_cache_manager
 
 from ..compat.triton_compiler import Specialization
 from ..compat.triton_language import compilable, compiling
-from ..description.fingerprint import surroundings
+from ..description.fingerprint import Survey
 from ..description.identity import known_kernels
-from .store import Store, caches_are_off
+from .store import FORMAT_VERSION, Store, caches_are_off
 
 Files = dict[str, bytes]
 
 _store = Store("binaries")
-_STAMP = "triton_hop_constants.v1"
+_SEAL = "triton_hop.seal"  # in the entry's group of files, so it goes when Triton writes them again
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """Its seal holds a hash of its files, and of what the kernel depends on where Triton's key misses some of that."""
+
     key: str
     name: str  # of its metadata, and of the group of its files
-    stamp: str | None  # Triton's key misses a constant that is reached as `module.NAME`; this does not
+    missed: str | None
 
     @classmethod
     def of(cls, specialization: Specialization) -> "Entry":
         source, backend = specialization.source, make_backend(specialization.target)
-        with compiling():
+        survey = Survey(source.fn, *source.constants.values())
+        with compiling(), _forgetting_unfinished_keys(survey.functions):
             key = get_cache_key(source, backend, specialization.options, get_cache_invalidating_env_vars())
-        return cls(key, f"{source.name[:150]}.json", surroundings(source.fn).constants)
+        return cls(
+            key,
+            f"{source.name[:150]}.json",
+            survey.digest if survey.goes_beyond_triton and survey.is_complete else None,
+        )
 
     @functools.cached_property
     def hash(self) -> str:
@@ -50,38 +56,42 @@ class Entry:
     def make_ready(self) -> bool:
         """Whether Triton will find it. If not, Triton will compile it, and not trip over an old or damaged one."""
         manager = get_cache_manager(self.hash)
-        files = _read(lambda: manager.get_group(self.name), manager.get_file(_STAMP))
-        if self._fits(files):
-            self._write_stamp(files)
+        files = _read(lambda: manager.get_group(self.name))
+        is_tritons_own = self.name in files and _SEAL not in files and self.missed is None
+        if is_tritons_own or self._is_sealed(files):
             return True
-        if files := next(filter(self._fits, self._copies()), {}):
+        if files := next(filter(self._is_sealed, self._copies()), {}):
             self.write(files)
-            return True
-        if manager.get_file(f"__grp__{self.name}"):
+        elif manager.get_file(f"__grp__{self.name}"):
             manager.put_group(self.name, {})
-        self._write_stamp({})
-        return False
+        return bool(files)
 
-    def write(self, files: Files) -> None:
+    def write(self, files: Files) -> dict[str, str]:
+        """Returns their paths."""
         manager = get_cache_manager(self.hash)
-        self._write_stamp({})
-        manager.put_group(self.name, {name: manager.put(data, name) for name, data in files.items() if name != _STAMP})
+        paths = {name: manager.put(data, name) for name, data in {**files, _SEAL: _seal(files, self.missed)}.items()}
+        manager.put_group(self.name, paths)
+        return paths
 
-    def _write_stamp(self, present: Files) -> None:
-        if self.stamp is not None and _STAMP not in present:
-            with contextlib.suppress(OSError):  # a cache that was filled ahead of time may be read-only
-                get_cache_manager(self.hash).put(self.stamp.encode(), _STAMP)
+    def compile(self, by_triton: Callable[[], Any]) -> Any:
+        """`by_triton` finds the binary in Triton's cache, or makes it."""
+        is_new = False
+        with contextlib.suppress(OSError):  # a cache that was filled ahead of time may be read-only
+            is_new = not self.make_ready()
+        binary = by_triton()
+        if is_new and isinstance(binary, CompiledKernel) and binary.hash == self.hash:
+            with contextlib.suppress(OSError):
+                binary.metadata_group = self.write(_read(binary.metadata_group.copy))
+        return binary
 
-    def _fits(self, files: Files) -> bool:
-        is_current = self.stamp is None or _STAMP not in files or files[_STAMP] == self.stamp.encode()
-        return is_current and self.name in files and _are_whole(files)
+    def _is_sealed(self, files: Files) -> bool:
+        return files.get(_SEAL) == _seal(files, self.missed)
 
     def _copies(self) -> Iterator[Files]:
         if caches_are_off():
             return
-        for folder in (each / _base32(self.hash) for each in _other_cache_folders()):
-            group = folder / f"__grp__{self.name}"
-            yield _read(lambda group=group: json.loads(group.read_text())["child_paths"], folder / _STAMP)  # type: ignore[misc]
+        for folder in _other_cache_folders():
+            yield _read(functools.partial(_paths_in, folder / _base32(self.hash) / f"__grp__{self.name}"))
         packed = _store.get(self.hash) or {}
         yield {name: zlib.decompress(base64.b64decode(text)) for name, text in packed.items()}
 
@@ -90,18 +100,37 @@ def saving_binaries(original_serialize: Callable[[], Any]) -> Any:
     """Puts the binaries of every kernel that a graph has named into `torch.compiler.save_cache_artifacts()`."""
 
     def serialize() -> Any:
-        caches = (
-            cache for kernel in known_kernels() for cache in getattr(compilable(kernel), "device_caches", {}).values()
-        )
-        for binary in [
-            each for binaries, *_ in caches for each in binaries.values() if isinstance(each, CompiledKernel)
-        ]:
-            files = _read(binary.metadata_group.copy, get_cache_manager(binary.hash).get_file(_STAMP))
+        for binary in (each for kernel in known_kernels() for each in _binaries_of(kernel)):
+            files = _read(binary.metadata_group.copy)
+            files.setdefault(_SEAL, _seal(files, missed=None))
             packed = {name: base64.b64encode(zlib.compress(data)).decode() for name, data in files.items()}
-            _store.put_in_artifacts(binary.hash, packed)
+            if len(files) > 1:  # its folder may have gone
+                _store.put_in_artifacts(binary.hash, packed)
         return original_serialize()
 
     return staticmethod(serialize)
+
+
+def _seal(files: Files, missed: str | None) -> bytes:
+    hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items() if name != _SEAL}
+    return json.dumps({"version": FORMAT_VERSION, "missed": missed, "files": hashes}, sort_keys=True).encode()
+
+
+def _binaries_of(kernel: Any) -> list[Any]:
+    caches = list(getattr(compilable(kernel), "device_caches", {}).values())
+    return [each for binaries, *_ in caches for each in list(binaries.values()) if isinstance(each, CompiledKernel)]
+
+
+@contextlib.contextmanager
+def _forgetting_unfinished_keys(functions: list[Any]) -> Iterator[None]:
+    """If Triton fails to hash a function, it keeps a placeholder that no edit of the source would change."""
+    try:
+        yield
+    except Exception:
+        for function in functions:
+            if str(getattr(function, "hash", "")).startswith("recursion:"):
+                function.hash = None
+        raise
 
 
 def _other_cache_folders() -> list[Path]:
@@ -113,25 +142,12 @@ def _other_cache_folders() -> list[Path]:
     return []
 
 
-def _read(group: Callable[[], Mapping[str, str] | None], stamp: Path | str | None) -> Files:
+def _paths_in(group: Path) -> Mapping[str, str]:
+    return json.loads(group.read_text())["child_paths"]
+
+
+def _read(group: Callable[[], Mapping[str, str] | None]) -> Files:
     try:
-        files = {name: Path(path).read_bytes() for name, path in (group() or {}).items()}
-        return {**files, _STAMP: Path(stamp).read_bytes()} if files and stamp and Path(stamp).exists() else files
+        return {name: Path(path).read_bytes() for name, path in (group() or {}).items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}
-
-
-def _are_whole(files: Files) -> bool:
-    binaries = [data for name, data in files.items() if name.endswith((".cubin", ".hsaco"))]
-    try:
-        texts = {name: data.decode() for name, data in files.items() if data not in binaries}
-        has_metadata = all("target" in json.loads(text) for name, text in texts.items() if name.endswith(".json"))
-        return has_metadata and len(binaries) == 1 and _is_whole_elf(binaries[0])
-    except (ValueError, TypeError, struct.error):
-        return False
-
-
-def _is_whole_elf(data: bytes) -> bool:
-    """Its tables of segments and sections come last."""
-    magic, segments, sections, *sizes = struct.unpack_from("<4s28xQQ6x4H", data)
-    return magic == b"\x7fELF" and max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3]) <= len(data)

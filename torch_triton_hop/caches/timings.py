@@ -2,15 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._inductor import config as inductor_config
+from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.runtime.autotuner import Autotuner, Config
 
 from ..description.launch import Description
+from ..description.tuning import Tuning
 from .store import Store
 
 _store = Store("timings")
@@ -43,22 +46,29 @@ class Contest:
 
     def _text(self) -> str:
         gpu = torch.get_device_module(self.device).get_device_name(self.device)
-        call = _tuner_name(self.description), self.description.parameters, self.description.options, self.key
-        configs = [config.all_kwargs() for config in self.configs]
-        return repr((call, configs, gpu, _source_of(self.tuner._do_bench)))
+        description = self.description
+        call = _tuner_name(description), description.parameters, description.options, _tuning(description).variants
+        configs, settings = [config.all_kwargs() for config in self.configs], get_cache_invalidating_env_vars()
+        return repr((call, self.key, configs, gpu, settings, _source_of(self.tuner._do_bench)))
 
 
 def was_ever_timed(description: Description) -> bool:
     return inductor_config.autotune_local_cache and _store.get(_tuner_name(description)) is not None
 
 
-def _tuner_name(description: Description) -> str:
+def _tuning(description: Description) -> Tuning:
     assert description.tuning is not None
-    return str(description.tuning.tuner)
+    return description.tuning
 
 
-def _source_of(function: Any) -> str:
+def _tuner_name(description: Description) -> str:
+    return str(_tuning(description).tuner)
+
+
+def _source_of(function: Any) -> Any:
+    if isinstance(function, functools.partial):
+        return _source_of(function.func), function.args, function.keywords
     try:
         return inspect.getsource(function)
     except (OSError, TypeError):
-        return repr(function)
+        return type(function).__qualname__

@@ -2,9 +2,13 @@
 
 import functools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch._inductor.codecache import torch_key
+from triton.runtime.cache import triton_key
+from triton.runtime.driver import driver
 
 from ..analysis.accesses import target_for
 from ..caches.timings import was_ever_timed
@@ -27,12 +31,26 @@ class _Unknown(Exception):
     """A number comes from a tensor, so which binary will run is not known yet."""
 
 
+def prepare_for(device: torch.device) -> None:
+    if device.type == "cuda" and not torch.version.hip and not torch.compiler.is_exporting():
+        _start_up()
+
+
+@functools.cache
+def _start_up() -> None:
+    """Each of these takes about half a second in a new process, and none holds the GIL."""
+    native.start_building()
+    with ThreadPoolExecutor() as threads:
+        for hash_of_library in triton_key, torch_key:
+            threads.submit(hash_of_library)
+        driver.active  # noqa: B018  # the first use may run the C compiler
+
+
 def start_compiling(launch: Launch) -> None:
     """For the sizes and offsets that the graph is about to be called with. `launch` holds proxies or fake tensors."""
     launch = launch.map(lambda each: each.node.meta["example_value"] if isinstance(each, torch.fx.Proxy) else each)
     if not _runs_on_gpu(launch) or torch.compiler.is_exporting() or not has_workers():
         return
-    native.start_building()
     try:
         compile_ahead(_specializations(launch.map(_example), target_for(device_of(launch))))
     except (_Unknown, KeyError, TypeError, ValueError):  # the others are for a config's unknown or wrong option

@@ -14,6 +14,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from ..compat.dynamo import break_graph, type_of
+from ..compat.triton_compiler import sharing_ttir
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..description.launch import Call
 from ..errors import UnsupportedLaunchError, explained
@@ -52,6 +53,7 @@ def intercepting_calls(original_inline: Handler) -> Handler:
     return inline
 
 
+@sharing_ttir()
 def _run(tx: Any, kernel: VariableTracker, /, *args: VariableTracker, **kwargs: VariableTracker) -> VariableTracker:
     tracer, kernel = DynamoTracer(tx), kernel.realize()
     check_nothing_is_pending(tx, tracer.read(kernel))

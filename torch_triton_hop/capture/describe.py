@@ -16,6 +16,7 @@ from ..description.launch import Call, Description, Launch
 from ..description.parameters import Constant, Descriptor, dtype_name
 from ..errors import KernelCompilationError, TritonHopError, UnsupportedLaunchError, explained
 from ..runtime.direct import choose_device
+from .ahead import prepare_for
 from .host_code import keys_read
 from .operands import Operands, constant
 from .values import RUN_IT_EAGERLY, TracedNumber, Tracer
@@ -124,6 +125,7 @@ def analyze_launches(call: Launch, launches: Iterable[Launch]) -> Accesses:
     """`launches` are what `call` may come to."""
     description = call.description
     device = choose_device(call.operands[name].example.device for name in description.tensors)
+    prepare_for(device)
     try:
         return covering_accesses((each.map(example_value) for each in launches), target_for(device))
     except TritonHopError:

@@ -52,8 +52,14 @@ class GraphInputs:
         mutated = {index for index, fake in fakes.items() if _was_mutated(fake)}
         return cls(list(fakes), within(launched_on), within(written), mutated)
 
+    def are_apart(self, inputs: Sequence[Any]) -> bool:
+        """From each other, and the written ones from themselves. Runs on every call, so it calls no Python."""
+        at = inputs.__getitem__
+        overlaps = map(torch._debug_has_internal_overlap, map(at, self.written))
+        return len({*map(_storage_address, map(at, self.tensors))}) == len(self.tensors) and 1 not in overlaps
+
     def layout(self, inputs: Sequence[Any]) -> Layout | None:
-        """What a functional graph assumes of these inputs; None if none can serve them. Runs on every call."""
+        """What a functional graph assumes of these inputs; None if none can serve them."""
         shared = self._sharing_changed_memory(inputs)
         if (
             not all(_is_base_and_its_views(inputs, group) for group in shared)

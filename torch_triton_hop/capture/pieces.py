@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.distributed import SubmodCompiler, propagate_dynamo_source, propagate_metadata
+from torch._dynamo.eval_frame import innermost_fn
 from torch._functorch._aot_autograd import graph_compile
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node
@@ -56,9 +57,11 @@ def _needs_real_memory(launch: TracedLaunch) -> bool:
 
 def _checking_inputs(compiled: Compiled, module: GraphModule, uses: GraphInputs, layout: Layout) -> Compiled:
     """Dynamo has no guard that tells a tensor from a view of a larger one."""
+    compiled = innermost_fn(compiled)  # Dynamo will turn itself off around `run`
+    is_simple = not layout and not uses.mutated & uses.launched_on
 
     def run(*inputs: Any) -> Any:
-        if uses.layout(inputs) == layout:
+        if (is_simple and uses.are_apart(inputs)) or uses.layout(inputs) == layout:
             return compiled(*inputs)
         warnings.warn(
             "The inputs of a graph with a Triton launch share memory differently than when it was compiled, "

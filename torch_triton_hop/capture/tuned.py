@@ -16,7 +16,7 @@ from ..compat.triton_compiler import star_position
 from ..compat.triton_language import KERNEL_TYPES, compilable
 from ..description.configured import configured
 from ..description.descriptors import field_value
-from ..description.fingerprint import mentions
+from ..description.fingerprint import Survey
 from ..description.identity import KernelId, TunerId
 from ..description.launch import Call, Description, Launch
 from ..description.parameters import DataPtr, Descriptor, Parameter, Scalar, item_name, operands_in, parameter_name
@@ -196,7 +196,7 @@ class _TunedCall:
         """Configs that differ only in launch options have the same TTIR, unless the kernel asks for those."""
         tuning, seen = launch.description.tuning, set()
         assert tuning is not None
-        reads_options = mentions(self._kernel, ("num_warps", "num_threads", "num_ctas"))
+        reads_options = Survey(self._kernel).mentions("num_warps", "num_threads", "num_ctas")
         for each in candidates:
             variant = tuning.variant_for(each.values)
             key = repr((variant, each.values if reads_options else shared_values(each.values, self._parameters)))

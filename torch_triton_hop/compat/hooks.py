@@ -20,6 +20,7 @@ REQUIRED = {
     "torch._dynamo": "reset_code_caches",
     "torch._dynamo.backends.common": "aot_autograd",
     "torch._dynamo.backends.distributed": "SubmodCompiler.compile_submod propagate_dynamo_source propagate_metadata",
+    "torch._dynamo.eval_frame": "innermost_fn",
     "torch._dynamo.exc": "TensorifyScalarRestartAnalysis TorchRuntimeError Unsupported",
     "torch._dynamo.guards": "GuardBuilder install_guard",
     "torch._dynamo.side_effects": "SideEffects.track_object_existing",
@@ -41,7 +42,7 @@ REQUIRED = {
     "torch._higher_order_ops.effects": "_EffectType _register_effectful_op",
     "torch._higher_order_ops.utils": "redirect_to_mode",
     "torch._inductor": "config ir lowering",
-    "torch._inductor.codecache": "BypassFxGraphCache",
+    "torch._inductor.codecache": "BypassFxGraphCache torch_key",
     "torch._inductor.codegen.cpp_utils": "cexpr",
     "torch._inductor.codegen.cpp_wrapper_cpu": "CppWrapperCpu.generate_scoped_gil_acquire",
     "torch._inductor.codegen.wrapper": "CommentLine FreeIfNotReusedLine PythonWrapperCodegen.codegen_sizevar",
@@ -60,7 +61,7 @@ REQUIRED = {
     "torch._inductor.runtime.cache_dir_utils": "cache_dir",
     "torch._inductor.utils": "LineContext",
     "torch._inductor.virtualized": "V",
-    "torch._ops": "HigherOrderOperator",
+    "torch._ops": "HigherOrderOperator mode_stack_state_for_pre_dispatch",
     "torch._prims_common": "is_non_overlapping_and_dense_or_false",
     "torch._subclasses.fake_tensor": (
         "FakeTensor FakeTensorConverter.invalidate_constant_aliases FakeTensorMode is_fake unset_fake_temporarily"
@@ -99,7 +100,7 @@ REQUIRED = {
     "triton.runtime._allocation": "NullAllocator _allocator",
     "triton.runtime.autotuner": "Autotuner Config Heuristics",
     "triton.runtime.build": "compile_module_from_src",
-    "triton.runtime.cache": "_base32 get_cache_key get_cache_manager",
+    "triton.runtime.cache": "_base32 get_cache_key get_cache_manager triton_key",
     "triton.runtime.driver": "driver",
     "triton.runtime.errors": "OutOfResources PTXASError",
     "triton.runtime.interpreter": (

@@ -1,17 +1,23 @@
 """Triton's front end, from a kernel and its arguments to TTIR, with no GPU or driver."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+import threading
+import types
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import triton
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.runtime.driver import driver
 from triton.runtime.jit import create_function_from_signature
 
+from ..patching import replace
 from .triton_language import compilable, compiling
 
 # Stands in for the GPU when the tensors are on none.
@@ -21,6 +27,8 @@ HOPPER = GPUTarget("cuda", 90, 32)
 OPTION_KNOBS = [
     name for name in ("instrumentation_mode", "fpsan_homomorphic_casts") if name in triton.knobs.compilation.knobs
 ]
+
+_shared_ttir: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("shared_ttir", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +41,17 @@ class Specialization:
     arguments: Mapping[str, Any]  # by parameter name, defaults included
 
     def generate_ttir(self) -> ir.module:
+        """The caller must not change it."""
+        made = _shared_ttir.get()
+        if made is None:
+            return self._new_ttir()
+        with compiling():
+            key = self.source.hash(), repr((self.source.signature, self.options, self.target))
+        if key not in made:
+            made[key] = self._new_ttir()
+        return made[key]
+
+    def _new_ttir(self) -> ir.module:
         backend = _backend(self.target)
         context = ir.context()
         ir.load_dialects(context)
@@ -44,14 +63,38 @@ class Specialization:
         return module
 
 
+@contextlib.contextmanager
+def sharing_ttir() -> Iterator[None]:
+    """For one launch, whose analysis and whose binary often start from the same TTIR."""
+    token = _shared_ttir.set({})
+    try:
+        yield
+    finally:
+        _shared_ttir.reset(token)
+
+
+@contextlib.contextmanager
+def answering_for(target: GPUTarget) -> Iterator[None]:
+    """Triton's front end asks the active driver for the target, though that may be for another GPU, or for none."""
+    thread = threading.get_ident()
+    stand_in = types.SimpleNamespace(get_current_target=lambda: target)
+    for_this_thread = property(lambda owner: stand_in if threading.get_ident() == thread else active.fget(owner))
+    with compiling(), contextlib.ExitStack() as stack:
+        active = type(driver).active
+        if driver._active is None or driver._active.get_current_target() != target:
+            stack.enter_context(replace(type(driver), "active", for_this_thread))
+            stack.enter_context(sharing_ttir())  # with nobody
+        yield
+
+
 def specialize(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], target: GPUTarget) -> Specialization:
     function, backend = compilable(kernel), _backend(target)
     knobs = {name: getattr(triton.knobs.compilation, name) for name in OPTION_KNOBS}
     kwargs = {**kwargs, "debug": is_debugged(kernel, kwargs), **knobs}
     bind = create_function_from_signature(function.signature, function.params, backend)
     with compiling():
-        bound, types, options = bind(*args, **kwargs)
-        options, signature, constants, attributes = function._pack_args(backend, kwargs, bound, types, options)
+        bound, kinds, options = bind(*args, **kwargs)
+        options, signature, constants, attributes = function._pack_args(backend, kwargs, bound, kinds, options)
     return Specialization(_source_type(function)(function, signature, constants, attributes), options, target, bound)
 
 

@@ -7,12 +7,11 @@ hashed before, misses constants reached as `module.NAME`, and does not exist und
 import ast
 import contextlib
 import dataclasses
-import enum
 import functools
 import hashlib
 import inspect
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import triton.language as tl
@@ -22,51 +21,11 @@ from ..compat.triton_language import compilable
 from ..user_code import is_users
 
 _JIT_SETTINGS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
-_FIELDS = (types.MemberDescriptorType, types.DynamicClassAttribute, enum.Enum)  # of slots, and of an enum
+_CONSTANT_TYPES = (int, float, str, type(None), tuple, tl.constexpr, tl.dtype, JITCallable)
 
 
 def fingerprint(kernel: Any) -> str:
-    return hashlib.sha256(repr(list(_facts(kernel, {}))).encode()).hexdigest()[:20]
-
-
-def mentions(kernel: Any, words: Iterable[str]) -> bool:
-    """Whether one of the words occurs in the kernel or in anything that it refers to."""
-    text = "\n".join(_facts(kernel, {}))
-    return any(word in text for word in words)
-
-
-@dataclasses.dataclass(frozen=True)
-class Surroundings:
-    constants: str | None  # a hash of the values that it refers to; None if their text does not say all about them
-    places: list[tuple[str, int]]  # where its functions start
-
-
-def surroundings(value: Any) -> Surroundings:
-    facts = list(_facts(value, {}))
-    constants = [each for each in facts if isinstance(each, _Constant)]
-    digest = hashlib.sha256(repr(constants).encode()).hexdigest() if all(each.says_all for each in constants) else None
-    return Surroundings(digest, [each.place for each in facts if isinstance(each, _Source)])
-
-
-class _Constant(str):
-    says_all: bool
-
-    def __new__(cls, value: Any) -> "_Constant":
-        text = super().__new__(cls, repr(value))
-        text.says_all = " at 0x" not in text and not _has_users_methods(type(value))
-        return text
-
-
-class _Source(str):
-    place: tuple[str, int]
-
-
-def _has_users_methods(cls: type) -> bool:
-    members = (item for each in cls.__mro__ if is_users(each.__module__) for item in vars(each).items())
-    return any(
-        hasattr(member, "__get__") and not name.startswith("_") and not isinstance(member, _FIELDS)
-        for name, member in members
-    )
+    return Survey(kernel).digest
 
 
 def visible_names(function: Any) -> dict[str, Any]:
@@ -78,48 +37,111 @@ def visible_names(function: Any) -> dict[str, Any]:
     return names
 
 
-def _facts(value: Any, visited: dict[int, int]) -> Iterator[str]:
-    """Strings that between them determine what `value` means to Triton's compiler."""
-    value = compilable(value)
-    if isinstance(value, tl.constexpr):
-        yield from _facts(value.value, visited)
-    elif isinstance(value, tuple | list):
-        yield f"{len(value)} items {getattr(value, '_fields', '')}"
-        for item in value:
-            yield from _facts(item, visited)
-    elif isinstance(value, types.ModuleType):
-        yield value.__name__
-    elif isinstance(value, JITCallable | types.FunctionType | type):
-        yield from _definition_facts(value, visited)
-    else:
-        yield _Constant(value)
+class Survey:
+    """All that some values, such as a kernel and its constexprs, mean to Triton's compiler."""
+
+    def __init__(self, *values: Any) -> None:
+        self.facts: list[str] = []
+        self.functions: list[Any] = []  # the user's
+        self.is_complete = True  # False if code may read what the facts leave out, or they differ in the next process
+        self.goes_beyond_triton = False  # they hold something that Triton's own key may lack
+        self._visited: dict[int, tuple[int, Any]] = {}  # keeps each alive, or another could get its id
+        for value in values:
+            self._add(value, is_nested=False)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self.facts).encode()).hexdigest()[:20]
+
+    @property
+    def places(self) -> list[tuple[str, int]]:
+        codes = (_python_function(each).__code__ for each in self.functions)
+        return [(code.co_filename, code.co_firstlineno) for code in codes]
+
+    def mentions(self, *words: str) -> bool:
+        return any(word in fact for fact in self.facts for word in words)
+
+    def _add(self, value: Any, is_nested: bool = True) -> None:
+        value = compilable(value)
+        if isinstance(value, tl.constexpr):
+            self._add(value.value, is_nested)
+        elif isinstance(value, types.ModuleType):
+            self.facts.append(value.__name__)
+            self.is_complete &= not is_users(value.__name__)
+        elif isinstance(value, JITCallable | types.FunctionType | type):
+            self.goes_beyond_triton |= is_nested or not isinstance(value, JITCallable)
+            self._add_definition(value)
+        else:
+            self._add_value(value)
+
+    def _add_value(self, value: Any) -> None:
+        if isinstance(value, tuple | list):
+            self.facts.append(f"{len(value)} items {getattr(value, '_fields', '')}")
+            parts = list(value)
+        elif dataclasses.is_dataclass(value) and is_users(type(value).__module__):
+            fields = () if self._was_visited(value) else dataclasses.fields(value)
+            parts = [(field.name, getattr(value, field.name, None)) for field in fields]
+        else:
+            self.facts.append(text := repr(value))
+            self.is_complete &= " at 0x" not in text
+            parts = []
+        for part in (*parts, *([type(value)] if _own_attributes(type(value)) else [])):
+            self._add(part)
+
+    def _was_visited(self, value: Any) -> bool:
+        if id(value) in self._visited:
+            self.facts.append(f"as {self._visited[id(value)][0]}")
+            return True
+        self._visited[id(value)] = len(self._visited), value
+        return False
+
+    def _add_definition(self, definition: Any) -> None:
+        if self._was_visited(definition):
+            return
+        # Of the user's code, only the source counts: its module is `__main__` in one process and not in the next.
+        module = definition.__module__ if is_tritons(definition.__module__) else ""
+        self.facts.append(f"{module}:{definition.__qualname__}")
+        if isinstance(definition, type):  # a Triton aggregate lists the methods that it compiles
+            attributes = _own_attributes(definition)
+            constants = [item for item in attributes if isinstance(item[1], _CONSTANT_TYPES)]
+            self.is_complete &= len(constants) == len(attributes)  # a method's references could lead anywhere
+            self._add([*getattr(definition, "hash_attrs", ()), *constants])
+        elif not module:
+            self._add_function(definition)
+
+    def _add_function(self, definition: Any) -> None:
+        function = _python_function(definition)
+        source = definition.src if isinstance(definition, JITCallable) else _python_source(function)
+        self.functions.append(definition)
+        self.facts += [source, repr([getattr(definition, setting, None) for setting in _JIT_SETTINGS])]
+        self._add([function.__defaults__, list((function.__kwdefaults__ or {}).values())])
+        self.is_complete &= not any(map(is_users, _imports(source)))
+        names = visible_names(function)
+        for root, *attributes in _references(source):
+            if root in names and root not in function.__code__.co_varnames:
+                *owners, value = _follow(names[root], attributes)
+                self.goes_beyond_triton |= bool(owners) and not isinstance(value, JITCallable | types.ModuleType)
+                for each in (*(owner for owner in owners if not isinstance(owner, types.ModuleType | type)), value):
+                    self._add(each, is_nested=False)
 
 
-def _definition_facts(definition: Any, visited: dict[int, int]) -> Iterator[str]:
-    if id(definition) in visited:
-        yield f"as {visited[id(definition)]}"
-        return
-    visited[id(definition)] = len(visited)
-    # Of the user's code, only the source counts: its module is `__main__` in one process and not in the next.
-    yield f"{definition.__module__ if is_tritons(definition.__module__) else ''}:{definition.__qualname__}"
-    if isinstance(definition, type):  # a Triton aggregate lists the methods that it compiles
-        yield from _facts(getattr(definition, "hash_attrs", ()), visited)
-    elif not is_tritons(definition.__module__):
-        yield from _function_facts(definition, visited)
+def _python_function(definition: Any) -> Any:
+    return definition.fn if isinstance(definition, JITCallable) else inspect.unwrap(definition)
 
 
-def _function_facts(definition: Any, visited: dict[int, int]) -> Iterator[str]:
-    jitted = isinstance(definition, JITCallable)
-    function = definition.fn if jitted else inspect.unwrap(definition)
-    source = _Source(definition.src if jitted else _python_source(function))
-    source.place = function.__code__.co_filename, function.__code__.co_firstlineno
-    yield source
-    yield repr([getattr(definition, setting, None) for setting in _JIT_SETTINGS])
-    yield from _facts([function.__defaults__, list((function.__kwdefaults__ or {}).values())], visited)
-    names = visible_names(function)
-    for root, *attributes in _references(source):
-        if root in names and root not in function.__code__.co_varnames:
-            yield from _facts(_follow(names[root], attributes), visited)
+def _own_attributes(cls: type) -> list[tuple[str, Any]]:
+    """What a kernel can reach through any instance of a user's class."""
+    members = {
+        name: each for base in cls.__mro__[::-1] if is_users(base.__module__) for name, each in vars(base).items()
+    }
+    fields = {*getattr(cls, "_fields", ()), *getattr(cls, "__slots__", ()), *getattr(cls, "__members__", ())}
+    return [
+        (name, compilable(each)) for name, each in members.items() if not name.startswith("_") and name not in fields
+    ]
+
+
+def _is_tritons_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and is_tritons(value.__name__)
 
 
 def _python_source(function: Any) -> str:
@@ -129,14 +151,15 @@ def _python_source(function: Any) -> str:
         return repr((function.__code__.co_code, function.__code__.co_names))
 
 
-def _follow(value: Any, attributes: list[str]) -> Any:
+def _follow(value: Any, attributes: list[str]) -> Iterator[Any]:
+    """The value, and each attribute in turn."""
+    yield value
     for attribute in attributes:
-        if isinstance(value, types.ModuleType) and is_tritons(value.__name__):
+        if _is_tritons_module(value):
             break
         if not hasattr(value, attribute) or inspect.ismethod(getattr(value, attribute)):
             break
-        value = getattr(value, attribute)
-    return value
+        yield (value := getattr(value, attribute))
 
 
 def is_tritons(module: str | None) -> bool:
@@ -146,12 +169,24 @@ def is_tritons(module: str | None) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _references(source: str) -> list[tuple[str, ...]]:
-    """Every `name` and `name.attribute...` in the source."""
+    """Every `name` and `name.attribute...` in the source. Of each chain, only the whole."""
+    nodes = _nodes(source)
+    owners = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    return sorted({chain for node in nodes if id(node) not in owners and (chain := _dotted_name(node))})
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports(source: str) -> list[str]:
+    nodes = _nodes(source)
+    plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    return plain + [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+
+
+def _nodes(source: str) -> list[ast.AST]:
     try:
-        tree = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)
+        return list(ast.walk(ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)))
     except SyntaxError:  # a lambda's source is a piece of some larger statement
         return []
-    return sorted({chain for node in ast.walk(tree) if (chain := _dotted_name(node))})
 
 
 def _dotted_name(node: ast.AST) -> tuple[str, ...]:

@@ -11,11 +11,10 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, KernelInterface
 
-from ..compat.frames import never_compile
-from ..compat.triton_compiler import star_position
+from ..compat.frames import never_compiled
 from ..errors import NotAKernelError, explained
 from ..user_code import users_line
-from .kernels import KernelLearner
+from .kernels import KernelLearner, can_be_learned
 from .tuners import TunerLearner, with_heuristics
 
 Kernel = TypeVar("Kernel")
@@ -49,15 +48,20 @@ def plain_type(kernel: Any) -> Any:
 class _Fast:
     __slots__ = ()
 
+    @never_compiled
     def __getitem__(self: Any, grid: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or "run" in self.__dict__:
             return KernelInterface.__getitem__(self, grid)
         return functools.partial(self._launcher or _launcher_of(self), grid)
 
+    @never_compiled
     def run(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if warmup or is_dynamo_compiling():
             return super().run(*args, grid=grid, warmup=warmup, **kwargs)  # type: ignore[misc]
         return (self._launcher or _launcher_of(self))(grid, *args, **kwargs)
+
+    def __getstate__(self) -> Any:
+        return vars(self), {"_launcher": None}  # a copy has a state of its own
 
 
 @functools.cache
@@ -85,7 +89,7 @@ def _new_launcher(layer: Any) -> Launcher:
     if kind is None or not _has_nvidia_gpu():
         return slow
     if kind is JITFunction:
-        return KernelLearner(layer, slow).router() if star_position(layer) is None else slow
+        return KernelLearner(layer, slow).router() if can_be_learned(layer) else slow
     below = _launcher_of(layer.fn)
     return TunerLearner(layer, slow, below).router() if kind is Autotuner else with_heuristics(layer, slow, below)
 
@@ -93,17 +97,12 @@ def _new_launcher(layer: Any) -> Launcher:
 def _through_triton(layer: Any) -> Launcher:
     own = plain_type(layer)
 
+    @never_compiled
     def launch(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         return own.run(layer, *args, grid=grid, warmup=False, **kwargs)
 
-    never_compile(launch.__code__)
     return launch
 
 
 def _has_nvidia_gpu() -> bool:
     return torch.cuda.is_available() and not torch.version.hip
-
-
-# After a graph break, Dynamo would take these for functions to compile.
-for _function in (_Fast.__getitem__, _Fast.run, KernelLearner.learn, TunerLearner.learn):
-    never_compile(_function.__code__)

@@ -7,21 +7,28 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton.language as tl
+from torch._ops import mode_stack_state_for_pre_dispatch
 from triton import knobs
 from triton.compiler import CompiledKernel
 from triton.runtime.driver import driver
 
-from ..compat.triton_compiler import OPTION_KNOBS
+from ..compat.frames import never_compiled
+from ..compat.triton_compiler import OPTION_KNOBS, star_position
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..description.launch import Call
 from ..description.parameters import leaves
 from ..runtime import native
-from ..runtime.observers import while_unhooked
+from ..runtime.observers import profiled, while_unhooked
 from ..runtime.plan import Layout, NotCovered, Slot
 from ..runtime.routes import Route, Watch, remember, same_attributes, same_entries, same_size
 from ..runtime.scratch import from_allocator
 
 _ARGUMENT, _CONSTANT = "a", "c"
+
+
+def can_be_learned(kernel: Any) -> bool:
+    """Triton's launch overwrites the keywords that it adds itself."""
+    return star_position(kernel) is None and {"debug", *OPTION_KNOBS}.isdisjoint(kernel.arg_names)
 
 
 class KernelLearner:
@@ -34,14 +41,15 @@ class KernelLearner:
         places = {each.name: each.num for each in self._kernel.params}
         return native.launcher().kernel_router(roles.encode(), self._routes, self.learn, places, self._slow)
 
+    @never_compiled
     def learn(self, key: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`key` is None if the launch cannot be repeated."""
         kernel = self._kernel
         unhooked = None if key is None or kernel.pre_run_hooks else while_unhooked()
         if unhooked is None:
-            return self._slow(grid, *args, **kwargs)
+            return self._seen_slowly(grid, args, kwargs)
         watches, operands = [*unhooked, *_same_settings(kernel)], _Operands(kernel, Call(args, kwargs))
-        binary = self._slow(grid, *args, **kwargs)
+        binary = self._seen_slowly(grid, args, kwargs)
         device = driver.active.get_current_device()
         if isinstance(binary, CompiledKernel) and (cached := _still_cached(kernel, device, binary)):
             watches += [*cached, *_same_globals(kernel)]
@@ -50,9 +58,13 @@ class KernelLearner:
             )
         return binary
 
+    def _seen_slowly(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with profiled(self._kernel.__name__):
+            return self._slow(grid, *args, **kwargs)
+
     def _details(self, binary: Any) -> tuple[Any, ...]:
         defaults = {each.name: each.default for each in self._kernel.params}
-        return binary, tuple(defaults), defaults, functools.partial(_launch_binary, binary)
+        return binary, tuple(defaults), defaults, _call_grid, functools.partial(_launch_binary, binary)
 
 
 class _Operands:
@@ -100,19 +112,32 @@ class _Operands:
             layout.add_number(name, value, example)
 
 
+@never_compiled
+def _call_grid(function: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
+    return function(arguments)
+
+
+@never_compiled
 def _launch_binary(binary: Any, grid: Any, arguments: dict[str, Any]) -> Any:
-    binary[(grid[0], *grid[1:], 1, 1)](*arguments.values())
+    with profiled(binary.name):
+        binary[(grid[0], *grid[1:], 1, 1)](*arguments.values())
     return binary
 
 
 def _same_settings(kernel: Any) -> Iterator[Watch]:
     """Beside the arguments, these decide what Triton's launch does."""
+    yield _early_tracers(), 0, None
     yield same_size(kernel.pre_run_hooks)
     yield from same_attributes(kernel, "pre_run_hooks", "debug", "device_caches")
     yield from same_attributes(knobs.runtime, "debug", "add_stages_inspection_hook")
     yield from same_attributes(knobs.compilation, *OPTION_KNOBS)
     variables = [knobs.compilation.knob_descriptors[name].key for name in OPTION_KNOBS]
     yield from same_entries(os.environ._data, map(os.fsencode, variables))  # type: ignore[attr-defined]
+
+
+def _early_tracers() -> list[Any]:
+    """First the mode of `make_fx(pre_dispatch=True)`, which is not on the stack that the launcher looks at."""
+    return mode_stack_state_for_pre_dispatch()._ModeStackStateForPreDispatch__infra_modes
 
 
 def _still_cached(kernel: Any, device: int, binary: Any) -> list[Watch]:

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
 from triton.runtime.autotuner import Autotuner, Config, Heuristics
 
-from ..compat.frames import never_compile
+from ..compat.frames import never_compiled
 from ..description.launch import Call
 from ..runtime import native
 from ..runtime.routes import Route, Watch, remember, same_attributes, same_entries, same_size
 from ..runtime.tuner_lock import lock_of
 
-_CONSTANT, _DTYPE = "c", "d"
+_CONSTANT, _DTYPE, _UNUSED = "c", "d", "-"
 
 
 class TunerLearner:
@@ -19,53 +20,65 @@ class TunerLearner:
 
     def __init__(self, tuner: Autotuner, slow: Callable[..., Any], below: Callable[..., Any]) -> None:
         self._tuner, self._slow, self._below = tuner, slow, below
-        self._wrapped, self._keys = tuner.fn, list(tuner.keys)
+        self._wrapped, self._keys = tuner.fn, _keys_of(tuner)
         self._routes: dict[Any, Route] = {}
 
     def router(self) -> Any:
-        names = self._tuner.arg_names
-        roles = "".join(_CONSTANT if name in self._keys else _DTYPE for name in names)
+        names, keys = self._tuner.arg_names, self._keys
+        roles = "".join(_UNUSED if keys is None else _CONSTANT if name in keys else _DTYPE for name in names)
         places = {name: position for position, name in enumerate(names)}
         return native.launcher().tuner_router(roles.encode(), self._routes, self.learn, places, self._slow)
 
+    @never_compiled
     def learn(self, key: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tuner = self._tuner
-        with lock_of(tuner):
-            result = self._slow(grid, *args, **kwargs)
-        if key is not None and tuner.fn is self._wrapped and list(tuner.keys) == self._keys:
+        """Leaves the launch to the autotuner unless that already has a config for it."""
+        tuner, entry = self._tuner, None
+        if key is not None and _still_wraps(tuner, self._wrapped) and _keys_of(tuner) == self._keys:
             entry = _cache_key(tuner, Call(args, kwargs))
-            config = tuner.cache.get(entry) if len(tuner.configs) > 1 else tuner.configs[0]
-            if type(config) is Config and type(tuner.cache) is dict and type(tuner.configs) is list:
-                values, notes = config.all_kwargs(), ((vars(tuner), "best_config", config),)
-                details = (*kwargs, *values), tuple(values.values())
-                route = Route(self._target(config), tuple(_same_choice(tuner, entry, config)), notes, details)
-                remember(self._routes, key, route)
-        return result
+        config = None if entry is None else tuner.configs[0] if self._keys is None else tuner.cache.get(entry)
+        if (
+            type(config) is not Config
+            or type(tuner.cache) is not dict
+            or not kwargs.keys().isdisjoint(config.all_kwargs())
+        ):
+            with lock_of(tuner):
+                return self._slow(grid, *args, **kwargs)
+        target, values = (self._below, config.all_kwargs()) if config.pre_hook is None else (self._hooked(config), {})
+        notes, details = ((vars(tuner), "best_config", config),), ((*kwargs, *values), tuple(values.values()))
+        remember(self._routes, key, Route(target, tuple(_same_choice(tuner, entry, config)), notes, details))
+        tuner.best_config = config
+        return target(grid, *args, **kwargs, **values)
 
-    def _target(self, config: Config) -> Callable[..., Any]:
-        if config.pre_hook is None:
-            return self._below
+    def _hooked(self, config: Config) -> Callable[..., Any]:
+        @never_compiled
+        def launch(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+            config.pre_hook(_by_name(self._tuner, grid, args, {**kwargs, **config.all_kwargs()}))
+            return self._below(grid, *args, **kwargs, **config.all_kwargs())  # the hook may have changed them
 
-        def after_hook(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-            config.pre_hook(_by_name(self._tuner, grid, args, kwargs))
-            return self._below(grid, *args, **kwargs)
-
-        never_compile(after_hook.__code__)
-        return after_hook
+        return launch
 
 
 def with_heuristics(layer: Heuristics, slow: Callable[..., Any], below: Callable[..., Any]) -> Callable[..., Any]:
     wrapped = layer.fn
 
+    @never_compiled
     def launch(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if layer.fn is not wrapped:
+        if is_dynamo_compiling() or not _still_wraps(layer, wrapped) or "warmup" in layer.values:
             return slow(grid, *args, **kwargs)
         for name, heuristic in layer.values.items():
             kwargs[name] = heuristic(_by_name(layer, grid, args, kwargs))
-        return below(grid, *args, **kwargs)
+        return below(kwargs.pop("grid", grid), *args, **kwargs)
 
-    never_compile(launch.__code__)
     return launch
+
+
+def _still_wraps(layer: Any, wrapped: Any) -> bool:
+    return layer.fn is wrapped and "run" not in vars(wrapped)
+
+
+def _keys_of(tuner: Autotuner) -> list[str] | None:
+    """With one config, no argument counts."""
+    return list(tuner.keys) if len(tuner.configs) > 1 else None
 
 
 def _by_name(layer: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -80,8 +93,12 @@ def _cache_key(tuner: Autotuner, call: Call) -> tuple[Any, ...]:
 
 def _same_choice(tuner: Autotuner, entry: Any, config: Config) -> Iterator[Watch]:
     yield from same_attributes(tuner, "fn", "keys", "configs", "cache")
-    yield same_size(tuner.configs)
-    yield (tuner.cache, entry, config) if len(tuner.configs) > 1 else (tuner.configs, 0, config)
+    yield from same_attributes(tuner.fn, "run")
+    yield from (same_size(each) for each in (tuner.keys, tuner.configs) if isinstance(each, list))
+    if len(tuner.configs) > 1:
+        yield tuner.cache, entry, config
+    elif isinstance(tuner.configs, list):
+        yield tuner.configs, 0, config
     yield from same_attributes(config, *vars(config))
     yield same_size(config.kwargs)
     yield from same_entries(config.kwargs, config.kwargs)

@@ -1,7 +1,6 @@
 """Hands binaries to the workers. Triton's front end needs the user's objects, so that part runs here."""
 
 import atexit
-import contextlib
 import functools
 import os
 import warnings
@@ -9,12 +8,14 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
+import triton
 from torch._inductor import config as inductor_config
 from triton import knobs
+from triton.compiler import make_backend
 
 from ..caches.binaries import Entry
 from ..caches.store import caches_are_off
-from ..compat.triton_compiler import Specialization
+from ..compat.triton_compiler import Specialization, answering_for
 from .pool import NoWorkerError, Pool
 from .worker import Job
 
@@ -23,7 +24,7 @@ _pending: dict[str, Future[None]] = {}  # by the entry's hash; one that fails st
 
 def start(specialization: Specialization, pool: Pool) -> Future[None] | None:
     """None if there is nothing for a worker to do. A kernel that does not compile is left for its launch to report."""
-    if _must_compile_here():
+    if _must_compile_here() or _is_patched(specialization.target):
         return None
     try:
         entry = Entry.of(specialization)
@@ -43,6 +44,13 @@ def has_workers() -> bool:
     """Inductor's setting decides. It throws away what is compiled while caches are off."""
     _shared_pool().size = inductor_config.compile_threads or inductor_config.decide_compile_threads()
     return _shared_pool().size > 1 and not caches_are_off() and not _must_compile_here()
+
+
+def compile_here(specialization: Specialization) -> Any:
+    """Triton's compiled kernel, from its cache if a worker has made it. Needs no GPU."""
+    source, target, options = specialization.source, specialization.target, vars(specialization.options)
+    with answering_for(target):
+        return Entry.of(specialization).compile(lambda: triton.compile(source, target=target, options=options))
 
 
 def compile_ahead(specializations: Iterable[Specialization]) -> None:
@@ -82,9 +90,9 @@ def taking_what_is_ready(original_compile: Callable[..., Any]) -> Callable[..., 
         source = kernel.ASTSource(kernel, signature, constexprs, attrs)
         entry = Entry.of(Specialization(source, options, kernel.device_caches[device][2], {}))
         wait_for(entry)
-        with contextlib.suppress(OSError):  # Triton will say
-            entry.make_ready()
-        return original_compile(kernel, key, signature, device, constexprs, options, attrs, warmup)
+        return entry.compile(
+            lambda: original_compile(kernel, key, signature, device, constexprs, options, attrs, warmup)
+        )
 
     return _do_compile
 
@@ -93,11 +101,20 @@ def _must_compile_here() -> bool:
     """With these, a worker would make another binary, or Triton would not take the worker's."""
     settings = knobs.compilation
     is_debugged = settings.always_compile or settings.override or settings.dump_ir or settings.use_ir_loc
+    is_debugged = is_debugged or settings.instrumentation_mode
     return bool(is_debugged or knobs.runtime.add_stages_inspection_hook is not None or not knobs.propagate_env)
 
 
+def _is_patched(target: Any) -> bool:
+    """Whether this process has replaced a stage of Triton's compiler."""
+    backend = type(make_backend(target))
+    stages = (getattr(backend, name) for name in vars(backend) if name.startswith(("make_", "add_stages")))
+    return any(getattr(stage, "__globals__", {}).get("__name__") != backend.__module__ for stage in stages)
+
+
 def _job(specialization: Specialization, entry: Entry) -> Job:
-    source, module = specialization.source, str(specialization.generate_ttir())
+    with answering_for(specialization.target):
+        source, module = specialization.source, str(specialization.generate_ttir())
     target, options = specialization.target, vars(specialization.options)
     return Job(source.name, module, source.ext, source.language, target, options, entry.key, dict(os.environ))
 

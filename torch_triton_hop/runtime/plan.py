@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..compat.frames import never_compiled
 from ..compat.triton_binary import is_launchable, launch_settings, loaded_function, operand_types, tensor_map_format
 from ..description.launch import Launch
 from . import native
@@ -80,6 +81,7 @@ class Layout:
         self._parameters.append([kind, *_terms([value, 0])])
 
 
+@never_compiled
 def _allocate_for(binary: Any, allocate: Callable[[int, int, int], Any], size: int, stream: int) -> Any:
     return allocate(size, binary.metadata.global_scratch_align, stream)
 
@@ -90,7 +92,7 @@ def _scalar_kind(type_name: str, example: Any) -> int:
         return _FLOAT32 if type_name == "fp32" else _WORD
     if isinstance(example, bool) and type_name in ("u1", "i1"):
         return _WORD  # the machine is little-endian, so the kernel finds the low byte first
-    if isinstance(example, int) and type_name == "i32" and -(2**63) <= example < 2**63:
+    if isinstance(example, int) and type_name == "i32" and -(2**31) <= example < 2**31:
         return _INT32
     if isinstance(example, int) and type_name == ("i64" if example < 2**63 else "u64"):
         return _WORD

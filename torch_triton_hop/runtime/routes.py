@@ -1,5 +1,6 @@
 """What the C launcher remembers for each key, in the form that csrc/router.h reads."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -20,8 +21,9 @@ class Route(NamedTuple):
 def remember(routes: dict[Any, Any], key: Any, route: Any) -> None:
     """Forgets the oldest, if it must."""
     routes[key] = route
-    if len(routes) > MOST_ROUTES:
-        routes.pop(next(iter(routes.copy())), None)  # a copy, because another thread may be adding one
+    while len(routes) > MOST_ROUTES:
+        with contextlib.suppress(RuntimeError):  # another thread has just changed it
+            routes.pop(next(iter(routes)), None)
 
 
 def same_entries(mapping: dict[Any, Any], keys: Iterable[Any]) -> list[Watch]:

@@ -1,5 +1,6 @@
 """Consecutive launches in generated code, on the fastest path that covers them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from . import native
 from .checking import checking_is_on
 from .direct import call_arguments, run_directly
 from .observers import while_unhooked
-from .plan import Layout, NotCovered, filled
+from .plan import Layout, NotCovered, Slot, filled
 from .routes import Route, remember
 from .scratch import from_allocator, from_torch
 
@@ -27,6 +28,15 @@ def make_site(templates: Sequence[Launch], roles: str, gpu: int | None) -> Calla
     if not takes_launcher(roles, gpu):
         return planner.run_directly
     return native.launcher().site(roles.encode(), planner.routes, planner.learn)
+
+
+def bound_site(launch: Launch) -> Callable[[], None]:
+    """For making one launch many times."""
+    names, devices = launch.description.tensors, {launch.operands[name].device for name in launch.description.tensors}
+    gpu = device.index if len(devices) == 1 and (device := devices.pop()).type == "cuda" else None
+    slots = {name: Slot(index) for index, name in enumerate(names)}
+    site = make_site([dataclasses.replace(launch, operands={**launch.operands, **slots})], TENSOR * len(names), gpu)
+    return functools.partial(site, *(launch.operands[name] for name in names))
 
 
 def takes_launcher(roles: str, gpu: int | None) -> bool:

@@ -5,7 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from .direct import call_arguments, device_of, run_directly
 from .eager import has_driver, untimed
 from .plan import NotCovered
 from .saving import save_written_memory
-from .site import compiled_binary
+from .site import bound_site, compiled_binary
 from .stand_ins import Below, Cache, Grid
 from .tuner_lock import lock_of
 
@@ -111,7 +111,7 @@ class _TunerCall:
         self._copy = copy.copy(self._tuner)
         self._capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         self._on_cpu = not can_time(self._device)
-        self._on_trial: Launch | None = None
+        self._on_trial: Callable[[], None] | None = None
         self._saved: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self._pruned: Sequence[Config] = ()
         self._contest: Contest | None = None
@@ -150,13 +150,16 @@ class _TunerCall:
 
     def _run_kernel(self, *args: Any, **kwargs: Any) -> None:
         if self._on_trial is not None:
-            run_directly(self._on_trial)
+            self._on_trial()
             return
         launch = self._configured(self._copy.best_config)
         check_descriptors(self._launch, self._variant, Call(args, kwargs))
         tuning = tuning_of(self._launch.description)
         LATEST_VARIANTS[tuning.tuner][tuning.number] = self._variant
-        run_directly(launch)
+        if self._contest is None:
+            run_directly(launch)
+        else:  # for its own first launch, Triton 3.6 would run the C compiler
+            bound_site(launch)()
 
     def _prune(self, kwargs: dict[str, Any]) -> Sequence[Config]:
         self._pruned = list(type(self._tuner).prune_configs(self._copy, kwargs))
@@ -177,7 +180,8 @@ class _TunerCall:
                 yield specialize(launch.description.kernel.resolve(), *call_arguments(launch), target_for(self._device))
 
     def _time(self, config: Config, kwargs: dict[str, Any]) -> Any:
-        self._on_trial, call = self._configured(config), call_arguments(self._launch)  # descriptors of its own
+        self._on_trial = bound_site(self._configured(config))
+        call = call_arguments(self._launch)  # descriptors of its own
         self._copy.nargs, nargs = dict(zip(self._tuner.arg_names, call.args, strict=False)), self._copy.nargs
         if self._saved is None:
             self._saved = save_written_memory(self._launch)

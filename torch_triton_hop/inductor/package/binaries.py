@@ -13,22 +13,19 @@ from typing import Any
 
 import sympy
 import torch
-import triton
 from torch._inductor.virtualized import V
 from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from ...analysis.accesses import target_for
-from ...caches.binaries import Entry
 from ...compat.triton_compiler import Specialization, specialize
-from ...compat.triton_language import compiling
 from ...description.address import Address
 from ...description.descriptors import make_descriptor
 from ...description.launch import Launch
 from ...description.parameters import DataPtr, Descriptor, Operand, Scalar
 from ...errors import KernelCompilationError, UnsupportedModeError, explained
-from ...parallel.compiling import compile_together
+from ...parallel.compiling import compile_here, compile_together
 
 # Likely to be aligned, but an input or what a custom op returns need not be.
 BUFFER_ADDRESS = sympy.Symbol("buffer_address", integer=True)
@@ -101,9 +98,7 @@ def _specialize(launch: Launch, sample: Sample, target: GPUTarget) -> Specializa
 
 
 def _compile(specialization: Specialization, gpu: Gpu) -> Any:
-    Entry.of(specialization).make_ready()
-    with compiling():
-        compiled = triton.compile(specialization.source, target=gpu.target, options=vars(specialization.options))
+    compiled = compile_here(specialization)
     if compiled.metadata.shared > gpu.shared_bytes:
         raise OutOfResources(compiled.metadata.shared, gpu.shared_bytes, "shared memory")
     return compiled

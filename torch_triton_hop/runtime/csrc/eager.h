@@ -42,7 +42,7 @@ static void start_key_unless_traced(Key* key) {
 
 /* ---- A jitted function. The route's target is a tuple of one Plan, or None if only Triton can launch it. ---- */
 
-enum { BINARY, PARAMETER_NAMES, DEFAULTS, LAUNCH_BINARY }; /* the items of its details */
+enum { BINARY, PARAMETER_NAMES, DEFAULTS, CALL_GRID, LAUNCH_BINARY }; /* the items of its details */
 
 static inline PyObject* detail(PyObject* route, int index) {
   return PyTuple_GET_ITEM(PyTuple_GET_ITEM(route, DETAILS), index);
@@ -86,7 +86,7 @@ static PyObject* launch_over(PyObject* route, Key* key, PyObject* grid) {
     if (size == NULL || read_integer(size, &sizes[i]) < 0) rank = -1;
     Py_XDECREF(size);
   }
-  if (rank < 0 || launch(PyTuple_GET_ITEM(route, TARGET), key->operands) < 0) return NULL;
+  if (rank < 0 || launch_in_context(PyTuple_GET_ITEM(route, TARGET), key->operands) < 0) return NULL;
   return Py_NewRef(detail(route, BINARY));
 }
 
@@ -94,7 +94,8 @@ static PyObject* launch_over(PyObject* route, Key* key, PyObject* grid) {
 static PyObject* launch_over_function(Router* router, PyObject* route, Key* key, PyObject* stored, Call call) {
   PyObject *before = arguments_by_name(router, route, call), *result = NULL;
   PyObject* arguments = before == NULL ? NULL : PyDict_Copy(before);
-  PyObject* grid = arguments == NULL ? NULL : PyObject_CallOneArg(call.values[0], arguments);
+  PyObject* pair[] = {call.values[0], arguments};
+  PyObject* grid = arguments == NULL ? NULL : PyObject_Vectorcall(detail(route, CALL_GRID), pair, 2, NULL);
   if (grid != NULL) {
     release_key(key);
     read_kernel_call(key, router, call);

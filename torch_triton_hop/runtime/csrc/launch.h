@@ -120,7 +120,9 @@ static int submit_alone(Launches one) {
   return range == NULL ? -1 : end_range(range, submit_with_scratch(one));
 }
 
-static int launch_in_context(Launches launches) {
+/* `plans` is a tuple, all for one device. */
+static int launch_in_context(PyObject* plans, const int64_t* operands) {
+  Launches launches = {(Plan**)((PyTupleObject*)plans)->ob_item, PyTuple_GET_SIZE(plans), operands};
   if (current_stream(launches.plans[0]->header.device, &launches.stream) < 0) return -1;
   int needs_python = is_profiling();
   for (Py_ssize_t i = 0; i < launches.count; i++) needs_python |= launches.plans[i]->header.settings.scratch_bytes != 0;
@@ -130,15 +132,14 @@ static int launch_in_context(Launches launches) {
   return 0;
 }
 
-/* `plans` is a tuple, all for one device. Another may be current, and a new thread has no context at all. */
+/* Another device may be current, and a new thread has no context at all. */
 static int launch(PyObject* plans, const int64_t* operands) {
-  Launches launches = {(Plan**)((PyTupleObject*)plans)->ob_item, PyTuple_GET_SIZE(plans), operands};
-  Plan* first = launches.plans[0];
+  Plan* first = (Plan*)PyTuple_GET_ITEM(plans, 0);
   void* previous;
   if (CALL(first->subject, cuCtxGetCurrent, &previous) < 0) return -1;
-  if (previous == first->context) return launch_in_context(launches);
+  if (previous == first->context) return launch_in_context(plans, operands);
   if (CALL(first->subject, cuCtxSetCurrent, first->context) < 0) return -1;
-  int result = launch_in_context(launches);
+  int result = launch_in_context(plans, operands);
   int status = previous == NULL ? 0 : driver.cuCtxSetCurrent(previous);
   return result < 0 ? result : check(status, "cuCtxSetCurrent", first->subject);
 }

@@ -58,7 +58,13 @@ typedef struct {
 #define TABLE(type, bytes) ((const type*)PyBytes_AS_STRING(bytes))
 #define COUNT(type, bytes) (PyBytes_GET_SIZE(bytes) / (Py_ssize_t)sizeof(type))
 
+static int plan_traverse(Plan* plan, visitproc visit, void* arg) {
+  Py_VISIT(plan->allocate);
+  return 0;
+}
+
 static void plan_dealloc(Plan* plan) {
+  PyObject_GC_UnTrack(plan);
   Py_XDECREF(plan->parameters);
   Py_XDECREF(plan->recipes);
   Py_XDECREF(plan->subject);
@@ -100,7 +106,8 @@ static PyObject* plan_new(PyTypeObject* type, PyObject* args, PyObject* kwargs) 
 static PyTypeObject PlanType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "triton_hop_launcher.Plan",
     .tp_basicsize = sizeof(Plan),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_traverse = (traverseproc)plan_traverse,
     .tp_new = plan_new,
     .tp_dealloc = (destructor)plan_dealloc,
 };

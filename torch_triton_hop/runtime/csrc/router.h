@@ -17,6 +17,7 @@ static inline int is_as_expected(PyObject* watch) {
   PyObject *container = PyTuple_GET_ITEM(watch, 0), *key = PyTuple_GET_ITEM(watch, 1);
   PyObject* expected = PyTuple_GET_ITEM(watch, 2);
   int is_list = PyList_Check(container);
+  if (!is_list && !PyDict_Check(container)) return 0;
   if (key == Py_Ellipsis)
     return (is_list ? PyList_GET_SIZE(container) : PyDict_GET_SIZE(container)) == PyLong_AsSsize_t(expected);
   if (is_list) return PyList_GET_SIZE(container) > 0 && PyList_GET_ITEM(container, 0) == expected;

@@ -11,6 +11,7 @@ import triton
 from triton.compiler import CompiledKernel
 
 import torch_triton_hop as tth
+from torch_triton_hop.analysis import accesses
 from torch_triton_hop.caches import timings
 from torch_triton_hop.caches.store import Store
 from torch_triton_hop.parallel.pool import Pool
@@ -48,6 +49,7 @@ def plugin():
     torch._dynamo.reset()
     torch.manual_seed(0)
     with tth.install():
+        accesses.disk = None  # some tests count analyses, and some plant faults in them
         yield
 
 

@@ -9,6 +9,8 @@ from support import Recorder, assert_matches_eager, double, legacy_kernel, numbe
 import torch_triton_hop as tth
 from torch_triton_hop.description.launch import Description
 
+pytestmark = pytest.mark.once
+
 QUESTIONS = {
     "alignment": lambda a, b: a.data_ptr() % 16 == 0,
     "residue": lambda a, b: (a.data_ptr() + 4) % 32,

@@ -11,6 +11,8 @@ import torch_triton_hop as tth
 from torch_triton_hop.analysis import accesses, operations
 from torch_triton_hop.errors import UnexpectedWriteError, UnsupportedModeError
 
+pytestmark = pytest.mark.once
+
 
 @triton.jit
 def bump_kernel(a, b):

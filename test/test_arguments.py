@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from support import assert_matches_eager, numbers
 
+pytestmark = pytest.mark.once
+
 
 @triton.jit
 def scale_kernel(src, dst, scale):

@@ -546,7 +546,6 @@ def test_a_hundred_configs_need_one_ttir_and_few_variants(device, monkeypatch):
     ]
     kernel, analyzed = triton.autotune(many, ["n"])(triton.jit(double_kernel.fn)), []
     monkeypatch.setattr(accesses, "_cache", type(accesses._cache)())
-    monkeypatch.setattr(accesses, "disk", None)
     monkeypatch.setattr(
         accesses, "read_module", lambda ttir, read=accesses.read_module: analyzed.append(1) or read(ttir)
     )

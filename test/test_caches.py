@@ -85,6 +85,8 @@ def test_new_processes_reuse_all_that_has_not_changed(device, tmp_path):
 def analyses(monkeypatch, tmp_path):
     """Analyzes as a new process would, and says whether that took TTIR."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    tth.uninstall()
+    tth.install()  # the tests' own install keeps no analyses
     made, analyze = [], accesses._analyze
     monkeypatch.setattr(accesses, "_analyze", lambda *args: made.append(1) or analyze(*args))
 

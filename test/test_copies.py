@@ -25,6 +25,10 @@ def steps(fn, make_inputs, **options):
         )
     ]
     lines = [line for line in body.splitlines() if not line.lstrip().startswith("#")]
+    runs = dict(re.findall(r"^(launch_\w+) = (.*)", code, re.MULTILINE))
+    lines = [
+        line for line in lines for _ in range(runs.get(line.strip().partition("(")[0], '"kernel"').count('"kernel"'))
+    ]
     return [step for line in lines for step, pattern in STEPS.items() if re.search(pattern, line)], body
 
 

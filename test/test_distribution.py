@@ -16,7 +16,7 @@ def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     run_python("-c", "from setuptools import build_meta; build_meta.build_wheel('..')", cwd=source)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert wheel.filename.endswith("-py3-none-any.whl")
-        data = "py.typed", "runtime/launcher.c", "runtime/driver.h", "inductor/package/package.h"
+        data = "py.typed", "runtime/csrc/launcher.c", "runtime/csrc/driver.h", "inductor/package/package.h"
         assert {f"torch_triton_hop/{name}" for name in data} <= set(wheel.namelist())
         wheel.extractall(site)
     printed = run_python("-m", "torch_triton_hop", "demo", cwd=site)

@@ -452,9 +452,8 @@ def test_without_a_gpu_it_is_interpreted(device):
 
 
 def test_it_imports_no_compiler():
-    code = (
-        "import sys, torch_triton_hop as t; t.fast_launch; print({'torch._dynamo', 'torch._inductor'} & {*sys.modules})"
-    )
+    code = "import sys, torch_triton_hop as tth; tth.fast_launch, tth.warmup; "
+    code += "print({'torch._dynamo', 'torch._inductor'} & {*sys.modules})"
     assert run_python("-c", code).strip() == "set()"
 
 

@@ -15,6 +15,8 @@ from torch_triton_hop.description.launch import Call
 from torch_triton_hop.description.parameters import Pointer
 from torch_triton_hop.runtime.interpreter.execute import interpret
 
+pytestmark = pytest.mark.once
+
 TENSORS, POINTERS, FLAGS = "abcde", "pqr", 3
 
 PRELUDE = """
@@ -139,7 +141,6 @@ def test_observed_writes_are_predicted(long_hunt, part, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["loops carry nothing", "branches carry nothing", "atomics only read"])
-@pytest.mark.once
 def test_hunt_catches_a_planted_fault(fault, monkeypatch, tmp_path):
     monkeypatch.setattr(accesses, "_cache", type(accesses._cache)())
     exits = points_to._exits

@@ -8,6 +8,8 @@ from support import load_source, numbers, observe
 
 from torch_triton_hop.ops import functionalize
 
+pytestmark = pytest.mark.once
+
 PRELUDE = """
 import torch
 import triton
@@ -154,7 +156,6 @@ def test_compiled_equals_eager(long_hunt, part, functional_backend, device, tmp_
     hunt(counts[functional_backend], functional_backend, device, tmp_path, part)
 
 
-@pytest.mark.once
 def test_hunt_catches_forgotten_offsets(monkeypatch, device, tmp_path):
     monkeypatch.setattr(functionalize, "_byte_offset", lambda *_: 0)
     with pytest.raises(AssertionError, match="differs from eager"):

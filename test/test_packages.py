@@ -27,6 +27,8 @@ from torch_triton_hop.compat.triton_compiler import HOPPER, specialize
 from torch_triton_hop.demo.mlp import matmul
 from torch_triton_hop.errors import UnsupportedModeError
 
+pytestmark = pytest.mark.once
+
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="looks at the mock driver")
 
 
@@ -93,7 +95,6 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.once
 def test_package_is_right_at_other_sizes_without_the_plugin(device, gpu, package, legacy_tma, tmp_path, case):
     function, reference, make_inputs, sizes = CASES[case]
     calls = [make_inputs(device, *each) for each in sizes]
@@ -147,7 +148,6 @@ def scalars_kernel(
         tl.store(out + 13 + index, tl.full((), 0, tl.float64) + plain[index])
 
 
-@pytest.mark.once
 def test_every_scalar_type(device, package):
     def fn(x, seed, real):
         out, n, r = x.new_zeros(2, 24, dtype=torch.float64), x.shape[0], real.item()
@@ -191,7 +191,6 @@ def on_device_kernel(src, dst, rows):
     target.store([tl.program_id(0) * 8, 0], source.load([tl.program_id(0) * 8, 0]) * 2)
 
 
-@pytest.mark.once
 def test_tuples_scratch_memory_clusters_and_empty_grids(device, package):
     def fn(x):
         n, total, doubled = x.numel(), x.new_empty(1), x.new_zeros(5, *x.shape)
@@ -212,7 +211,6 @@ def test_tuples_scratch_memory_clusters_and_empty_grids(device, package):
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
-@pytest.mark.once
 def test_mutated_inputs_and_buffers_at_any_alignment(device, package, decomposed):
     class Model(torch.nn.Module):
         def __init__(self):
@@ -235,7 +233,6 @@ def test_mutated_inputs_and_buffers_at_any_alignment(device, package, decomposed
 
 
 @without_gpu
-@pytest.mark.once
 def test_eagers_binary_runs_at_likely_sizes(gpu, package):
     model = package(export(double, numbers("cpu", 100)))
     for x in (inputs := [numbers("cpu", 100), numbers("cpu", 64), numbers("cpu", 65)[1:]]):
@@ -346,7 +343,6 @@ def test_launches_in_a_triton_op_in_branches_and_on_constants(device, package):
     assert torch.equal(model(x, torch.tensor(False)), y + y.T + 1)
 
 
-@pytest.mark.once
 def test_the_older_interface_on_other_threads_and_streams(device, gpu):
     x = numbers(device, 40, 64)
     path = torch._export.aot_compile(Function(deployed.tiled_double), (x,), dynamic_shapes=(({0: Dim("n")},),))
@@ -362,7 +358,6 @@ def test_the_older_interface_on_other_threads_and_streams(device, gpu):
 
 
 @without_gpu
-@pytest.mark.once
 def test_every_driver_error_is_reported(gpu, package, refused):
     inputs = matmul_inputs("cpu", 8, 8, 8)
     model = package(export(lambda a, b: matmul(a, b, workers=1), *inputs, dynamic=None))
@@ -424,14 +419,12 @@ def test_a_dynamic_number_as_an_input_is_refused(tmp_path, function):
         torch._inductor.aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
 
 
-@pytest.mark.once
 def test_dynamic_strides_and_a_slice_with_a_dynamic_start(device, package):
     model = package(export(lambda x: deployed.row_sum(x[x.shape[0] // 2 :]), numbers(device, 9, 20)[:, :7]))
     x = numbers(device, 13, 11)[:, :6]
     assert torch.equal(model(x), x[6:].sum(1))
 
 
-@pytest.mark.once
 def test_the_cpp_example(device, gpu, legacy_tma, tmp_path):
     sys.path.insert(0, str(ROOT / "examples" / "cpp"))
     try:

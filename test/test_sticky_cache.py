@@ -30,6 +30,8 @@ import torch_triton_hop as tth
 from torch_triton_hop import errors
 from torch_triton_hop.sticky import store
 
+pytestmark = pytest.mark.once
+
 SCALE = 2
 OPTIONS = {"shift": 1, "calls": 0}
 WORKERS = None
@@ -146,7 +148,6 @@ MISFITS = {
 
 
 @pytest.mark.parametrize("case", MISFITS)
-@pytest.mark.once
 def test_a_misfit_is_an_error_in_runtime_and_else_a_further_variant(sticky, case):
     change, message = MISFITS[case]
     fitting = x_of(6, 20), x_of(6, 20)
@@ -443,7 +444,6 @@ def cached_scale():
         ),
     ],
 )
-@pytest.mark.once
 def test_objects_of_libraries_are_looked_into(sticky, make, read):
     def fn(x, module):
         return x + read(module.held)
@@ -686,7 +686,6 @@ def fn(x):
 
 
 @pytest.mark.parametrize("edit", ["addend", "helper", "limit", "block", "op", "body", "comment", "unused"])
-@pytest.mark.once
 def test_an_edit_makes_it_stale_unless_the_function_cannot_tell(sticky, tmp_path, monkeypatch, edit):
     values = dict.fromkeys(("addend", "helper", "limit", "op", "body", "comment", "unused"), 1) | {"block": 8}
 
@@ -779,7 +778,6 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.once
 def test_a_fault_is_named_in_runtime_and_mended_in_auto(sticky, fault):
     spoil, error, message = FAULTS[fault]
     sticky.wrap(double, "compile")(x := x_of(8))

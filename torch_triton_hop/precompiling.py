@@ -5,7 +5,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +21,7 @@ from triton.runtime.jit import JITFunction
 
 from .analysis.expansion import expand, jitted_function
 from .caches.binaries import Entry
+from .caches.settings import worker_count
 from .compat.triton_compiler import HOPPER, Specialization, specialize, star_position
 from .compat.triton_language import compilable
 from .description.address import Address
@@ -59,7 +59,7 @@ def precompile(
     gpu = _local_target() if target is None else _named_target(target)
     groups = [_cases(*_unpacked(launch), gpu) for launch in launches]
     distinct = {Entry.of(case.specialization).hash: case.specialization for cases in groups for case in cases}
-    with contextlib.closing(Pool(workers or len(os.sched_getaffinity(0)))) as pool:
+    with contextlib.closing(Pool(lambda: workers or worker_count())) as pool:
         for future in _with_progress(_compiled(distinct.values(), pool), len(distinct)):
             if future is not None:
                 future.result()

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import CompiledKernel, make_backend
@@ -21,7 +20,8 @@ from ..compat.triton_compiler import Specialization
 from ..compat.triton_language import compilable, compiling
 from ..description.fingerprint import Survey
 from ..description.identity import known_kernels
-from .store import FORMAT_VERSION, Store, caches_are_off
+from .settings import cache_folder, caches_are_off, inductor_is_loaded
+from .store import FORMAT_VERSION, Store
 
 Files = dict[str, bytes]
 
@@ -88,7 +88,7 @@ class Entry:
         return files.get(_SEAL) == _seal(files, self.missed)
 
     def _copies(self) -> Iterator[Files]:
-        if caches_are_off():
+        if caches_are_off() or not inductor_is_loaded():
             return
         for folder in _other_cache_folders():
             yield _read(functools.partial(_paths_in, folder / _base32(self.hash) / f"__grp__{self.name}"))
@@ -136,7 +136,7 @@ def _forgetting_unfinished_keys(functions: list[Any]) -> Iterator[None]:
 def _other_cache_folders() -> list[Path]:
     """Unless the user has chosen a folder, Inductor moves Triton's cache into its own once it has made a kernel."""
     with contextlib.suppress(OSError):
-        folders = [Path(knobs.cache.get_triton_dir("cache")), *Path(cache_dir(), "triton").glob("[0-9]*/")]
+        folders = [Path(knobs.cache.get_triton_dir("cache")), *cache_folder().glob("triton/[0-9]*/")]
         if Path(knobs.cache.dir) in folders:
             return [folder for folder in folders if folder != Path(knobs.cache.dir)]
     return []

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 import triton
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.compiler._cache import CacheArtifactManager
 from triton._C import libtriton
+
+from .settings import cache_folder, caches_are_off
 
 FORMAT_VERSION = 1
 
@@ -29,7 +30,7 @@ class Store:
             return None
         name = self._name(key)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            entry = json.loads(Path(cache_dir(), name).read_bytes())
+            entry = json.loads((cache_folder() / name).read_bytes())
             if entry == _entry(name, entry["text"]):
                 _record(name, entry)
                 return json.loads(entry["text"])
@@ -40,17 +41,13 @@ class Store:
             name = self._name(key)
             _record(name, entry := _entry(name, json.dumps(value)))
             with contextlib.suppress(OSError):
-                _write_whole(Path(cache_dir(), name), json.dumps(entry))
+                _write_whole((cache_folder() / name), json.dumps(entry))
 
     def put_in_artifacts(self, key: str, value: Any) -> None:
         _record(name := self._name(key), _entry(name, json.dumps(value)))
 
     def _name(self, key: str) -> str:
         return f"triton_hop/{self._kind}/{_digest(repr((key, versions(), _triton_build())))}.json"
-
-
-def caches_are_off() -> bool:
-    return torch.compiler.config.force_disable_caches
 
 
 def versions() -> tuple[str, ...]:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._inductor import config as inductor_config
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.runtime.autotuner import Autotuner, Config
 
 from ..description.launch import Description
 from ..description.tuning import Tuning
+from .settings import keeps_timings
 from .store import Store
 
 _store = Store("timings")
@@ -32,14 +32,14 @@ class Contest:
     def earlier_timings(self) -> dict[Config, Any] | None:
         """Only once in a process: whoever clears the autotuner's cache wants new ones."""
         asked = vars(self.tuner).setdefault("_triton_hop_asked", set())
-        if self.key in asked or not inductor_config.autotune_local_cache:
+        if self.key in asked or not keeps_timings():
             return None
         asked.add(self.key)
         timings = _store.get(self._text())
         return None if timings is None else dict(zip(self.configs, timings, strict=True))
 
     def keep(self, timings: dict[Config, Any]) -> None:
-        if inductor_config.autotune_local_cache:
+        if keeps_timings():
             with contextlib.suppress(TypeError, KeyError):  # the user's do_bench may return anything that compares
                 _store.put(self._text(), [timings[config] for config in self.configs])
                 _store.put(_tuner_name(self.description), True)
@@ -53,7 +53,7 @@ class Contest:
 
 
 def was_ever_timed(description: Description) -> bool:
-    return inductor_config.autotune_local_cache and _store.get(_tuner_name(description)) is not None
+    return keeps_timings() and _store.get(_tuner_name(description)) is not None
 
 
 def _tuning(description: Description) -> Tuning:

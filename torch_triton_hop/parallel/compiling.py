@@ -9,12 +9,11 @@ from concurrent.futures import Future
 from typing import Any
 
 import triton
-from torch._inductor import config as inductor_config
 from triton import knobs
 from triton.compiler import make_backend
 
 from ..caches.binaries import Entry
-from ..caches.store import caches_are_off
+from ..caches.settings import caches_are_off, worker_count
 from ..compat.triton_compiler import Specialization, answering_for
 from .pool import NoWorkerError, Pool
 from .worker import Job
@@ -41,9 +40,8 @@ def start(specialization: Specialization, pool: Pool) -> Future[None] | None:
 
 
 def has_workers() -> bool:
-    """Inductor's setting decides. It throws away what is compiled while caches are off."""
-    _shared_pool().size = inductor_config.compile_threads or inductor_config.decide_compile_threads()
-    return _shared_pool().size > 1 and not caches_are_off() and not _must_compile_here()
+    """While caches are off, Inductor throws away the folder that they would fill."""
+    return worker_count() > 1 and not caches_are_off() and not _must_compile_here()
 
 
 def compile_here(specialization: Specialization) -> Any:
@@ -121,7 +119,7 @@ def _job(specialization: Specialization, entry: Entry) -> Job:
 
 @functools.cache
 def _shared_pool() -> Pool:
-    return Pool(1)
+    return Pool(worker_count)
 
 
 def _forget_workers() -> None:

@@ -29,8 +29,8 @@ class NoWorkerError(WorkerError):
 class Pool:
     """Workers start when there is work for them, and leave when there has been none for a while."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: Callable[[], int]) -> None:
+        self._size = size
         self._tasks: queue.SimpleQueue[tuple[worker.Job, Callable[[Any], None], Future[None]] | None] = (
             queue.SimpleQueue()
         )
@@ -46,7 +46,7 @@ class Pool:
         with self._lock:
             self._tasks.put((job, then, future))
             self._unfinished += 1
-            if len(self._threads) < min(self._unfinished, self.size):
+            if len(self._threads) < min(self._unfinished, self._size()):
                 self._threads.add(thread := threading.Thread(target=self._feed, name=__name__, daemon=True))
                 thread.start()
         return future

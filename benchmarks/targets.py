@@ -6,6 +6,7 @@ It takes about eight minutes on 16 cores, and needs matplotlib: `pip install ".[
 """
 
 import argparse
+import functools
 import json
 import os
 from pathlib import Path
@@ -18,14 +19,15 @@ import triton
 from matplotlib.figure import Figure
 
 
-def measure(repeats):
+def measure(repeats, path):
+    """Each part is saved as soon as it is there."""
     machine = f"{torch.cuda.get_device_name()}, {len(os.sched_getaffinity(0))} cores"
-    return {
-        "machine": f"{machine}, torch {torch.__version__}, Triton {triton.__version__}",
-        "launch": launch_overhead.measure(),
-        "compile": compile_time.measure(repeats),
-        "device": device_time.measure(),
-    }
+    results = {"machine": f"{machine}, torch {torch.__version__}, Triton {triton.__version__}"}
+    compiles = functools.partial(compile_time.measure, repeats)
+    for name, part in ("launch", launch_overhead.measure), ("device", device_time.measure), ("compile", compiles):
+        results[name] = part()
+        path.write_text(json.dumps(results, indent=1))
+    return results
 
 
 def targets(results):
@@ -104,8 +106,7 @@ def main():
     parser.add_argument("--from", dest="earlier", type=Path, help="report these results; needs no GPU")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    results = json.loads(args.earlier.read_text()) if args.earlier else measure(args.repeats)
-    (args.out / "results.json").write_text(json.dumps(results, indent=1))
+    results = json.loads(args.earlier.read_text()) if args.earlier else measure(args.repeats, args.out / "results.json")
     for table in (
         [results["machine"]],
         target_table(results),

@@ -32,15 +32,9 @@ class TunerLearner:
     @never_compiled
     def learn(self, key: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Leaves the launch to the autotuner unless that already has a config for it."""
-        tuner, entry = self._tuner, None
-        if key is not None and _still_wraps(tuner, self._wrapped) and _keys_of(tuner) == self._keys:
-            entry = _cache_key(tuner, Call(args, kwargs))
-        config = None if entry is None else tuner.configs[0] if self._keys is None else tuner.cache.get(entry)
-        if (
-            type(config) is not Config
-            or type(tuner.cache) is not dict
-            or not kwargs.keys().isdisjoint(config.all_kwargs())
-        ):
+        tuner, entry = self._tuner, () if key is None else _cache_key(self._tuner, Call(args, kwargs))
+        config = None if key is None else self._chosen(entry)
+        if config is None or not kwargs.keys().isdisjoint(config.all_kwargs()):
             with lock_of(tuner):
                 return self._slow(grid, *args, **kwargs)
         target, values = (self._below, config.all_kwargs()) if config.pre_hook is None else (self._hooked(config), {})
@@ -48,6 +42,14 @@ class TunerLearner:
         remember(self._routes, key, Route(target, tuple(_same_choice(tuner, entry, config)), notes, details))
         tuner.best_config = config
         return target(grid, *args, **kwargs, **values)
+
+    def _chosen(self, entry: Any) -> Any:
+        """None also if the autotuner is no longer what the router was made for."""
+        tuner = self._tuner
+        if not (_still_wraps(tuner, self._wrapped) and _keys_of(tuner) == self._keys and type(tuner.cache) is dict):
+            return None
+        config = tuner.configs[0] if self._keys is None else tuner.cache.get(entry)
+        return config if type(config) is Config else None
 
     def _hooked(self, config: Config) -> Callable[..., Any]:
         @never_compiled

@@ -32,7 +32,7 @@ def start(specialization: Specialization, pool: Pool) -> Future[None] | None:
         job = _job(specialization, entry)
     except Exception:  # Triton's front end raises many types
         return None
-    future = pool.submit(job, lambda files: entry.write(files) if files else None)
+    future = pool.submit(job, lambda files: files and entry.write(files))
     if pool is _shared_pool():
         _pending[entry.hash] = future
         future.add_done_callback(lambda done: done.exception() or _pending.pop(entry.hash, None))

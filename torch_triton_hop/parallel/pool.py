@@ -31,7 +31,7 @@ class Pool:
 
     def __init__(self, size: Callable[[], int]) -> None:
         self._size = size
-        self._tasks: queue.SimpleQueue[tuple[worker.Job, Callable[[Any], None], Future[None]] | None] = (
+        self._tasks: queue.SimpleQueue[tuple[worker.Job, Callable[[Any], object], Future[None]] | None] = (
             queue.SimpleQueue()
         )
         self._lock = threading.Lock()
@@ -40,7 +40,7 @@ class Pool:
         self._unfinished = 0
         self._is_closed = False
 
-    def submit(self, job: worker.Job, then: Callable[[Any], None]) -> Future[None]:
+    def submit(self, job: worker.Job, then: Callable[[Any], object]) -> Future[None]:
         """`then` is given the worker's answer, in another thread."""
         future: Future[None] = Future()
         with self._lock:

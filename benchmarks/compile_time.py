@@ -5,6 +5,7 @@ A cold process has empty cache folders for Triton and Inductor; the warm one aft
 """
 
 import collections
+import functools
 import importlib
 import json
 import os
@@ -58,7 +59,13 @@ def time_chains():
 
 def _count_calls(owner, name, counts):
     original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: counts.update([name]) or original(*args, **kwargs))
+
+    @functools.wraps(original)  # stock looks at its signature
+    def counted(*args, **kwargs):
+        counts[name] += 1
+        return original(*args, **kwargs)
+
+    setattr(owner, name, counted)
 
 
 def _in_new_process(folder, what):

@@ -46,7 +46,8 @@ class MockTriton:
         monkeypatch.setattr(ahead, "_runs_on_gpu", lambda launch: True)
         monkeypatch.setattr(scratch, "current_accelerator", lambda: "cpu")
         monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-        for name, make in ((name, getattr(launching, name)) for name in ("make_site", "make_tuned_site")):
+        for name in ("make_site", "TunedLaunch"):
+            make = getattr(launching, name)
             monkeypatch.setattr(launching, name, lambda launches, roles, gpu, make=make: make(launches, roles, 0))
 
     def close(self):

@@ -147,7 +147,7 @@ def test_a_plan_serves_only_what_triton_specializes_alike(driver):
 
     def learn(key, *operands):
         asked.append(operands)
-        known[key] = routes.Route(lambda *_: asked.append(operands))
+        return known.setdefault(key, routes.Route(lambda *_: asked.append(operands)))
 
     def specialization(operands):
         source = specialize(store_number, operands, {}, HOPPER).source

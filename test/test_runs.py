@@ -59,15 +59,47 @@ def test_what_ends_a_run(device, launches):
             kernel[(1,)](x, x, 8, BLOCK=8)
 
     def interrupted(x, y):
-        double(x, 2)
         tuned[(1,)](x, y, 8)
+        double(x, 2)
         double(y, 2)
         double(z := (x.view(1, 8) @ y.view(8, 1)).repeat(1, 8), 2)
         return z
 
     x, y = torch.ones(8, device=device), torch.ones(8, device=device)
-    assert (calls_in(interrupted, x, y), x[0].item(), y[0].item()) == (4, 4, 32)
+    assert (calls_in(interrupted, x, y), x[0].item(), y[0].item()) == (2, 4, 8)
     assert (calls_in(lambda x: double(x, 70), x), x[0].item()) == (2, 2.0**72)
+
+
+def test_autotuned_launches_in_a_run(device, direct, monkeypatch):
+    @triton.jit
+    def add_block(x, n, BLOCK: tl.constexpr):
+        tl.store(x, tl.load(x) * 10 + BLOCK)
+
+    def by_size(configs, arguments, **options):
+        seen.append(arguments["x"][0].item())
+        return [configs[arguments["n"] % 2]]
+
+    seen, configs = [], [triton.Config({"BLOCK": block}) for block in (1, 2)]
+    kernel = triton.autotune(configs, ["n"], prune_configs_by={"early_config_prune": by_size})(add_block)
+
+    @torch.compile(fullgraph=True, dynamic=True)
+    def fn(x):
+        add_block[(1,)](x, 5, 7)
+        kernel[(1,)](x, x.numel())
+        kernel[(1,)](x, x.numel() + 101)
+
+    def result(size):
+        fn(x := torch.zeros(size, device=device))
+        return x[0].item(), kernel.best_config.kwargs["BLOCK"]
+
+    assert [result(size) for size in (2, 3) * 2] == [(712, 2), (721, 1)] * 2
+    assert (seen, direct) == ([7, 71, 7, 72], [])
+    with monkeypatch.context() as patch:
+        patch.setattr(site, "with_tensors", lambda *args: pytest.fail("the launches went through Python"))
+        assert [result(size) for size in (2, 3)] == [(712, 2), (721, 1)]
+    cache = kernel.cache if device == "cuda" else kernel._triton_hop_cpu_cache
+    cache.update(dict.fromkeys(cache, configs[1]))
+    assert [result(2) for _ in range(3)] == [(722, 2)] * 3
 
 
 def test_a_launch_that_only_triton_can_make_leaves_the_others_fast(device, direct):

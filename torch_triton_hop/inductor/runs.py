@@ -22,7 +22,6 @@ _INERT_LINES = CommentLine, FreeIfNotReusedLine, LineContext
 class _Run:
     name: str
     gpu: int | None
-    is_tuned: bool
     call: str  # its line in the wrapper
     definition: str  # and in the header
     launches: list[tuple[str, str]] = dataclasses.field(default_factory=list)
@@ -39,9 +38,9 @@ class _Run:
 def write_launch(wrapper: Any, name: str, template: Launch, slots: Sequence[tuple[str, Any]], gpu: int | None) -> None:
     code_of = cpp_wrapper.operand_code if V.graph.cpp_wrapper else _operand_code
     operands = [(role, code_of(wrapper, role, value)) for role, value in slots]  # may write lines of its own
-    is_tuned, run = template.description.tuning is not None, getattr(wrapper, "triton_hop_run", None)
-    if run is None or is_tuned or not _can_join(wrapper, run, gpu, len(operands)):
-        run = wrapper.triton_hop_run = _start(wrapper, name, gpu, is_tuned)
+    run = getattr(wrapper, "triton_hop_run", None)
+    if run is None or not _can_join(wrapper, run, gpu, len(operands)):
+        run = wrapper.triton_hop_run = _start(wrapper, name, gpu)
     run.add(template, operands)
     codes = [code for _, code in run.slots]
     if V.graph.cpp_wrapper:
@@ -67,7 +66,7 @@ def _can_join(wrapper: Any, run: _Run, gpu: int | None, operand_count: int) -> b
     """A launch may come before the end of a buffer that it does not use, and before nothing else."""
     has_room = len(run.launches) < _MOST_LAUNCHES and len(run.slots) + operand_count <= _MOST_OPERANDS
     last = next((line for line in reversed(wrapper.lines) if type(line) not in _INERT_LINES), None)
-    return has_room and run.gpu == gpu and not run.is_tuned and last is run.call
+    return has_room and run.gpu == gpu and last is run.call
 
 
 def _rewrite(lines: list[Any], old: str, new: str) -> str:
@@ -75,10 +74,10 @@ def _rewrite(lines: list[Any], old: str, new: str) -> str:
     return new
 
 
-def _start(wrapper: Any, name: str, gpu: int | None, is_tuned: bool) -> _Run:
+def _start(wrapper: Any, name: str, gpu: int | None) -> _Run:
     """Reserves its two lines."""
     if not V.graph.cpp_wrapper:
         outermost(wrapper).add_import_once(f"from {launching.__name__} import {launching.launch_site.__name__}")
         outermost(wrapper).header._lines.append(name)
     wrapper.lines.append(name)
-    return _Run(name, gpu, is_tuned, name, name)
+    return _Run(name, gpu, name, name)

@@ -8,7 +8,7 @@ from ..description.launch import Description, Launch
 from .direct import run_directly
 from .plan import Slot
 from .site import HANDLE, TENSOR, make_site
-from .tuned_site import make_tuned_site
+from .tuned_site import TunedLaunch
 from .tuning import run_tuned
 
 
@@ -25,15 +25,17 @@ def dump_template(template: Launch) -> str:
 
 
 def launch_site(launches: Sequence[Sequence[str]], roles: str, gpu: int | None) -> Callable[..., None]:
-    """A function of the operands of `launches`, each a description and a template. An autotuned one stands alone.
+    """A function of the operands of `launches`, each a description and a template.
 
     `gpu` is the CUDA device that holds all their tensors, if one does.
     """
-    load = functools.cache(_load_template)  # so that equal launches are one object, and share a plan
-    templates = [load(*each) for each in launches]
-    if templates[0].description.tuning is not None:
-        return make_tuned_site(templates[0], roles, gpu)
-    return make_site(templates, roles, gpu)
+
+    @functools.cache  # so that equal launches are one object, and share a plan
+    def member(description: str, template: str) -> "Launch | TunedLaunch":
+        launch = _load_template(description, template)
+        return launch if launch.description.tuning is None else TunedLaunch(launch, roles, gpu)
+
+    return make_site([member(*each) for each in launches], roles, gpu)
 
 
 def launch_site_for_cpp(arguments: str) -> Callable[..., None]:

@@ -10,11 +10,14 @@ MOST_ROUTES = 1024  # for each site or kernel
 # Or a list, 0, and its first item.
 Watch = tuple[Any, Any, Any]
 
+# A dict, a key, and what each launch stores there.
+Note = tuple[dict[Any, Any], Any, Any]
+
 
 class Route(NamedTuple):
     target: Any
     watches: tuple[Watch, ...] = ()  # the route holds for as long as they all do
-    notes: tuple[tuple[dict[Any, Any], Any, Any], ...] = ()  # a dict, a key, and what each launch stores there
+    notes: tuple[Note, ...] = ()
     details: tuple[Any, ...] = ()
 
 

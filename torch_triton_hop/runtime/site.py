@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from triton.runtime.jit import JITFunction
@@ -15,19 +15,39 @@ from .checking import checking_is_on
 from .direct import call_arguments, run_directly
 from .observers import while_unhooked
 from .plan import Layout, NotCovered, Slot, filled
-from .routes import Route, remember
+from .routes import Note, Route, Watch, remember
 from .scratch import from_allocator, from_torch
 
 # The roles of a site's operands, as csrc/site.h knows them. A handle is the address of a C++ tensor.
-TENSOR, HANDLE, OFFSET, SCALAR, SIZE, TUNING_KEY, UNUSED = "t", "h", "o", "s", "n", "k", "-"
+TENSOR, HANDLE, OFFSET, SCALAR, SIZE = "t", "h", "o", "s", "n"
 
 
-def make_site(templates: Sequence[Launch], roles: str, gpu: int | None) -> Callable[..., None]:
+class Settled(NamedTuple):
+    """What an autotuned launch has come to, for as long as the watches hold."""
+
+    template: Launch | None  # None if a hook must run before each launch
+    watches: tuple[Watch, ...] = ()
+    notes: tuple[Note, ...] = ()
+
+
+class Tuned(Protocol):
+    key_positions: Sequence[int]  # of the operands on which the choice depends
+
+    def run(self, *operands: Any) -> None:
+        """Makes the launch, and tunes first if it must."""
+
+    def settled(self, operands: Sequence[Any]) -> Settled | None:
+        """None until it has run with this key."""
+
+
+def make_site(members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> Callable[..., None]:
     """A function of the launches' operands. `gpu` is the CUDA device that holds all their tensors, if one does."""
-    planner = _Planner(templates, roles, gpu)
-    if not takes_launcher(roles, gpu):
+    planner = _Planner(members, roles, gpu)
+    if gpu is None or torch.version.hip or checking_is_on() or len(roles) > native.launcher().MAX_OPERANDS:
         return planner.run_directly
-    return native.launcher().site(roles.encode(), planner.routes, planner.learn)
+    keyed = {position for each in members if not isinstance(each, Launch) for position in each.key_positions}
+    marked = "".join(role.upper() if position in keyed else role for position, role in enumerate(roles))
+    return native.launcher().site(marked.encode(), planner.routes, planner.learn)
 
 
 def bound_site(launch: Launch) -> Callable[[], None]:
@@ -39,10 +59,6 @@ def bound_site(launch: Launch) -> Callable[[], None]:
     return functools.partial(site, *(launch.operands[name] for name in names))
 
 
-def takes_launcher(roles: str, gpu: int | None) -> bool:
-    return not (gpu is None or torch.version.hip or checking_is_on() or len(roles) > native.launcher().MAX_OPERANDS)
-
-
 def with_tensors(roles: str, operands: Sequence[Any]) -> list[Any]:
     return [native.tensor_behind(each) if role == HANDLE else each for role, each in zip(roles, operands, strict=True)]
 
@@ -50,40 +66,56 @@ def with_tensors(roles: str, operands: Sequence[Any]) -> list[Any]:
 class _Planner:
     """Answers a site whenever its operands fall into a new class."""
 
-    def __init__(self, templates: Sequence[Launch], roles: str, gpu: int | None) -> None:
-        self._templates, self._roles, self._gpu = templates, roles, gpu
+    def __init__(self, members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> None:
+        self._members, self._roles, self._gpu = members, roles, gpu
+        self._distinct = {id(each): each for each in members}
         self.routes: dict[Any, Route] = {}
 
     def run_directly(self, *operands: Any) -> None:
         values = with_tensors(self._roles, operands)
-        for template in self._templates:
-            run_directly(filled(template, values))
+        for each in self._members:
+            if isinstance(each, Launch):
+                run_directly(filled(each, values))
+            else:
+                each.run(*operands)
 
     def learn(self, key: Any, *operands: Any) -> Route:
-        assert self._gpu is not None
-        if (watches := while_unhooked()) is None:
+        if (unhooked := while_unhooked()) is None:
             return Route(self.run_directly)
-        values, distinct = with_tensors(self._roles, operands), {id(each): each for each in self._templates}
+        separately = Route(self.run_directly if len(self._members) == 1 else self._one_by_one)
+        settled = {}
+        for identity, each in self._distinct.items():
+            if (found := Settled(each) if isinstance(each, Launch) else each.settled(operands)) is None:
+                return separately  # a launch is tuned on what those before it have written
+            settled[identity] = found
         try:
-            with torch.cuda.device(self._gpu):
-                plans = {identity: _plan(each, filled(each, values), self._gpu) for identity, each in distinct.items()}
-            route = Route(tuple(plans[id(each)] for each in self._templates), tuple(watches))
+            route = self._route(settled, with_tensors(self._roles, operands), unhooked)
         except NotCovered:
-            route = Route(self.run_directly if len(self._templates) == 1 else self._one_by_one)
+            route = separately
         remember(self.routes, key, route)
         return route
 
+    def _route(self, settled: Mapping[int, Settled], values: Sequence[Any], unhooked: list[Watch]) -> Route:
+        assert self._gpu is not None
+        with torch.cuda.device(self._gpu):
+            plans = {identity: _plan(each.template, values, self._gpu) for identity, each in settled.items()}
+        watches = (*unhooked, *(watch for each in settled.values() for watch in each.watches))
+        notes = {(id(note[0]), note[1]): note for each in self._members for note in settled[id(each)].notes}
+        return Route(tuple(plans[id(each)] for each in self._members), watches, tuple(notes.values()))
+
     def _one_by_one(self, *operands: Any) -> None:
-        for site in self._single_sites:
-            site(*operands)
+        for each in self._members:
+            self._single_sites[id(each)](*operands)
 
     @functools.cached_property
-    def _single_sites(self) -> list[Callable[..., None]]:
-        return [make_site([each], self._roles, self._gpu) for each in self._templates]
+    def _single_sites(self) -> dict[int, Callable[..., None]]:
+        return {identity: make_site([each], self._roles, self._gpu) for identity, each in self._distinct.items()}
 
 
-def _plan(template: Launch, example: Launch, gpu: int) -> Any:
-    layout = Layout(compiled_binary(example))
+def _plan(template: Launch | None, values: Sequence[Any], gpu: int) -> Any:
+    if template is None:
+        raise NotCovered
+    layout = Layout(compiled_binary(example := filled(template, values)))
     for name, operand in template.description.operands.items():
         value, offset = template.operands[name], template.offsets.get(name, 0)
         if isinstance(operand, Scalar):

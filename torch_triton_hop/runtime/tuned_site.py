@@ -1,4 +1,4 @@
-"""An autotuned launch in generated code. Once a key has its config, the launch goes straight to that config's site."""
+"""An autotuned launch in generated code. Once a key has its config, a site treats it as any other launch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,66 +6,69 @@ from typing import Any
 from ..description.configured import configured
 from ..description.launch import Call, Launch
 from ..description.parameters import Scalar, parameter_name
-from . import native
 from .direct import call_arguments
 from .plan import Slot, filled
-from .routes import Route, remember
-from .site import TUNING_KEY, UNUSED, make_site, takes_launcher, with_tensors
+from .routes import Note, remember
+from .site import Settled, make_site, with_tensors
 from .stand_ins import Grid
 from .tuning import LATEST_VARIANTS, Choice, check_descriptors, run_tuned, tuner_of, tuning_of, with_views
 
 Site = Callable[..., None]
 
 
-def make_tuned_site(template: Launch, roles: str, gpu: int | None) -> Site:
-    chooser = _Chooser(template, roles, gpu)
-    if not takes_launcher(roles, gpu):
-        return chooser.run
-    key_roles = "".join(TUNING_KEY if index in chooser.key_positions else UNUSED for index in range(len(roles)))
-    return native.launcher().site(key_roles.encode(), chooser.routes, chooser.learn)
-
-
-class _Chooser:
+class TunedLaunch:
     def __init__(self, template: Launch, roles: str, gpu: int | None) -> None:
         self._template, self._roles, self._gpu = template, roles, gpu
         self._tuner, self._tuning = tuner_of(template), tuning_of(template.description)
-        self.key_positions = _key_positions(template, self._tuner.keys)
-        self.routes: dict[Any, Route] = {}
+        self.key_positions: Sequence[int] = _key_positions(template, self._tuner.keys)
+        self._choices: dict[Any, Choice] = {}
         self._sites: dict[Any, Site] = {}  # by config
 
     def run(self, *operands: Any) -> None:
-        """What the C launcher does with `routes` and `learn`."""
-        key = tuple(operands[position] for position in self.key_positions)
-        route = self.routes.get(key)
-        if route is None or any(cache.get(entry) is not config for cache, entry, config in route.watches):
-            self.learn(key, *operands)
-        else:
-            for owner, name, value in route.notes:
-                owner[name] = value
-            route.target(*operands)
-
-    def learn(self, key: Any, *operands: Any) -> None:
-        choice = run_tuned(filled(self._template, with_tensors(self._roles, operands)))
-        if choice is None:
+        if (choice := self._choice(operands)) is None:
+            if (choice := run_tuned(filled(self._template, with_tensors(self._roles, operands)))) is not None:
+                remember(self._choices, self._key(operands), choice)
             return
-        site = self._sites.get(choice.config) or self._site_for(choice)
-        remember(self._sites, choice.config, site)
+        for owner, name, value in self._notes(choice):
+            owner[name] = value
+        if (site := self._sites.get(choice.config)) is None:
+            remember(self._sites, choice.config, site := self._site_for(choice))
+        site(*operands)
+
+    def settled(self, operands: Sequence[Any]) -> Settled | None:
+        if (choice := self._choice(operands)) is None:
+            return None
+        template = None if self._calls_hook(choice) else self._configured(choice)
+        return Settled(template, ((choice.cache, choice.key, choice.config),), self._notes(choice))
+
+    def _key(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(operands[position] for position in self.key_positions)
+
+    def _choice(self, operands: Sequence[Any]) -> Choice | None:
+        choice = self._choices.get(self._key(operands))
+        return choice if choice is not None and choice.cache.get(choice.key) is choice.config else None
+
+    def _notes(self, choice: Choice) -> tuple[Note, ...]:
         variants = LATEST_VARIANTS[self._tuning.tuner]
-        notes = (vars(self._tuner), "best_config", choice.config), (variants, self._tuning.number, choice.variant)
-        remember(self.routes, key, Route(site, ((choice.cache, choice.key, choice.config),), notes))
+        return (vars(self._tuner), "best_config", choice.config), (variants, self._tuning.number, choice.variant)
+
+    def _calls_hook(self, choice: Choice) -> bool:
+        return choice.config.pre_hook is not None and self._tuning.calls_hooks
+
+    def _configured(self, choice: Choice) -> Launch:
+        return configured(self._template, choice.variant, choice.config.all_kwargs())
 
     def _site_for(self, choice: Choice) -> Site:
-        template, hook, values = self._template, choice.config.pre_hook, choice.config.all_kwargs()
-        site = make_site([configured(template, choice.variant, values)], self._roles, self._gpu)
-        if hook is None or not self._tuning.calls_hooks:
+        site = make_site([self._configured(choice)], self._roles, self._gpu)
+        if not self._calls_hook(choice):
             return site
-        tuner, roles = self._tuner, self._roles
+        template, tuner, roles, values = self._template, self._tuner, self._roles, choice.config.all_kwargs()
 
         def after_hook(*operands: Any) -> None:
             launch = with_views(filled(template, with_tensors(roles, operands)))
             args, kwargs = call_arguments(launch)
             call = Call(args, {"grid": Grid.of(launch), "warmup": False, **kwargs, **values})
-            hook(call.by_name(tuner))
+            choice.config.pre_hook(call.by_name(tuner))
             check_descriptors(launch, choice.variant, call)
             site(*operands)
 

@@ -2,7 +2,7 @@
  * through Triton, and returns its result.
  */
 
-enum { ARGUMENT = 'a', CONSTANT = 'c', DTYPE = 'd' }; /* the role of a parameter */
+enum { ARGUMENT = 'a', CONSTANT = 'c', DTYPE = 'd', UNUSED = '-' }; /* the role of a parameter */
 
 typedef struct {
   PyObject* const* values; /* the grid, the positional arguments, and those with keywords */

@@ -1,13 +1,13 @@
-/* A site is a run of launches in generated code, called with their operands. Its `learn` returns the route to take, or
- * None if it has made the launches itself. A route's target is a tuple of Plans, or a function of the operands.
+/* A site is a run of launches in generated code, called with their operands. Its `learn` returns the route to take.
+ * A route's target is a tuple of Plans, or a function of the operands.
  */
 
-enum { TENSOR = 't', HANDLE = 'h', OFFSET = 'o', SCALAR = 's', SIZE = 'n', TUNING_KEY = 'k', UNUSED = '-' };
+enum { TENSOR = 't', HANDLE = 'h', OFFSET = 'o', SCALAR = 's', SIZE = 'n' }; /* the role of an operand */
+enum { IN_TUNING_KEY = 'a' - 'A' }; /* in upper case, its whole value counts too */
 
 static inline int add_site_operand(Key* key, char role, PyObject* object) {
   int64_t value = 0;
-  if (role == UNUSED) return 0;
-  if (role == TUNING_KEY) return add_constant(key, object, 0), 0;
+  if (role < 'a') add_constant(key, object, 0), role += IN_TUNING_KEY;
   if (role == SCALAR) return add_word(key, read_scalar(object, &value)), add_operand(key, value), 0;
   if ((role == TENSOR ? read_address(object, &value) : read_integer(object, &value)) < 0) return -1;
   if (role == HANDLE && torch.get.data_ptr((void*)value, &value) != 0)
@@ -35,7 +35,7 @@ static PyObject* call_site(Router* site, PyObject* const* args, size_t flagged_c
   release_key(&key);
   if (route == NULL) route = call_after(site->learn, stored, args, count, NULL);
   Py_DECREF(stored);
-  if (route == NULL || route == Py_None) return route;
+  if (route == NULL) return NULL;
   PyObject* result = follow_from_site(route, &key, args, count);
   Py_DECREF(route);
   return result;

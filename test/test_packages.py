@@ -374,6 +374,14 @@ def test_every_driver_error_is_reported(gpu, package, refused):
 
 
 @pytest.mark.gpu
+def test_the_profiler_sees_a_packages_launches(package):
+    model = package(export(double, x := numbers("cuda", 100)))
+    with torch.profiler.profile() as profiler:
+        model(x).sum().item()
+    assert [event.name for event in profiler.events()].count("double_kernel") == 1
+
+
+@pytest.mark.gpu
 def test_a_real_driver_error_is_reported(package, refused):
     def fn(x):
         double_kernel[1, x.shape[0]](x, out := torch.empty_like(x), 4, 4)

@@ -324,6 +324,14 @@ def test_what_triton_made_alone_is_trusted_as_far_as_its_key_goes(
     assert len(compilations) == expected
 
 
+def test_a_binary_in_memory_is_not_stored_for_an_edited_kernel(device, launches, compilations, tmp_path):
+    module = load_source(EDITED.format(n=2, use="settings.GAIN", argument=None), tmp_path)
+    (old,) = tth.warmup(module.kernel, torch.float32, None)
+    module.settings.GAIN = tl.constexpr(3)
+    tth.warmup(module.kernel, torch.float32, None)
+    assert tth.warmup(fresh(module.kernel), torch.float32, None)[0].kernel != old.kernel
+
+
 def plain_python():
     pass
 

@@ -55,8 +55,7 @@ class Entry:
 
     def make_ready(self) -> bool:
         """Whether Triton will find it. If not, Triton will compile it, and not trip over an old or damaged one."""
-        manager = get_cache_manager(self.hash)
-        files = _read(lambda: manager.get_group(self.name))
+        manager, files = get_cache_manager(self.hash), self._files()
         is_tritons_own = self.name in files and _SEAL not in files and self.missed is None
         if is_tritons_own or self._is_sealed(files):
             return True
@@ -79,10 +78,14 @@ class Entry:
         with contextlib.suppress(OSError):  # a cache that was filled ahead of time may be read-only
             is_new = not self.make_ready()
         binary = by_triton()
-        if is_new and isinstance(binary, CompiledKernel) and binary.hash == self.hash:
-            with contextlib.suppress(OSError):
-                binary.metadata_group = self.write(_read(binary.metadata_group.copy))
+        with contextlib.suppress(OSError):
+            files = self._files() if is_new else {}  # none if Triton had it in memory, where it may be an old one
+            if self.name in files and isinstance(binary, CompiledKernel):
+                binary.metadata_group = self.write(files)
         return binary
+
+    def _files(self) -> Files:
+        return _read(lambda: get_cache_manager(self.hash).get_group(self.name))
 
     def _is_sealed(self, files: Files) -> bool:
         return files.get(_SEAL) == _seal(files, self.missed)

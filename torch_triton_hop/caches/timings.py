@@ -17,6 +17,7 @@ from .settings import keeps_timings
 from .store import Store
 
 _store = Store("timings")
+_MOST_KEYS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Contest:
         asked = vars(self.tuner).setdefault("_triton_hop_asked", set())
         if self.key in asked or not keeps_timings():
             return None
+        if len(asked) == _MOST_KEYS:
+            asked.clear()
         asked.add(self.key)
         timings = _store.get(self._text())
         return None if timings is None else dict(zip(self.configs, timings, strict=True))

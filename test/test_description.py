@@ -1,9 +1,11 @@
 """A launch's description and its kernel's identity: the same in every process, and different when the code is."""
 
+import dataclasses
 import json
 import sys
 
 import pytest
+import triton
 import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
@@ -111,3 +113,28 @@ def test_unreadable_description_is_named(old, new):
     text = Description(KernelId.of(double_kernel), {"src": Pointer("float32")}, 0, {}).to_text()
     with pytest.raises(DescriptionFormatError):
         Description.from_text(text.replace(old, new))
+
+
+def test_an_object_counts_by_its_class_and_by_what_the_kernel_can_read():
+    @dataclasses.dataclass(frozen=True)
+    class First:
+        size: int
+        token: object = dataclasses.field(default_factory=object, repr=False, compare=False)
+        calls = 0
+
+    @dataclasses.dataclass(frozen=True)
+    class Second(First):
+        pass
+
+    def identity(value):
+        constant = tl.constexpr(value)
+
+        @triton.jit
+        def kernel(out):
+            tl.store(out, constant.size)
+
+        return KernelId.of(kernel)
+
+    before = identity(First(1))
+    First.calls += 1
+    assert [identity(each) == before for each in (First(1), First(2), Second(1))] == [True, False, False]

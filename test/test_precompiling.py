@@ -2,6 +2,7 @@
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ import triton.language as tl
 from support import double_kernel, load_source, numbers, tile_kernel
 from torch._inductor import config as inductor_config
 from triton.backends.nvidia.compiler import CUDABackend
+from triton.compiler import CompiledKernel
 from triton.compiler.errors import CompilationError
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.runtime.cache import FileCacheManager
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
@@ -286,7 +289,23 @@ def reading(): return settings.GAIN * 1.
 @dataclasses.dataclass(frozen=True)
 class Record:
     function: object = None
-    GAIN = {n}
+    GAIN = _GAIN = {n}
+@dataclasses.dataclass(frozen=True)
+class Callable:
+    def __call__(self): return {n}
+@dataclasses.dataclass(frozen=True)
+class Kind{n}:
+    pass
+settings.KIND, settings.TABLE = Kind{n}(), dict(a=helper)
+module = [tl.math, tl.extra.libdevice][{n} - 2]
+@triton.constexpr_function
+def private(record): return record._GAIN
+@triton.constexpr_function
+def called(function): return function()
+@triton.constexpr_function
+def kind(): return int(type(settings.KIND).__name__[-1])
+@triton.constexpr_function
+def looked_up(): return settings.TABLE["a"]
 @triton.jit
 def kernel(out, F: tl.constexpr): tl.store(out, {use})
 argument = {argument}
@@ -297,16 +316,21 @@ MISSED_BY_TRITON = {
     "a helper in a tuple": ("F[0]()", "(helper,)"),
     "a helper in a record": ("F.function()", "Record(helper)"),
     "a class's constant": ("F.GAIN", "Record()"),
+    "a class's private constant": ("private(F)", "Record()"),
+    "a special method": ("called(F)", "Callable()"),
+    "an object's class": ("kind()", "None"),
+    "a helper in a dict": ("looked_up()()", "None"),
+    "another name for a module": ("module.sqrt(tl.load(out)) + module.exp(tl.load(out))", "None"),
     "another name for a builtin": ("operation(tl.load(out))", "None"),
 }
 
 
 @pytest.mark.parametrize("edit", MISSED_BY_TRITON)
-def test_an_edit_that_tritons_key_misses(device, launches, compilations, tmp_path, edit):
+def test_an_edit_that_tritons_key_misses(launches, compilations, tmp_path, edit):
     (use, argument), binaries = MISSED_BY_TRITON[edit], []
     for n in (2, 2, 3):
         module = load_source(EDITED.format(n=n, use=use, argument=argument), tmp_path)
-        binaries.append(module.kernel[(1,)](torch.ones(1, device=device), module.argument).kernel)
+        binaries.append(module.kernel.run(torch.ones(1), module.argument, grid=None, warmup=True).kernel)
     assert (binaries[0] == binaries[1] != binaries[2], compilations) == (True, ["here"] * 2)
 
 
@@ -330,6 +354,29 @@ def test_a_binary_in_memory_is_not_stored_for_an_edited_kernel(device, launches,
     module.settings.GAIN = tl.constexpr(3)
     tth.warmup(module.kernel, torch.float32, None)
     assert tth.warmup(fresh(module.kernel), torch.float32, None)[0].kernel != old.kernel
+
+
+def test_a_stale_binary_in_a_cache_that_cannot_be_written(compilations, monkeypatch, tmp_path):
+    def binary(n):
+        return tth.warmup(load_source(EDITED.format(n=n, use="settings.GAIN", argument=0), tmp_path).kernel, tl.int8, 0)
+
+    def put(manager, *args, original=FileCacheManager.put, **kwargs):
+        if manager.cache_dir.startswith(str(tmp_path)):
+            raise PermissionError
+        return original(manager, *args, **kwargs)
+
+    (old,) = binary(2)
+    monkeypatch.setattr(FileCacheManager, "put", put)
+    monkeypatch.setattr(CompiledKernel, "_init_handles", lambda binary: None)
+    assert [binary(n)[0].kernel == old.kernel for n in (2, 3)] == [True, False]
+
+
+def test_what_triton_compiles_in_threads_is_sealed(device, launches, compilations, tmp_path):
+    for _ in range(2):
+        kernel = load_source(EDITED.format(n=2, use="settings.GAIN", argument=0), tmp_path).kernel
+        with ThreadPoolExecutor(1) as threads, triton.AsyncCompileMode(threads):
+            kernel.warmup(torch.float32, 0, grid=(1,))
+    assert compilations == ["here"]
 
 
 def plain_python():

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ from triton.compiler import CompiledKernel, make_backend
 from triton.runtime.cache import _base32, get_cache_key, get_cache_manager
 
 from ..compat.triton_compiler import Specialization
-from ..compat.triton_language import compilable, compiling
+from ..compat.triton_language import LANGUAGE_LOCK, compilable, compiling
 from ..description.fingerprint import Survey
 from ..description.identity import known_kernels
 from .settings import cache_folder, caches_are_off, inductor_is_loaded
@@ -46,7 +47,7 @@ class Entry:
         return cls(
             key,
             f"{source.name[:150]}.json",
-            survey.digest if survey.goes_beyond_triton and survey.is_complete else None,
+            survey.portable_digest if survey.goes_beyond_triton else None,
         )
 
     @functools.cached_property
@@ -74,15 +75,23 @@ class Entry:
 
     def compile(self, by_triton: Callable[[], Any]) -> Any:
         """`by_triton` finds the binary in Triton's cache, or makes it."""
-        is_new = False
-        with contextlib.suppress(OSError):  # a cache that was filled ahead of time may be read-only
+        try:
             is_new = not self.make_ready()
+        except OSError:  # a cache that was filled ahead of time may be read-only
+            with _in_scratch_folder() if _SEAL in self._files() else contextlib.nullcontext():
+                return by_triton()
         binary = by_triton()
-        with contextlib.suppress(OSError):
-            files = self._files() if is_new else {}  # none if Triton had it in memory, where it may be an old one
-            if self.name in files and isinstance(binary, CompiledKernel):
-                binary.metadata_group = self.write(files)
+        if is_new and getattr(binary, "future", None):  # under triton.AsyncCompileMode
+            binary.future.add_done_callback(lambda done: self._seal_new(None if done.exception() else done.result()))
+        elif is_new:
+            self._seal_new(binary)
         return binary
+
+    def _seal_new(self, binary: Any) -> None:
+        with contextlib.suppress(OSError):
+            # There are no files if Triton had it in memory, where it may be an old one.
+            if binary is not None and self.name in (files := self._files()):
+                binary.metadata_group = self.write(files)
 
     def _files(self) -> Files:
         return _read(lambda: get_cache_manager(self.hash).get_group(self.name))
@@ -134,6 +143,13 @@ def _forgetting_unfinished_keys(functions: list[Any]) -> Iterator[None]:
             if str(getattr(function, "hash", "")).startswith("recursion:"):
                 function.hash = None
         raise
+
+
+@contextlib.contextmanager
+def _in_scratch_folder() -> Iterator[None]:
+    with LANGUAGE_LOCK, tempfile.TemporaryDirectory() as folder, knobs.cache.scope():
+        knobs.cache.dir = folder
+        yield
 
 
 def _other_cache_folders() -> list[Path]:

@@ -10,8 +10,9 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import re
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import triton.language as tl
@@ -21,7 +22,8 @@ from ..compat.triton_language import compilable
 from ..user_code import is_users
 
 _JIT_SETTINGS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
-_CONSTANT_TYPES = (int, float, str, type(None), tuple, tl.constexpr, tl.dtype, JITCallable)
+_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_USUAL_NAMES = {"tl": "triton.language", "gl": "triton.experimental.gluon.language"}
 
 
 def fingerprint(kernel: Any) -> str:
@@ -46,12 +48,21 @@ class Survey:
         self.is_complete = True  # False if code may read what the facts leave out, or they differ in the next process
         self.goes_beyond_triton = False  # they hold something that Triton's own key may lack
         self._visited: dict[int, tuple[int, Any]] = {}  # keeps each alive, or another could get its id
+        self._namespaces: list[dict[str, Any]] = []  # of the user's classes and objects: what is not added yet
+        self._attributes: set[str] = set()  # the names that some source may read
         for value in values:
             self._add(value, is_nested=False)
+        while self._add_attributes():
+            pass
 
     @property
     def digest(self) -> str:
         return hashlib.sha256(repr(self.facts).encode()).hexdigest()[:20]
+
+    @property
+    def portable_digest(self) -> str:
+        """Tells fewer objects apart, but is the same in the next process."""
+        return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(self.facts)).encode()).hexdigest()[:20]
 
     @property
     def places(self) -> list[tuple[str, int]]:
@@ -75,18 +86,37 @@ class Survey:
             self._add_value(value)
 
     def _add_value(self, value: Any) -> None:
-        if isinstance(value, tuple | list):
+        is_own = is_users(type(value).__module__)
+        if is_own and self._was_visited(value):
+            return
+        parts: Iterable[Any] = ()
+        if isinstance(value, tuple | list | dict):
             self.facts.append(f"{len(value)} items {getattr(value, '_fields', '')}")
-            parts = list(value)
-        elif dataclasses.is_dataclass(value) and is_users(type(value).__module__):
-            fields = () if self._was_visited(value) else dataclasses.fields(value)
-            parts = [(field.name, getattr(value, field.name, None)) for field in fields]
+            parts = value.items() if isinstance(value, dict) else value
+        elif is_own and dataclasses.is_dataclass(value):
+            self.facts.append(type(value).__qualname__)
+            parts = [[(field.name, getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr]]
         else:
-            self.facts.append(text := repr(value))
+            self.facts.append(text := repr(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value))
             self.is_complete &= " at 0x" not in text
-            parts = []
-        for part in (*parts, *([type(value)] if _own_attributes(type(value)) else [])):
+        for part in parts:
             self._add(part)
+        if is_own:
+            self._namespaces.append({**_own_members(type(value)), **getattr(value, "__dict__", {})})
+
+    def _add_attributes(self) -> bool:
+        """Only those that may be read: a counter among the others would change the digest. True if there were any."""
+        wanted = [(space, name) for space in self._namespaces for name in space if self._may_read(name, space[name])]
+        for space, name in wanted:
+            member = space.pop(name)
+            self.goes_beyond_triton = True
+            self._add((name, getattr(member, "fget", None) or getattr(member, "__func__", member)))
+        return bool(wanted)
+
+    def _may_read(self, name: str, member: Any) -> bool:
+        if name.startswith("__"):
+            return _is_handwritten(member) and name not in _CONSTRUCTORS
+        return name in self._attributes or ("getattr" in self._attributes and not name.startswith("_"))
 
     def _was_visited(self, value: Any) -> bool:
         if id(value) in self._visited:
@@ -102,10 +132,10 @@ class Survey:
         module = definition.__module__ if is_tritons(definition.__module__) else ""
         self.facts.append(f"{module}:{definition.__qualname__}")
         if isinstance(definition, type):  # a Triton aggregate lists the methods that it compiles
-            attributes = _own_attributes(definition)
-            constants = [item for item in attributes if isinstance(item[1], _CONSTANT_TYPES)]
-            self.is_complete &= len(constants) == len(attributes)  # a method's references could lead anywhere
-            self._add([*getattr(definition, "hash_attrs", ()), *constants])
+            self._add(getattr(definition, "hash_attrs", ()))
+            self._namespaces.append(members := _own_members(definition))
+            is_aggregate = hasattr(definition, "hash_attrs")
+            self.is_complete &= is_aggregate or not any(_is_handwritten(members.get(name)) for name in _CONSTRUCTORS)
         elif not module:
             self._add_function(definition)
 
@@ -116,11 +146,13 @@ class Survey:
         self.facts += [source, repr([getattr(definition, setting, None) for setting in _JIT_SETTINGS])]
         self._add([function.__defaults__, list((function.__kwdefaults__ or {}).values())])
         self.is_complete &= not any(map(is_users, _imports(source)))
+        self._attributes.update(re.findall(r"""(?<=[.'"])\w+|getattr""", source))
         names = visible_names(function)
         for root, *attributes in _references(source):
             if root in names and root not in function.__code__.co_varnames:
                 *owners, value = _follow(names[root], attributes)
                 self.goes_beyond_triton |= bool(owners) and not isinstance(value, JITCallable | types.ModuleType)
+                self.goes_beyond_triton |= _is_renamed_module(root, names[root])
                 for each in (*(owner for owner in owners if not isinstance(owner, types.ModuleType | type)), value):
                     self._add(each, is_nested=False)
 
@@ -129,15 +161,20 @@ def _python_function(definition: Any) -> Any:
     return definition.fn if isinstance(definition, JITCallable) else inspect.unwrap(definition)
 
 
-def _own_attributes(cls: type) -> list[tuple[str, Any]]:
-    """What a kernel can reach through any instance of a user's class."""
-    members = {
-        name: each for base in cls.__mro__[::-1] if is_users(base.__module__) for name, each in vars(base).items()
-    }
-    fields = {*getattr(cls, "_fields", ()), *getattr(cls, "__slots__", ()), *getattr(cls, "__members__", ())}
-    return [
-        (name, compilable(each)) for name, each in members.items() if not name.startswith("_") and name not in fields
-    ]
+def _own_members(cls: type) -> dict[str, Any]:
+    return {name: each for base in cls.__mro__[::-1] if is_users(base.__module__) for name, each in vars(base).items()}
+
+
+def _is_handwritten(member: Any) -> bool:
+    """Not what `dataclass` or `namedtuple` has made."""
+    function = inspect.unwrap(member) if isinstance(member, types.FunctionType) else None
+    is_from_file = isinstance(function, types.FunctionType) and not function.__code__.co_filename.startswith("<string")
+    return is_from_file and is_users(getattr(function, "__globals__", {}).get("__name__"))
+
+
+def _is_renamed_module(name: str, value: Any) -> bool:
+    is_module = isinstance(value, types.ModuleType)
+    return is_module and value.__name__ != _USUAL_NAMES.get(name) and value.__name__.rpartition(".")[2] != name
 
 
 def _is_tritons_module(value: Any) -> bool:

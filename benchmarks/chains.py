@@ -129,7 +129,8 @@ def _bare_library():
     return ctypes.CDLL(str(path))
 
 
-CUDA_GRAPHS, STATIC = {"triton.cudagraphs": True}, {"static_launch_user_defined_triton_kernels": True}
+CUDA_GRAPHS = {"triton.cudagraphs": True}
+STATIC = {"static_launch_user_defined_triton_kernels": True, "compile_threads": 1}  # workers are not told of the first
 
 # Each is given the workload and its tensors, and returns a function of the tensors.
 MODES = {

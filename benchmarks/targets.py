@@ -2,7 +2,7 @@
 
     python benchmarks/targets.py [--out FOLDER] [--repeats N] [--from RESULTS.json]
 
-It takes about eight minutes on 16 cores, and needs matplotlib: `pip install ".[benchmarks]"`.
+It takes about five minutes on 16 cores, and needs matplotlib: `pip install ".[benchmarks]"`.
 """
 
 import argparse

@@ -26,7 +26,7 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) { return *out = (CUcontext)(100L + device), STATUS; }
 CUresult cuCtxGetCurrent(CUcontext* current) { return *current = (CUcontext)context, STATUS; }
 CUresult cuCtxSetCurrent(CUcontext current) { return context = (intptr_t)current, STATUS; }
-CUresult cuCtxGetDevice(CUdevice* device) { return *device = context - 100, context ? STATUS : CUDA_ERROR_INVALID_CONTEXT; }
+CUresult cuCtxGetDevice(CUdevice* out) { return *out = context - 100, context ? STATUS : CUDA_ERROR_INVALID_CONTEXT; }
 CUresult cuModuleLoadData(CUmodule* module, const void* cubin) { return *module = (CUmodule)cubin, STATUS; }
 CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* name) { return *out = (void*)module, STATUS; }
 CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return STATUS; }

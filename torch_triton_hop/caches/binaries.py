@@ -44,11 +44,7 @@ class Entry:
         survey = Survey(source.fn, *source.constants.values())
         with compiling(), _forgetting_unfinished_keys(survey.functions):
             key = get_cache_key(source, backend, specialization.options, get_cache_invalidating_env_vars())
-        return cls(
-            key,
-            f"{source.name[:150]}.json",
-            survey.portable_digest if survey.goes_beyond_triton else None,
-        )
+        return cls(key, f"{source.name[:150]}.json", survey.portable_digest if survey.goes_beyond_triton else None)
 
     @functools.cached_property
     def hash(self) -> str:

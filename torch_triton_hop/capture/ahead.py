@@ -53,8 +53,8 @@ def start_compiling(launch: Launch) -> None:
         return
     try:
         compile_ahead(_specializations(launch.map(_example), target_for(device_of(launch))))
-    except (_Unknown, KeyError, TypeError, ValueError):  # the others are for a config's unknown or wrong option
-        return
+    except (_Unknown, AssertionError, KeyError, TypeError, ValueError):
+        return  # the others are for a config's unknown or wrong option, which its launch will report
 
 
 def _runs_on_gpu(launch: Launch) -> bool:

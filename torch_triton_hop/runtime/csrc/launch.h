@@ -70,7 +70,8 @@ static void pack_and_submit(Plan* plan, const int64_t* operands, void* stream, i
   }
   if (is_fault(fault)) return;
   fault->call = "cuLaunchKernelEx";
-  fault->status = submit((void*)header->function, &header->settings, blocks[0], blocks[1], blocks[2], stream, addresses);
+  void* function = (void*)header->function;
+  fault->status = submit(function, &header->settings, blocks[0], blocks[1], blocks[2], stream, addresses);
 }
 
 /* ---- With Python. Each returns -1 with an exception set if it fails. ---- */
@@ -86,7 +87,8 @@ static int raise_fault(const Fault* fault, PyObject* subject) {
   if (fault->descriptor)
     PyErr_Format(driver_error, "Invalid TMA descriptor for %S: %s.", subject, fault->descriptor);
   else if (fault->size)
-    PyErr_Format(PyExc_OverflowError, "%lld does not fit in 32 bits, in a size for %U", (long long)fault->size, subject);
+    PyErr_Format(PyExc_OverflowError, "%lld does not fit in 32 bits, in a size for %U", (long long)fault->size,
+                 subject);
   else
     check(fault->status, fault->call, subject);
   return -1;
@@ -105,7 +107,8 @@ static int submit_all(Launches launches, int64_t scratch) {
 static int submit_with_scratch(Launches one) {
   Plan* plan = one.plans[0];
   int64_t blocks[3], scratch;
-  long long bytes = plan->header.settings.scratch_bytes * count_blocks(blocks, &plan->header, one.operands, &(Fault){0});
+  int64_t block_count = count_blocks(blocks, &plan->header, one.operands, &(Fault){0});
+  long long bytes = plan->header.settings.scratch_bytes * block_count;
   if (bytes == 0) return submit_all(one, 0);
   PyObject* memory = PyObject_CallFunction(plan->allocate, "LK", bytes, (unsigned long long)one.stream);
   if (memory == NULL) return -1;

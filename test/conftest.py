@@ -139,11 +139,14 @@ def sticky(tmp_path_factory, monkeypatch):
     return Sticky(tmp_path_factory.mktemp("sticky"), monkeypatch)
 
 
-@pytest.fixture(params=["eager", "aot_eager", "inductor"])
+INDUCTOR = pytest.param("inductor", marks=pytest.mark.once)  # each graph takes a C++ build
+
+
+@pytest.fixture(params=["eager", "aot_eager", INDUCTOR])
 def backend(request):
     return request.param
 
 
-@pytest.fixture(params=["aot_eager", "inductor"])
+@pytest.fixture(params=["aot_eager", INDUCTOR])
 def functional_backend(request):
     return request.param

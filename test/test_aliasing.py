@@ -351,6 +351,7 @@ def test_tensors_behind_a_table_outlive_the_graph_break_that_builds_it(device, b
     assert_matches_eager(fn, lambda: [numbers(device, 16)], backend, fullgraph=False)
 
 
+@pytest.mark.slow
 def test_pieces_take_changing_floats_and_retain_their_backward(device, functional_backend):
     def fn(x, table, rate):
         y = (x * rate).sin().sin()

@@ -572,7 +572,7 @@ else:
 """
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_another_process_finds_the_autotuner(tmp_path):
     run_python("-c", SAVED, "save", tmp_path / "program.pt2")
     assert run_python("-c", SAVED, "load", tmp_path / "program.pt2").strip() == "2048.0"

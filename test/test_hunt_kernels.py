@@ -141,6 +141,7 @@ def test_observed_writes_are_predicted(long_hunt, part, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["loops carry nothing", "branches carry nothing", "atomics only read"])
+@pytest.mark.slow
 def test_hunt_catches_a_planted_fault(fault, monkeypatch, tmp_path):
     monkeypatch.setattr(accesses, "_cache", type(accesses._cache)())
     exits = points_to._exits

@@ -156,6 +156,7 @@ def test_compiled_equals_eager(long_hunt, part, functional_backend, device, tmp_
     hunt(counts[functional_backend], functional_backend, device, tmp_path, part)
 
 
+@pytest.mark.slow
 def test_hunt_catches_forgotten_offsets(monkeypatch, device, tmp_path):
     monkeypatch.setattr(functionalize, "_byte_offset", lambda *_: 0)
     with pytest.raises(AssertionError, match="differs from eager"):

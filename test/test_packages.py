@@ -148,6 +148,7 @@ def scalars_kernel(
         tl.store(out + 13 + index, tl.full((), 0, tl.float64) + plain[index])
 
 
+@pytest.mark.slow
 def test_every_scalar_type(device, package):
     def fn(x, seed, real):
         out, n, r = x.new_zeros(2, 24, dtype=torch.float64), x.shape[0], real.item()
@@ -211,6 +212,7 @@ def test_tuples_scratch_memory_clusters_and_empty_grids(device, package):
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
+@pytest.mark.slow
 def test_mutated_inputs_and_buffers_at_any_alignment(device, package, decomposed):
     class Model(torch.nn.Module):
         def __init__(self):
@@ -233,6 +235,7 @@ def test_mutated_inputs_and_buffers_at_any_alignment(device, package, decomposed
 
 
 @without_gpu
+@pytest.mark.slow
 def test_eagers_binary_runs_at_likely_sizes(gpu, package):
     model = package(export(double, numbers("cpu", 100)))
     for x in (inputs := [numbers("cpu", 100), numbers("cpu", 64), numbers("cpu", 65)[1:]]):
@@ -290,6 +293,7 @@ def tuned_tile_kernel(src, dst, ROWS: tl.constexpr):
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
+@pytest.mark.slow
 def test_tuning_applies_hooks_checks_pruning_and_spares_the_examples(device, package, refused, decomposed):
     configs = [triton.Config({"BLOCK": block}, pre_hook=zero_total) for block in (16, 64)]
     accumulate = triton.autotune(configs, ["n"], {"early_config_prune": whole_rows})(accumulate_kernel)
@@ -323,6 +327,7 @@ def add_transposed_op(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
+@pytest.mark.slow
 def test_launches_in_a_triton_op_in_branches_and_on_constants(device, package):
     class Model(torch.nn.Module):
         def __init__(self):
@@ -343,6 +348,7 @@ def test_launches_in_a_triton_op_in_branches_and_on_constants(device, package):
     assert torch.equal(model(x, torch.tensor(False)), y + y.T + 1)
 
 
+@pytest.mark.slow
 def test_the_older_interface_on_other_threads_and_streams(device, gpu):
     x = numbers(device, 40, 64)
     path = torch._export.aot_compile(Function(deployed.tiled_double), (x,), dynamic_shapes=(({0: Dim("n")},),))
@@ -358,6 +364,7 @@ def test_the_older_interface_on_other_threads_and_streams(device, gpu):
 
 
 @without_gpu
+@pytest.mark.slow
 def test_every_driver_error_is_reported(gpu, package, refused):
     inputs = matmul_inputs("cpu", 8, 8, 8)
     model = package(export(lambda a, b: matmul(a, b, workers=1), *inputs, dynamic=None))
@@ -427,12 +434,14 @@ def test_a_dynamic_number_as_an_input_is_refused(tmp_path, function):
         torch._inductor.aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
 
 
+@pytest.mark.slow
 def test_dynamic_strides_and_a_slice_with_a_dynamic_start(device, package):
     model = package(export(lambda x: deployed.row_sum(x[x.shape[0] // 2 :]), numbers(device, 9, 20)[:, :7]))
     x = numbers(device, 13, 11)[:, :6]
     assert torch.equal(model(x), x[6:].sum(1))
 
 
+@pytest.mark.slow
 def test_the_cpp_example(device, gpu, legacy_tma, tmp_path):
     sys.path.insert(0, str(ROOT / "examples" / "cpp"))
     try:

@@ -148,6 +148,7 @@ MISFITS = {
 
 
 @pytest.mark.parametrize("case", MISFITS)
+@pytest.mark.slow
 def test_a_misfit_is_an_error_in_runtime_and_else_a_further_variant(sticky, case):
     change, message = MISFITS[case]
     fitting = x_of(6, 20), x_of(6, 20)
@@ -235,6 +236,7 @@ def test_a_modules_weights_are_inputs_and_its_attributes_are_constants(sticky, m
     assert builds == [1, 1, 1, 2, 3, 5, 6]
 
 
+@pytest.mark.slow
 def test_every_assignment_inside_a_module_is_noticed(sticky):
     @dataclasses.dataclass(slots=True)
     class Settings:
@@ -325,6 +327,7 @@ def test_tensors_in_globals_and_closures_are_inputs(sticky, monkeypatch):
     assert torch.equal(cached(x), fn(x))
 
 
+@pytest.mark.slow
 def test_globals_closures_and_the_environment_are_looked_at_on_each_call(sticky, monkeypatch):
     extra, table, settings = 0, np.zeros(2), types.SimpleNamespace(sign=1)
 
@@ -444,6 +447,7 @@ def cached_scale():
         ),
     ],
 )
+@pytest.mark.slow
 def test_objects_of_libraries_are_looked_into(sticky, make, read):
     def fn(x, module):
         return x + read(module.held)
@@ -686,6 +690,7 @@ def fn(x):
 
 
 @pytest.mark.parametrize("edit", ["addend", "helper", "limit", "block", "op", "body", "comment", "unused"])
+@pytest.mark.slow
 def test_an_edit_makes_it_stale_unless_the_function_cannot_tell(sticky, tmp_path, monkeypatch, edit):
     values = dict.fromkeys(("addend", "helper", "limit", "op", "body", "comment", "unused"), 1) | {"block": 8}
 
@@ -778,6 +783,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_a_fault_is_named_in_runtime_and_mended_in_auto(sticky, fault):
     spoil, error, message = FAULTS[fault]
     sticky.wrap(double, "compile")(x := x_of(8))

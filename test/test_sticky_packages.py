@@ -26,6 +26,7 @@ print([name for name in ("torch._dynamo", "torch._inductor") if name in sys.modu
 """
 
 
+@pytest.mark.once
 def test_runtime_mode_imports_no_compiler(sticky, packaged, device):
     x = numbers(device, 40, 64)
     assert torch.equal(sticky.wrap(deployed.tiled_double, "compile")(x), x * 2)
@@ -61,7 +62,7 @@ def test_a_module(sticky, packaged, device, monkeypatch):
 @pytest.mark.parametrize(
     "write", [lambda x, out: double(x, out), lambda x, out: out.copy_(x * 2)], ids=["launch", "op"]
 )
-@pytest.mark.once
+@pytest.mark.slow
 def test_writes_reach_views_and_overlap_is_refused(sticky, packaged, device, write):
     def fn(x, out):
         write(x, out)
@@ -76,7 +77,7 @@ def test_writes_reach_views_and_overlap_is_refused(sticky, packaged, device, wri
     assert sticky.builds == 1
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_interleaved_views_do_not_overlap(sticky, packaged, device):
     cached, memory = sticky.wrap(lambda x, out: out.copy_(x), "auto"), numbers(device, 6, 2, 4)
     assert cached(memory[:, 0], out := memory[:, 1]) is out
@@ -114,7 +115,7 @@ check(0, 1, 2, 3)
 """
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_eight_processes_build_at_once(sticky):
     run_python("-c", BUILD + AT_ONCE, sticky.directory, "cpu", CUDA_VISIBLE_DEVICES="")
     assert len(sticky.variants()) == len(list(sticky.folder.glob("*.pt2"))) == 4
@@ -150,7 +151,7 @@ print([os.waitpid(in_child(step), 0)[1] for step in steps])
 """
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_killed_build_leaves_the_old_artifact_whole(sticky):
     printed = run_python("-c", BUILD + KILLED, sticky.directory, "cpu", CUDA_VISIBLE_DEVICES="")
     assert printed.strip() == "[9, 0, 9, 0, 0, 0]"

@@ -383,7 +383,8 @@ def plain_python():
     pass
 
 
-def test_a_kernel_that_triton_cannot_hash_raises_as_in_eager(device, launches, workers):
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_a_kernel_that_triton_cannot_hash_raises_as_in_eager(device, launches, workers, fullgraph):
     @triton.jit
     def kernel(out, NEVER: tl.constexpr):
         if NEVER:
@@ -391,7 +392,8 @@ def test_a_kernel_that_triton_cannot_hash_raises_as_in_eager(device, launches, w
         tl.store(out, 2)
 
     with pytest.raises(RuntimeError, match="Unsupported function referenced"):
-        torch.compile(lambda out: kernel[(1,)](out, False), fullgraph=True)(torch.zeros(1, device=device))
+        torch.compile(lambda out: kernel[(1,)](out, False), fullgraph=fullgraph)(torch.zeros(1, device=device))
+    assert kernel.hash is None  # not Triton's placeholder, under which any source would find the same binary
 
 
 @pytest.mark.parametrize("in_workers", [True, False])

@@ -28,6 +28,7 @@ OPTION_KNOBS = [
     name for name in ("instrumentation_mode", "fpsan_homomorphic_casts") if name in triton.knobs.compilation.knobs
 ]
 
+_LITERALS = (bool, int, float, str, type(None))
 _shared_ttir: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("shared_ttir", default=None)
 
 
@@ -45,11 +46,13 @@ class Specialization:
         made = _shared_ttir.get()
         if made is None:
             return self._new_ttir()
-        with compiling():
-            key = self.source.hash(), repr((self.source.signature, self.options, self.target))
+        # Not `source.hash()`: if that raises, Triton is left with a key that no longer depends on the source.
+        source = self.source
+        values = {path: each if type(each) in _LITERALS else [id(each)] for path, each in source.constants.items()}
+        key = id(source.fn), repr((source.signature, values, source.attrs, self.options, self.target))
         if key not in made:
-            made[key] = self._new_ttir()
-        return made[key]
+            made[key] = self._new_ttir(), source  # keeps alive what the key has the ids of
+        return made[key][0]
 
     def _new_ttir(self) -> ir.module:
         backend = _backend(self.target)

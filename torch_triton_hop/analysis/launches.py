@@ -8,7 +8,7 @@ from typing import Any
 from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError
 
-from ..compat.triton_compiler import is_debugged
+from ..compat.triton_compiler import Specialization, is_debugged, specialize
 from ..description.address import Address
 from ..description.descriptors import make_descriptor
 from ..description.launch import Launch
@@ -69,6 +69,20 @@ def _cases(launch: Launch) -> Iterator[Launch]:
 
 def _with_operands(launch: Launch, values: Mapping[str, Any]) -> Launch:
     return dataclasses.replace(launch, operands={**launch.operands, **values})
+
+
+def specialization_of(launch: Launch, target: GPUTarget) -> Specialization:
+    """What Triton would compile. `launch` holds numbers only: for a tensor, the low bits of its address."""
+
+    def stand_in(name: str, operand: Operand) -> Any:
+        if isinstance(operand, Scalar):
+            return launch.operands[name]
+        address = _SOME_ADDRESS + launch.operands[name] + launch.offsets.get(name, 0)
+        if isinstance(operand, Descriptor):
+            return make_descriptor(operand, Address(0, operand.dtype), launch.descriptors[name])
+        return address if isinstance(operand, DataPtr) else Address(address, operand.dtype)
+
+    return specialize(launch.description.kernel.resolve(), *launch.description.call_arguments(stand_in), target)
 
 
 def launch_accesses(launch: Launch, target: GPUTarget) -> Accesses:

@@ -19,7 +19,7 @@ from ..capture.rehearsal import Rehearsal
 from ..capture.values import SYMBOLIC
 from ..description.configured import configured
 from ..description.descriptors import make_descriptor
-from ..description.launch import Call, Launch
+from ..description.launch import Call, Launch, tuning_of
 from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, parameter_name
 from ..inductor.package.binaries import cannot_package
 from ..ops.definitions import functional, op_values, read_bases, read_launch
@@ -28,7 +28,7 @@ from ..ops.on_copies import with_own_storage
 from ..runtime.direct import device_of
 from ..runtime.eager import untimed
 from ..runtime.stand_ins import Grid
-from ..runtime.tuning import tuner_of, tuning_of
+from ..runtime.tuning import tuner_of
 
 
 class Choices:

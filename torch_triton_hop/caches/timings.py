@@ -11,8 +11,7 @@ import torch
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.runtime.autotuner import Autotuner, Config
 
-from ..description.launch import Description
-from ..description.tuning import Tuning
+from ..description.launch import Description, tuning_of
 from .settings import keeps_timings
 from .store import Store
 
@@ -50,7 +49,7 @@ class Contest:
     def _text(self) -> str:
         gpu = torch.get_device_module(self.device).get_device_name(self.device)
         description = self.description
-        call = _tuner_name(description), description.parameters, description.options, _tuning(description).variants
+        call = _tuner_name(description), description.parameters, description.options, tuning_of(description).variants
         configs, settings = [config.all_kwargs() for config in self.configs], get_cache_invalidating_env_vars()
         return repr((call, self.key, configs, gpu, settings, _source_of(self.tuner._do_bench)))
 
@@ -59,13 +58,8 @@ def was_ever_timed(description: Description) -> bool:
     return keeps_timings() and _store.get(_tuner_name(description)) is not None
 
 
-def _tuning(description: Description) -> Tuning:
-    assert description.tuning is not None
-    return description.tuning
-
-
 def _tuner_name(description: Description) -> str:
-    return str(_tuning(description).tuner)
+    return str(tuning_of(description).tuner)
 
 
 def _source_of(function: Any) -> Any:

@@ -11,20 +11,16 @@ from triton.runtime.cache import triton_key
 from triton.runtime.driver import driver
 
 from ..analysis.accesses import target_for
+from ..analysis.launches import specialization_of
 from ..caches.timings import was_ever_timed
-from ..compat.triton_compiler import Specialization, specialize
-from ..description.address import Address
+from ..compat.triton_compiler import Specialization
 from ..description.configured import configured
-from ..description.descriptors import make_descriptor
-from ..description.launch import Launch
-from ..description.parameters import DataPtr, Descriptor, Operand, Scalar
+from ..description.launch import Launch, tuning_of
 from ..ops.distances import start_in_bytes
 from ..parallel.compiling import compile_ahead, has_workers
 from ..runtime import native
 from ..runtime.direct import device_of
-from ..runtime.tuning import tuner_of, tuning_of
-
-_SOME_ADDRESS = 2**40
+from ..runtime.tuning import tuner_of
 
 
 class _Unknown(Exception):
@@ -75,8 +71,7 @@ def _example(value: Any) -> Any:
 
 def _specializations(launch: Launch, target: Any) -> Iterator[Specialization]:
     for each in [launch] if launch.description.tuning is None else _launches_to_time(launch):
-        call = each.description.call_arguments(functools.partial(_stand_in, each))
-        yield specialize(each.description.kernel.resolve(), *call, target)
+        yield specialization_of(each, target)
 
 
 def _launches_to_time(launch: Launch) -> Iterator[Launch]:
@@ -86,12 +81,3 @@ def _launches_to_time(launch: Launch) -> Iterator[Launch]:
     for config in () if may_skip or was_ever_timed(launch.description) else tuner.configs:
         if (variant := tuning.variant_for(config.all_kwargs())) is not None:
             yield configured(launch, variant, config.all_kwargs())
-
-
-def _stand_in(launch: Launch, name: str, operand: Operand) -> Any:
-    if isinstance(operand, Scalar):
-        return launch.operands[name]
-    address = _SOME_ADDRESS + launch.operands[name] + launch.offsets.get(name, 0)
-    if isinstance(operand, Descriptor):
-        return make_descriptor(operand, Address(address, operand.dtype), launch.descriptors[name])
-    return address if isinstance(operand, DataPtr) else Address(address, operand.dtype)

@@ -122,6 +122,11 @@ class Launch:
         return Launch(self.description, **_converted(self.values(), convert))
 
 
+def tuning_of(description: Description) -> Tuning:
+    assert description.tuning is not None
+    return description.tuning
+
+
 def _converted(value: Any, convert: Callable[[Any], Any]) -> Any:
     """At the top level because a recursive closure is a reference cycle, which would keep tensors alive."""
     if isinstance(value, dict):

@@ -6,7 +6,7 @@ from typing import Any
 
 from triton.runtime.autotuner import Config
 
-from ..description.launch import Launch
+from ..description.launch import Launch, tuning_of
 from ..description.tuning import Tuning
 from ..errors import UnforeseenConfigError, explained
 
@@ -48,9 +48,8 @@ class Grid(tuple[int, ...]):
 
     @classmethod
     def of(cls, launch: Launch) -> "Grid":
-        assert launch.description.tuning is not None
         grid = cls(launch.grid[:3])
-        grid._tuning, grid._grids = launch.description.tuning, launch.grid
+        grid._tuning, grid._grids = tuning_of(launch.description), launch.grid
         return grid
 
     def __call__(self, meta: Mapping[str, Any]) -> tuple[int, ...]:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..description.configured import configured
-from ..description.launch import Call, Launch
+from ..description.launch import Call, Launch, tuning_of
 from ..description.parameters import Scalar, parameter_name
 from .direct import call_arguments
 from .plan import Slot, filled
 from .routes import Note, remember
 from .site import Settled, make_site, with_tensors
 from .stand_ins import Grid
-from .tuning import LATEST_VARIANTS, Choice, check_descriptors, run_tuned, tuner_of, tuning_of, with_views
+from .tuning import LATEST_VARIANTS, Choice, check_descriptors, run_tuned, tuner_of, with_views
 
 Site = Callable[..., None]
 

@@ -21,9 +21,8 @@ from ..compat.triton_compiler import Specialization, specialize
 from ..description.configured import configured
 from ..description.descriptors import field_value, storable_fields
 from ..description.identity import TunerId
-from ..description.launch import Call, Description, Launch
+from ..description.launch import Call, Description, Launch, tuning_of
 from ..description.parameters import leaves
-from ..description.tuning import Tuning
 from ..errors import UnforeseenConfigError, explained
 from ..parallel.compiling import compile_together
 from .direct import call_arguments, device_of, run_directly
@@ -55,11 +54,6 @@ def run_tuned(launch: Launch) -> Choice | None:
     """None during CUDA graph capture, when a new key gets a config for this launch only."""
     with lock_of(tuner_of(launch)):
         return _TunerCall(with_views(launch)).run()
-
-
-def tuning_of(description: Description) -> Tuning:
-    assert description.tuning is not None
-    return description.tuning
 
 
 def tuner_of(launch: Launch) -> Autotuner:

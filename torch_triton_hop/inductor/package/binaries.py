@@ -19,11 +19,10 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from ...analysis.accesses import target_for
-from ...compat.triton_compiler import Specialization, specialize
-from ...description.address import Address
-from ...description.descriptors import make_descriptor
+from ...analysis.launches import specialization_of
+from ...compat.triton_compiler import Specialization
 from ...description.launch import Launch
-from ...description.parameters import DataPtr, Descriptor, Operand, Scalar
+from ...description.parameters import Scalar
 from ...errors import KernelCompilationError, UnsupportedModeError, explained
 from ...parallel.compiling import compile_here, compile_together
 
@@ -31,7 +30,7 @@ from ...parallel.compiling import compile_here, compile_together
 BUFFER_ADDRESS = sympy.Symbol("buffer_address", integer=True)
 
 _INT32 = range(-(2**31), 2**31)
-_SOME_ADDRESS, _SOME_SIZE, _SOME_FLOAT = 2**40, 64, 0.5
+_SOME_SIZE, _SOME_FLOAT = 64, 0.5
 _MOST_SIZES_VARIED = 3
 _MOST_WIDTHS_VARIED = 2
 _MOST_GENERAL_BINARIES = 16
@@ -63,7 +62,7 @@ def compile_binaries(launch: Launch, gpu: Gpu) -> list[Binary]:
     """`launch` holds plain numbers and sympy expressions, and for each tensor its address."""
     chosen: dict[str, tuple[Specialization, Sample]] = {}
     for sample in (*_likely_samples(launch), *_general_samples(launch)):
-        specialization = _specialize(launch, sample, gpu.target)
+        specialization = specialization_of(dataclasses.replace(launch, operands=sample, offsets={}), gpu.target)
         source = specialization.source
         chosen.setdefault(repr((source.signature, source.constants, source.attrs)), (specialization, sample))
     compile_together(specialization for specialization, _ in chosen.values())
@@ -84,17 +83,6 @@ def cannot_package(launch: Launch, why: str, remedy: str) -> UnsupportedModeErro
     kernel = launch.description.kernel
     cause = f"The launch of `{kernel.short_name}` cannot be part of a package: {why}."
     return UnsupportedModeError(explained(cause, remedy, kernel.location()))
-
-
-def _specialize(launch: Launch, sample: Sample, target: GPUTarget) -> Specialization:
-    def stand_in(name: str, operand: Operand) -> Any:
-        if isinstance(operand, Scalar | DataPtr):
-            return sample[name] if isinstance(operand, Scalar) else _SOME_ADDRESS + sample[name]
-        if isinstance(operand, Descriptor):
-            return make_descriptor(operand, Address(0, operand.dtype), launch.descriptors[name])
-        return Address(_SOME_ADDRESS + sample[name], operand.dtype)
-
-    return specialize(launch.description.kernel.resolve(), *launch.description.call_arguments(stand_in), target)
 
 
 def _compile(specialization: Specialization, gpu: Gpu) -> Any:

@@ -8,7 +8,7 @@ import triton.language as tl
 from support import ROOT, Recorder, double, numbers, run_python
 
 import torch_triton_hop as tth
-from torch_triton_hop import plugin
+from torch_triton_hop import patches
 from torch_triton_hop.compat.hooks import REQUIRED
 from torch_triton_hop.errors import MissingHookError
 
@@ -16,7 +16,7 @@ from torch_triton_hop.errors import MissingHookError
 def patched_attributes():
     """What each owner itself holds, so that a staticmethod or an inherited attribute would show."""
     found = []
-    for target in plugin.PATCHES:
+    for target in (*patches.SUPPORT, *patches.CAPTURE):
         module, _, path = target.partition(":")
         owner, _, name = path.rpartition(".")
         found.append(vars(pkgutil.resolve_name(f"{module}:{owner}")).get(name))

@@ -26,6 +26,10 @@ class NotInstalledError(TritonHopError):
     """A graph that holds a launch is being transformed without `install()`."""
 
 
+class PackageNameError(TritonHopError, ValueError):
+    """`trace_through` was given something other than the names of packages that it can trace."""
+
+
 class NotAKernelError(TritonHopError, TypeError):
     """A function that takes a Triton kernel was given something else."""
 

@@ -28,7 +28,7 @@ from .descriptor_checks import check_descriptor
 from .queries import driver_queries
 from .reading import DynamoTracer
 from .tuned import describe_tuned_launch, run_only_config
-from .tuner_state import check_nothing_is_pending, note_launched
+from .tuner_state import check_nothing_is_pending, count_launches, note_launched
 
 Handler = Callable[..., VariableTracker]
 
@@ -60,7 +60,8 @@ def _run(tx: Any, kernel: VariableTracker, /, *args: VariableTracker, **kwargs: 
     if not issubclass(type_of(kernel), Autotuner):
         launch = describe_launch(tracer, kernel, Call(args, kwargs))
     elif _guard_configs(tracer, kernel) > 1:
-        launch = describe_tuned_launch(tracer, kernel, Call(args, kwargs), note_launched(tx, kernel.value))
+        launch = describe_tuned_launch(tracer, kernel, Call(args, kwargs), count_launches(tx, kernel.value) + 1)
+        note_launched(tx, kernel.value, launch)
     else:
         kernel.value.best_config = kernel.value.configs[0]
         return UserFunctionVariable(run_only_config).call_function(tx, [kernel, *args], kwargs)

@@ -62,7 +62,9 @@ def is_self_contained(function: Any, callers: tuple[Any, ...] = ()) -> bool:
         rebinds = instruction.opname in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars
         return not rebinds and instruction.opname not in ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
 
-    return all(_is_immutable(each) or is_pure_code(each) for each in fixed) and all(map(is_harmless, _walk(code)))
+    return all(_is_immutable(each) or is_pure_code(each) for each in fixed) and all(
+        map(is_harmless, instructions_of(code))
+    )
 
 
 def _is_immutable(value: Any) -> bool:
@@ -90,7 +92,7 @@ def _neighbours(value: Any, names: set[str]) -> list[Any]:
     if _is_library(value):
         return []
     if isinstance(value, types.FunctionType):
-        used = {each.argval for each in _walk(value.__code__) if each.opcode in dis.hasname}
+        used = {each.argval for each in instructions_of(value.__code__) if each.opcode in dis.hasname}
         names |= used
         visible = visible_names(value)
         named = [visible[name] for name in (*used, *value.__code__.co_freevars) if name in visible]
@@ -118,12 +120,14 @@ def may_make_configs(prune: Any, listed: Sequence[Config]) -> bool:
     if any(isinstance(each, Config) and each not in listed for each in reach.objects.values()):
         return True
     functions = (each for each in reach.objects.values() if isinstance(each, types.FunctionType))
-    instructions = (each for function in functions if not _is_library(function) for each in _walk(function.__code__))
+    instructions = (
+        each for function in functions if not _is_library(function) for each in instructions_of(function.__code__)
+    )
     return bool(reach.names & _WAYS_TO_MAKE_CONFIGS) or any(each.opname in _STORES for each in instructions)
 
 
-def _walk(code: types.CodeType) -> Iterator[dis.Instruction]:
+def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            yield from _walk(inner)
+            yield from instructions_of(inner)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from ..description.descriptors import make_descriptor, storable_fields
 from ..description.launch import Call, Launch
 from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, parameter_name
 from ..errors import UnsupportedLaunchError, explained
+from ..runtime.stand_ins import key_in_graph
 from .host_code import is_self_contained, keys_read, may_make_configs, reach_of
 from .values import RUN_IT_EAGERLY, example_of, specialized
 
@@ -80,6 +82,14 @@ class Rehearsal:
                 config.kwargs = {name: specialized(value) for name, value in config.kwargs.items()}
             return pruned
         return []
+
+    def key(self) -> tuple[Any, ...]:
+        """What the autotuner will look for in its cache, under guards."""
+        probe, (call, _) = copy.copy(self._tuner), self._call(example_of)
+        probe.cache = _KeyCatcher()
+        with contextlib.suppress(_Caught), self._offstage():
+            inspect.unwrap(Autotuner.run)(probe, *call.args, **call.kwargs)
+        return specialized(key_in_graph(probe.cache.key))
 
     def hook_effects(self, config: Config) -> HookEffects:
         if config.pre_hook is None:
@@ -146,6 +156,16 @@ class Rehearsal:
         no_new_symbols = shape_env.ignore_fresh_unbacked_symbols() if shape_env else contextlib.nullcontext()
         with _disable_current_modes(), self._mode, no_new_symbols, torch._C._EnableTorchFunction():
             yield
+
+
+class _Caught(Exception):
+    pass
+
+
+class _KeyCatcher:
+    def __contains__(self, key: tuple[Any, ...]) -> bool:
+        self.key = key
+        raise _Caught
 
 
 class _NoAddress:

@@ -20,7 +20,7 @@ from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..legacy_tma import create_1d_tma_descriptor, create_2d_tma_descriptor
 from ..runtime.tuning import field_as_tuned
 from .addresses import TensorAddress, plain_address
-from .tuner_state import check_read
+from .tuner_state import left_by_tuning
 
 DESCRIPTOR_FACTORIES = (
     *(each.from_tensor for each in DESCRIPTOR_TYPES.values()),
@@ -89,7 +89,7 @@ class KernelVariable(UserDefinedObjectVariable):
     """A jitted function, or an autotuner or heuristics around one."""
 
 
-before_attribute_reads(KernelVariable, check_read)
+before_attribute_reads(KernelVariable, left_by_tuning)
 
 
 def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:

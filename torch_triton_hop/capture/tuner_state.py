@@ -1,34 +1,59 @@
 """A graph runs its autotuners after it has been traced, and Dynamo applies Python's side effects after it has run.
 
 So the traced code and an autotuner must not tell each other anything through Python objects. Where they would, the
-graph breaks.
+graph breaks, unless the choice of the config can be made ahead.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from torch._dynamo.variables import VariableTracker
 from triton.runtime.autotuner import Autotuner
 
 from ..compat.dynamo import break_graph
 from ..description.identity import layers
+from ..description.launch import Launch
 from ..errors import UnsupportedLaunchError, explained
+from .chosen_config import chosen_config
 from .host_code import reach_of
+from .pending import changed_by_traced_code
 from .values import RUN_IT_EAGERLY
 
 _LEFT_BY_TUNING = ("best_config", "bench_time", "cache", "configs_timings")
 
 
-def note_launched(tx: Any, tuner: Autotuner) -> int:
-    """Returns how often this trace has launched it now."""
-    launched = vars(tx.output).setdefault("triton_hop_tuners", [])
-    launched.append(tuner)
-    return launched.count(tuner)
+class _Traced(NamedTuple):
+    tuner: Autotuner
+    launch: Launch | None  # None inside a `triton_op`
+    tracer: Any  # of the graph or subgraph that holds it
 
 
-def check_read(tx: Any, kernel: Any, attribute: str) -> None:
-    launched = getattr(tx.output, "triton_hop_tuners", ())  # `fast_launch` makes two objects with one state
-    if attribute in _LEFT_BY_TUNING and any(vars(kernel) is vars(each) for each in launched):
+def count_launches(tx: Any, tuner: Autotuner) -> int:
+    """How often this trace has launched it."""
+    return sum(each.tuner is tuner for each in _launched(tx))
+
+
+def note_launched(tx: Any, tuner: Autotuner, launch: Launch | None = None) -> None:
+    _launched(tx).append(_Traced(tuner, launch, tx.output.current_tracer))
+
+
+def _launched(tx: Any) -> list[_Traced]:
+    return vars(tx.output).setdefault("triton_hop_tuners", [])
+
+
+def left_by_tuning(tx: Any, kernel: Any, attribute: str) -> VariableTracker | None:
+    """None if no launch in this trace will change the attribute."""
+    launched = [each for each in _launched(tx) if vars(each.tuner) is vars(kernel)]  # `fast_launch` shares its state
+    if attribute not in _LEFT_BY_TUNING or not launched:
+        return None
+    tuner, launch, tracer = launched[-1]
+    try:
+        # A launch in another subgraph, such as a branch or a backward, may not be the last one that runs.
+        if attribute == "best_config" and launch is not None and tracer is tx.output.current_tracer:
+            return chosen_config(tx, tuner, launch)
         cause = f"`{attribute}` is read after an autotuned launch, which chooses its config when the graph runs."
-        break_graph(UnsupportedLaunchError(explained(cause, "Read it outside of the compiled code, or allow a break.")))
+        raise UnsupportedLaunchError(explained(cause, "Read it outside of the compiled code, or allow a break."))
+    except UnsupportedLaunchError as error:
+        break_graph(error)
 
 
 def check_nothing_is_pending(tx: Any, kernel: Any) -> None:
@@ -39,11 +64,6 @@ def check_nothing_is_pending(tx: Any, kernel: Any) -> None:
         callbacks = kernel.pre_hook, kernel.post_hook, kernel.early_config_prune, kernel.perf_model
         objects, names = reach_of(*callbacks, *(config.pre_hook for config in kernel.configs))
         used |= {*objects, id(kernel.cache), id(kernel.configs), *map(id, kernel.configs)}
-    effects = tx.output.side_effects
-    tracked = effects.id_to_variable
-    for identity in tracked.keys() if names else used & tracked.keys():
-        variable = tracked[identity]
-        is_used = identity in used or getattr(variable.source, "global_name", None) in names
-        if is_used and effects.is_modified(variable):
-            cause = f"The traced code changes `{variable.source.name}`, which the kernel or its autotuner then uses."
-            raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
+    if (changed := changed_by_traced_code(tx, used, names)) is not None:
+        cause = f"The traced code changes `{changed}`, which the kernel or its autotuner then uses."
+        raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))

@@ -35,19 +35,20 @@ def reconstruct_call(codegen: Any, function: Any, *args: VariableTracker) -> Non
     codegen.call_function(len(args), False)
 
 
-def before_attribute_reads(tracker: Any, check: Callable[[Any, Any, str], None]) -> None:
-    """Has a tracker class call `check(tx, its value, name)` for each `getattr` and `hasattr`."""
+def before_attribute_reads(tracker: Any, find: Callable[[Any, Any, str], VariableTracker | None]) -> None:
+    """Has a tracker class ask `find(tx, its value, name)` first, for each `getattr` and `hasattr`."""
 
-    def checked(original: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+    def asking(original: Callable[..., VariableTracker], is_hasattr: bool) -> Callable[..., VariableTracker]:
         def method(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> VariableTracker:
-            check(tx, variable.value, name)
-            return original(variable, tx, name, *args, **kwargs)
+            if (found := find(tx, variable.value, name)) is None:
+                return original(variable, tx, name, *args, **kwargs)
+            return ConstantVariable.create(True) if is_hasattr else found
 
         return method
 
     for name in ("var_getattr", "tp_getattro_impl", "call_obj_hasattr"):
         if hasattr(tracker, name):
-            setattr(tracker, name, checked(getattr(tracker, name)))
+            setattr(tracker, name, asking(getattr(tracker, name), name == "call_obj_hasattr"))
 
 
 class UnknownInteger:
@@ -64,6 +65,9 @@ class UnknownInteger:
     def hash_impl(self, tx: Any) -> NoReturn:
         cause = "An address is used as a key of a dict or a set, and is not known while tracing."
         break_graph(UnsupportedLaunchError(explained(cause, "Do this outside of the compiled code, or allow a break.")))
+
+    def call_obj_hasattr(self, tx: Any, name: str) -> VariableTracker:
+        return ConstantVariable.create(hasattr(0, name))
 
     def nb_int_impl(self, tx: Any) -> Any:
         return self

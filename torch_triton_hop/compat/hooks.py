@@ -9,6 +9,7 @@ from ..errors import MissingHookError, explained
 
 # By module. A test keeps this in step with the package's imports.
 REQUIRED = {
+    "torch": "_TorchCompileInductorWrapper",
     "torch._C": (
         "DisableTorchFunction DispatchKey _EnableTorchFunction _TorchDispatchModeKey _aoti.AOTIModelPackageLoader "
         "_aoti.alloc_tensor_by_stealing_from_void_ptr _are_functorch_transforms_active _get_dispatch_mode "
@@ -20,6 +21,7 @@ REQUIRED = {
     "torch._dynamo": "reset_code_caches",
     "torch._dynamo.backends.common": "aot_autograd",
     "torch._dynamo.backends.distributed": "SubmodCompiler.compile_submod propagate_dynamo_source propagate_metadata",
+    "torch._dynamo.convert_frame": "compile_lock",
     "torch._dynamo.eval_frame": "innermost_fn",
     "torch._dynamo.exc": "TensorifyScalarRestartAnalysis TorchRuntimeError Unsupported",
     "torch._dynamo.guards": "GuardBuilder install_guard",

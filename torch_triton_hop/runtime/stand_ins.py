@@ -11,6 +11,11 @@ from ..description.tuning import Tuning
 from ..errors import UnforeseenConfigError, explained
 
 
+def key_in_graph(key: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Eager tunes once for each tensor object that the key names. A graph has no objects, so it goes by the shape."""
+    return tuple(tuple(getattr(each, "shape", ())) if hasattr(each, "data_ptr") else each for each in key)
+
+
 class Cache:
     """Stands for an autotuner's cache: remembers the key, looks in each of `caches`, and stores in the first."""
 
@@ -19,8 +24,7 @@ class Cache:
         self.key: Any = None
 
     def __contains__(self, key: tuple[Any, ...]) -> bool:
-        # Eager tunes once for each tensor object that the key names. A graph has no objects, so go by the shape.
-        self.key = tuple(tuple(getattr(each, "shape", ())) if hasattr(each, "data_ptr") else each for each in key)
+        self.key = key_in_graph(key)
         return self.key in self._chain
 
     def __getitem__(self, key: Any) -> Config:

@@ -60,6 +60,13 @@ def tuner_of(launch: Launch) -> Autotuner:
     return tuning_of(launch.description).tuner.resolve(launch.description.kernel)
 
 
+def caches_of(tuner: Autotuner, device: torch.device) -> list[dict[Any, Config]]:
+    """Choices go to the first. One that was not timed must not pass for the GPU's."""
+    if has_driver() and not can_time(device):
+        return [vars(tuner).setdefault("_triton_hop_cpu_cache", {}), tuner.cache]
+    return [tuner.cache]
+
+
 def field_as_tuned(description: str, operand: str, field: str) -> Any:
     """What the hook of the config that a launch last ran has set a descriptor's field to."""
     tuning = tuning_of(Description.from_text(description))
@@ -135,12 +142,7 @@ class _TunerCall:
             vars(tuner).clear()  # it refers back to us, and we hold tensors
 
     def _caches(self) -> list[Any]:
-        """Choices go to the first. One that was not timed must not pass for the GPU's."""
-        if self._capturing:
-            return [{}, self._tuner.cache]
-        if self._on_cpu and has_driver():
-            return [vars(self._tuner).setdefault("_triton_hop_cpu_cache", {}), self._tuner.cache]
-        return [self._tuner.cache]
+        return [{}, self._tuner.cache] if self._capturing else caches_of(self._tuner, self._device)
 
     def _run_kernel(self, *args: Any, **kwargs: Any) -> None:
         if self._on_trial is not None:

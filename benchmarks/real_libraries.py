@@ -1,0 +1,223 @@
+"""Do real Triton libraries compile whole, correctly and fast? Forward and backward, against eager.
+
+Needs a CUDA GPU and: liger-kernel==0.8.7 fla-core==0.6.2 cut-cross-entropy==25.1.1 transformers
+
+Each workload and capture gets a process. It compiles with fullgraph=True, and if that fails, with graph breaks. A whole
+graph is tried at a second length too. Step times and memory peaks are taken last, one process at a time.
+"""
+
+import argparse
+import fnmatch
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import library_workloads as workloads
+import torch
+from library_workloads import WORKLOADS, Call
+from torch._dynamo.utils import counters
+from triton.runtime.autotuner import Autotuner
+
+import torch_triton_hop as tth
+
+TOLERANCE = 3e-2  # the relative L2 error of any one output or gradient, in bfloat16
+CAPTURES = {
+    "stock": lambda: None,
+    "plugin": lambda: tth.install(),
+    "trace_through": lambda: tth.install(trace_through=["fla", "liger_kernel"]),
+}
+
+
+def keep_two_configs():
+    """Or tuning would take most of the time."""
+    initialize = Autotuner.__init__
+
+    def capped(tuner, *args, **kwargs):
+        initialize(tuner, *args, **kwargs)
+        tuner.configs = tuner.configs[:2]
+
+    capped.__wrapped__ = initialize  # PyTorch's own capture reads this signature
+    Autotuner.__init__ = capped
+
+
+def tensors(value):
+    return [each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, torch.Tensor)]
+
+
+def between_other_ops(op, *inputs):
+    return [out * 2 for out in tensors(op(*[each.clone() for each in inputs]))]
+
+
+class Trial:
+    def __init__(self, work):
+        torch.manual_seed(0)
+        self.work, self.model = work, work.build() if work.bare else Call(work.build(), between_other_ops)
+        self.model.to(workloads.DEVICE, workloads.DTYPE)
+
+    def _leaves(self, length):
+        return [each.requires_grad_(self.work.grad and each.is_floating_point()) for each in self.work.inputs(length)]
+
+    def step(self, fn, length):
+        """The outputs, and the gradients of inputs and parameters."""
+        torch.manual_seed(length)
+        self.model.zero_grad()
+        leaves = self._leaves(length)
+        outs = tensors(fn(*[each.clone() for each in leaves]))
+        kept = [out.detach().clone() for out in outs]  # some backward kernels overwrite them
+        if self.work.grad:
+            torch.autograd.backward(outs, [torch.rand_like(out.contiguous()) + 0.5 for out in outs])
+        return [*kept, *(each.grad for each in (*leaves, *self.model.parameters()))]
+
+    def check(self, fn, length):
+        """The first step tunes and later ones take another path, so two are compared."""
+        try:
+            first, wanted = self.step(fn, length), self.step(self.model, length)
+            errors = [*map(distance, first, wanted), *map(distance, self.step(fn, length), wanted)]
+        except Exception as error:
+            return {"status": "fail", "error": repr(error)[:200], "trace": traceback.format_exc()[-9000:]}
+        return {"status": "ok" if max(errors) < TOLERANCE else "WRONG", "errors": errors}
+
+    def measure(self, fn):
+        """The median of five rounds of ten steps, after two rounds, and the most memory in use meanwhile."""
+        leaves, rounds = self._leaves(workloads.SEQ), []
+        self.model.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(7):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(10):
+                self.model.zero_grad()
+                out = fn(*[each.clone() for each in leaves])
+                out.backward(torch.ones_like(out))
+            torch.cuda.synchronize()
+            rounds.append((time.perf_counter() - start) * 100)
+        return {"ms": round(statistics.median(rounds[2:]), 3), "MiB": round(torch.cuda.max_memory_allocated() / 2**20)}
+
+
+def distance(got, wanted):
+    got, wanted = (torch.zeros(()) if each is None else each.float() for each in (got, wanted))
+    return ((got - wanted).norm() / wanted.norm().clamp_min(1e-20)).nan_to_num(1e9).item()
+
+
+def results_of(name, capture, cold, **options):
+    """Yields them as they come, so that a crash keeps the earlier ones. Yields None before it takes timings."""
+    work = WORKLOADS[name]
+    os.environ.update(work.env)
+    trial = Trial(work)
+    if not cold:
+        yield {"eager": (eager := trial.check(trial.model, workloads.SEQ))}
+        if eager["status"] != "ok":
+            return
+    CAPTURES[capture]()
+    compiled = torch.compile(trial.model, fullgraph=True, **options)
+    yield {"whole": (result := trial.check(compiled, workloads.SEQ))}
+    if result["status"] == "fail":
+        torch.compiler.reset()
+        counters.clear()
+        compiled = torch.compile(trial.model, **options)
+        result = trial.check(compiled, workloads.SEQ)
+        yield {"with_breaks": result | {"breaks": {text[:900]: n for text, n in counters["graph_break"].items()}}}
+    elif not work.timed:  # dynamic shapes would change the step time
+        yield {"other_length": trial.check(compiled, workloads.OTHER_SEQ)}
+    if work.timed:
+        yield None
+        yield {"eager_step": trial.measure(trial.model)}
+        if result["status"] != "fail":
+            yield {"compiled_step": trial.measure(compiled)}
+
+
+def work_in_process(name, capture, cold, root, parent):
+    import torch._inductor.config
+
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{root}/{name}-{capture}", TRITON_CACHE_DIR=f"{root}/triton")
+    torch._inductor.config.compile_threads = 1
+    torch.set_num_threads(1)
+    with open(f"{root}/{name}-{capture}.log", "w") as log:
+        os.dup2(log.fileno(), sys.stdout.fileno())
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    keep_two_configs()
+    for update in results_of(name, capture, cold):
+        parent.send(update)
+        if update is None:
+            parent.recv()
+    parent.send({"ended": "normally"})
+
+
+class Job:
+    def __init__(self, name, capture, args, root):
+        self.name, self.capture, self.timeout, self.result = name, capture, args.timeout, {}
+        self._log = Path(root, f"{name}-{capture}.log")
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.Process(target=work_in_process, args=(name, capture, args.cold, root, theirs))
+        self._process.start()
+        theirs.close()
+        self._collect()
+
+    def take_timings(self):
+        if "ended" not in self.result:
+            self._pipe.send("go")
+            self._collect()
+
+    def _collect(self):
+        deadline = time.monotonic() + self.timeout
+        while "ended" not in self.result:
+            try:
+                in_time = self._pipe.poll(max(0, deadline - time.monotonic()))
+                update = self._pipe.recv() if in_time else {"ended": "by timeout"}
+            except EOFError:
+                update = {"ended": "by a crash"}
+            if update is None:
+                return
+            self.result |= update
+        self._process.kill()
+        self.result["log"] = self._log.read_text(errors="replace")[-4000:] if self._log.exists() else ""
+        print(f"{self.name:22} {self.capture:14} {summary(self.result)}", flush=True)
+
+
+def summary(result):
+    words = []
+    for stage, each in result.items():
+        if stage.endswith("_step"):
+            words.append(f"{stage}={each['ms']}ms/{each['MiB']}MiB")
+        elif isinstance(each, dict):
+            breaks = f"({sum(each['breaks'].values())} breaks)" if "breaks" in each else ""
+            words.append(f"{stage}={each['status']}{breaks}")
+    return " ".join(words + ([] if result["ended"] == "normally" else [f"ended {result['ended']}"]))
+
+
+def chosen_jobs(args):
+    """`trace_through` changes nothing for a workload that reaches no hidden code."""
+    for name, work in WORKLOADS.items():
+        for capture in CAPTURES:
+            is_wanted = any(fnmatch.fnmatch(f"{name}:{capture}", each) for each in args.only.split(","))
+            if is_wanted and (work.hidden or capture != "trace_through"):
+                yield name, capture
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", default="*", help="globs of workload:capture, with commas between")
+    parser.add_argument("--cold", action="store_true", help="compile before anything has run in eager")
+    parser.add_argument("--json", type=Path, help="for the errors and the reasons of the graph breaks")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for each")
+    args = parser.parse_args()
+    multiprocessing.set_start_method("forkserver")
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx"])
+    with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(args.jobs) as pool:
+        jobs = list(pool.map(lambda each: Job(*each, args, root), chosen_jobs(args)))
+        for job in jobs:
+            job.take_timings()
+    if args.json:
+        args.json.write_text(json.dumps({f"{job.name}:{job.capture}": job.result for job in jobs}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+"""Calls that are made for real while Dynamo traces, and made again by the guards before each run of the graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo.source import CallFunctionNoArgsSource, GlobalSource
+from torch._dynamo.variables import VariableTracker
+
+
+def guarded_answer(tx: Any, question: Callable[[], Any]) -> VariableTracker:
+    """To Dynamo the answer is one more input, so whatever the traced code uses of it is guarded."""
+    source = CallFunctionNoArgsSource(GlobalSource(tx.output.install_global("__triton_hop_question", question)))
+    return VariableTracker.build(tx, question(), source).realize()

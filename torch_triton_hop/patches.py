@@ -1,0 +1,110 @@
+"""The table of everything that the plugin changes in torch and Triton.
+
+Each target has our functions, innermost first, that take the original and return its replacement. Ours are named, not
+imported, because importing them needs the very hooks that are checked first.
+"""
+
+# These make the capture ours. `backend="triton_hop"` has them in effect only while it compiles a frame.
+CAPTURE = {
+    "triton.runtime.jit:JITFunction.run": "capture.native:recording_when_traced",
+    "triton.runtime.interpreter:InterpretedFunction.run": "capture.native:recording_when_traced",
+    "triton.runtime.autotuner:Autotuner.run": "capture.native:recording_when_traced",
+    "triton.tools.tensor_descriptor:TensorDescriptor.__post_init__": "capture.native:checking_when_traced",
+    "triton.experimental.gluon.nvidia.hopper:TensorDescriptor.__post_init__": "capture.native:checking_when_traced",
+    "torch._higher_order_ops.triton_kernel_wrap:TraceableTritonKernelWrapper": "capture.native:without_wrapper",
+    "torch._subclasses.fake_tensor:FakeTensor.data_ptr": "capture.native_addresses:following_fake_tensors",
+    "torch._subclasses.functional_tensor:FunctionalTensor.data_ptr": "capture.native_addresses:following_fake_tensors",
+    "torch.fx.experimental.proxy_tensor:TorchFunctionMetadataMode.__torch_function__": (
+        "capture.native_addresses:following_traced_tensors"
+    ),
+    "torch._dynamo.convert_frame:has_tensor_in_frame": "capture.trackers:seeing_hidden_tensors",
+    "torch._dynamo.variables.builder:VariableBuilder._wrap": (
+        "capture.trackers:tracking_inputs capture.queries:tracking_queries"
+    ),
+    "torch._dynamo.variables.builtin:BuiltinVariable._make_handler": (
+        "capture.address_arithmetic:computing_with_addresses"
+    ),
+    "torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function": (
+        "capture.address_tables:building_tables"
+    ),
+    "torch._dynamo.variables.tensor:TensorVariable.method___setitem__": "capture.address_tables:filling_tables",
+    "torch._dynamo.variables.higher_order_ops:TorchHigherOrderOperatorVariable.make": (
+        "capture.recorded:tracking_operators"
+    ),
+    "torch._dynamo.side_effects:SideEffects.get_variable_cls": "capture.trackers:tracking_new_objects",
+    "torch._dynamo.variables.tensor:DataPtrVariable": "capture.trackers:tracking_addresses",
+    "torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return": (
+        "capture.calls:intercepting_calls capture.lookups:calling_lookups capture.hidden_code:revealing_methods"
+    ),
+    "torch._dynamo.variables.functions:SkipFunctionVariable.call_function": "capture.hidden_code:revealing_functions",
+    "torch._dynamo.variables.functions:WrapperUserFunctionVariable.call_function": (
+        "capture.lookups:calling_cached_functions"
+    ),
+    "torch._dynamo.variables.higher_order_ops:collect_intermediate_outputs": (
+        "compat.autograd_functions:keeping_outputs_apart"
+    ),
+    "torch._dynamo.variables.higher_order_ops:overwrite_tensor_vt_proxy": "compat.autograd_functions:taking_results",
+    "torch._dynamo.symbolic_convert:livevars_analysis": "capture.trackers:keeping_locals",
+    "torch._dynamo.output_graph:OutputGraph.call_user_compiler": "capture.pieces:respecting_memory",
+    "torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars": "ops.floats:keeping_floats_symbolic",
+    "torch._subclasses.functional_tensor:FunctionalTensor.__new__": "ops.bases:noting_bases",
+    "torch._dynamo.variables.higher_order_ops:AutogradFunctionApplyVariable.call_function": (
+        "compat.autograd_functions:refusing_repeated_inputs"
+    ),
+    "torch._dynamo._trace_wrapped_higher_order_op:autograd_function_backward_rewritten": (
+        "compat.autograd_functions:allowing_no_gradient"
+    ),
+    "torch._dynamo.variables.tensor:SymNodeVariable.call_obj_hasattr": "compat.dynamo_gaps:answering_hasattr",
+    "torch._dynamo.variables.tensor:TensorVariable.call_method": "compat.dynamo_gaps:answering_is_inference",
+}
+
+# These serve the graphs that we have captured, which may be compiled or run long afterwards, and launches at a break.
+SUPPORT = {
+    "triton.runtime.jit:JITFunction.run": "runtime.eager:interpreting_without_gpu",
+    "triton.runtime.jit:JITFunction._do_compile": "parallel.compiling:taking_what_is_ready",
+    "triton.runtime.autotuner:Autotuner._bench": "runtime.eager:choosing_without_gpu",
+    "triton.runtime.autotuner:Autotuner.check_disk_cache": "runtime.eager:caching_only_timings",
+    "torch._inductor.fx_passes.joint_graph:remove_no_ops": "inductor.copies:keeping_arithmetic",
+    "torch._inductor.fx_passes.post_grad:remove_noop_ops": "inductor.copies:keeping_copies",
+    "torch._inductor.fx_passes.reinplace:is_node_realized": "inductor.copies:realized_by_launches",
+    "torch._inductor.compile_fx:post_grad_passes": "inductor.write_backs:after_post_grad_passes",
+    "torch._inductor.graph:GraphLowering.placeholder": "compat.inductor:taking_saved_bools",
+    "torch._inductor.scheduler:Scheduler.fusable_weak_dep": "compat.inductor:seeing_earlier_mutations",
+    "torch._inductor.scheduler:Scheduler.should_partition": "inductor.node:outside_cuda_graphs",
+    "torch._inductor.compile_fx:aot_export_module": "aot.building:preparing_launches",
+    "torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu.write_wrapper_decl": (
+        "inductor.package.inputs:checking_inputs"
+    ),
+    "torch._export.serde.serialize:ExportedProgramDeserializer.deserialize": "aot.loading:noting_guards",
+    "torch._inductor.codecache:FxGraphHashDetails.__init__": "inductor.cache_key:keyed_by_plugin",
+    "torch.compiler._cache:CacheArtifactManager.serialize": "caches.binaries:saving_binaries",
+}
+
+# After a graph break these run as in eager. Dynamo must not try to compile them as frames of their own.
+NEVER_COMPILED = (
+    "triton.runtime.jit:KernelInterface.__getitem__",
+    "triton.runtime.jit:KernelInterface.warmup",
+    "triton.runtime.jit:JITFunction.run",
+    "triton.runtime.interpreter:InterpretedFunction.run",
+    "triton.runtime.autotuner:Autotuner.run",
+    "triton.runtime.autotuner:Heuristics.run",
+    "triton.tools.tensor_descriptor:TensorDescriptor.__init__",
+    "triton.tools.tensor_descriptor:TensorDescriptor.from_tensor",
+)
+OURS_NEVER_COMPILED = (
+    "precompiling:precompile",
+    "precompiling:warmup",
+    "legacy_tma:create_1d_tma_descriptor",
+    "legacy_tma:create_2d_tma_descriptor",
+    "runtime.tuning:field_as_tuned",
+    "capture.addresses:plain_address",
+    "capture.addresses:TensorAddress.__new__",
+    "capture.addresses:TensorAddress.tensor.fget",
+)
+
+# Importing these registers the rules of our own ops. That changes nothing for any other op, and it stays, so that
+# a backward graph can still be compiled after uninstall().
+RULES = (".ops.functionalize", ".ops.on_copies", ".inductor.lowering", ".inductor.assumptions")
+
+# Where backend.py learns that a frame is about to be compiled. This one patch is never undone.
+BACKEND = "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__"

@@ -209,8 +209,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each")
     args = parser.parse_args()
-    multiprocessing.set_start_method("forkserver")
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx"])
+    multiprocessing.set_start_method("spawn")
     with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(args.jobs) as pool:
         jobs = list(pool.map(lambda each: Job(*each, args, root), chosen_jobs(args)))
         for job in jobs:

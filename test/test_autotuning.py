@@ -298,20 +298,62 @@ def test_a_tensor_in_the_key_counts_by_its_shape(device):
     assert len(kernel.cache) == 2
 
 
-def test_best_config_is_not_read_before_it_is_chosen(device):
+def less_the_block(kernel):
+    return lambda x: launcher(kernel)(x, torch.zeros_like(x)) - kernel.best_config.kwargs["BLOCK"]
+
+
+def test_best_config_is_that_of_the_launch_before(device):
+    kernel, recorder = triton.autotune(configs(), ["n"], {"early_config_prune": by_size})(add_block_kernel), Recorder()
+    compiled = torch.compile(less_the_block(kernel), backend=recorder, fullgraph=True)
+    for n in (100, 200, 100, 200):
+        assert torch.equal(compiled(x := numbers(device, n)), x)
+    kernel.cache.update(dict.fromkeys(kernel.cache, kernel.configs[0]))
+    assert torch.equal(compiled(x), x)
+    assert recorder.graphs == 3
+
+
+def test_a_backward_launches_with_the_best_config_of_the_forward(device, timed):
+    kernel = triton.autotune(configs(), ["n"])(add_block_kernel)
+
+    class AddBlock(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            out = launcher(kernel)(x, torch.zeros_like(x))
+            ctx.config = kernel.best_config
+            return out
+
+        @staticmethod
+        def backward(ctx, gradient):
+            out = torch.zeros(100, device=device)
+            add_block_kernel[(4,)](gradient.contiguous(), out, 100, **ctx.config.kwargs, num_warps=ctx.config.num_warps)
+            return out
+
+    x, state = numbers(device, 100).requires_grad_(), torch.get_rng_state()
+    out = torch.compile(lambda x: AddBlock.apply(x), backend="aot_eager", fullgraph=True)(x)
+    out.sum().backward()
+    assert (out - x).tolist() == [64] * 100 == (x.grad - 1).tolist()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_best_config_is_not_tuned_ahead_on_made_up_integers(device):
     kernel = triton.autotune(configs(), ["n"], {"early_config_prune": by_size})(add_block_kernel)
-    fn = launcher(kernel)
+    program, x = less_the_block(kernel), numbers(device, 200, dtype=torch.int32)
+    with pytest.raises(UnsupportedLaunchError, match="cannot stand in for `src`"):
+        torch.compile(program, backend="aot_eager", fullgraph=True)(x)
+    program(x)
+    assert torch.equal(torch.compile(program, backend="aot_eager", fullgraph=True)(x), x)
+
+
+def test_best_config_is_not_taken_from_a_branch_that_may_not_run(device):
+    kernel = triton.autotune(configs(), ["n"], {"early_config_prune": by_size})(add_block_kernel)
 
     def program(x):
-        return fn(x, torch.zeros_like(x)) - kernel.best_config.kwargs["BLOCK"]
+        out = launcher(kernel)(x, torch.zeros_like(x))
+        torch.cond(x.sum() < 0, lambda: launcher(kernel)(x.repeat(2), x.repeat(2)).sum(), lambda: x.sum())
+        return out - kernel.best_config.kwargs["BLOCK"]
 
-    compiled = torch.compile(program, backend="aot_eager")
-    for n in (100, 200, 100, 200):
-        x = numbers(device, n)
-        assert torch.equal(compiled(x), x)
-    torch._dynamo.reset()
     with pytest.raises(UnsupportedLaunchError, match="best_config"):
-        torch.compile(program, backend="aot_eager", fullgraph=True)(x)
+        torch.compile(program, backend="eager", fullgraph=True)(numbers(device, 100))
 
 
 def set_rows(args):

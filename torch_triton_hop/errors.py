@@ -46,6 +46,10 @@ class KernelCompilationError(UnsupportedLaunchError):
     """Triton rejected the kernel or its arguments. Triton's own error is the cause."""
 
 
+class UnsafeGradientError(TritonHopError):
+    """Dynamo would trace an `autograd.Function` wrongly. It breaks the graph there, unless `fullgraph=True`."""
+
+
 class UnsupportedModeError(TritonHopError):
     """The compiler was asked for a kind of output that cannot hold a launch."""
 

@@ -48,8 +48,11 @@ CAPTURE = {
     "torch._dynamo.output_graph:OutputGraph.call_user_compiler": "capture.pieces:respecting_memory",
     "torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars": "ops.floats:keeping_floats_symbolic",
     "torch._subclasses.functional_tensor:FunctionalTensor.__new__": "ops.bases:noting_bases",
-    "torch._dynamo.variables.higher_order_ops:AutogradFunctionApplyVariable.call_function": (
-        "compat.autograd_functions:refusing_repeated_inputs"
+    "torch._dynamo.variables.higher_order_ops:AutogradFunctionApplyVariable.trace_forward_graph": (
+        "compat.autograd_functions:refusing_what_is_miswired"
+    ),
+    "torch._dynamo.variables.misc:AutogradFunctionContextVariable.call_method": (
+        "compat.autograd_functions:marking_real_contexts"
     ),
     "torch._dynamo._trace_wrapped_higher_order_op:autograd_function_backward_rewritten": (
         "compat.autograd_functions:allowing_no_gradient"

@@ -1,26 +1,26 @@
-"""Faults in how Dynamo traces an `autograd.Function` before torch 2.14. No Triton is involved, but libraries meet them.
-
-Every value that the forward computes is made one more output of the function, in case it is kept somewhere. If such a
-value shares memory with a real output, autograd can send that output's gradient to it, and the backward gets zeros.
-"""
+"""Faults in how Dynamo traces an `autograd.Function`. No Triton is involved, but libraries of kernels meet them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._C import _storage_address
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from ..errors import UnsupportedLaunchError, explained
+from ..errors import UnsafeGradientError, explained
 from .dynamo import break_graph
 from .dynamo_gaps import HAS_GAPS
 
-_IS_MENDED = torch.__version__ >= "2.14"
+_FROM_2_14 = torch.__version__ >= "2.14"
 
 
 def keeping_outputs_apart(original_collect: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-    if _IS_MENDED:
+    """Every value that the forward computes is made one more output, in case it is kept somewhere.
+
+    If one shares memory with a real output, autograd can send that output's gradient to it, which is then lost.
+    """
+    if _FROM_2_14:
         return original_collect
 
     def collect_intermediate_outputs(tx: Any, tracer: Any, outputs: Sequence[Any], *rest: Any) -> list[Any]:
@@ -54,7 +54,7 @@ def _share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def taking_results(original_overwrite: Callable[..., None]) -> Callable[..., None]:
     """Also for a size that a later guard has fixed: it comes back as a constant, which Dynamo refuses."""
-    if _IS_MENDED:
+    if _FROM_2_14:
         return original_overwrite
 
     def overwrite_tensor_vt_proxy(variables: Sequence[Any], results: Any) -> None:
@@ -67,19 +67,48 @@ def taking_results(original_overwrite: Callable[..., None]) -> Callable[..., Non
     return overwrite_tensor_vt_proxy
 
 
-def refusing_repeated_inputs(original_call: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
-    """Of the gradients for a tensor that is passed twice, Dynamo keeps only the last."""
-    if _IS_MENDED:
-        return original_call
+def refusing_what_is_miswired(original_trace: Callable[..., Any]) -> Callable[..., Any]:
+    def trace_forward_graph(variable: Any, tx: Any, ctx: Any, tracer: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        if not _FROM_2_14 and _repeats([each for each in args if each.is_tensor() and _fake(each).requires_grad]):
+            _refuse("is given one tensor twice", "Pass `x.view_as(x)` the second time.")
+        traced = original_trace(variable, tx, ctx, tracer, args, kwargs)
+        outputs = [traced[1]] if traced[1].is_tensor() else list(getattr(traced[1], "items", ()))
+        if _repeats([each for each in outputs if each.is_tensor()]):
+            _refuse("returns one tensor twice", "Return it once.")
+        if ctx.non_differentiable:
+            ctx.non_differentiable = _marked_among(outputs, ctx.non_differentiable)
+        return traced
 
-    def call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
-        proxies = [each.as_proxy() for each in args if each.is_tensor() and _fake(each).requires_grad]
-        if len({each.node for each in proxies}) < len(proxies):
-            cause = "One tensor is passed twice to an autograd.Function, and torch before 2.14 would lose a gradient."
-            break_graph(UnsupportedLaunchError(explained(cause, "Pass `x.view_as(x)` the second time.")))
-        return original_call(variable, tx, args, kwargs)
+    return trace_forward_graph if HAS_GAPS else original_trace
 
-    return call_function
+
+def _repeats(tensors: list[Any]) -> bool:
+    return len({each.as_proxy().node for each in tensors}) < len(tensors)
+
+
+def _marked_among(outputs: list[Any], marked: Sequence[torch.fx.Proxy]) -> tuple[torch.fx.Proxy, ...]:
+    """Dynamo finds a non-differentiable output by its node, and then numbers it among the tensors alone."""
+    fakes = {id(each.node.meta["example_value"]) for each in marked}
+    found = {index: each for index, each in enumerate(outputs) if each.is_tensor() and id(_fake(each)) in fakes}
+    if not all(each.is_tensor() for each in outputs[: max(found, default=0)]):
+        _refuse("returns a non-differentiable tensor after something that is no tensor", "Return the tensors first.")
+    return tuple(each.as_proxy() for each in found.values())
+
+
+def marking_real_contexts(original_call: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+    """After a graph break, a forward is compiled on its own with autograd's context, and Dynamo drops the mark."""
+
+    def call_method(ctx: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        if name == "mark_non_differentiable" and isinstance(ctx.value, torch.autograd.function.BackwardCFunction):
+            _refuse("marks an output while its forward is compiled alone", "Compile the call of `apply`.")
+        return original_call(ctx, tx, name, args, kwargs)
+
+    return call_method if HAS_GAPS else original_call
+
+
+def _refuse(what: str, remedy: str) -> NoReturn:
+    cause = f"An autograd.Function {what}, and Dynamo would give its backward the wrong gradients."
+    break_graph(UnsafeGradientError(explained(cause, f"{remedy} Or allow a graph break.")))
 
 
 def allowing_no_gradient(original_rewrite: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,177 @@
+"""`install(trace_through=...)`, on a small library with the habits of real ones."""
+
+import pytest
+import torch
+from support import Recorder, load_source, numbers
+
+import torch_triton_hop as tth
+from torch_triton_hop.errors import PackageNameError
+
+LIBRARY = """
+import functools, importlib.util, threading
+import torch
+from support import double
+
+LOCK, REGISTRY, CALLS = threading.Lock(), {"op": double}, {"count": 0}
+LOG, SCALE = [], torch.ones(())
+
+def plus_one(function):
+    @functools.wraps(function)
+    def wrapper(x, step=1):
+        return function(x) + step
+    return wrapper
+
+@torch.compiler.disable
+def plain(x):
+    return double(x)
+
+@torch.compiler.disable(recursive=False)
+def shallow(x):
+    return double(x)
+
+@plus_one
+@torch.compiler.disable
+def decorated(x):
+    return double(x)
+
+@torch.compiler.disable
+@plus_one
+@torch.compiler.disable
+def hidden_twice(x):
+    return double(x)
+
+class Layer(torch.nn.Module):
+    @torch.compiler.disable
+    def forward(self, x):
+        return self.static(x) + 1
+
+    @staticmethod
+    @torch.compiler.disable
+    def static(x):
+        return double(x)
+
+class Function(torch.autograd.Function):
+    @staticmethod
+    @torch.compiler.disable
+    def forward(ctx, x):
+        return double(x)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx, gradient):
+        return double(gradient.contiguous())
+
+layer = Layer()
+
+def applied(x):
+    return Function.apply(x)
+
+def registered(name):
+    with LOCK:
+        return REGISTRY[name]
+
+@functools.cache
+def is_installed(package):
+    return importlib.util.find_spec(package) is not None
+
+@torch.compiler.disable
+def dispatched(x):
+    return registered("op")(x) + is_installed("no_such_package") + 2 * is_installed("torch")
+
+def ticket():
+    with LOCK:
+        CALLS["count"] += 1
+        return CALLS["count"]
+
+def note(text):
+    with LOCK:
+        LOG.append(text)
+
+def scale():
+    with LOCK:
+        return float(SCALE)
+
+@torch.compiler.disable
+def counting(x):
+    return x + ticket()
+
+@torch.compiler.disable
+def noting(x):
+    note("called")
+    return x + len(LOG)
+
+@torch.compiler.disable
+def scaling(x):
+    SCALE.add_(1)
+    return x * scale()
+
+@torch.compiler.disable
+def registering(x):
+    REGISTRY["op"] = torch.neg
+    return registered("op")(x)
+
+@torch.compiler.disable
+def missing(x):
+    try:
+        return registered("absent")(x)
+    except KeyError:
+        return x - 1
+"""
+
+
+@pytest.fixture
+def library(tmp_path):
+    return load_source(LIBRARY, tmp_path)
+
+
+def compiled_call(library, name, backend, **options):
+    return torch.compile(lambda x: getattr(library, name)(x * 1) * 1, backend=backend, **options)
+
+
+@pytest.mark.parametrize("name", ["plain", "shallow", "decorated", "hidden_twice", "layer", "applied", "dispatched"])
+def test_hidden_code_is_traced_only_when_its_package_is_named(library, device, name):
+    x, recorder = numbers(device, 8).requires_grad_(name == "applied"), Recorder("eager")
+    with tth.install(trace_through=[library.__name__]):
+        assert torch.equal(compiled_call(library, name, recorder, fullgraph=True)(x), getattr(library, name)(x))
+    assert len(recorder.launches) == 1 + x.requires_grad
+    with tth.install(trace_through=[library.__name__[:-1]]), pytest.raises(torch._dynamo.exc.Unsupported):
+        compiled_call(library, name, recorder, fullgraph=True)(x)
+
+
+def test_a_lookup_is_guarded(library, device):
+    tth.install(trace_through=[library.__name__])
+    x, recorder = numbers(device, 8), Recorder("eager")
+    compiled = compiled_call(library, "dispatched", recorder, fullgraph=True)
+    for implementation in (library.double, library.double, torch.neg, library.double):
+        library.REGISTRY["op"] = implementation
+        assert torch.equal(compiled(x), implementation(x) + 2)
+    assert recorder.graphs == 2
+
+
+@pytest.mark.parametrize("name", ["counting", "noting", "scaling", "registering", "missing"])
+def test_what_is_no_mere_lookup_runs_as_in_eager(library, tmp_path, name):
+    tth.install(trace_through=[library.__name__])
+    untouched, x = load_source(LIBRARY + "#", tmp_path), numbers("cpu", 4)
+    compiled = compiled_call(library, name, "eager")
+    assert [compiled(x).tolist() for _ in range(3)] == [getattr(untouched, name)(x).tolist() for _ in range(3)]
+
+
+def test_packages_add_up_and_uninstall_forgets_them(library, device):
+    x, recorder = numbers(device, 8), Recorder("eager")
+    compiled = compiled_call(library, "plain", recorder)
+    compiled(x)
+    tth.install(trace_through=[library.__name__])
+    tth.install(trace_through=["another"])
+    tth.install()
+    compiled(x)
+    assert len(recorder.launches) == 1
+    tth.uninstall()
+    tth.install()
+    compiled(x)
+    assert len(recorder.launches) == 1
+
+
+@pytest.mark.parametrize("names", ["fla", ["liger-kernel"], [torch], [""], ["torch"], ["torch._dynamo"]])
+def test_wrong_names_are_refused(names):
+    with pytest.raises(PackageNameError, match="Remedy"):
+        tth.install(trace_through=names)

@@ -21,11 +21,13 @@ from ..compat.triton_compiler import Specialization
 from ..compat.triton_language import LANGUAGE_LOCK, compilable, compiling
 from ..description.fingerprint import Survey
 from ..description.identity import known_kernels
+from ..logs import logger_for
 from .settings import cache_folder, caches_are_off, inductor_is_loaded
 from .store import FORMAT_VERSION, Store
 
 Files = dict[str, bytes]
 
+_log = logger_for(__name__)
 _store = Store("binaries")
 _SEAL = "triton_hop.seal"  # in the entry's group of files, so it goes when Triton writes them again
 
@@ -74,8 +76,9 @@ class Entry:
         try:
             is_new = not self.make_ready()
         except OSError:  # a cache that was filled ahead of time may be read-only
-            with _in_scratch_folder() if _SEAL in self._files() else contextlib.nullcontext():
+            with in_scratch_folder() if _SEAL in self._files() else contextlib.nullcontext():
                 return by_triton()
+        _log.debug("Cache %s: the binary of `%s`", "miss" if is_new else "hit", self.name.removesuffix(".json"))
         binary = by_triton()
         if is_new and getattr(binary, "future", None):  # under triton.AsyncCompileMode
             binary.future.add_done_callback(lambda done: self._seal_new(None if done.exception() else done.result()))
@@ -142,7 +145,7 @@ def _forgetting_unfinished_keys(functions: list[Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _in_scratch_folder() -> Iterator[None]:
+def in_scratch_folder() -> Iterator[None]:
     with LANGUAGE_LOCK, tempfile.TemporaryDirectory() as folder, knobs.cache.scope():
         knobs.cache.dir = folder
         yield

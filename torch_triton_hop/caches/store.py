@@ -14,9 +14,12 @@ import triton
 from torch.compiler._cache import CacheArtifactManager
 from triton._C import libtriton
 
+from ..logs import logger_for
 from .settings import cache_folder, caches_are_off
 
 FORMAT_VERSION = 1
+
+_log = logger_for(__name__)
 
 
 class Store:
@@ -33,7 +36,9 @@ class Store:
             entry = json.loads((cache_folder() / name).read_bytes())
             if entry == _entry(name, entry["text"]):
                 _record(name, entry)
+                _log.debug("Cache hit: %s", name)
                 return json.loads(entry["text"])
+        _log.debug("Cache miss: %s", name)
         return None
 
     def put(self, key: str, value: Any) -> None:

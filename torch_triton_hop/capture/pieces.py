@@ -6,6 +6,7 @@ its current value at its final address, so nothing needs to be known about what 
 """
 
 import contextlib
+import logging
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -20,14 +21,18 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.passes.split_module import split_module
 
+from ..logs import logger_for
 from ..ops.addresses import address_table
 from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES, mutation
 from ..ops.launch_nodes import TracedLaunch, all_nodes, launches_of
 from ..patching import replace
+from ..source_lines import line_of_node
 from .graph_inputs import GraphInputs, Layout, launches_in, may_lose_gaps, passes_on_changed_views
 
 Compiled = Callable[..., Any]
 Backend = Callable[[GraphModule, Sequence[Any]], Compiled]
+
+_log = logger_for(__name__)
 
 # split_module repeats these in each piece.
 _MODES_THAT_SURVIVE_A_CUT = (torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._exit_autocast)
@@ -36,23 +41,46 @@ _MODES_THAT_SURVIVE_A_CUT = (torch._C._set_grad_enabled, torch.amp._enter_autoca
 def respecting_memory(original_call: Callable[..., Compiled]) -> Callable[..., Compiled]:
     def call_user_compiler(output: Any, module: GraphModule, inputs: Sequence[Any]) -> Compiled:
         launches, has_tables = launches_in(module), any(node.target is address_table for node in all_nodes(module))
+        _log_launches(module)
         if output.export or torch.compiler.is_exporting() or not (launches or has_tables):
             return original_call(output, module, inputs)
         backend, uses = output.compiler_fn, GraphInputs.of(module, inputs)
         layout = uses.layout(inputs)
         with contextlib.ExitStack() as stack:
             stack.callback(COMPILING_LAUNCHES.reset, COMPILING_LAUNCHES.set(True))
-            if layout is None or has_tables or any(map(_needs_real_memory, launches)):
+            if reason := why_in_pieces(launches, has_tables, layout):
+                _log.info("Compiling a graph in pieces, without the C launcher: %s", reason)
                 with replace(output, "compiler_fn", lambda *graph: _compile_in_pieces(backend, *graph)):
                     return original_call(output, module, inputs)
             compiled = original_call(output, module, inputs)
+        assert layout is not None
         return _checking_inputs(compiled, module, uses, layout) if uses.written or uses.mutated else compiled
 
     return call_user_compiler
 
 
-def _needs_real_memory(launch: TracedLaunch) -> bool:
-    return launch.description.untracked or launch.description.reports or may_lose_gaps(launch)
+def why_in_pieces(launches: Sequence[TracedLaunch], has_tables: bool, layout: Layout | None) -> str | None:
+    if has_tables:
+        return "it builds a tensor of addresses"
+    if layout is None:
+        return "it changes an input that overlaps itself, shares memory with another, or is part of a larger tensor"
+    return next(filter(None, map(_why_real_memory, launches)), None)
+
+
+def _why_real_memory(launch: TracedLaunch) -> str | None:
+    name = launch.description.kernel.short_name
+    if launch.description.untracked:
+        return f"`{name}` or one of its hooks uses an address of unknown origin, or stores an address"
+    if launch.description.reports:
+        return f"`{name}` prints or asserts"
+    return f"an ordinary op changes an operand of `{name}` whose base has gaps" if may_lose_gaps(launch) else None
+
+
+def _log_launches(module: GraphModule) -> None:
+    for node in all_nodes(module) if _log.isEnabledFor(logging.INFO) else ():
+        for launch in launches_of(node):
+            name, writes = launch.description.kernel.short_name, list(launch.description.writes)
+            _log.info("Captured `%s`, which writes %s, at %s", name, writes, line_of_node(node))
 
 
 def _checking_inputs(compiled: Compiled, module: GraphModule, uses: GraphInputs, layout: Layout) -> Compiled:

@@ -17,6 +17,7 @@ from ..compat.triton_compiler import OPTION_KNOBS, star_position
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..description.launch import Call
 from ..description.parameters import leaves
+from ..logs import logger_for
 from ..runtime import native
 from ..runtime.observers import profiled, while_unhooked
 from ..runtime.plan import Layout, NotCovered, Slot
@@ -24,6 +25,9 @@ from ..runtime.routes import Route, Watch, remember, same_attributes, same_entri
 from ..runtime.scratch import from_allocator
 
 _ARGUMENT, _CONSTANT = "a", "c"
+_UNREADABLE = "it cannot read these arguments, or a dispatch mode is on"
+
+_log = logger_for(__name__)
 
 
 def can_be_learned(kernel: Any) -> bool:
@@ -35,6 +39,7 @@ class KernelLearner:
     def __init__(self, kernel: Any, slow: Callable[..., Any]) -> None:
         self._kernel, self._slow = kernel, slow
         self._routes: dict[Any, Route] = {}
+        self._logged: set[str] = set()
 
     def router(self) -> Any:
         roles = "".join(_CONSTANT if each.is_constexpr else _ARGUMENT for each in self._kernel.params)
@@ -47,16 +52,34 @@ class KernelLearner:
         kernel = self._kernel
         unhooked = None if key is None or kernel.pre_run_hooks else while_unhooked()
         if unhooked is None:
-            return self._seen_slowly(grid, args, kwargs)
+            binary = self._seen_slowly(grid, args, kwargs)
+            self.fall_back(_UNREADABLE if key is None else "a launch hook or a pre-run hook is set")
+            return binary
         watches, operands = [*unhooked, *_same_settings(kernel)], _Operands(kernel, Call(args, kwargs))
         binary = self._seen_slowly(grid, args, kwargs)
         device = driver.active.get_current_device()
         if isinstance(binary, CompiledKernel) and (cached := _still_cached(kernel, device, binary)):
             watches += [*cached, *_same_globals(kernel)]
-            remember(
-                self._routes, key, Route(operands.plans(binary, device), tuple(watches), (), self._details(binary))
-            )
+            self.keep(key, Route(self._plans(operands, binary, device), tuple(watches), (), self._details(binary)))
         return binary
+
+    def keep(self, key: Any, route: Route) -> None:
+        remember(self._routes, key, route)
+
+    def fall_back(self, reason: str) -> None:
+        if reason not in self._logged:
+            self._logged.add(reason)
+            _log.info("The C launcher does not launch `%s`: %s", self._kernel.__name__, reason)
+
+    def _plans(self, operands: "_Operands", binary: Any, device: int) -> tuple[Any] | None:
+        """None if only Triton can launch it."""
+        try:
+            plan = operands.plan(binary, device)
+        except NotCovered as need:
+            self.fall_back(str(need))
+            return None
+        _log.debug("New plan for `%s`", self._kernel.__name__)
+        return (plan,)
 
     def _seen_slowly(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with profiled(self._kernel.__name__):
@@ -89,20 +112,16 @@ class _Operands:
             shape, strides = ([next(self._slots) for _ in sizes] for sizes in (value.shape, value.strides))
             self._descriptors[operand] = {**vars(value), "shape": shape, "strides": strides}
 
-    def plans(self, binary: Any, device: int) -> tuple[Any] | None:
-        """None if only Triton can launch it."""
-        try:
-            layout = Layout(binary)
-            for name, type_name in layout.types.items():
-                if type_name != "constexpr":
-                    self._add(layout, name, type_name)
-            return (layout.plan(self._grid, device, from_allocator),)
-        except NotCovered:
-            return None
+    def plan(self, binary: Any, device: int) -> Any:
+        layout = Layout(binary)
+        for name, type_name in layout.types.items():
+            if type_name != "constexpr":
+                self._add(layout, name, type_name)
+        return layout.plan(self._grid, device, from_allocator)
 
     def _add(self, layout: Layout, name: str, type_name: str) -> None:
-        if name not in self._values:  # a default that is no number
-            raise NotCovered
+        if name not in self._values:
+            raise NotCovered(f"the default of `{name}` is no number")
         example, value = self._values[name]
         if name in self._descriptors:
             layout.add_descriptor(self._descriptors[name], value)

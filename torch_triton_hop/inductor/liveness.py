@@ -13,20 +13,31 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 
 from ..ops.distances import byte_distance
+from .remaining_copies import is_backward
 from .write_backs import write_back_of
 
 
-def may_overwrite(tensor: ir.TensorBox) -> bool:
-    """Whether nothing after the current node needs the present value of this realized tensor."""
+def why_not_overwrite(tensor: ir.TensorBox) -> str | None:
+    """None if nothing after the current node needs the present value of this realized tensor."""
     memory, buffer = memory_of(tensor), _underlying(tensor)
     # A part of a larger buffer is what remains of a folded copy, and later views will take it to start at 0.
     if len(memory) != 1 or tensor.get_layout().offset != 0:
-        return False
+        return "Inductor holds it as a part or an alias of another tensor"
     sharers = [node for node, value in V.graph.env.items() if memory & memory_of(value)]
     write_backs = {write_back_of(node) for node in sharers} - {None}
     if isinstance(buffer, ir.InputBuffer) and not isinstance(buffer, ir.DonatedBuffer):
-        return any(_overwritten_anyway(write_back, sharers) for write_back in write_backs)
-    return not any(_later_users(node) for node in sharers)
+        is_lent = any(_overwritten_anyway(write_back, sharers) for write_back in write_backs)
+        return None if is_lent else _why_input_is_kept()
+    reader = min((user for node in sharers for user in _later_users(node)), default=None)
+    if reader is None:
+        return None
+    return "the graph returns or saves its old value" if reader.op == "output" else f"`{reader}` reads its old value"
+
+
+def _why_input_is_kept() -> str:
+    if is_backward():
+        return "it is a saved tensor or an incoming gradient, whose old value others may still need"
+    return "its old value is that of an input of the graph, which must keep it"
 
 
 def _overwritten_anyway(write_back: torch.fx.Node, sharers: list[torch.fx.Node]) -> bool:

@@ -13,8 +13,9 @@ from ..description.parameters import Descriptor
 from ..ops.definitions import Base, functional, read_bases, read_launch
 from ..ops.distances import byte_distance
 from ..ops.floats import float_in
-from .liveness import may_overwrite, memory_of, realize_readers_of
+from .liveness import memory_of, realize_readers_of, why_not_overwrite
 from .node import TritonLaunch
+from .remaining_copies import RemainingCopy, name_of
 
 aten = torch.ops.aten
 
@@ -29,19 +30,24 @@ def _lower_distance(view: ir.TensorBox, base: ir.TensorBox) -> sympy.Expr:
 @lowering.register_lowering(functional, type_promotion_kind=None)
 def _lower_functional(description: str, **values: Any) -> tuple[ir.TensorBox, ...]:
     launch, bases = read_launch(description, values), read_bases(description, values)
-    tensors = [_place(launch, base) for base in bases]
-    _separate(bases, tensors)
+    copies: list[RemainingCopy] = []
+    tensors = [_place(launch, base, copies) for base in bases]
+    _separate(bases, tensors, copies)
     operands = {name: tensor for base, tensor in zip(bases, tensors, strict=True) for name in base.operands}
     operands.update(_whole_floats(launch))
     written = tuple(tensor for base, tensor in zip(bases, tensors, strict=True) if base.written)
     for tensor in written:
         realize_readers_of(tensor)
-    TritonLaunch(dataclasses.replace(launch, operands={**launch.operands, **operands}), written)
+    TritonLaunch(dataclasses.replace(launch, operands={**launch.operands, **operands}), written, copies)
     return written
 
 
 def _fx_node(operand: str) -> torch.fx.Node:
     return V.graph.current_node.kwargs["arguments"][operand]
+
+
+def _name(base: Base) -> str:
+    return name_of(base, V.graph.current_node)
 
 
 def _whole_floats(launch: Launch) -> dict[str, float]:
@@ -51,23 +57,29 @@ def _whole_floats(launch: Launch) -> dict[str, float]:
     return {name: float(launch.operands[name]) for name in floats}
 
 
-def _place(launch: Launch, base: Base) -> ir.TensorBox:
+def _place(launch: Launch, base: Base, copies: list[RemainingCopy]) -> ir.TensorBox:
     """The memory that the kernel gets for a base.
 
     Inductor folds `y.copy_(x)` into `x`. The copy comes back here if the kernel could tell.
     """
-    tensor = _with_strides(launch.operands[base.operands[0]], base.strides)
-    if _misaligns_descriptor(launch, base) or (base.written and not may_overwrite(tensor)):
-        return _copy(tensor, base)
+    given = launch.operands[base.operands[0]]
+    tensor = _with_strides(given, base.strides)
+    if memory_of(tensor) != memory_of(given):
+        copies.append(RemainingCopy(_name(base), "Inductor holds it with other strides than the kernel counts on"))
+    if _misaligns_descriptor(launch, base):
+        return _copy(tensor, base, "Inductor holds it at an address that is not aligned for a descriptor", copies)
+    if base.written and (reason := why_not_overwrite(tensor)):
+        return _copy(tensor, base, reason, copies)
     return tensor
 
 
-def _separate(bases: list[Base], tensors: list[ir.TensorBox]) -> None:
+def _separate(bases: list[Base], tensors: list[ir.TensorBox], copies: list[RemainingCopy]) -> None:
     """Bases that eager keeps apart may have been merged. Copy the one that is not needed in place."""
     for index, base in enumerate(bases):
         for other in range(len(bases)) if base.written else ():
             if other != index and memory_of(tensors[index]) & memory_of(tensors[other]):
-                tensors[other] = _copy(tensors[other], bases[other])
+                reason = f"Inductor has merged it with `{_name(base)}`, which the launch writes"
+                tensors[other] = _copy(tensors[other], bases[other], reason, copies)
 
 
 def _misaligns_descriptor(launch: Launch, base: Base) -> bool:
@@ -89,11 +101,12 @@ def _with_strides(tensor: ir.TensorBox, strides: Any) -> ir.TensorBox:
     return tensor if ir.is_storage_and_layout(tensor) and memory_of(placed) == memory_of(tensor) else placed
 
 
-def _copy(tensor: ir.TensorBox, base: Base) -> ir.TensorBox:
+def _copy(tensor: ir.TensorBox, base: Base, reason: str, copies: list[RemainingCopy]) -> ir.TensorBox:
     size, strides = tensor.get_size(), [_expression(stride) for stride in base.strides]
     node = _fx_node(base.operands[0])
     if _is_uninitialized(node):
         return lowering.empty_strided(size, strides, dtype=tensor.get_dtype(), device=tensor.get_device())
+    copies.append(RemainingCopy(_name(base), reason))
     if torch._prims_common.is_non_overlapping_and_dense_or_false(node.meta["val"]):
         return _with_strides(lowering.clone(tensor), strides)
     # The kernel can see the gaps between the elements too.

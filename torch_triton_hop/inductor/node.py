@@ -1,6 +1,7 @@
 """A launch in Inductor's IR, and the code that it becomes."""
 
 import dataclasses
+import logging
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,17 +13,22 @@ from torch._inductor.virtualized import V
 
 from ..description.launch import Launch
 from ..errors import UnsupportedModeError, explained
+from ..logs import logger_for
 from ..runtime import site
 from ..runtime.direct import choose_device
 from ..runtime.plan import Slot
 from . import runs
 from .package import writing
+from .remaining_copies import RemainingCopy, copies_around
+
+_log = logger_for(__name__)
 
 
 class TritonLaunch(ir.ExternKernel):
     """`launch` holds realized tensors, and sympy expressions or plain numbers."""
 
-    def __init__(self, launch: Launch, written: Iterable[ir.IRNode]) -> None:
+    def __init__(self, launch: Launch, written: Iterable[ir.IRNode], copies: Iterable[RemainingCopy]) -> None:
+        self._copied_operands, self._fx_launch = list(copies), V.graph.current_node
         self.slots: list[tuple[str, Any]] = []  # the role and the value of each run-time operand
         self.template = self._template(launch)
         tensors = [value for role, value in self.slots if role == site.TENSOR]
@@ -64,11 +70,17 @@ class TritonLaunch(ir.ExternKernel):
     def should_allocate(self) -> bool:
         return False
 
+    def remaining_copies(self) -> list[RemainingCopy]:
+        """Known only while code is generated."""
+        return [*self._copied_operands, *copies_around(self._fx_launch)]
+
     def codegen(self, wrapper: Any) -> None:
         kernel = self.template.description.kernel
         if V.graph.fx_wrapper:
             cause = f"The launch of `{kernel.name}` cannot be part of the graph that `fx_wrapper` makes."
             raise UnsupportedModeError(explained(cause, "Leave that option off.", kernel.location()))
+        for copy in self.remaining_copies() if _log.isEnabledFor(logging.INFO) else ():
+            _log.info("Copy of `%s` for `%s`: %s", copy.operand, kernel.short_name, copy.reason)
         self.codegen_comment(wrapper)
         name = re.sub(r"\W", "_", f"launch_{kernel.short_name}_{self.get_operation_name()}", flags=re.ASCII)
         if V.graph.cpp_wrapper and V.graph.aot_mode:

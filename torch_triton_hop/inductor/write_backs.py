@@ -20,6 +20,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..ops.definitions import functional, read_bases
 from ..ops.layouts import same_view
+from .remaining_copies import ADDED_CLONES, RemainingCopy, written_operand
 
 aten = torch.ops.aten
 
@@ -70,7 +71,8 @@ def _protect_old_values(destination: Node, write_back: Node) -> None:
             if (users := [user for user in view.users if user > launch and user is not write_back])
         }
         if len(readers) == 1 and write_back.args[1] in _aliases_within(result, write_back):
-            _give_copy(*readers.popitem(), before=launch)
+            clone = _give_copy(*readers.popitem(), before=launch)
+            _note_clone(clone, result, "the launch overwrites an input whose old value is used afterwards")
 
 
 def _views_before(base: Node, launch: Node) -> list[Node]:
@@ -80,13 +82,31 @@ def _views_before(base: Node, launch: Node) -> list[Node]:
     return views
 
 
-def _give_copy(value: Node, users: list[Node], before: Node) -> None:
+def _give_copy(value: Node, users: list[Node], before: Node) -> Node:
     with value.graph.inserting_before(before):
         copy = value.graph.call_function(aten.clone.default, (value,))
     with value.meta["val"].fake_mode:
         copy.meta["val"] = value.meta["val"].clone()
     for user in users:
         user.replace_input_with(value, copy)
+    return copy
+
+
+def _note_clone(clone: Node, result: Node, reason: str) -> None:
+    result.args[0].meta.setdefault(ADDED_CLONES, {})[clone.name] = RemainingCopy(written_operand(result), reason)
+
+
+def _launch_result_behind(value: Node, results: list[Node]) -> Node:
+    """`value` is one of `results`, each of which is a launch's result or follows from an earlier one."""
+    while value.target is not operator.getitem or value.args[0].target is not functional:
+        value = next(each for each in _sources(value) if each in results)
+    return value
+
+
+def _sources(node: Node) -> Iterator[Node]:
+    """The tensors that it is made from, also by way of a tuple."""
+    for source in node.all_input_nodes:
+        yield from [source] if _is_tensor(source) else _sources(source)
 
 
 def _protect_results(destination: Node, write_back: Node) -> bool:
@@ -100,7 +120,9 @@ def _protect_results(destination: Node, write_back: Node) -> bool:
     if any(count > 1 for count in collections.Counter(map(get_node_storage, endangered)).values()):
         return False  # separate copies of two views would no longer alias each other
     for result, users in endangered.items():
-        _give_copy(result, users, before=write_back)
+        clone = _give_copy(result, users, before=write_back)
+        reason = "its new value lies in an input's memory, and is needed apart from that input"
+        _note_clone(clone, _launch_result_behind(result, results), reason)
     return True
 
 

@@ -10,12 +10,16 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from ..errors import WorkerError, explained
+from ..logs import logger_for
 from . import worker
+
+_log = logger_for(__name__)
 
 _IDLE_SECONDS = 20
 _START = f"import sys; sys.path[:] = sys.argv[1:]; import {worker.__name__} as worker; worker.serve()"
@@ -68,7 +72,9 @@ class Pool:
                 job, then, future = task
                 try:
                     if not self._is_closed:
+                        start = time.perf_counter()
                         then(process.run(job))
+                        _log.debug("A worker spent %.2f s compiling `%s`", time.perf_counter() - start, job.name)
                     future.set_result(None)
                 except Exception as error:
                     future.set_exception(error)

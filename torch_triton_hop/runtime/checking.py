@@ -9,9 +9,11 @@ import torch
 from ..description.launch import Launch
 from ..errors import UnexpectedWriteError, explained
 
+CHECK_VARIABLE, ON = "TRITON_HOP_CHECK", ("1", "true", "yes", "on")
+
 
 def checking_is_on() -> bool:
-    return os.environ.get("TRITON_HOP_CHECK", "").strip().lower() in ("1", "true", "yes", "on")
+    return os.environ.get(CHECK_VARIABLE, "").strip().lower() in ON
 
 
 @contextlib.contextmanager

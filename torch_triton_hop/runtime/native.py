@@ -36,9 +36,11 @@ def start_building() -> threading.Thread:
     return thread
 
 
-@functools.cache
-def _built() -> Any:
+def build_launcher() -> Any:
     return compile_module_from_src(with_headers(__package__, "csrc/launcher.c"), "triton_hop_launcher")
+
+
+_built = functools.cache(build_launcher)
 
 
 def load_launcher(driver_library: str, stream_library: ctypes.CDLL) -> Any:

@@ -28,7 +28,7 @@ def filled(template: Launch, operands: Sequence[Any]) -> Launch:
 
 
 class NotCovered(Exception):
-    """The launch needs something that only Triton's own launcher does."""
+    """The launch needs something that only Triton's own launcher does. The message says what."""
 
 
 class Layout:
@@ -36,7 +36,7 @@ class Layout:
 
     def __init__(self, binary: Any) -> None:
         if not is_launchable(binary.metadata):
-            raise NotCovered
+            raise NotCovered("the binary is instrumented, has oversized shared memory, or is not for an NVIDIA GPU")
         self._binary = binary
         self.types = {name: each.name for name, each in operand_types(binary.src).items()}
         self._parameters: list[list[int]] = []
@@ -53,7 +53,7 @@ class Layout:
         index, shape, strides = len(self._maps), fields["shape"], fields["strides"]
         layout = tensor_map_format(self._binary.metadata, index, fields)
         if layout is None or len(layout.box) != len(shape):
-            raise NotCovered
+            raise NotCovered("a descriptor is no tiled tensor map: the GPU has no TMA, or it is im2col or padded fp4")
         unused = [0] * (_MAX_RANK - len(shape))
         head = [len(shape), layout.element_type, layout.element_size, layout.swizzle, fields["padding"] == "nan"]
         self._maps.append([*head, *layout.box, *unused, *_terms([address, offset, *shape, *unused, *strides, *unused])])
@@ -69,8 +69,10 @@ class Layout:
         self._add(_SCRATCH, 0)
         self._add(_WORD, 0)  # the profiler's scratch memory
         function = loaded_function(binary, device)
-        if function is None or len(self._parameters) > launcher.MAX_PARAMETERS or len(self._maps) > launcher.MAX_MAPS:
-            raise NotCovered
+        if function is None:
+            raise NotCovered("the kernel is too large for the GPU")
+        if len(self._parameters) > launcher.MAX_PARAMETERS or len(self._maps) > launcher.MAX_MAPS:
+            raise NotCovered(f"it has over {launcher.MAX_PARAMETERS} parameters or {launcher.MAX_MAPS} descriptors")
         header = [function, device, *launch_settings(binary.metadata), *_terms(grid)]
         tables = map(_as_bytes, ([header], self._parameters, self._maps))
         subject = f"the Triton kernel `{binary.src.fn.__qualname__}`"
@@ -96,7 +98,7 @@ def _scalar_kind(type_name: str, example: Any) -> int:
         return _INT32
     if isinstance(example, int) and type_name == ("i64" if example < 2**63 else "u64"):
         return _WORD
-    raise NotCovered  # an annotation asks for a conversion
+    raise NotCovered(f"an annotation asks to convert a Python {type(example).__name__} to {type_name}")
 
 
 def _as_bytes(rows: list[list[int]]) -> bytes:

@@ -10,6 +10,7 @@ from triton.runtime.jit import JITFunction
 
 from ..description.launch import Launch
 from ..description.parameters import DataPtr, Descriptor, Scalar
+from ..logs import logger_for
 from . import native
 from .checking import checking_is_on
 from .direct import call_arguments, run_directly
@@ -21,6 +22,10 @@ from .scratch import from_allocator, from_torch
 # The roles of a site's operands, as csrc/site.h knows them. A handle is the address of a C++ tensor.
 TENSOR, HANDLE, OFFSET, SCALAR, SIZE = "t", "h", "o", "s", "n"
 
+HOOKED = "a launch hook is set"
+
+_log = logger_for(__name__)
+
 
 class Settled(NamedTuple):
     """What an autotuned launch has come to, for as long as the watches hold."""
@@ -31,6 +36,7 @@ class Settled(NamedTuple):
 
 
 class Tuned(Protocol):
+    template: Launch
     key_positions: Sequence[int]  # of the operands on which the choice depends
 
     def run(self, *operands: Any) -> None:
@@ -42,8 +48,13 @@ class Tuned(Protocol):
 
 def make_site(members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> Callable[..., None]:
     """A function of the launches' operands. `gpu` is the CUDA device that holds all their tensors, if one does."""
-    planner = _Planner(members, roles, gpu)
-    if gpu is None or torch.version.hip or checking_is_on() or len(roles) > native.launcher().MAX_OPERANDS:
+    return site_of(Planner(members, roles, gpu))
+
+
+def site_of(planner: "Planner") -> Callable[..., None]:
+    members, roles = planner.members, planner.roles
+    if reason := planner.why_no_router():
+        planner.log_fallback(reason)
         return planner.run_directly
     keyed = {position for each in members if not isinstance(each, Launch) for position in each.key_positions}
     marked = "".join(role.upper() if position in keyed else role for position, role in enumerate(roles))
@@ -63,17 +74,47 @@ def with_tensors(roles: str, operands: Sequence[Any]) -> list[Any]:
     return [native.tensor_behind(each) if role == HANDLE else each for role, each in zip(roles, operands, strict=True)]
 
 
-class _Planner:
+class Planner:
     """Answers a site whenever its operands fall into a new class."""
 
     def __init__(self, members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> None:
-        self._members, self._roles, self._gpu = members, roles, gpu
+        self.members, self.roles, self.gpu = members, roles, gpu
         self._distinct = {id(each): each for each in members}
+        self._logged: set[str] = set()
         self.routes: dict[Any, Route] = {}
 
+    def why_no_router(self) -> str | None:
+        if self.gpu is None:
+            return "its tensors are not all on one CUDA device"
+        if torch.version.hip:
+            return "the GPU is not NVIDIA's"
+        if checking_is_on():
+            return "TRITON_HOP_CHECK is set"
+        most = native.launcher().MAX_OPERANDS
+        return f"it has over {most} operands" if len(self.roles) > most else None
+
+    def why_not_in_c(self, template: Launch, values: Sequence[Any]) -> str | None:
+        """What keeps the C launcher from a member, or from an autotuned one with its config."""
+        if reason := self.why_no_router() or (HOOKED if while_unhooked() is None else None):
+            return reason
+        try:
+            self._plans([template], values)
+        except NotCovered as need:
+            return str(need)
+        return None
+
+    def log_fallback(self, reason: str) -> None:
+        if reason not in self._logged:
+            self._logged.add(reason)
+            _log.info("The C launcher does not launch %s: %s", self._names(), reason)
+
+    def _names(self) -> str:
+        templates = (each if isinstance(each, Launch) else each.template for each in self.members)
+        return ", ".join(dict.fromkeys(f"`{each.description.kernel.short_name}`" for each in templates))
+
     def run_directly(self, *operands: Any) -> None:
-        values = with_tensors(self._roles, operands)
-        for each in self._members:
+        values = with_tensors(self.roles, operands)
+        for each in self.members:
             if isinstance(each, Launch):
                 run_directly(filled(each, values))
             else:
@@ -81,40 +122,47 @@ class _Planner:
 
     def learn(self, key: Any, *operands: Any) -> Route:
         if (unhooked := while_unhooked()) is None:
+            self.log_fallback(HOOKED)
             return Route(self.run_directly)
-        separately = Route(self.run_directly if len(self._members) == 1 else self._one_by_one)
+        separately = Route(self.run_directly if len(self.members) == 1 else self._one_by_one)
         settled = {}
         for identity, each in self._distinct.items():
             if (found := Settled(each) if isinstance(each, Launch) else each.settled(operands)) is None:
                 return separately  # a launch is tuned on what those before it have written
             settled[identity] = found
         try:
-            route = self._route(settled, with_tensors(self._roles, operands), unhooked)
-        except NotCovered:
+            route = self._route(settled, with_tensors(self.roles, operands), unhooked)
+            _log.debug("New plan for %s", self._names())
+        except NotCovered as need:
             route = separately
+            if len(self.members) == 1 and all(each.template for each in settled.values()):  # or other sites will tell
+                self.log_fallback(str(need))
         remember(self.routes, key, route)
         return route
 
     def _route(self, settled: Mapping[int, Settled], values: Sequence[Any], unhooked: list[Watch]) -> Route:
-        assert self._gpu is not None
-        with torch.cuda.device(self._gpu):
-            plans = {identity: _plan(each.template, values, self._gpu) for identity, each in settled.items()}
+        plans = dict(zip(settled, self._plans([each.template for each in settled.values()], values), strict=True))
         watches = (*unhooked, *(watch for each in settled.values() for watch in each.watches))
-        notes = {(id(note[0]), note[1]): note for each in self._members for note in settled[id(each)].notes}
-        return Route(tuple(plans[id(each)] for each in self._members), watches, tuple(notes.values()))
+        notes = {(id(note[0]), note[1]): note for each in self.members for note in settled[id(each)].notes}
+        return Route(tuple(plans[id(each)] for each in self.members), watches, tuple(notes.values()))
+
+    def _plans(self, templates: Sequence[Launch | None], values: Sequence[Any]) -> list[Any]:
+        assert self.gpu is not None
+        with torch.cuda.device(self.gpu):
+            return [_plan(each, values, self.gpu) for each in templates]
 
     def _one_by_one(self, *operands: Any) -> None:
-        for each in self._members:
+        for each in self.members:
             self._single_sites[id(each)](*operands)
 
     @functools.cached_property
     def _single_sites(self) -> dict[int, Callable[..., None]]:
-        return {identity: make_site([each], self._roles, self._gpu) for identity, each in self._distinct.items()}
+        return {identity: make_site([each], self.roles, self.gpu) for identity, each in self._distinct.items()}
 
 
 def _plan(template: Launch | None, values: Sequence[Any], gpu: int) -> Any:
     if template is None:
-        raise NotCovered
+        raise NotCovered("the config's pre_hook must run first")
     layout = Layout(compiled_binary(example := filled(template, values)))
     for name, operand in template.description.operands.items():
         value, offset = template.operands[name], template.offsets.get(name, 0)
@@ -123,7 +171,7 @@ def _plan(template: Launch | None, values: Sequence[Any], gpu: int) -> Any:
         elif isinstance(operand, Descriptor):
             layout.add_descriptor(template.descriptors[name], value, offset)
         elif isinstance(operand, DataPtr) and layout.types[name] not in ("i64", "u64"):
-            raise NotCovered  # a null address
+            raise NotCovered(f"`{name}` is a null address")
         else:
             layout.add_pointer(value, offset)
     return layout.plan(template.grid, gpu, from_torch if template.description.own_scratch else from_allocator)
@@ -133,6 +181,6 @@ def compiled_binary(launch: Launch) -> Any:
     """The very binary that an eager launch on the current device would use, from the kernel's own cache."""
     kernel, call = launch.description.kernel.resolve(), call_arguments(launch)
     binary = kernel.run(*call.args, grid=None, warmup=True, **call.kwargs) if isinstance(kernel, JITFunction) else None
-    if binary is None:  # also if a jit_cache_hook has vetoed the compilation
-        raise NotCovered
+    if binary is None:
+        raise NotCovered("it has no binary: TRITON_INTERPRET is set, or a jit_cache_hook has vetoed it")
     return binary.result() if hasattr(binary, "result") else binary

@@ -18,7 +18,7 @@ Site = Callable[..., None]
 
 class TunedLaunch:
     def __init__(self, template: Launch, roles: str, gpu: int | None) -> None:
-        self._template, self._roles, self._gpu = template, roles, gpu
+        self.template, self._roles, self._gpu = template, roles, gpu
         self._tuner, self._tuning = tuner_of(template), tuning_of(template.description)
         self.key_positions: Sequence[int] = _key_positions(template, self._tuner.keys)
         self._choices: dict[Any, Choice] = {}
@@ -26,7 +26,7 @@ class TunedLaunch:
 
     def run(self, *operands: Any) -> None:
         if (choice := self._choice(operands)) is None:
-            if (choice := run_tuned(filled(self._template, with_tensors(self._roles, operands)))) is not None:
+            if (choice := run_tuned(filled(self.template, with_tensors(self._roles, operands)))) is not None:
                 remember(self._choices, self._key(operands), choice)
             return
         for owner, name, value in self._notes(choice):
@@ -40,6 +40,11 @@ class TunedLaunch:
             return None
         template = None if self._calls_hook(choice) else self._configured(choice)
         return Settled(template, ((choice.cache, choice.key, choice.config),), self._notes(choice))
+
+    def config_for(self, operands: Sequence[Any]) -> tuple[Launch, dict[str, Any]] | None:
+        """The template with the chosen config, and that config's values. None until it has run with this key."""
+        choice = self._choice(operands)
+        return None if choice is None else (self._configured(choice), choice.config.all_kwargs())
 
     def _key(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(operands[position] for position in self.key_positions)
@@ -56,13 +61,13 @@ class TunedLaunch:
         return choice.config.pre_hook is not None and self._tuning.calls_hooks
 
     def _configured(self, choice: Choice) -> Launch:
-        return configured(self._template, choice.variant, choice.config.all_kwargs())
+        return configured(self.template, choice.variant, choice.config.all_kwargs())
 
     def _site_for(self, choice: Choice) -> Site:
         site = make_site([self._configured(choice)], self._roles, self._gpu)
         if not self._calls_hook(choice):
             return site
-        template, tuner, roles, values = self._template, self._tuner, self._roles, choice.config.all_kwargs()
+        template, tuner, roles, values = self.template, self._tuner, self._roles, choice.config.all_kwargs()
 
         def after_hook(*operands: Any) -> None:
             launch = with_views(filled(template, with_tensors(roles, operands)))

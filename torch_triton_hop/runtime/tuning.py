@@ -24,6 +24,7 @@ from ..description.identity import TunerId
 from ..description.launch import Call, Description, Launch, tuning_of
 from ..description.parameters import leaves
 from ..errors import UnforeseenConfigError, explained
+from ..logs import logger_for
 from ..parallel.compiling import compile_together
 from .direct import call_arguments, device_of, run_directly
 from .eager import has_driver, untimed
@@ -32,6 +33,8 @@ from .saving import save_written_memory
 from .site import bound_site, compiled_binary
 from .stand_ins import Below, Cache, Grid
 from .tuner_lock import lock_of
+
+_log = logger_for(__name__)
 
 # What an autotuner leaves behind for its user to read.
 _RESULTS = ("best_config", "bench_time", "configs_timings")
@@ -135,11 +138,21 @@ class _TunerCall:
             vars(self._tuner).update({name: value for name, value in vars(tuner).items() if name in _RESULTS})
             if self._contest is not None and self._earlier_timings is None:
                 self._contest.keep(tuner.configs_timings)
+            self._log_choice()
             home = next(each for each in caches if cache.key in each)
             is_passing = self._capturing and home is caches[0]
             return None if is_passing else Choice(tuner.best_config, self._variant, home, cache.key)
         finally:
             vars(tuner).clear()  # it refers back to us, and we hold tensors
+
+    def _log_choice(self) -> None:
+        """Only of a new one: some graphs come here on each launch."""
+        if self._contest is None and not self._has_winner:
+            return
+        timed = f"the fastest of {len(self._pruned)}" + ("" if self._earlier_timings is None else " by stored timings")
+        how = "the first that compiles, since none can be timed" if self._contest is None else timed
+        name, key = self._launch.description.kernel.short_name, self._copy.cache.key
+        _log.info("Autotuned `%s` for the key %s: %s (%s)", name, key, self._copy.best_config.all_kwargs(), how)
 
     def _caches(self) -> list[Any]:
         return [{}, self._tuner.cache] if self._capturing else caches_of(self._tuner, self._device)

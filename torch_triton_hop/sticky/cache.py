@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 import threading
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,12 +20,15 @@ from ..errors import (
     UncacheableError,
     explained,
 )
+from ..logs import logger_for
 from . import parts, results, running
 from .circumstances import Circumstances
 from .flattening import Flattener
 from .running import Tensors
 from .store import Store
 from .variant import Variant, name_of
+
+_log = logger_for(__name__)
 
 _MOST_REMEMBERED = 1024
 _MANY_VARIANTS = 16
@@ -147,6 +151,9 @@ class Cache:
                 cause = f"The sticky cache `{self._name}` in {self._store.folder} {error}."
                 remedy = "Make this call once with TORCH_COMPILE_STICKY_CACHE set to `compile` or `auto`."
                 raise type(error)(explained(cause, remedy)) from None
+            _log.info("The sticky cache `%s` %s", self._name, error)
+        if found is not None:
+            _log.info("Loaded the sticky cache `%s` from %s", self._name, self._store.folder)
         self._loaded.append(found or self._build(call))
         return self._loaded[-1]
 
@@ -178,6 +185,7 @@ class Cache:
         if len(self._loaded) + 1 == _MANY_VARIANTS:
             why = self._misfits(self._loaded[-1][0], call.arguments)[0]
             warnings.warn(f"The sticky cache `{self._name}` keeps building: the last variant {why}.", stacklevel=1)
+        start = time.perf_counter()
         variant, data = build(self._function, call)
         if reasons := self._misfits(variant, call.arguments):  # or each call would build again
             raise UncacheableError(
@@ -185,6 +193,8 @@ class Cache:
             )
         run = running.load(variant, data)
         self._store.add(variant, data, lambda other: self._is_outdated(other, variant, call.arguments))
+        seconds = time.perf_counter() - start
+        _log.info("Built the sticky cache `%s` in %s, in %.1f s", self._name, self._store.folder, seconds)
         return variant, run
 
     def _is_outdated(self, old: Variant, new: Variant, arguments: Mapping[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from .store import folder_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_VARIABLE = "TORCH_COMPILE_STICKY_CACHE"
+MODE_VARIABLE = "TORCH_COMPILE_STICKY_CACHE"
 _MODES = ("fallback", "compile", "runtime", "auto")
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
@@ -35,7 +35,7 @@ def sticky_cache(name: str, directory: str | os.PathLike[str] | None = None) -> 
         def cached(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return function(*args, **kwargs)
-            mode = _mode(os.environ.get(_VARIABLE, ""))
+            mode = mode_named(os.environ.get(MODE_VARIABLE, ""))
             if mode == "fallback" or _is_transformed():
                 return function(*args, **kwargs)
             return cache_for(mode).run(args, kwargs)
@@ -46,10 +46,10 @@ def sticky_cache(name: str, directory: str | os.PathLike[str] | None = None) -> 
 
 
 @functools.lru_cache(maxsize=16)
-def _mode(setting: str) -> str:
+def mode_named(setting: str) -> str:
     mode = setting.strip().lower() or "fallback"
     if mode not in _MODES:
-        raise StickyModeError(explained(f"{_VARIABLE} is {setting!r}.", f"Set it to one of {', '.join(_MODES)}."))
+        raise StickyModeError(explained(f"{MODE_VARIABLE} is {setting!r}.", f"Set it to one of {', '.join(_MODES)}."))
     return mode
 
 

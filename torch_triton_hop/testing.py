@@ -1,21 +1,18 @@
 """Helpers for tests of code that launches Triton kernels."""
 
 import dataclasses
-import itertools
 import re
 import textwrap
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from .own_frame import own_frame
 from .patching import wrap
 from .plugin import install
 
 __all__ = ["captured_graphs"]
-
-_frames = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,18 +46,8 @@ def captured_graphs(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cap
 
     backend = aot_autograd(fw_compiler=record_functional, bw_compiler=lambda module, _: make_boxed_func(module))
     with install(), wrap("torch._dynamo.output_graph:OutputGraph.call_user_compiler", recording_dynamo):
-        torch.compile(_own_frame(fn), backend=backend, fullgraph=True)(*args, **kwargs)
+        torch.compile(own_frame(fn), backend=backend, fullgraph=True)(*args, **kwargs)
     return CapturedGraphs("\n".join(dynamo), "\n".join(functional))
-
-
-def _own_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo remembers each code object's earlier shapes, which would make this graph depend on those calls."""
-    if not isinstance(fn, types.FunctionType):
-        return _own_frame(lambda *args, **kwargs: fn(*args, **kwargs))
-    code = fn.__code__.replace(co_name=f"{fn.__code__.co_name}_{next(_frames)}")
-    copy = types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
-    copy.__kwdefaults__ = fn.__kwdefaults__
-    return copy
 
 
 def stable_text(module: torch.fx.GraphModule) -> str:

@@ -29,7 +29,11 @@ def analyze(kernel: Any, /, *args: Any, **kwargs: Any) -> Analysis:
     """
     function, call = jitted_function(kernel, "analyze"), Call(args, kwargs).map(MockTensor.wrap_dtype)
     calls = expand(kernel, call, lambda tuner, _: tuner.configs)
-    reasons = Accesses.union(_accesses(function, calls, _target(call))).reasons
+    return summary(Accesses.union(_accesses(function, calls, _target(call))))
+
+
+def summary(accesses: Accesses) -> Analysis:
+    reasons = accesses.reasons
 
     def parameters(access: Access) -> frozenset[str]:
         return frozenset(parameter_name(each.operand) for each in reasons if each.access is access and each.operand)

@@ -1,0 +1,83 @@
+"""Notes each launch that a graph makes, from generated code or by calling the op."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ..description.configured import configured
+from ..description.launch import Launch
+from ..patching import replace
+from ..runtime import launching, site
+from ..runtime.direct import device_of
+from ..runtime.plan import filled
+from .journal import Journal
+from .report import C_LAUNCHER, INTERPRETER, NOT_RUN, TRITON
+
+Function = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def watching_graphs(journal: Journal) -> Iterator[None]:
+    with (
+        replace(site, "site_of", _noting_sites(journal, site.site_of)),
+        replace(launching, "run_directly", _noting_ops(journal, launching.run_directly)),
+        replace(launching, "run_tuned", _noting_ops(journal, launching.run_tuned)),
+    ):
+        yield
+
+
+def _noting_sites(journal: Journal, original_site_of: Function) -> Function:
+    def site_of(planner: site.Planner) -> Function:
+        launch = original_site_of(planner)
+
+        def watched(*operands: Any) -> None:
+            if not journal.is_listening():  # as for the sites that this one makes for its members
+                return launch(*operands)
+            with journal.muted():
+                launch(*operands)
+                for member in planner.members:
+                    _note_member(journal, planner, member, operands)
+
+        return watched if journal.is_own_thread() else launch
+
+    return site_of
+
+
+def _note_member(journal: Journal, planner: site.Planner, member: Any, operands: Sequence[Any]) -> None:
+    """With the path that it takes from now on: the first launch for a key goes through the autotuner."""
+    template, config = (member, None) if isinstance(member, Launch) else member.config_for(operands)
+    values = site.with_tensors(planner.roles, operands)
+    launch, reason = filled(template, values), planner.why_not_in_c(template, values)
+    if reason is None:
+        journal.add_run(launch, config, C_LAUNCHER, None)
+    else:
+        journal.add_run(launch, config, *_general_path(launch, None if planner.gpu is None else reason, reason))
+
+
+def _noting_ops(journal: Journal, original_run: Function) -> Function:
+    def run(launch: Launch) -> Any:
+        if not journal.is_listening():
+            return original_run(launch)
+        with journal.muted():
+            choice, reason = original_run(launch), _why_op_is_called(journal, launch)
+            config = None if choice is None else choice.config.all_kwargs()
+            launch = launch if choice is None else configured(launch, choice.variant, config or {})
+            journal.add_run(launch, config, *_general_path(launch, reason, reason))
+        return choice
+
+    return run
+
+
+def _why_op_is_called(journal: Journal, launch: Launch) -> str:
+    capture = journal.capture_of(launch.description)
+    if capture is not None and capture.pieces:
+        return f"its graph is compiled in pieces, because {capture.pieces}"
+    return "its graph runs without Inductor"
+
+
+def _general_path(launch: Launch, on_cpu: str | None, on_gpu: str) -> tuple[str, str]:
+    """The path, and the reason for it."""
+    device = device_of(launch).type
+    if device == "cpu":
+        return INTERPRETER, " and ".join(filter(None, ("its tensors are on the CPU", on_cpu)))
+    return (NOT_RUN, "its tensors are on the meta device") if device == "meta" else (TRITON, on_gpu)

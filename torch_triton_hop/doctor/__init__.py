@@ -1,0 +1,1 @@
+"""`python -m torch_triton_hop doctor`. Any library may be broken here, so each check imports what it needs itself."""

@@ -1,0 +1,34 @@
+"""The result of a check."""
+
+from typing import NamedTuple
+
+OK, NOTE, FAULT = "ok", "note", "FAULT"
+
+
+class Finding(NamedTuple):
+    status: str
+    text: str
+    remedy: str | None = None
+
+
+def ok(text: str) -> Finding:
+    return Finding(OK, text)
+
+
+def note(text: str) -> Finding:
+    return Finding(NOTE, text)
+
+
+def fault(text: str, remedy: str) -> Finding:
+    return Finding(FAULT, text, remedy)
+
+
+def fault_from(error: Exception) -> Finding:
+    """For an error of ours, which has a remedy."""
+    cause, _, remedy = str(error).rpartition("Remedy: ")
+    return fault(cause.strip(), remedy)
+
+
+def described(error: BaseException) -> str:
+    """In one line."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

@@ -6,6 +6,7 @@ import sys
 import torch
 import torch._inductor.compile_fx
 import triton
+import triton.language as tl
 from torch._dynamo.output_graph import OutputGraph
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -15,6 +16,11 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 @triton.jit
 def double_kernel(src, dst):
     dst.store([0], src.load([0]) * 2)
+
+
+@triton.jit
+def clear_kernel(out):
+    tl.store(out, 0)
 
 
 def double(x):
@@ -47,7 +53,7 @@ def ops_that_another_backend_gets():
         raise Seen(module.code)
 
     try:
-        torch.compile(double, backend=backend, fullgraph=True)(torch.ones(16, device=DEVICE))
+        torch.compile(lambda x: clear_kernel[(1,)](x), backend=backend, fullgraph=True)(torch.ones(16, device=DEVICE))
     except Exception as error:
         return [name for name in ("triton_kernel_wrapper_mutation", "triton_hop_mutation") if name in str(error)]
 

@@ -1,11 +1,15 @@
 import ast
+import functools
 import pkgutil
 import sys
+import threading
 
 import pytest
 import torch
+import triton
 import triton.language as tl
-from support import ROOT, Recorder, double, numbers, run_python
+from support import ROOT, Recorder, double, double_kernel, numbers, run_python
+from triton.runtime import Autotuner, JITFunction
 
 import torch_triton_hop as tth
 from torch_triton_hop import patches
@@ -141,3 +145,44 @@ def test_legacy_names_are_opt_in_and_reversible():
         assert names() == (True, True)
         assert create_2d_tma_descriptor is tth.create_2d_tma_descriptor
     assert names() == (False, False)
+
+
+def locking(run):
+    lock = threading.RLock()
+
+    @functools.wraps(run)
+    def locked(self, *args, **kwargs):
+        with lock:
+            return run(self, *args, **kwargs)
+
+    return locked
+
+
+def shortening(run):
+    def shortened(self, src, dst, n, **kwargs):
+        return run(self, src, dst, min(n, 50), **kwargs)
+
+    return shortened
+
+
+@pytest.mark.parametrize("installed_first", [True, False])
+@pytest.mark.parametrize(("owner", "wrapper"), [(Autotuner, locking), (JITFunction, locking), (Autotuner, shortening)])
+def test_a_library_may_wrap_tritons_run(monkeypatch, device, owner, wrapper, installed_first):
+    tth.uninstall()
+    monkeypatch.setattr(owner, "run", tritons := owner.run)
+    if installed_first:
+        tth.install()
+    owner.run = theirs = wrapper(owner.run)
+    tth.install()
+    kernel = triton.autotune([triton.Config({"BLOCK": size}) for size in (128, 256)], [])(double_kernel)
+
+    def fn(x):
+        kernel[(1,)](x, out := torch.zeros_like(x), 100)
+        return out
+
+    x, recorder = numbers(device, 100), Recorder("eager")
+    assert torch.equal(torch.compile(fn, backend=recorder, fullgraph=True)(x), fn(x))
+    assert len(recorder.launches) == 1
+    tth.uninstall()
+    if wrapper is locking:
+        assert (owner.run, owner.run.__wrapped__) == (theirs, tritons)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch._dynamo.convert_frame import compile_lock
 
+from .compat.compilations import FRAME_CONVERSION
 from .compat.hooks import require
 from .errors import NotInstalledError, explained
-from .patches import BACKEND
 from .patching import wrap
 from .plugin import CAPTURE, HOOKS, SUPPORT
 
@@ -66,5 +66,5 @@ def _keep_support() -> None:
     SUPPORT.hold()
 
 
-require([*HOOKS, BACKEND])
-wrap(BACKEND, _capturing_our_frames)
+require([*HOOKS, FRAME_CONVERSION])
+wrap(FRAME_CONVERSION, _capturing_our_frames)  # never undone

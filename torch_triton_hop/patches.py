@@ -108,6 +108,3 @@ OURS_NEVER_COMPILED = (
 # Importing these registers the rules of our own ops. That changes nothing for any other op, and it stays, so that
 # a backward graph can still be compiled after uninstall().
 RULES = (".ops.functionalize", ".ops.on_copies", ".inductor.lowering", ".inductor.assumptions")
-
-# Where backend.py learns that a frame is about to be compiled. This one patch is never undone.
-BACKEND = "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__"

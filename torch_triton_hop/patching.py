@@ -31,4 +31,23 @@ def wrap(target: str, wrapper: Callable[[Any], Any]) -> Undo:
     module, _, path = target.partition(":")
     owner_path, _, name = path.rpartition(".")
     owner = pkgutil.resolve_name(f"{module}:{owner_path}")
-    return replace(owner, name, wrapper(getattr(owner, name)))
+    original = getattr(owner, name)
+    replacement = replace(owner, name, ours := wrapper(original))
+
+    def undo() -> None:
+        if not _unlink(getattr(owner, name), ours, original):
+            replacement.__exit__()
+
+    return Undo(undo)
+
+
+def _unlink(outer: Any, ours: Any, original: Any) -> bool:
+    """If a library has wrapped our function since, its wrapper stays, and calls the original from now on."""
+    while outer is not ours and (inner := getattr(outer, "__wrapped__", None)) is not None:
+        if inner is ours:
+            cells = [cell for cell in getattr(outer, "__closure__", None) or () if cell.cell_contents is ours]
+            for cell in cells:
+                outer.__wrapped__ = cell.cell_contents = original
+            return bool(cells)
+        outer = inner
+    return False

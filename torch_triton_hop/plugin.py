@@ -62,11 +62,11 @@ def _supporting() -> Iterator[Undo]:
         getattr(importlib.import_module(__package__), name)
     for module in patches.RULES:
         importlib.import_module(module, __package__)
+    yield from _patched(patches.SUPPORT)
     functions = (*map(pkgutil.resolve_name, patches.NEVER_COMPILED), *map(_ours, patches.OURS_NEVER_COMPILED))
     for code in [function.__code__ for function in functions]:
         for each in (code, *(inner for inner in code.co_consts if isinstance(inner, types.CodeType))):
             yield never_compile(each)
-    yield from _patched(patches.SUPPORT)
     yield replace(accesses, "disk", Store("analyses"))
 
 
@@ -76,6 +76,13 @@ def _ours(name: str) -> Any:
 
 SUPPORT = _Changes(_supporting)
 CAPTURE = _Changes(lambda: _patched(patches.CAPTURE))  # only above SUPPORT
+
+
+def capturing() -> contextlib.ExitStack:
+    """As `install()`, but for a `with` block in which no code that was compiled earlier is used, so it can stay."""
+    require(HOOKS)
+    return _entered(changes.hold() for changes in (SUPPORT, CAPTURE))
+
 
 _installed: list[contextlib.ExitStack] = []
 
@@ -89,8 +96,7 @@ def install(*, trace_through: Iterable[str] = ()) -> Undo:
     names = _checked(trace_through)
     with _lock:
         if is_first := not _installed:
-            require(HOOKS)
-            _installed.append(_entered(changes.hold() for changes in (SUPPORT, CAPTURE)))
+            _installed.append(capturing())
         added = names - _traced_through()
         _traced_through().update(added)
     if not (is_first or added):

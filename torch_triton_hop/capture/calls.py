@@ -10,10 +10,8 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GetItemSource
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, VariableTracker
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITFunction
 
-from ..compat.dynamo import break_graph, type_of
+from ..compat.dynamo import break_graph, function_of, type_of
 from ..compat.triton_compiler import sharing_ttir
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..description.launch import Call
@@ -25,8 +23,9 @@ from .ahead import start_compiling
 from .allocator import trace_set_allocator
 from .describe import describe_launch
 from .descriptor_checks import check_descriptor
-from .queries import driver_queries
+from .queries import driver_query
 from .reading import DynamoTracer
+from .run_wrappers import is_tritons_run, passes_on_to_run
 from .tuned import describe_tuned_launch, run_only_config
 from .tuner_state import check_nothing_is_pending, count_launches, note_launched
 
@@ -35,22 +34,31 @@ Handler = Callable[..., VariableTracker]
 
 def intercepting_calls(original_inline: Handler) -> Handler:
     handlers: dict[types.CodeType, Handler] = {
-        **{each.run.__code__: _run for each in (JITFunction, InterpretedFunction, Autotuner)},
         **{each.__post_init__.__code__: _check_descriptor for each in DESCRIPTOR_TYPES.values()},
         torch.library.wrap_triton.__code__: _unwrapped,
         triton.set_allocator.__code__: trace_set_allocator,
     }
 
-    def inline(tx: Any, function: Any, args: Sequence[Any], kwargs: Any, *rest: Any, **options: Any) -> VariableTracker:
-        handler = handlers.get(function.get_code()) or driver_queries().get(function.get_code())
+    def inline(tx: Any, callee: Any, args: Sequence[Any], kwargs: Any, *rest: Any, **options: Any) -> VariableTracker:
+        handler = handlers.get(callee.get_code()) or _for_run(function_of(callee)) or driver_query(callee.get_code())
         if handler is None:
-            return original_inline(tx, function, args, kwargs, *rest, **options)
+            return original_inline(tx, callee, args, kwargs, *rest, **options)
         try:
             return handler(tx, *args, **kwargs)
         except UnsupportedLaunchError as error:
             break_graph(error)
 
     return inline
+
+
+def _for_run(function: Any) -> Handler | None:
+    if function is None or not (is_tritons_run(function) or passes_on_to_run(function)):
+        return None
+    return _run if is_tritons_run(function) else _for_run(function.__wrapped__) or _calling(function.__wrapped__)
+
+
+def _calling(function: Any) -> Handler:
+    return lambda tx, /, *args, **kwargs: DynamoTracer(tx).constant(function).call_function(tx, list(args), kwargs)
 
 
 @sharing_ttir()

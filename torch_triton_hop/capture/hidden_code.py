@@ -4,13 +4,14 @@ The packages stay as they are, so it makes no difference when they are imported.
 function, that function runs in eager, as its authors meant it to.
 """
 
-import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import UserFunctionVariable, VariableTracker
+
+from ..compat.dynamo import function_of
 
 Handler = Callable[..., VariableTracker]
 
@@ -37,7 +38,7 @@ def revealing_methods(original_inline: Handler) -> Handler:
     """Also for a decorator above `disable`, to which `functools.wraps` has copied the mark."""
 
     def inline(tx: Any, callee: Any, args: Sequence[Any], kwargs: Any, *rest: Any, **options: Any) -> VariableTracker:
-        if not _is_hidden(function := vars(callee).get("fn") or vars(vars(callee).get("im_func", callee)).get("fn")):
+        if not _is_hidden(function := function_of(callee)):
             return original_inline(tx, callee, args, kwargs, *rest, **options)
         return _revealed(tx, function, callee.get_source()).call_function(tx, list(args), kwargs)
 
@@ -45,11 +46,8 @@ def revealing_methods(original_inline: Handler) -> Handler:
 
 
 def _is_hidden(function: Any) -> bool:
-    return isinstance(function, types.FunctionType) and _HIDDEN in vars(function) and _is_marked(function)
-
-
-def _is_marked(function: Any) -> bool:
-    return bool(inspect.getattr_static(function, _MARK, False)) and is_traced_through(function)
+    is_marked = isinstance(function, types.FunctionType) and vars(function).get(_MARK) and _HIDDEN in vars(function)
+    return bool(is_marked) and is_traced_through(function)
 
 
 def _revealed(tx: Any, function: types.FunctionType, source: Any) -> VariableTracker:

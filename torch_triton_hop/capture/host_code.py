@@ -3,6 +3,7 @@
 import dis
 import functools
 import sys
+import threading
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ _PURE_BUILTINS = {
     *("max", "min", "range", "reversed", "setattr", "sorted", "str", "sum", "tuple", "zip"),
 }
 _WAYS_TO_MAKE_CONFIGS = {"Config", "copy", "deepcopy", "replace", "type", "__class__", "update", "setattr"}
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _STORES = ("STORE_ATTR", "STORE_SUBSCR")
 _STEPS_OF_REACH = 6
 

@@ -9,7 +9,6 @@ import functools
 import importlib
 import itertools
 import os
-import threading
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,13 +16,13 @@ from typing import Any
 import torch
 from torch._dynamo.variables import VariableTracker
 
+from ..compat.dynamo import function_of
 from ..description.fingerprint import visible_names
 from .hidden_code import Handler, is_traced_through
-from .host_code import instructions_of, reach_of
+from .host_code import LOCKS, instructions_of, reach_of
 from .pending import changed_by_traced_code
 from .questions import guarded_answer
 
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ARITHMETIC = ("BINARY_OP", "BINARY_ADD", "BINARY_SUBTRACT", "INPLACE_")
 # Code that names one of these may give another answer each time, or do something on the way.
 _UNREPEATABLE = {"next", "pop", "popleft", "popitem", "send", "read", "write", "print", "time", "uuid", "secrets"}
@@ -32,7 +31,7 @@ _TENSOR_MAKERS = {"random", "tensor", "empty", "zeros", "ones", "full", "arange"
 
 def calling_lookups(original_inline: Handler) -> Handler:
     def inline(tx: Any, callee: Any, args: Sequence[Any], kwargs: Any, *rest: Any, **options: Any) -> VariableTracker:
-        function = vars(callee).get("fn")
+        function = function_of(callee)
         is_lookup = is_traced_through(function) and _takes_lock_or_imports(function)
         answer = _answer(tx, function, args, kwargs) if is_lookup else None
         return original_inline(tx, callee, args, kwargs, *rest, **options) if answer is None else answer
@@ -55,7 +54,7 @@ def calling_cached_functions(original_call: Handler) -> Handler:
 def _takes_lock_or_imports(function: Any) -> bool:
     visible = visible_names(function)
     named = (visible.get(name) for name in (*function.__code__.co_names, *function.__code__.co_freevars))
-    return any(isinstance(each, _LOCKS) or each is importlib or each is importlib.import_module for each in named)
+    return any(isinstance(each, LOCKS) or each is importlib or each is importlib.import_module for each in named)
 
 
 def _answer(tx: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> VariableTracker | None:

@@ -50,10 +50,10 @@ def _is_query(function: Any) -> bool:
     return function in _OF_TORCH or function in _queries_of(driver._active)
 
 
-def driver_queries() -> dict[types.CodeType, Callable[..., VariableTracker]]:
-    """Handlers for the queries that are methods, which Dynamo finds on a class and would inline."""
+def driver_query(code: types.CodeType) -> Callable[..., VariableTracker] | None:
+    """The handler for a query that is a method, which Dynamo finds on a class and would inline."""
     methods = (each for each in _queries_of(driver._active) if isinstance(each, types.MethodType))
-    return {each.__code__: functools.partial(_answer_method, each) for each in methods}
+    return next((functools.partial(_answer_method, each) for each in methods if each.__code__ is code), None)
 
 
 def _queries_of(active: Any) -> list[Any]:

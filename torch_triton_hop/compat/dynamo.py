@@ -6,6 +6,7 @@ on a tracker works the same in every version.
 
 import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -73,6 +74,11 @@ class UnknownInteger:
         return self
 
     tp_richcompare_impl, tp_hash_impl = richcompare_impl, hash_impl
+
+
+def function_of(callee: VariableTracker) -> types.FunctionType | None:
+    """Of a function or a method. None for one that the traced code has made."""
+    return vars(vars(callee).get("im_func", callee)).get("fn")  # from 2.16 on, a method holds a function's tracker
 
 
 def type_of(variable: VariableTracker) -> type:

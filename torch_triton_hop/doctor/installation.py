@@ -83,15 +83,16 @@ def _text(version: Version) -> str:
 def check_hooks() -> Iterator[Finding]:
     from ..compat.compilations import HOOKS
     from ..compat.hooks import require
-    from ..plugin import NEVER_COMPILED, PATCHES, install
+    from ..plugin import HOOKS as OF_INSTALL
+    from ..plugin import install
 
     try:
-        require([*PATCHES, *NEVER_COMPILED, *HOOKS])
+        require([*OF_INSTALL, *HOOKS])
     except MissingHookError as error:
         yield fault_from(error)
         return
     with install():
-        yield ok(f"All are there, and the {len(PATCHES)} patches apply.")
+        yield ok("All are there, and the patches apply.")
 
 
 def check_entry_point() -> Iterator[Finding]:

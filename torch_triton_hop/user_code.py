@@ -19,9 +19,14 @@ def runs_users_code(frame: types.FrameType) -> bool:
     return is_users(frame.f_globals.get("__name__"))
 
 
+def runs_tritons_code(frame: types.FrameType) -> bool:
+    """The function that binds a kernel's arguments is generated, and belongs to no module."""
+    return frame.f_globals.get("__name__", "").startswith("triton.") or "specialize_impl" in frame.f_globals
+
+
 def users_line() -> str | None:
     """The innermost line of the user's on the stack."""
     frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None and not runs_users_code(frame):
+    while frame is not None and (runs_tritons_code(frame) or not runs_users_code(frame)):
         frame = frame.f_back
     return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -82,7 +82,7 @@ REQUIRED = {
     ),
     "torch.fx.passes.split_module": "split_module",
     "torch.overrides": "TorchFunctionMode",
-    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
+    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes is_traceable_wrapper_subclass",
     "torch.utils._sympy.symbol": "SymT symbol_is_type",
     "torch.utils.checkpoint": "_CachedTorchDispatchMode _CachingTorchDispatchMode",
     "triton._C": "libtriton",

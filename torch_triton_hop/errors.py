@@ -42,6 +42,10 @@ class KernelCompilationError(UnsupportedLaunchError):
     """Triton rejected the kernel or its arguments. Triton's own error is the cause."""
 
 
+class WrapperTensorError(UnsupportedLaunchError):
+    """A kernel was given a tensor that only wraps others, such as a DTensor, or the address of one."""
+
+
 class UnsupportedModeError(TritonHopError):
     """The compiler was asked for a kind of output that cannot hold a launch."""
 

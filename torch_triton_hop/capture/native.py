@@ -23,6 +23,7 @@ from ..legacy_tma import UntypedMemory
 from ..ops.definitions import mutation, op_values
 from ..ops.distances import start_in_bytes
 from ..ops.launch_nodes import note_hidden_launch
+from ..runtime.wrappers import NullAddress, is_wrapper, refusal
 from ..user_code import users_line
 from .ahead import start_compiling
 from .describe import describe_launch
@@ -95,6 +96,12 @@ def _record(launch: Launch) -> None:
     mutation(launch.description.to_text(), **op_values(launch))
 
 
+def _read_tensor(tensor: torch.Tensor, dtype: Any, offset: Any = 0) -> TracedTensor:
+    if is_wrapper(tensor):
+        raise refusal(type(tensor))
+    return TracedTensor(tensor, tensor, dtype, offset)
+
+
 class _NativeTracer:
     own_scratch = True  # a call of triton.set_allocator in the traced function will not be repeated
 
@@ -103,12 +110,14 @@ class _NativeTracer:
         if isinstance(value, SYMBOLIC):
             return TracedNumber(value, value)
         if isinstance(value, torch.Tensor):
-            return TracedTensor(value, value, value.dtype)
+            return _read_tensor(value, value.dtype)
         if isinstance(value, TensorWrapper):
-            return TracedTensor(value.base, value.base, value.dtype)
+            return _read_tensor(value.base, value.dtype)
         if isinstance(value, AddressOf):
-            return TracedTensor(value.tensor, value.tensor, None, self.read(value.offset))
-        if isinstance(value, UntypedMemory) and isinstance(as_traced(value.address), AddressOf):
+            return _read_tensor(value.tensor, None, self.read(value.offset))
+        if isinstance(value, NullAddress):
+            raise refusal(value.kind)
+        if isinstance(value, UntypedMemory) and isinstance(as_traced(value.address), AddressOf | NullAddress):
             return dataclasses.replace(self.read(value.address), dtype=value.dtype, untyped=True)
         if isinstance(value, tuple | list):
             items = [self.read(item) for item in value]

@@ -22,6 +22,7 @@ from ..errors import UnsupportedLaunchError, explained
 from ..ops.addresses import address_table
 from ..ops.assumptions import allocation_alignment, assert_address
 from ..ops.distances import start_in_bytes
+from ..runtime.wrappers import is_wrapper, refusal
 from ..user_code import runs_users_code, users_line
 from .addresses import TensorAddress
 
@@ -175,7 +176,7 @@ def _is_traced(tensor: torch.Tensor, mode: Any) -> bool:
 
 def _caller() -> types.FrameType:
     frame = sys._getframe(1)
-    while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
+    while frame.f_code.co_name in ("__torch_function__", "data_ptr") and frame.f_back is not None:
         frame = frame.f_back
     return frame
 
@@ -192,5 +193,7 @@ def _table(
 ) -> torch.Tensor:
     parts = [(each.tensor, each.offset) if isinstance(each, AddressOf) else (None, each) for each in entries]
     tensors, offsets = map(list, zip(*parts, strict=True))
+    for wrapper in filter(is_wrapper, (each for each in tensors if each is not None)):
+        raise refusal(type(wrapper), users_line())
     place = torch.get_default_device() if device is None else torch.device(device)
     return address_table(tensors, offsets, shape, dtype or torch.int64, place, pin_memory)

@@ -1,6 +1,6 @@
-"""Launches that no graph holds, on a machine with no GPU.
+"""Launches that no graph holds.
 
-There Triton's own launch can only raise, so a graph break at a launch would end the program.
+On a machine with no GPU, Triton's own launch can only raise, so a graph break at a launch would end the program.
 """
 
 import functools
@@ -19,14 +19,19 @@ from ..description.launch import Call
 from ..description.parameters import leaves
 from ..errors import InterpreterLimitError, explained
 from .interpreter.execute import interpret
+from .wrappers import refuse_wrappers
 
 
 def interpreting_without_gpu(original_run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if has_driver():
-            return original_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-        return _launch(kernel, grid, warmup, Call(args, kwargs))
+        try:
+            if has_driver():
+                return original_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            return _launch(kernel, grid, warmup, Call(args, kwargs))
+        except Exception:  # Triton's C code puts errors of its own in the place of a wrapper's refusal
+            refuse_wrappers((*args, *kwargs.values()))
+            raise
 
     return run
 
@@ -81,6 +86,7 @@ def _has_gpu() -> bool:
 def _launch(kernel: Any, grid: Any, warmup: bool, call: Call) -> None:
     for hook in kernel.pre_run_hooks:
         hook(*call.args, **call.kwargs)
+    refuse_wrappers((*call.args, *call.kwargs.values()))
     find_accesses(kernel, call, target_for(None))  # raises what a GPU's compiler would
     if warmup:
         return
@@ -92,7 +98,7 @@ def _launch(kernel: Any, grid: Any, warmup: bool, call: Call) -> None:
 
 
 def _require_real_memory(call: Call) -> None:
-    """Fake, meta and wrapper tensors have a null address, and the interpreter would follow it."""
+    """Fake, meta and freed tensors have a null address, and the interpreter would follow it."""
     for _, value in leaves("", (*call.args, *call.kwargs.values())):
         tensor = getattr(value, "base", value)
         if isinstance(tensor, torch.Tensor) and tensor.numel() and not (tensor.is_cpu and tensor.data_ptr()):

@@ -16,7 +16,9 @@ from .patching import Undo, replace, wrap
 PATCHES = {
     "triton.runtime.jit:JITFunction.run": "runtime.eager:interpreting_without_gpu capture.native:recording_when_traced",
     "triton.runtime.jit:JITFunction._do_compile": "parallel.compiling:taking_what_is_ready",
-    "triton.runtime.interpreter:InterpretedFunction.run": "capture.native:recording_when_traced",
+    "triton.runtime.interpreter:InterpretedFunction.run": (
+        "runtime.wrappers:refusing_wrappers capture.native:recording_when_traced"
+    ),
     "triton.runtime.autotuner:Autotuner.run": "capture.native:recording_when_traced",
     "triton.runtime.autotuner:Autotuner._bench": "runtime.eager:choosing_without_gpu",
     "triton.runtime.autotuner:Autotuner.check_disk_cache": "runtime.eager:caching_only_timings",
@@ -126,6 +128,7 @@ def _changes() -> Iterator[Undo]:
     from .analysis import accesses
     from .caches.store import Store
     from .compat.frames import never_compile
+    from .runtime.wrappers import marking_null_addresses
 
     for name in importlib.import_module(__package__).__all__:  # Dynamo could not trace their lazy import
         getattr(importlib.import_module(__package__), name)
@@ -134,6 +137,7 @@ def _changes() -> Iterator[Undo]:
     wrappers = [(target, _ours(name)) for target, names in PATCHES.items() for name in names.split()]
     for target, wrapper in wrappers:
         yield wrap(target, wrapper)
+    yield marking_null_addresses()
     yield replace(accesses, "disk", Store("analyses"))
     for function in (*map(pkgutil.resolve_name, NEVER_COMPILED), *map(_ours, _OURS_NEVER_COMPILED)):
         code = function.__code__

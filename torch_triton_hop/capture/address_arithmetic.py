@@ -24,6 +24,7 @@ from ..errors import UnsupportedLaunchError, explained
 from ..ops.assumptions import allocation_alignment, assert_address
 from ..ops.distances import byte_distance, fixed_distance, start_in_bytes
 from ..ops.launch_nodes import launches_of
+from ..runtime.wrappers import is_wrapper, refusal
 from .address_tables import as_tensor
 from .trackers import DataPtrVariable
 from .values import TracedTensor, example_of
@@ -159,6 +160,8 @@ def _exact(tx: Any, value: VariableTracker) -> VariableTracker | None:
     if not isinstance(value, DataPtrVariable):
         return None if isinstance(value, _LowBits) else value
     tensor = value.from_tensor.as_proxy().node
+    if is_wrapper(_fake(tensor)):
+        break_graph(refusal(type(_fake(tensor))))
     if guard_or_false(_fake(tensor).numel() == 0):
         return value.offset
     try:

@@ -8,8 +8,9 @@ import torch
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from ..compat.dynamo import get_items, type_of
+from ..compat.dynamo import end_compilation, get_items, type_of
 from ..ops.addresses import address_table
+from ..runtime.wrappers import is_wrapper, refusal
 from .trackers import DataPtrVariable, takes_addresses
 
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
@@ -65,6 +66,8 @@ def _table(tx: Any, entries: list[VariableTracker], shape: list[int], options: d
         (each.from_tensor, each.offset) if isinstance(each, DataPtrVariable) else (nothing, each) for each in entries
     ]
     tensors, offsets = ([each.as_proxy() for each in column] for column in zip(*parts, strict=True))
+    for wrapper in filter(is_wrapper, (each.node.meta["example_value"] for each in tensors if each is not None)):
+        end_compilation(refusal(type(wrapper)))  # after a graph break, the table would hold a null address
     device = torch.get_default_device() if options.get("device") is None else torch.device(options["device"])
     arguments = tensors, offsets, shape, options.get("dtype") or torch.int64, device, options.get("pin_memory", False)
     return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", address_table, arguments, {}))

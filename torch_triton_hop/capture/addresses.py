@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from ..runtime.wrappers import NullAddress
+
 
 def plain_address(tensor: torch.Tensor, offset: int) -> int:
     return tensor.data_ptr() + offset
@@ -15,8 +17,10 @@ class TensorAddress(int):
     _tensor: torch.Tensor
     offset: int
 
-    def __new__(cls, tensor: torch.Tensor, offset: int) -> "TensorAddress":
-        address = super().__new__(cls, plain_address(tensor, offset))
+    def __new__(cls, tensor: torch.Tensor, offset: int) -> Any:
+        if isinstance(value := plain_address(tensor, offset), NullAddress):
+            return value
+        address = super().__new__(cls, value)
         address._tensor, address.offset = tensor, offset
         return address
 

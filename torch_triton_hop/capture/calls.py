@@ -20,6 +20,7 @@ from ..description.launch import Call
 from ..errors import UnsupportedLaunchError, explained
 from ..ops.definitions import mutation, op_values
 from ..ops.stale_values import forget_written_values
+from ..runtime.wrappers import DATA_PTR_CODE
 from .address_arithmetic import is_misaligned
 from .ahead import start_compiling
 from .allocator import trace_set_allocator
@@ -27,8 +28,10 @@ from .describe import describe_launch
 from .descriptor_checks import check_descriptor
 from .queries import driver_queries
 from .reading import DynamoTracer
+from .trackers import refuse_untraced_wrapper
 from .tuned import describe_tuned_launch, run_only_config
 from .tuner_state import check_nothing_is_pending, note_launched
+from .values import RUN_IT_EAGERLY
 
 Handler = Callable[..., VariableTracker]
 
@@ -37,6 +40,7 @@ def intercepting_calls(original_inline: Handler) -> Handler:
     handlers: dict[types.CodeType, Handler] = {
         **{each.run.__code__: _run for each in (JITFunction, InterpretedFunction, Autotuner)},
         **{each.__post_init__.__code__: _check_descriptor for each in DESCRIPTOR_TYPES.values()},
+        DATA_PTR_CODE: _refuse_address,
         torch.library.wrap_triton.__code__: _unwrapped,
         triton.set_allocator.__code__: trace_set_allocator,
     }
@@ -85,6 +89,11 @@ def _guard_configs(tracer: DynamoTracer, tuner: VariableTracker) -> int:
 def _unwrapped(tx: Any, triton_kernel: VariableTracker) -> VariableTracker:
     """`wrap_triton` makes a launch visible to PyTorch's own capture. We see it anyway."""
     return triton_kernel
+
+
+def _refuse_address(tx: Any, owner: VariableTracker) -> VariableTracker:
+    refuse_untraced_wrapper(owner)
+    raise UnsupportedLaunchError(explained("Dynamo cannot trace this subclass of Tensor.", RUN_IT_EAGERLY))
 
 
 def _check_descriptor(tx: Any, variable: VariableTracker) -> VariableTracker:

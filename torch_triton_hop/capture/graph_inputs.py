@@ -18,6 +18,7 @@ from torch.fx import GraphModule
 
 from ..ops.launch_nodes import TracedLaunch, all_nodes, launches_of
 from ..ops.layouts import owns_storage
+from ..runtime.wrappers import is_wrapper
 
 # For each group of inputs that share a storage: their positions and storage offsets.
 Layout = list[dict[int, int]]
@@ -124,4 +125,4 @@ def _was_mutated(fake: torch.Tensor) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not is_wrapper(value)

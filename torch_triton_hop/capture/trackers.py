@@ -7,6 +7,7 @@ writes, guards and reconstruction at a graph break work as they do for any other
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import triton
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
@@ -15,10 +16,11 @@ from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable,
 from torch._dynamo.variables import tensor as tensor_variables
 from triton.runtime.jit import KernelInterface
 
-from ..compat.dynamo import UnknownInteger, before_attribute_reads, reconstruct_call
+from ..compat.dynamo import UnknownInteger, before_attribute_reads, break_graph, reconstruct_call
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..legacy_tma import create_1d_tma_descriptor, create_2d_tma_descriptor
 from ..runtime.tuning import field_as_tuned
+from ..runtime.wrappers import NullAddress, is_wrapper, refusal
 from .addresses import TensorAddress, plain_address
 from .tuner_state import check_read
 
@@ -58,6 +60,13 @@ def takes_addresses(tx: Any) -> bool:
     return getattr(tx.speculation_log, "takes_addresses", False)
 
 
+def refuse_untraced_wrapper(variable: VariableTracker) -> None:
+    """Dynamo holds a wrapper that has no `__tensor_flatten__` as a plain object."""
+    value = variable.realize().value if isinstance(variable.realize(), UserDefinedObjectVariable) else None
+    if isinstance(value, torch.Tensor) and is_wrapper(value):
+        break_graph(refusal(type(value)))
+
+
 class CreateTMADescriptorVariable(UserFunctionVariable):
     """One of DESCRIPTOR_FACTORIES."""
 
@@ -65,6 +74,7 @@ class CreateTMADescriptorVariable(UserFunctionVariable):
         self, tx: Any, args: Sequence[VariableTracker], kwargs: dict[str, VariableTracker]
     ) -> VariableTracker:
         for argument in (*args[:1], *([kwargs["ptr"]] if "ptr" in kwargs else [])):
+            refuse_untraced_wrapper(argument)
             if isinstance(argument.realize(), DataPtrVariable):
                 argument.realize().in_descriptor = True  # wherever the descriptor goes, its tensor goes too
         return super().call_function(tx, args, kwargs)
@@ -113,6 +123,8 @@ def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[.
         if any(value is factory for factory in DESCRIPTOR_FACTORIES):
             builder.install_guards(GuardBuilder.CLOSURE_MATCH)
             return CreateTMADescriptorVariable(value, source=builder.source)
+        if type(value) is NullAddress:
+            break_graph(refusal(value.kind))
         if type(value) is TensorAddress and value.tensor is not None:
             builder.install_guards(GuardBuilder.TYPE_MATCH)
             tensor = VariableTracker.build(builder.tx, value.tensor, AttrSource(builder.source, "tensor"))

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from torch._dynamo.exc import Unsupported
+from torch._dynamo.exc import TorchRuntimeError, Unsupported
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 
 from ..errors import TritonHopError, UnsupportedLaunchError, explained
@@ -81,9 +81,15 @@ def type_of(variable: VariableTracker) -> type:
 def break_graph(error: TritonHopError) -> NoReturn:
     """With `fullgraph=True` the user gets it, as both an `Unsupported` and the error that it is."""
     error_type: type = type(error)
-    raise _graph_break_type(error_type)(str(error), error_type.__name__) from error.__cause__
+    raise _also_a(Unsupported, error_type)(str(error), error_type.__name__) from error.__cause__
+
+
+def end_compilation(error: TritonHopError) -> NoReturn:
+    """The user gets it even where a graph break is allowed."""
+    error_type: type = type(error)
+    raise _also_a(TorchRuntimeError, error_type)(str(error)) from error.__cause__
 
 
 @functools.cache
-def _graph_break_type(error_type: type) -> Any:
-    return type(error_type.__name__, (error_type, Unsupported), {"__module__": error_type.__module__})
+def _also_a(dynamos_type: type, error_type: type) -> Any:
+    return type(error_type.__name__, (error_type, dynamos_type), {"__module__": error_type.__module__})

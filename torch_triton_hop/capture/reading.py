@@ -26,7 +26,14 @@ from ..description.constants import is_frozen_record, make_record, make_tuple
 from ..errors import UnsupportedLaunchError, explained
 from ..legacy_tma import UntypedMemory
 from ..ops.floats import float_in
-from .trackers import DataPtrVariable, KernelVariable, TMADescriptorVariable, UnsettledFieldVariable
+from ..runtime.wrappers import is_wrapper, refusal
+from .trackers import (
+    DataPtrVariable,
+    KernelVariable,
+    TMADescriptorVariable,
+    UnsettledFieldVariable,
+    refuse_untraced_wrapper,
+)
 from .values import RUN_IT_EAGERLY, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, specialized
 
 
@@ -93,6 +100,7 @@ class DynamoTracer:
             return dataclasses.replace(base, dtype=dtype)
         if kind is UntypedMemory:
             return self._read_untyped_memory(variable)
+        refuse_untraced_wrapper(variable)
         if is_frozen_record(kind):
             return make_record(kind, {name: specialized(each) for name, each in self._fields(variable, kind).items()})
         if variable.is_python_constant():
@@ -155,7 +163,12 @@ def _read_tensor(variable: TensorVariable) -> TracedTensor:
         cause = "A kernel is given a random number, which Dynamo holds as a tensor."
         raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
     example = variable.as_proxy().node.meta["example_value"]
+    if is_wrapper(example):
+        raise refusal(type(example))
     if not isinstance(example, FakeTensor) or example.layout is not torch.strided:
         cause = f"A kernel is given a {type_of(variable).__qualname__} that has no plain memory of its own."
-        raise UnsupportedLaunchError(explained(cause, "Pass the local, dense tensor inside it."))
+        raise UnsupportedLaunchError(explained(cause, "Pass a dense tensor."))
+    if getattr(type_of(variable), "data_ptr", None) is not torch.Tensor.data_ptr:
+        cause = f"A kernel is given a {type_of(variable).__qualname__}, which has a `data_ptr` of its own."
+        raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
     return TracedTensor(variable.as_proxy(), example, example.dtype)

@@ -51,6 +51,7 @@ PATCHES = {
     ),
     "torch._dynamo.symbolic_convert:livevars_analysis": "capture.trackers:keeping_locals",
     "torch._dynamo.output_graph:OutputGraph.call_user_compiler": "capture.pieces:respecting_memory",
+    "torch._dynamo.backends.distributed:DDPOptimizer.compile_fn": "capture.buckets:splitting_around_launches",
     "torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars": "ops.floats:keeping_floats_symbolic",
     "torch._subclasses.functional_tensor:FunctionalTensor.__new__": "ops.bases:noting_bases",
     "torch._inductor.fx_passes.joint_graph:remove_no_ops": "inductor.copies:keeping_arithmetic",

@@ -50,7 +50,7 @@ class GraphInputs:
         def within(storages: set[int]) -> set[int]:
             return {index for index, fake in fakes.items() if _storage_address(fake) in storages}
 
-        mutated = {index for index, fake in fakes.items() if _was_mutated(fake)}
+        mutated = {index for index, fake in fakes.items() if was_mutated(fake)}
         return cls(list(fakes), within(launched_on), within(written), mutated)
 
     def are_apart(self, inputs: Sequence[Any]) -> bool:
@@ -104,7 +104,7 @@ def _is_base_and_its_views(inputs: Sequence[Any], group: set[int]) -> bool:
 
 def may_lose_gaps(launch: TracedLaunch) -> bool:
     """Whether an ordinary op changes an operand whose base has gaps. Its result has none, and the kernel sees them."""
-    bases = (fake if fake._base is None else fake._base for fake in launch.fakes.values() if _was_mutated(fake))
+    bases = (fake if fake._base is None else fake._base for fake in launch.fakes.values() if was_mutated(fake))
     return not all(map(is_non_overlapping_and_dense_or_false, bases))
 
 
@@ -117,10 +117,10 @@ def passes_on_changed_views(piece: GraphModule) -> bool:
     values = (node.meta.get("example_value") for node in nodes)
     fakes = {id(each): each for each in values if isinstance(each, FakeTensor) and each.layout is torch.strided}
     sharers = collections.Counter(map(_storage_address, fakes.values()))
-    return any(_was_mutated(fake) and sharers[_storage_address(fake)] > 1 for fake in fakes.values())
+    return any(was_mutated(fake) and sharers[_storage_address(fake)] > 1 for fake in fakes.values())
 
 
-def _was_mutated(fake: torch.Tensor) -> bool:
+def was_mutated(fake: torch.Tensor) -> bool:
     return not fake.is_inference() and fake._version > 0
 
 

@@ -19,7 +19,9 @@ REQUIRED = {
     "torch._C._dynamo.guards": "TensorGuards compute_overlapping_tensors",
     "torch._dynamo": "reset_code_caches",
     "torch._dynamo.backends.common": "aot_autograd",
-    "torch._dynamo.backends.distributed": "SubmodCompiler.compile_submod propagate_dynamo_source propagate_metadata",
+    "torch._dynamo.backends.distributed": (
+        "SubmodCompiler.compile_submod bucket_has_external_output propagate_dynamo_source propagate_metadata"
+    ),
     "torch._dynamo.eval_frame": "innermost_fn",
     "torch._dynamo.exc": "TensorifyScalarRestartAnalysis TorchRuntimeError Unsupported",
     "torch._dynamo.guards": "GuardBuilder install_guard",

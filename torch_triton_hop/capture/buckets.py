@@ -1,0 +1,82 @@
+"""Keeps launches right when DistributedDataParallel has Dynamo split their graph, at the end of each bucket.
+
+The parts are compiled one by one and know only of the values that pass between them. A launch returns none.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch._C import _storage_address
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES
+from ..patching import wrap
+from .graph_inputs import launches_in, was_mutated
+
+_CAN_END_BUCKET = "torch._dynamo.backends.distributed:bucket_has_external_output"
+
+
+def splitting_around_launches(original_compile: Callable[..., Any]) -> Callable[..., Any]:
+    def compile_fn(optimizer: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        if not COMPILING_LAUNCHES.get():
+            return original_compile(optimizer, module, *args, **kwargs)
+        if COMPILING_PIECES.get():  # pieces.py has cut the graph already, and the two ways of cutting do not nest
+            return optimizer.backend_compile_fn(module, *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(wrap(_CAN_END_BUCKET, _ending_only_at_safe_cuts(module)))
+            stack.enter_context(wrap("torch.fx.passes.split_module:split_module", _in_order))
+            stack.callback(COMPILING_PIECES.reset, COMPILING_PIECES.set(True))
+            return original_compile(optimizer, module, *args, **kwargs)
+
+    return compile_fn
+
+
+def _in_order(original_split: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
+    """Or a part that reads a tensor could run before the part that writes it."""
+    return lambda *args, **kwargs: original_split(*args, **{**kwargs, "keep_original_order": True})
+
+
+def _ending_only_at_safe_cuts(module: GraphModule) -> Callable[[Any], Any]:
+    """A bucket grows towards the start of the graph, and goes on growing while this says no."""
+    unsafe = _unsafe_cuts(module)
+    return lambda can_end: lambda bucket: bucket.nodes[-1] not in unsafe and can_end(bucket)
+
+
+def _unsafe_cuts(module: GraphModule) -> set[Node]:
+    """The nodes before which a cut would part a kernel from memory that it uses.
+
+    AOTAutograd does not keep views of changed memory tied, and Inductor computes no more of a tensor than a view shows.
+    """
+    launches, nodes = launches_in(module), list(module.graph.nodes)
+    used = {_storage_address(fake) for each in launches for fake in each.fakes.values()}
+    written = {_storage_address(each.fakes[name]) for each in launches for name in each.description.writes}
+    unsafe: set[Node] = set()
+    passed_on: dict[int, set[Node]] = collections.defaultdict(set)  # by storage, the cuts that a view of it crosses
+    for node, fake, crossed in _crossings(nodes, used):
+        storage = _storage_address(fake)
+        if node.op != "placeholder" and not _is_whole(fake):
+            unsafe.update(crossed)
+        if storage in written or was_mutated(fake):
+            unsafe.update(passed_on[storage].intersection(crossed))
+            passed_on[storage].update(crossed)
+    return unsafe
+
+
+def _crossings(nodes: list[Node], storages: set[int]) -> Iterator[tuple[Node, torch.Tensor, list[Node]]]:
+    """Each tensor in one of the storages, with the nodes before which it is live."""
+    positions = {node: index for index, node in enumerate(nodes)}
+    for node in nodes:
+        for fake in pytree.tree_leaves(node.meta.get("example_value")):
+            if isinstance(fake, FakeTensor) and fake.layout is torch.strided and _storage_address(fake) in storages:
+                start = 0 if node.op == "placeholder" else positions[node] + 1
+                yield node, fake, nodes[start : max(map(positions.__getitem__, node.users), default=-1) + 1]
+
+
+def _is_whole(fake: torch.Tensor) -> bool:
+    return statically_known_true(fake.untyped_storage().nbytes() <= fake.numel() * fake.element_size())

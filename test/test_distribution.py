@@ -1,5 +1,6 @@
 """What a user gets: the wheel, the demo and the examples."""
 
+import runpy
 import shutil
 import zipfile
 
@@ -27,5 +28,12 @@ def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 @pytest.mark.once
-def test_example(path):
-    assert "matches" in run_python(path)
+def test_example(path, capsys, legacy_tma):
+    """As `python path` runs it, but in this process. The fixtures undo its `install()` and `enable_legacy_tma()`."""
+    runpy.run_path(str(path), run_name="__main__")
+    assert "matches" in capsys.readouterr().out
+
+
+def test_each_example_is_listed():
+    listed = (ROOT / "examples" / "README.md").read_text()
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if f"({path.name})" not in listed] == []

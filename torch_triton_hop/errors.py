@@ -46,6 +46,10 @@ class KernelCompilationError(UnsupportedLaunchError):
     """Triton rejected the kernel or its arguments. Triton's own error is the cause."""
 
 
+class WrapperTensorError(UnsupportedLaunchError):
+    """A kernel was given a tensor that only wraps others, such as a DTensor, or the address of one."""
+
+
 class UnsafeGradientError(TritonHopError):
     """Dynamo would trace an `autograd.Function` wrongly. It breaks the graph there, unless `fullgraph=True`."""
 

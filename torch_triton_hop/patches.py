@@ -46,6 +46,7 @@ CAPTURE = {
     "torch._dynamo.variables.higher_order_ops:overwrite_tensor_vt_proxy": "compat.autograd_functions:taking_results",
     "torch._dynamo.symbolic_convert:livevars_analysis": "capture.trackers:keeping_locals",
     "torch._dynamo.output_graph:OutputGraph.call_user_compiler": "capture.pieces:respecting_memory",
+    "torch._dynamo.backends.distributed:DDPOptimizer.compile_fn": "capture.buckets:splitting_around_launches",
     "torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars": "ops.floats:keeping_floats_symbolic",
     "torch._subclasses.functional_tensor:FunctionalTensor.__new__": "ops.bases:noting_bases",
     "torch._dynamo.variables.higher_order_ops:AutogradFunctionApplyVariable.trace_forward_graph": (
@@ -65,6 +66,7 @@ CAPTURE = {
 SUPPORT = {
     "triton.runtime.jit:JITFunction.run": "runtime.eager:interpreting_without_gpu",
     "triton.runtime.jit:JITFunction._do_compile": "parallel.compiling:taking_what_is_ready",
+    "triton.runtime.interpreter:InterpretedFunction.run": "runtime.wrappers:refusing_wrappers",
     "triton.runtime.autotuner:Autotuner._bench": "runtime.eager:choosing_without_gpu",
     "triton.runtime.autotuner:Autotuner.check_disk_cache": "runtime.eager:caching_only_timings",
     "torch._inductor.fx_passes.joint_graph:remove_no_ops": "inductor.copies:keeping_arithmetic",
@@ -82,6 +84,12 @@ SUPPORT = {
     "torch._inductor.codecache:FxGraphHashDetails.__init__": "inductor.cache_key:keyed_by_plugin",
     "torch.compiler._cache:CacheArtifactManager.serialize": "caches.binaries:saving_binaries",
 }
+
+# These go with SUPPORT. Each makes a change that is not one replacement, and returns how to undo it.
+OTHER_CHANGES = (
+    "runtime.wrappers:marking_null_addresses",  # Tensor.__init_subclass__, and `data_ptr` of each wrapper subclass
+    "caches.store:keeping_analyses",
+)
 
 # After a graph break these run as in eager. Dynamo must not try to compile them as frames of their own.
 NEVER_COMPILED = (

@@ -11,7 +11,7 @@ from typing import Any
 from . import patches
 from .compat.hooks import require
 from .errors import PackageNameError, explained
-from .patching import Undo, replace, wrap
+from .patching import Undo, wrap
 from .user_code import is_users
 
 HOOKS = (*patches.SUPPORT, *patches.CAPTURE, *patches.NEVER_COMPILED)
@@ -54,8 +54,6 @@ def _patched(table: Mapping[str, str]) -> Iterator[Undo]:
 
 
 def _supporting() -> Iterator[Undo]:
-    from .analysis import accesses
-    from .caches.store import Store
     from .compat.frames import never_compile
 
     for name in importlib.import_module(__package__).__all__:  # Dynamo could not trace their lazy import
@@ -67,7 +65,8 @@ def _supporting() -> Iterator[Undo]:
     for code in [function.__code__ for function in functions]:
         for each in (code, *(inner for inner in code.co_consts if isinstance(inner, types.CodeType))):
             yield never_compile(each)
-    yield replace(accesses, "disk", Store("analyses"))
+    for name in patches.OTHER_CHANGES:
+        yield _ours(name)()
 
 
 def _ours(name: str) -> Any:

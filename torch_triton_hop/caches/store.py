@@ -14,7 +14,9 @@ import triton
 from torch.compiler._cache import CacheArtifactManager
 from triton._C import libtriton
 
+from ..analysis import accesses
 from ..logs import logger_for
+from ..patching import Undo, replace
 from .settings import cache_folder, caches_are_off
 
 FORMAT_VERSION = 1
@@ -96,3 +98,8 @@ def _triton_build() -> tuple[Any, ...]:
 def _hash_of_sources(folder: Path) -> str:
     files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".c", ".h"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def keeping_analyses() -> Undo:
+    """The analysis imports no torch, and so cannot find the folder itself."""
+    return replace(accesses, "disk", Store("analyses"))

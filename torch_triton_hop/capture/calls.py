@@ -18,6 +18,7 @@ from ..description.launch import Call
 from ..errors import UnsupportedLaunchError, explained
 from ..ops.definitions import mutation, op_values
 from ..ops.stale_values import forget_written_values
+from ..runtime.wrappers import DATA_PTR_CODE
 from .address_arithmetic import is_misaligned
 from .ahead import start_compiling
 from .allocator import trace_set_allocator
@@ -26,8 +27,10 @@ from .descriptor_checks import check_descriptor
 from .queries import driver_query
 from .reading import DynamoTracer
 from .run_wrappers import is_tritons_run, passes_on_to_run
+from .trackers import refuse_untraced_wrapper
 from .tuned import describe_tuned_launch, run_only_config
 from .tuner_state import check_nothing_is_pending, count_launches, note_launched
+from .values import RUN_IT_EAGERLY
 
 Handler = Callable[..., VariableTracker]
 
@@ -35,6 +38,7 @@ Handler = Callable[..., VariableTracker]
 def intercepting_calls(original_inline: Handler) -> Handler:
     handlers: dict[types.CodeType, Handler] = {
         **{each.__post_init__.__code__: _check_descriptor for each in DESCRIPTOR_TYPES.values()},
+        DATA_PTR_CODE: _refuse_address,
         torch.library.wrap_triton.__code__: _unwrapped,
         triton.set_allocator.__code__: trace_set_allocator,
     }
@@ -94,6 +98,11 @@ def _guard_configs(tracer: DynamoTracer, tuner: VariableTracker) -> int:
 def _unwrapped(tx: Any, triton_kernel: VariableTracker) -> VariableTracker:
     """`wrap_triton` makes a launch visible to PyTorch's own capture. We see it anyway."""
     return triton_kernel
+
+
+def _refuse_address(tx: Any, owner: VariableTracker) -> VariableTracker:
+    refuse_untraced_wrapper(owner)
+    raise UnsupportedLaunchError(explained("Dynamo cannot trace this subclass of Tensor.", RUN_IT_EAGERLY))
 
 
 def _check_descriptor(tx: Any, variable: VariableTracker) -> VariableTracker:

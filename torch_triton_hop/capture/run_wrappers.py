@@ -12,7 +12,7 @@ _RUNS = {
     ("triton.runtime.interpreter", "InterpretedFunction.run"),
     ("triton.runtime.autotuner", "Autotuner.run"),
 }
-_OURS = ("torch_triton_hop.capture.native", "torch_triton_hop.runtime.eager")
+_OURS = {f"torch_triton_hop.{module}" for module in ("capture.native", "runtime.eager", "runtime.wrappers")}
 
 
 def is_tritons_run(function: Any) -> bool:

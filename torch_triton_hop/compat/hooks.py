@@ -20,7 +20,9 @@ REQUIRED = {
     "torch._C._dynamo.guards": "TensorGuards compute_overlapping_tensors",
     "torch._dynamo": "reset_code_caches",
     "torch._dynamo.backends.common": "aot_autograd",
-    "torch._dynamo.backends.distributed": "SubmodCompiler.compile_submod propagate_dynamo_source propagate_metadata",
+    "torch._dynamo.backends.distributed": (
+        "SubmodCompiler.compile_submod bucket_has_external_output propagate_dynamo_source propagate_metadata"
+    ),
     "torch._dynamo.convert_frame": "compile_lock",
     "torch._dynamo.eval_frame": "innermost_fn",
     "torch._dynamo.exc": "TensorifyScalarRestartAnalysis TorchRuntimeError Unsupported",
@@ -84,7 +86,7 @@ REQUIRED = {
     ),
     "torch.fx.passes.split_module": "split_module",
     "torch.overrides": "TorchFunctionMode",
-    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
+    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes is_traceable_wrapper_subclass",
     "torch.utils._sympy.symbol": "SymT symbol_is_type",
     "torch.utils.checkpoint": "_CachedTorchDispatchMode _CachingTorchDispatchMode",
     "triton._C": "libtriton",

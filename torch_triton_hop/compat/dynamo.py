@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch._dynamo.exc import TorchRuntimeError, Unsupported
-from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, UserMethodVariable, VariableTracker
 
 from ..errors import TritonHopError, UnsupportedLaunchError, explained
 
@@ -78,7 +78,7 @@ class UnknownInteger:
 
 def function_of(callee: VariableTracker) -> types.FunctionType | None:
     """Of a function or a method. None for one that the traced code has made."""
-    return vars(vars(callee).get("im_func", callee)).get("fn")  # from 2.16 on, a method holds a function's tracker
+    return callee.get_function() if isinstance(callee, UserFunctionVariable | UserMethodVariable) else None
 
 
 def type_of(variable: VariableTracker) -> type:

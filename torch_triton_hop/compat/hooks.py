@@ -33,7 +33,7 @@ REQUIRED = {
     "torch._dynamo.utils": "get_current_node",
     "torch._dynamo.variables": (
         "ConstantVariable NestedUserFunctionVariable SkipFunctionVariable SymNodeVariable TensorVariable "
-        "UserDefinedObjectVariable UserFunctionVariable VariableTracker.build tensor"
+        "UserDefinedObjectVariable UserFunctionVariable UserMethodVariable VariableTracker.build tensor"
     ),
     "torch._dynamo.variables.builder": "VariableBuilder.wrap_symint wrap_fx_proxy",
     "torch._dynamo.variables.tensor": "NumpyNdarrayVariable SymNodeVariable TensorVariable UnspecializedPythonVariable",

@@ -53,7 +53,7 @@ for name in ("caches.store", "runtime.site"):
     [
         ("torch", "torch_triton_hop", ["I info from caches.store", "I info from runtime.site"]),
         (
-            "torch_triton_hop.logs",
+            "torch_triton_hop",
             "+torch_triton_hop.runtime",
             ["I info from runtime.site", "V debug from runtime.site"],
         ),
@@ -67,7 +67,7 @@ def test_torch_logs(imports, setting, expected):
 def test_quiet_whatever_the_root_logger_says():
     code = (
         "import logging, sys; logging.basicConfig(level=logging.DEBUG, stream=sys.stdout); "
-        "from torch_triton_hop.logs import logger_for; log = logger_for('torch_triton_hop.runtime.site'); "
+        "import torch_triton_hop; log = logging.getLogger('torch_triton_hop.runtime.site'); "
         "log.info('hidden'); log.warning('shown'); print('torch' in sys.modules)"
     )
     assert run_python("-c", code) == "WARNING:torch_triton_hop.runtime.site:shown\nFalse\n"

@@ -4,6 +4,7 @@ Only the names in `__all__` are public. They load on first use, so importing the
 """
 
 import importlib
+import logging
 from typing import Any
 
 from .errors import TritonHopError
@@ -37,6 +38,11 @@ _HOMES = {
     "uninstall": ".plugin",
     "warmup": ".precompiling",
 }
+
+# Like torch's loggers, ours do not follow the root logger. TORCH_LOGS finds them by their modules' names, and has set a
+# level already if torch was imported first.
+if logging.getLogger(__name__).level == logging.NOTSET:
+    logging.getLogger(__name__).setLevel(logging.WARNING)
 
 
 def __getattr__(name: str) -> Any:

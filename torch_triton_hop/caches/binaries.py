@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import logging
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -21,13 +22,12 @@ from ..compat.triton_compiler import Specialization
 from ..compat.triton_language import LANGUAGE_LOCK, compilable, compiling
 from ..description.fingerprint import Survey
 from ..description.identity import known_kernels
-from ..logs import logger_for
 from .settings import cache_folder, caches_are_off, inductor_is_loaded
 from .store import FORMAT_VERSION, Store
 
 Files = dict[str, bytes]
 
-_log = logger_for(__name__)
+_log = logging.getLogger(__name__)
 _store = Store("binaries")
 _SEAL = "triton_hop.seal"  # in the entry's group of files, so it goes when Triton writes them again
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import logging
 import os
 import uuid
 from pathlib import Path
@@ -15,13 +16,12 @@ from torch.compiler._cache import CacheArtifactManager
 from triton._C import libtriton
 
 from ..analysis import accesses
-from ..logs import logger_for
 from ..patching import Undo, replace
 from .settings import cache_folder, caches_are_off
 
 FORMAT_VERSION = 1
 
-_log = logger_for(__name__)
+_log = logging.getLogger(__name__)
 
 
 class Store:

@@ -21,7 +21,6 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.passes.split_module import split_module
 
-from ..logs import logger_for
 from ..ops.addresses import address_table
 from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES, mutation
 from ..ops.launch_nodes import TracedLaunch, all_nodes, launches_of
@@ -32,7 +31,7 @@ from .graph_inputs import GraphInputs, Layout, launches_in, may_lose_gaps, passe
 Compiled = Callable[..., Any]
 Backend = Callable[[GraphModule, Sequence[Any]], Compiled]
 
-_log = logger_for(__name__)
+_log = logging.getLogger(__name__)
 
 # split_module repeats these in each piece.
 _MODES_THAT_SURVIVE_A_CUT = (torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._exit_autocast)

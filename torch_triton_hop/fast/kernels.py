@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,6 @@ from ..compat.triton_compiler import OPTION_KNOBS, star_position
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..description.launch import Call
 from ..description.parameters import leaves
-from ..logs import logger_for
 from ..runtime import native
 from ..runtime.observers import profiled, while_unhooked
 from ..runtime.plan import Layout, NotCovered, Slot
@@ -27,7 +27,7 @@ from ..runtime.scratch import from_allocator
 _ARGUMENT, _CONSTANT = "a", "c"
 _UNREADABLE = "it cannot read these arguments, or a dispatch mode is on"
 
-_log = logger_for(__name__)
+_log = logging.getLogger(__name__)
 
 
 def can_be_learned(kernel: Any) -> bool:

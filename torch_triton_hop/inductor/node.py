@@ -13,7 +13,6 @@ from torch._inductor.virtualized import V
 
 from ..description.launch import Launch
 from ..errors import UnsupportedModeError, explained
-from ..logs import logger_for
 from ..runtime import site
 from ..runtime.direct import choose_device
 from ..runtime.plan import Slot
@@ -21,7 +20,7 @@ from . import runs
 from .package import writing
 from .remaining_copies import RemainingCopy, copies_around
 
-_log = logger_for(__name__)
+_log = logging.getLogger(__name__)
 
 
 class TritonLaunch(ir.ExternKernel):

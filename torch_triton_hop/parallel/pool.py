@@ -4,6 +4,7 @@ The standard library's pools either fork a process that has CUDA and threads, or
 """
 
 import contextlib
+import logging
 import pickle
 import queue
 import signal
@@ -16,10 +17,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..errors import WorkerError, explained
-from ..logs import logger_for
 from . import worker
 
-_log = logger_for(__name__)
+_log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 20
 _START = f"import sys; sys.path[:] = sys.argv[1:]; import {worker.__name__} as worker; worker.serve()"

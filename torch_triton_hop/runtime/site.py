@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +11,6 @@ from triton.runtime.jit import JITFunction
 
 from ..description.launch import Launch
 from ..description.parameters import DataPtr, Descriptor, Scalar
-from ..logs import logger_for
 from . import native
 from .checking import checking_is_on
 from .direct import call_arguments, run_directly
@@ -24,7 +24,7 @@ TENSOR, HANDLE, OFFSET, SCALAR, SIZE = "t", "h", "o", "s", "n"
 
 HOOKED = "a launch hook is set"
 
-_log = logger_for(__name__)
+_log = logging.getLogger(__name__)
 
 
 class Settled(NamedTuple):

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -24,7 +25,6 @@ from ..description.identity import TunerId
 from ..description.launch import Call, Description, Launch, tuning_of
 from ..description.parameters import leaves
 from ..errors import UnforeseenConfigError, explained
-from ..logs import logger_for
 from ..parallel.compiling import compile_together
 from .direct import call_arguments, device_of, run_directly
 from .eager import has_driver, untimed
@@ -34,7 +34,7 @@ from .site import bound_site, compiled_binary
 from .stand_ins import Below, Cache, Grid
 from .tuner_lock import lock_of
 
-_log = logger_for(__name__)
+_log = logging.getLogger(__name__)
 
 # What an autotuner leaves behind for its user to read.
 _RESULTS = ("best_config", "bench_time", "configs_timings")

@@ -1,6 +1,7 @@
 """One function's sticky cache in one mode: finds the variant for a call, and remembers the answer."""
 
 import inspect
+import logging
 import pkgutil
 import threading
 import time
@@ -20,7 +21,6 @@ from ..errors import (
     UncacheableError,
     explained,
 )
-from ..logs import logger_for
 from . import parts, results, running
 from .circumstances import Circumstances
 from .flattening import Flattener
@@ -28,7 +28,7 @@ from .running import Tensors
 from .store import Store
 from .variant import Variant, name_of
 
-_log = logger_for(__name__)
+_log = logging.getLogger(__name__)
 
 _MOST_REMEMBERED = 1024
 _MANY_VARIANTS = 16

@@ -25,7 +25,7 @@ from ..ops.addresses import address_table
 from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES, mutation
 from ..ops.launch_nodes import TracedLaunch, all_nodes, launches_of
 from ..patching import replace
-from ..source_lines import line_of_node
+from ..user_code import line_of_node
 from .graph_inputs import GraphInputs, Layout, launches_in, may_lose_gaps, passes_on_changed_views
 
 Compiled = Callable[..., Any]

@@ -11,8 +11,7 @@ from triton.runtime.jit import KernelInterface
 
 from ..compat.triton_language import compilable
 from ..description.identity import layers
-from ..source_lines import UNKNOWN_LINE, cite
-from ..user_code import is_users
+from ..user_code import UNKNOWN_LINE, cite, is_users
 
 _TRACER_FILE = InstructionTranslatorBase.step.__code__.co_filename
 

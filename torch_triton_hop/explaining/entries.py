@@ -16,7 +16,7 @@ from ..description.configured import configured
 from ..description.launch import Call, Launch
 from ..description.parameters import dtype_name, leaves, parameter_name
 from ..runtime.direct import device_of
-from ..source_lines import UNKNOWN_LINE
+from ..user_code import UNKNOWN_LINE
 from . import report
 
 

@@ -20,7 +20,7 @@ from ..inductor.remaining_copies import is_backward
 from ..ops.definitions import LaunchOperator, read_launch
 from ..ops.launch_nodes import launches_of
 from ..patching import replace, wrap
-from ..source_lines import innermost_users_line, line_of_node
+from ..user_code import innermost_users_line, line_of_node
 from .call_sites import CallSite
 from .entries import Capture
 from .journal import Journal, unlabelled

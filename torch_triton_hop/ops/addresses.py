@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..runtime import tabled
+from ..runtime.storages import IN_ADDRESS_TABLES
 
 
 @torch.library.custom_op("triton_hop::address_table", mutates_args=())
@@ -17,7 +17,7 @@ def _address_table(
     pin_memory: bool,
 ) -> torch.Tensor:
     """Each entry is a tensor's address plus an offset, or the offset alone."""
-    tabled.STORAGES.update(each.untyped_storage() for each in tensors if each is not None)
+    IN_ADDRESS_TABLES.update(each.untyped_storage() for each in tensors if each is not None)
     entries = [offset + (0 if each is None else each.data_ptr()) for each, offset in zip(tensors, offsets, strict=True)]
     return torch.tensor(entries, dtype=dtype, device=place, pin_memory=pin_memory).reshape(shape).detach()
 

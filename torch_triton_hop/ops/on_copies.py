@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 
-from ..runtime.checking import as_bytes
 from ..runtime.launching import run_launch
+from ..runtime.storages import as_bytes
 from .definitions import functional, read_bases, read_launch
 from .layouts import allocate_like, has_strides, owns_storage
 from .traced_layouts import check_dtype

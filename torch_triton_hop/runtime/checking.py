@@ -8,6 +8,7 @@ import torch
 
 from ..description.launch import Launch
 from ..errors import UnexpectedWriteError, explained
+from .storages import as_bytes
 
 CHECK_VARIABLE, ON = "TRITON_HOP_CHECK", ("1", "true", "yes", "on")
 
@@ -35,7 +36,3 @@ def writes_checked(launch: Launch) -> Iterator[None]:
             "Look for a store that leaves its own tensor. If there is none, the analysis is wrong: please report it."
         )
         raise UnexpectedWriteError(explained(cause, remedy, description.kernel.location()))
-
-
-def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -13,15 +13,14 @@ from typing import Any
 import torch
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner, Config
 from triton.runtime.driver import driver
-from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
 from .analysis.expansion import expand, jitted_function
 from .caches.binaries import Entry
 from .caches.settings import worker_count
+from .compat.triton_binary import awaited
 from .compat.triton_compiler import HOPPER, Specialization, specialize, star_position
 from .compat.triton_language import compilable
 from .description.address import Address
@@ -30,7 +29,7 @@ from .description.launch import Call
 from .errors import NotAKernelError, UnknownTargetError, explained
 from .parallel.compiling import compile_here, compile_together, start
 from .parallel.pool import Pool
-from .runtime.eager import has_driver
+from .runtime.eager import UNFIT_CONFIG_ERRORS, has_driver
 from .user_code import users_line
 
 _BAR_WIDTH = 30
@@ -78,8 +77,7 @@ class _Case:
         if not (has_driver() and isinstance(self.function, JITFunction) and chosen.target == _local_target()):
             return compile_here(chosen)
         warm_up = functools.partial(self.function.run, *self.call.args, grid=None, warmup=True, **self.call.kwargs)
-        binary = Entry.of(chosen).compile(warm_up)
-        binary = binary.result() if hasattr(binary, "result") else binary
+        binary = awaited(Entry.of(chosen).compile(warm_up))
         if binary is not None:  # a jit_cache_hook may veto it
             binary._init_handles()
         return binary
@@ -142,7 +140,7 @@ def _binaries(cases: list[_Case]) -> list[Any]:
     for case in cases:
         try:
             binaries.append(case.binary())
-        except (CompileTimeAssertionFailure, OutOfResources, PTXASError) as failure:  # an autotuner passes over these
+        except UNFIT_CONFIG_ERRORS as failure:
             failures.append(failure)
     if failures and not binaries:
         raise failures[0]

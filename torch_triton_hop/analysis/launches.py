@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
@@ -11,7 +11,7 @@ from triton.compiler.errors import CompilationError
 from ..compat.triton_compiler import Specialization, is_debugged, specialize
 from ..description.address import Address
 from ..description.descriptors import make_descriptor
-from ..description.launch import Launch
+from ..description.launch import Call, Launch
 from ..description.parameters import DataPtr, Descriptor, Operand, Scalar
 from .accesses import Accesses, find_accesses
 from .ceiling import writable_operands
@@ -73,29 +73,26 @@ def _with_operands(launch: Launch, values: Mapping[str, Any]) -> Launch:
 
 def specialization_of(launch: Launch, target: GPUTarget) -> Specialization:
     """What Triton would compile. `launch` holds numbers only: for a tensor, the low bits of its address."""
+    call = _call_without_memory(launch, lambda name: launch.operands[name] + launch.offsets.get(name, 0))
+    return specialize(launch.description.kernel.resolve(), *call, target)
+
+
+def launch_accesses(launch: Launch, target: GPUTarget) -> Accesses:
+    """The accesses for just the numbers that `launch` holds. Its tensors are not looked at, and count as aligned."""
+    description = launch.description
+    addresses = [name for name, operand in description.operands.items() if isinstance(operand, DataPtr)]
+    return find_accesses(description.kernel.resolve(), _call_without_memory(launch, lambda _: 0), target, addresses)
+
+
+def _call_without_memory(launch: Launch, low_bits: Callable[[str], int]) -> Call:
+    """The kernel's arguments, with a made-up address that ends in `low_bits(operand)` for each tensor."""
 
     def stand_in(name: str, operand: Operand) -> Any:
         if isinstance(operand, Scalar):
             return launch.operands[name]
-        address = _SOME_ADDRESS + launch.operands[name] + launch.offsets.get(name, 0)
         if isinstance(operand, Descriptor):
             return make_descriptor(operand, Address(0, operand.dtype), launch.descriptors[name])
+        address = _SOME_ADDRESS + low_bits(name)
         return address if isinstance(operand, DataPtr) else Address(address, operand.dtype)
 
-    return specialize(launch.description.kernel.resolve(), *launch.description.call_arguments(stand_in), target)
-
-
-def launch_accesses(launch: Launch, target: GPUTarget) -> Accesses:
-    """For the numbers that `launch` holds. Its tensors are not looked at."""
-
-    def stand_in(name: str, operand: Operand) -> Any:
-        if isinstance(operand, Scalar | DataPtr):
-            return launch.operands[name] if isinstance(operand, Scalar) else _SOME_ADDRESS
-        address = Address(0, operand.dtype)
-        if isinstance(operand, Descriptor):
-            return make_descriptor(operand, address, launch.descriptors[name])
-        return address
-
-    description = launch.description
-    addresses = [name for name, operand in description.operands.items() if isinstance(operand, DataPtr)]
-    return find_accesses(description.kernel.resolve(), description.call_arguments(stand_in), target, addresses)
+    return launch.description.call_arguments(stand_in)

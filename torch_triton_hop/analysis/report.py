@@ -8,7 +8,7 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.jit import MockTensor
 
 from ..description.launch import Call
-from ..description.parameters import leaves, parameter_name
+from ..description.parameters import parameter_name
 from .accesses import Accesses, find_accesses, target_for
 from .expansion import expand, is_descriptor, jitted_function
 from .operations import Access
@@ -43,8 +43,7 @@ def summary(accesses: Accesses) -> Analysis:
 
 
 def _target(call: Call) -> Any:
-    values = (value for _, value in leaves("", (*call.args, *call.kwargs.values())))
-    devices = (getattr(value.base if is_descriptor(value) else value, "device", None) for value in values)
+    devices = (getattr(value.base if is_descriptor(value) else value, "device", None) for value in call.flattened())
     return target_for(next((device for device in devices if getattr(device, "type", "cpu") != "cpu"), None))
 
 

@@ -16,11 +16,11 @@ from ..capture.describe import example_value
 from ..capture.native import read_traced
 from ..capture.native_addresses import AddressOf
 from ..capture.rehearsal import Rehearsal
-from ..capture.values import SYMBOLIC
+from ..capture.values import SYMBOLIC, hint_of
 from ..description.configured import configured
 from ..description.descriptors import make_descriptor
 from ..description.launch import Call, Launch, tuning_of
-from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, parameter_name
+from ..description.parameters import DataPtr, Descriptor, Operand
 from ..inductor.package.binaries import cannot_package
 from ..ops.definitions import functional, op_values, read_bases, read_launch
 from ..ops.layouts import allocate_like, owns_storage
@@ -28,7 +28,7 @@ from ..ops.on_copies import with_own_storage
 from ..runtime.direct import device_of
 from ..runtime.eager import untimed
 from ..runtime.stand_ins import Grid
-from ..runtime.tuning import tuner_of
+from ..runtime.tuning import key_values, tuner_of
 
 
 class Choices:
@@ -46,14 +46,14 @@ class Choices:
         return choices
 
     def note(self, description: str, launch: Launch) -> None:
-        self._configs.setdefault(description, {})[repr(_key(launch))] = tuner_of(launch).best_config
+        self._configs.setdefault(description, {})[repr(key_values(launch))] = tuner_of(launch).best_config
 
     def configure(self, description: str, values: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """For either op, while it is being functionalized."""
         launch = read_launch(description, values)
         rehearsal = Rehearsal(tuner_of(launch), _on_views(launch).map(read_traced))
         config = self._chosen(description, launch) or _untuned(launch, rehearsal)
-        if any(isinstance(each, SYMBOLIC) for each in _key(launch)):  # or eager would not prune again either
+        if any(isinstance(each, SYMBOLIC) for each in key_values(launch)):  # or eager would not prune again either
             rehearsal.guard_survival(config)
         if config.pre_hook is not None and tuning_of(launch.description).calls_hooks:
             if "views" in values:
@@ -65,7 +65,7 @@ class Choices:
 
     def _chosen(self, description: str, launch: Launch) -> Config | None:
         by_key = self._configs.get(description, {})
-        key = [each.node.hint if isinstance(each, SYMBOLIC) else each for each in _key(launch)]
+        key = [hint_of(each) for each in key_values(launch)]
         return by_key.get(repr(key), next(iter(by_key.values()), None))
 
 
@@ -89,16 +89,6 @@ class _Run(Interpreter):
 def _shielded(example: Any) -> Any:
     """Even the functional op delivers what a kernel writes around an input that is a view."""
     return with_own_storage(example) if isinstance(example, torch.Tensor) and not owns_storage(example) else example
-
-
-def _key(launch: Launch) -> list[Any]:
-    keys, key = tuner_of(launch).keys, []
-    for name, operand in launch.description.operands.items():
-        if parameter_name(name) in keys and isinstance(operand, Scalar):
-            key.append(launch.operands[name])
-        elif parameter_name(name) in keys:
-            key += launch.layouts[name]["shape"] if launch.layouts else launch.operands[name].shape
-    return key
 
 
 def _untuned(launch: Launch, rehearsal: Rehearsal) -> Config:

@@ -21,6 +21,7 @@ from ..parallel.compiling import compile_ahead, has_workers
 from ..runtime import native
 from ..runtime.direct import device_of
 from ..runtime.tuning import tuner_of
+from .values import example_in_graph, hint_of
 
 
 class _Unknown(Exception):
@@ -44,11 +45,11 @@ def _start_up() -> None:
 
 def start_compiling(launch: Launch) -> None:
     """For the sizes and offsets that the graph is about to be called with. `launch` holds proxies or fake tensors."""
-    launch = launch.map(lambda each: each.node.meta["example_value"] if isinstance(each, torch.fx.Proxy) else each)
+    launch = launch.map(example_in_graph)
     if not _runs_on_gpu(launch) or torch.compiler.is_exporting() or not has_workers():
         return
     try:
-        compile_ahead(_specializations(launch.map(_example), target_for(device_of(launch))))
+        compile_ahead(_specializations(launch.map(_specializing_value), target_for(device_of(launch))))
     except (_Unknown, AssertionError, KeyError, TypeError, ValueError):
         return  # the others are for a config's unknown or wrong option, which its launch will report
 
@@ -58,15 +59,15 @@ def _runs_on_gpu(launch: Launch) -> bool:
     return device_of(launch).type == "cuda" and not torch.version.hip
 
 
-def _example(value: Any) -> Any:
-    """For a tensor, the low bits of its address."""
+def _specializing_value(value: Any) -> Any:
+    """The value as `specialization_of` takes it: a plain number, and for a tensor the low bits of its address."""
     if isinstance(value, torch.Tensor):
-        return _example(start_in_bytes(value)) % 16
-    if not isinstance(value, torch.SymInt | torch.SymBool):
-        return 0.5 if isinstance(value, torch.SymFloat) else value
-    if value.node.hint is None:
+        return _specializing_value(start_in_bytes(value)) % 16
+    if isinstance(value, torch.SymFloat):
+        return 0.5  # every float gets the same binary
+    if isinstance(value, torch.SymInt | torch.SymBool) and value.node.hint is None:
         raise _Unknown
-    return value.node.pytype(value.node.hint)
+    return hint_of(value)
 
 
 def _specializations(launch: Launch, target: Any) -> Iterator[Specialization]:

@@ -19,7 +19,7 @@ from ..runtime.direct import choose_device
 from .ahead import prepare_for
 from .host_code import keys_read
 from .operands import Operands, constant
-from .values import RUN_IT_EAGERLY, TracedNumber, Tracer
+from .values import RUN_IT_EAGERLY, TracedNumber, Tracer, hint_of
 
 _NATIVE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -155,8 +155,7 @@ def _chain(first: Any, following: Callable[[Any], Any]) -> list[Any]:
 def example_value(value: Any) -> Any:
     if not isinstance(value, TracedNumber):
         return value
-    node = value.example.node
-    example = node.pytype(2 if node.hint is None else node.hint)
+    example = hint_of(value.example, unknown=2)
     return example if isinstance(example, float) else Varying(example)
 
 

@@ -88,6 +88,20 @@ def specialized(value: Any) -> Any:
     return value
 
 
+def hint_of(value: Any, unknown: Any = None) -> Any:
+    """What a symbolic number is now, without a guard; `unknown` if it comes from a tensor. Any other value stays."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    hint = unknown if value.node.hint is None else value.node.hint
+    return None if hint is None else value.node.pytype(hint)
+
+
+def example_in_graph(value: Any) -> Any:
+    """The fake tensor or symbolic number that a proxy or a node of Dynamo's graph stands for. Any other value stays."""
+    node = value.node if isinstance(value, torch.fx.Proxy) else value
+    return node.meta["example_value"] if isinstance(node, torch.fx.Node) else value
+
+
 def example_of(value: Any) -> Any:
     if isinstance(value, list):
         return [example_of(item) for item in value]

@@ -19,7 +19,13 @@ class TensorMapFormat:
     element_type: int  # a CUtensorMapDataType
     element_size: int
     swizzle: int
+    pads_with_nan: bool
     box: list[int]
+
+    @property
+    def head(self) -> list[int]:
+        """The fields that come before the box in `MapFormat` of driver.h."""
+        return [len(self.box), self.element_type, self.element_size, self.swizzle, int(self.pads_with_nan)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +33,11 @@ class OperandType:
     name: str  # "constexpr" if the value is compiled in
     is_annotated: bool
     is_multiple_of_16: bool
+
+
+def awaited(binary: Any) -> Any:
+    """The compiled kernel itself. Under `triton.AsyncCompileMode` a warm-up returns a future of it."""
+    return binary.result() if hasattr(binary, "result") else binary
 
 
 def operand_types(source: Any) -> dict[str, OperandType]:
@@ -105,8 +116,9 @@ def tensor_map_format(metadata: Any, index: int, fields: Mapping[str, Any]) -> T
     if not metadata.tensordesc_meta:
         return None
     described = metadata.tensordesc_meta[index]
-    if described["fp4_padded"] or described.get("is_im2col"):
+    box = described["block_size"]
+    if described["fp4_padded"] or described.get("is_im2col") or len(box) != len(fields["shape"]):
         return None
     rounds = fields.get("round_f32_to_tf32")  # Triton 3.6 has no such field
     element_type = _TENSOR_MAP_TF32 if rounds else nvidia.TMA_DTYPE_DEVICE_TO_HOST[described["elem_type"]]
-    return TensorMapFormat(element_type, described["elem_size"], described["swizzle"], described["block_size"])
+    return TensorMapFormat(element_type, described["elem_size"], described["swizzle"], fields["padding"] == "nan", box)

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 from ..errors import DescriptionFormatError, explained
 from . import constants
 from .identity import KernelId
-from .parameters import Operand, Parameter, Scalar, build_argument, decode_parameters, encode_parameters, operands_in
+from .parameters import (
+    Operand,
+    Parameter,
+    Scalar,
+    build_argument,
+    decode_parameters,
+    encode_parameters,
+    leaves,
+    operands_in,
+)
 from .tuning import Tuning
 
 FORMAT_VERSION = 1
@@ -24,6 +33,14 @@ class Call(NamedTuple):
     def by_name(self, kernel: Any) -> dict[str, Any]:
         """The dict that heuristics and hooks are given."""
         return {**dict(zip(kernel.arg_names, self.args, strict=False)), **self.kwargs}
+
+    def by_operand(self, kernel: Any) -> dict[str, Any]:
+        """Like `by_name`, but with each item of a tuple under a name of its own."""
+        return dict(leaf for name, value in self.by_name(kernel).items() for leaf in leaves(name, value))
+
+    def flattened(self) -> list[Any]:
+        """Every argument, with the items of a tuple in its place."""
+        return [value for _, value in leaves("", (*self.args, *self.kwargs.values()))]
 
     def map(self, convert: Callable[[Any], Any]) -> "Call":
         return Call(tuple(map(convert, self.args)), {name: convert(value) for name, value in self.kwargs.items()})

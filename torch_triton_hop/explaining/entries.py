@@ -12,9 +12,10 @@ from ..analysis.accesses import Accesses, target_for
 from ..analysis.expansion import is_descriptor
 from ..analysis.launches import launch_accesses
 from ..analysis.report import Analysis, analyze, summary
+from ..capture.values import hint_of
 from ..description.configured import configured
 from ..description.launch import Call, Launch
-from ..description.parameters import dtype_name, leaves, parameter_name
+from ..description.parameters import dtype_name, parameter_name
 from ..runtime.direct import device_of
 from ..user_code import UNKNOWN_LINE
 from . import report
@@ -68,7 +69,7 @@ def captured_entry(
 def eager_entry(
     kernel: Any, call: Call, grid: Sequence[int], source: str, config: Mapping[str, Any] | None, path: str
 ) -> report.Launch:
-    operands = [leaf for item in call.by_name(kernel).items() for leaf in leaves(*item)]
+    operands = call.by_operand(kernel)
     analysis = _eager_analysis(kernel, call, operands)
     return report.Launch(
         kernel=kernel.fn.__name__,
@@ -78,7 +79,7 @@ def eager_entry(
         grid=_sizes((*grid, 1, 1)[:3]),
         config=_plain_config(config),
         descriptors=tuple(
-            _descriptor(name, _type_of(each.base), vars(each)) for name, each in operands if is_descriptor(each)
+            _descriptor(name, _type_of(each.base), vars(each)) for name, each in operands.items() if is_descriptor(each)
         ),
         reads=tuple(sorted(analysis.reads)),
         writes=tuple(sorted(analysis.writes)),
@@ -89,12 +90,12 @@ def eager_entry(
     )
 
 
-def _eager_analysis(kernel: Any, call: Call, operands: Sequence[tuple[str, Any]]) -> Analysis:
+def _eager_analysis(kernel: Any, call: Call, operands: Mapping[str, Any]) -> Analysis:
     """Under TRITON_INTERPRET=1 a kernel runs even if it does not compile."""
     try:
         return analyze(kernel, *call.args, **call.kwargs)
     except CompilationError:
-        memory = (name for name, value in operands if hasattr(value, "data_ptr") or is_descriptor(value))
+        memory = (name for name, value in operands.items() if hasattr(value, "data_ptr") or is_descriptor(value))
         names = frozenset(map(parameter_name, memory))
         return Analysis(names, names, True, ("anything may be read and written: Triton cannot compile the kernel",))
 
@@ -108,11 +109,8 @@ def _analysis(launch: Launch, capture: Capture) -> Analysis:
         return summary(capture.accesses)
     if (tuning := launch.description.tuning) is not None:  # it has not run, so any config will do
         launch = configured(launch, 0, tuning.tuner.resolve(launch.description.kernel).configs[0].all_kwargs())
-    return summary(launch_accesses(launch.map(_example), target_for(device_of(launch))))
-
-
-def _example(value: Any) -> Any:
-    return value.node.pytype(value.node.hint or 2) if hasattr(value, "node") else value
+    example = launch.map(lambda value: hint_of(value, unknown=2))
+    return summary(launch_accesses(example, target_for(device_of(launch))))
 
 
 def _descriptor(name: str, tensor: str, fields: Mapping[str, Any]) -> report.Descriptor:
@@ -137,10 +135,9 @@ def _sizes(sizes: Sequence[Any]) -> tuple[int | str, ...]:
 
 
 def _size(size: Any) -> int | str:
-    """Without a guard on it."""
-    if not isinstance(size, torch.SymInt):
-        return int(size)
-    return str(size) if size.node.hint is None else int(size.node.hint)
+    """Its present value, without a guard on it, or its expression if it depends on data."""
+    hint = hint_of(size)
+    return str(size) if hint is None else int(hint)
 
 
 def _plain_config(config: Mapping[str, Any] | None) -> dict[str, Any] | None:

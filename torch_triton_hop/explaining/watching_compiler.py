@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node, Proxy
 
 from ..analysis.accesses import Accesses
 from ..capture import describe, pieces, tuned
+from ..capture.values import example_in_graph
 from ..compat.compilations import BREAK_REPORT
 from ..description.identity import KernelId
 from ..description.launch import Description, Launch
@@ -52,15 +53,10 @@ def _labelling(journal: Journal, original_finished: Function) -> Function:
         site, description = CallSite(), launch.description
         passed = description.call_arguments(lambda *_: None).kwargs
         config = None if description.tuning else site.config(description.kernel.resolve(), passed)
-        capture = Capture(site.source(), launch.map(_example), accesses, _names(launch), config)
+        capture = Capture(site.source(), launch.map(example_in_graph), accesses, _names(launch), config)
         return dataclasses.replace(launch, description=journal.labelled(description, capture))
 
     return finished
-
-
-def _example(value: Any) -> Any:
-    value = value.node if isinstance(value, Proxy) else value
-    return value.meta["example_value"] if isinstance(value, Node) else value
 
 
 def _names(launch: Launch) -> dict[str, str]:
@@ -100,7 +96,7 @@ def _labelled_node(journal: Journal, node: Node) -> Description:
     """Those of an exported program were captured before."""
     description = Description.from_text(node.args[0])
     if journal.capture_of(description) is None:
-        example = read_launch(node.args[0], node.kwargs).map(_example)
+        example = read_launch(node.args[0], node.kwargs).map(example_in_graph)
         description = journal.labelled(description, Capture(line_of_node(node), example, None, {}))
         node.args = (description.to_text(),)
         node.graph.owning_module.recompile()

@@ -16,10 +16,12 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from ..analysis.accesses import find_accesses, target_for
 from ..description.launch import Call
-from ..description.parameters import leaves
 from ..errors import InterpreterLimitError, explained
 from .interpreter.execute import interpret
 from .wrappers import refuse_wrappers
+
+# An autotuner passes over a config that raises one of these.
+UNFIT_CONFIG_ERRORS = (CompileTimeAssertionFailure, OutOfResources, PTXASError)
 
 
 def interpreting_without_gpu(original_run: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,7 +64,7 @@ def untimed(compile_config: Callable[[], object]) -> list[float]:
     """What an autotuner takes for a timing. Of equal ones it picks the first, so the first config that compiles."""
     try:
         compile_config()
-    except (CompileTimeAssertionFailure, OutOfResources, PTXASError):  # the errors that it passes over
+    except UNFIT_CONFIG_ERRORS:
         return [math.inf]
     return [0.0]
 
@@ -99,7 +101,7 @@ def _launch(kernel: Any, grid: Any, warmup: bool, call: Call) -> None:
 
 def _require_real_memory(call: Call) -> None:
     """Fake, meta and freed tensors have a null address, and the interpreter would follow it."""
-    for _, value in leaves("", (*call.args, *call.kwargs.values())):
+    for value in call.flattened():
         tensor = getattr(value, "base", value)
         if isinstance(tensor, torch.Tensor) and tensor.numel() and not (tensor.is_cpu and tensor.data_ptr()):
             cause = f"A kernel was launched on a {type(tensor).__name__} that has no memory."

@@ -52,11 +52,11 @@ class Layout:
     def add_descriptor(self, fields: Mapping[str, Any], address: Any, offset: Any = 0) -> None:
         index, shape, strides = len(self._maps), fields["shape"], fields["strides"]
         layout = tensor_map_format(self._binary.metadata, index, fields)
-        if layout is None or len(layout.box) != len(shape):
+        if layout is None:
             raise NotCovered("a descriptor is no tiled tensor map: the GPU has no TMA, or it is im2col or padded fp4")
         unused = [0] * (_MAX_RANK - len(shape))
-        head = [len(shape), layout.element_type, layout.element_size, layout.swizzle, fields["padding"] == "nan"]
-        self._maps.append([*head, *layout.box, *unused, *_terms([address, offset, *shape, *unused, *strides, *unused])])
+        key = _terms([address, offset, *shape, *unused, *strides, *unused])
+        self._maps.append([*layout.head, *layout.box, *unused, *key])
         self._add(_MAP, index)
         for size in shape:
             self._add(_INT32, size)

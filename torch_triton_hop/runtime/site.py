@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from triton.runtime.jit import JITFunction
 
+from ..compat.triton_binary import awaited
 from ..description.launch import Launch
 from ..description.parameters import DataPtr, Descriptor, Scalar
 from . import native
@@ -183,4 +184,4 @@ def compiled_binary(launch: Launch) -> Any:
     binary = kernel.run(*call.args, grid=None, warmup=True, **call.kwargs) if isinstance(kernel, JITFunction) else None
     if binary is None:
         raise NotCovered("it has no binary: TRITON_INTERPRET is set, or a jit_cache_hook has vetoed it")
-    return binary.result() if hasattr(binary, "result") else binary
+    return awaited(binary)

@@ -5,13 +5,12 @@ from typing import Any
 
 from ..description.configured import configured
 from ..description.launch import Call, Launch, tuning_of
-from ..description.parameters import Scalar, parameter_name
 from .direct import call_arguments
 from .plan import Slot, filled
 from .routes import Note, remember
 from .site import Settled, make_site, with_tensors
 from .stand_ins import Grid
-from .tuning import LATEST_VARIANTS, Choice, check_descriptors, run_tuned, tuner_of, with_views
+from .tuning import LATEST_VARIANTS, Choice, check_descriptors, key_values, run_tuned, tuner_of, with_views
 
 Site = Callable[..., None]
 
@@ -20,7 +19,7 @@ class TunedLaunch:
     def __init__(self, template: Launch, roles: str, gpu: int | None) -> None:
         self.template, self._roles, self._gpu = template, roles, gpu
         self._tuner, self._tuning = tuner_of(template), tuning_of(template.description)
-        self.key_positions: Sequence[int] = _key_positions(template, self._tuner.keys)
+        self.key_positions: Sequence[int] = [each.index for each in key_values(template) if isinstance(each, Slot)]
         self._choices: dict[Any, Choice] = {}
         self._sites: dict[Any, Site] = {}  # by config
 
@@ -78,14 +77,3 @@ class TunedLaunch:
             site(*operands)
 
         return after_hook
-
-
-def _key_positions(template: Launch, keys: Sequence[str]) -> list[int]:
-    """The site's operands on which the autotuner's key depends."""
-    values = []
-    for name, operand in template.description.operands.items():
-        if parameter_name(name) in keys and isinstance(operand, Scalar):
-            values.append(template.operands[name])
-        elif parameter_name(name) in keys:
-            values += template.layouts[name]["shape"]
-    return [value.index for value in values if isinstance(value, Slot)]

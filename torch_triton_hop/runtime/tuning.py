@@ -23,7 +23,7 @@ from ..description.configured import configured
 from ..description.descriptors import field_value, storable_fields
 from ..description.identity import TunerId
 from ..description.launch import Call, Description, Launch, tuning_of
-from ..description.parameters import leaves
+from ..description.parameters import Scalar, parameter_name
 from ..errors import UnforeseenConfigError, explained
 from ..parallel.compiling import compile_together
 from .direct import call_arguments, device_of, run_directly
@@ -63,6 +63,19 @@ def tuner_of(launch: Launch) -> Autotuner:
     return tuning_of(launch.description).tuner.resolve(launch.description.kernel)
 
 
+def key_values(launch: Launch) -> list[Any]:
+    """The launch's values on which its autotuner's key depends: the numbers it names, and the sizes of its tensors."""
+    names, values = tuner_of(launch).keys, []
+    for name, operand in launch.description.operands.items():
+        if parameter_name(name) not in names:
+            continue
+        if isinstance(operand, Scalar):
+            values.append(launch.operands[name])
+        else:
+            values += launch.layouts[name]["shape"] if launch.layouts else launch.operands[name].shape
+    return values
+
+
 def caches_of(tuner: Autotuner, device: torch.device) -> list[dict[Any, Config]]:
     """Choices go to the first. One that was not timed must not pass for the GPU's."""
     if has_driver() and not can_time(device):
@@ -98,8 +111,7 @@ def check_descriptors(launch: Launch, variant: int, call: Call) -> None:
     description = launch.description
     if not launch.descriptors:
         return
-    by_name = call.by_name(description.kernel.resolve())
-    actual = dict(leaf for item in by_name.items() for leaf in leaves(*item))
+    actual = call.by_operand(description.kernel.resolve())
     for name, fields in launch.descriptors.items():
         expected = {**fields, **tuning_of(description).variants[variant].fields.get(name, {})}
         now = storable_fields({field: value for field, value in vars(actual[name]).items() if field != "base"})

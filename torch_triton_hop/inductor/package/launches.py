@@ -98,11 +98,10 @@ def _launch_of(template: Launch, binary: Binary, number: int) -> str:
 def _descriptor(template: Launch, name: str, metadata: Any, index: int, first_map: int) -> list[str]:
     fields = template.descriptors[name]
     shape, strides, layout = fields["shape"], fields["strides"], tensor_map_format(metadata, index, fields)
-    if layout is None or len(layout.box) != len(shape):
+    if layout is None:
         why = f"`{name}` is no ordinary tiled tensor map: it is im2col or padded fp4, or the GPU is older than Hopper"
         raise cannot_package(template, why, "Pass a pointer and make the descriptor in the kernel.")
-    head = [len(shape), layout.element_type, layout.element_size, layout.swizzle, int(fields["padding"] == "nan")]
-    format_ = f"{{{', '.join(map(str, head))}, {_braced(layout.box)}}}"
+    format_ = f"{{{', '.join(map(str, layout.head))}, {_braced(layout.box)}}}"
     key = f"{{{_operand(template, name)}, {_braced(shape)}, {_braced(strides)}}}"
     sizes = [f"launch.narrow<int32_t>({_value(size)})" for size in shape]
     tensor_map = f"launch.map(maps[{first_map + index}], {format_}, {key})"

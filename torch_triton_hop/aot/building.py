@@ -1,7 +1,7 @@
 """Readies a graph's launches for a package, at the step where AOTInductor functionalizes the graph."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch._guards import detect_fake_mode
@@ -13,7 +13,7 @@ from ..description.launch import Launch
 from ..errors import UnsupportedModeError, explained
 from ..inductor.package.writing import gpu_for
 from ..ops.addresses import address_table
-from ..ops.definitions import CONFIGURING, functional, read_launch
+from ..ops.definitions import CONFIGURING, functional, read_launch, setting
 from ..ops.launch_nodes import all_nodes, holds_launches
 from .loading import restore_guards
 from .tuning import Choices
@@ -23,29 +23,37 @@ def preparing_launches(original_export: Callable[..., Any]) -> Callable[..., Any
     def aot_export_module(model: Any, inputs: Sequence[Any], **options: Any) -> Any:
         if isinstance(model, GraphModule) and holds_launches(model):
             _check_inputs(model)
-        with contextlib.ExitStack() as stack:
-            # Export has frozen it, and so it would drop the guards of a triton_op's body, a hook or pruning.
-            if (shape_env := getattr(detect_fake_mode(inputs), "shape_env", None)) is not None:
-                stack.callback(setattr, shape_env, "frozen", shape_env.frozen)
-                shape_env.frozen = False
-                restore_guards(shape_env)
+        with _recording_guards(inputs):
             module, signature = original_export(model, inputs, **options)
-            launches = [
-                read_launch(node.args[0], node.kwargs) for node in all_nodes(module) if node.target is functional
-            ]
+            nodes = (node for node in all_nodes(module) if node.target is functional)
+            launches = [read_launch(node.args[0], node.kwargs) for node in nodes]
             if launches and isinstance(model, GraphModule):  # those in a triton_op show only now
                 _check_inputs(model)
             _check_graph(module, launches)
             if all(launch.description.tuning is None for launch in launches):
                 return module, signature
-            state = dict(
-                (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-            )
-            examples = [*(state[name] for name in (*signature.parameters, *signature.buffers)), *V.real_inputs]
-            stack.callback(CONFIGURING.reset, CONFIGURING.set(Choices.tuned_on(module, examples).configure))
-            return original_export(model, inputs, **options)
+            choices = Choices.tuned_on(module, _real_inputs(model, signature))
+            with setting(CONFIGURING, choices.configure):
+                return original_export(model, inputs, **options)
 
     return aot_export_module
+
+
+@contextlib.contextmanager
+def _recording_guards(inputs: Sequence[Any]) -> Iterator[None]:
+    """Export has frozen the shape environment, which would drop the guards of a triton_op's body, a hook or pruning."""
+    with contextlib.ExitStack() as stack:
+        if (shape_env := getattr(detect_fake_mode(inputs), "shape_env", None)) is not None:
+            stack.callback(setattr, shape_env, "frozen", shape_env.frozen)
+            shape_env.frozen = False
+            restore_guards(shape_env)
+        yield
+
+
+def _real_inputs(model: Any, signature: Any) -> list[Any]:
+    """What the functional graph takes: the model's parameters and buffers, and then the example inputs."""
+    state = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    return [*(state[name] for name in (*signature.parameters, *signature.buffers)), *V.real_inputs]
 
 
 def _check_inputs(model: GraphModule) -> None:

@@ -22,7 +22,7 @@ from ..description.descriptors import make_descriptor
 from ..description.launch import Call, Launch, tuning_of
 from ..description.parameters import DataPtr, Descriptor, Operand
 from ..inductor.package.binaries import cannot_package
-from ..ops.definitions import functional, op_values, read_bases, read_launch
+from ..ops.definitions import functional, op_values, read_launch, written_bases
 from ..ops.layouts import allocate_like, owns_storage
 from ..ops.on_copies import with_own_storage
 from ..runtime.direct import device_of
@@ -112,10 +112,9 @@ def _configured(launch: Launch, config: Config) -> Launch:
 def _with_written_bases_copied(description: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """The functional op must leave its arguments as they are, and so must its hook."""
     arguments = dict(values["arguments"])
-    for base in read_bases(description, values):
-        if base.written:
-            tensor = arguments[base.operands[0]]
-            arguments.update(dict.fromkeys(base.operands, allocate_like(tensor, base.strides).copy_(tensor)))
+    for base in written_bases(description, values):
+        tensor = arguments[base.operands[0]]
+        arguments.update(dict.fromkeys(base.operands, allocate_like(tensor, base.strides).copy_(tensor)))
     return {**values, "arguments": arguments}
 
 

@@ -15,7 +15,6 @@ from torch._C import _storage_address
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node, Proxy
 from torch.fx.experimental.symbolic_shapes import DimDynamic, free_unbacked_symbols, guard_or_false
 
@@ -24,6 +23,7 @@ from ..errors import UnsupportedLaunchError, explained
 from ..ops.assumptions import allocation_alignment, assert_address
 from ..ops.distances import byte_distance, fixed_distance, start_in_bytes
 from ..ops.launch_nodes import launches_of
+from ..ops.layouts import is_strided_fake
 from ..runtime.wrappers import is_wrapper, refusal
 from .address_tables import as_tensor
 from .trackers import DataPtrVariable
@@ -260,8 +260,7 @@ def _tracers(tx: Any) -> Iterator[Any]:
 
 
 def _sharing_memory(nodes: Iterable[Node], tensor: Node) -> list[Node]:
-    values = {node: node.meta.get("example_value") for node in nodes}
-    dense = (node for node, each in values.items() if isinstance(each, FakeTensor) and each.layout is torch.strided)
+    dense = (node for node in nodes if is_strided_fake(node.meta.get("example_value")))
     return [node for node in dense if _storage_address(_fake(node)) == _storage_address(_fake(tensor))]
 
 

@@ -5,23 +5,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from ..compat.dynamo import end_compilation, get_items, type_of
-from ..ops.addresses import address_table
+from ..ops.addresses import TABLE_CONSTRUCTORS, address_table
 from ..runtime.wrappers import is_wrapper, refusal
 from .trackers import DataPtrVariable, takes_addresses
+from .values import example_in_graph
 
-_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
 _OPTIONS = {"device", "dtype", "pin_memory", "requires_grad"}
 
 
 def building_tables(original_call: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
     def call_function(function: Any, tx: Any, args: Sequence[VariableTracker], kwargs: Any) -> VariableTracker:
-        if any(function.value is each for each in _CONSTRUCTORS) and takes_addresses(tx):
+        if any(function.value is each for each in TABLE_CONSTRUCTORS) and takes_addresses(tx):
             options = dict(kwargs)
-            data = [*args, *([options.pop("data")] if "data" in options else [])]
+            data = [*args, options.pop("data")] if "data" in options else args
             if len(data) == 1 and options.keys() <= _OPTIONS and (table := _table_of(tx, data[0], options)) is not None:
                 return table
         return original_call(function, tx, args, kwargs)
@@ -61,13 +61,11 @@ def _flattened(tx: Any, data: VariableTracker) -> tuple[list[VariableTracker], l
 
 
 def _table(tx: Any, entries: list[VariableTracker], shape: list[int], options: dict[str, Any]) -> VariableTracker:
-    nothing = ConstantVariable.create(None)
-    parts = [
-        (each.from_tensor, each.offset) if isinstance(each, DataPtrVariable) else (nothing, each) for each in entries
-    ]
-    tensors, offsets = ([each.as_proxy() for each in column] for column in zip(*parts, strict=True))
-    for wrapper in filter(is_wrapper, (each.node.meta["example_value"] for each in tensors if each is not None)):
-        end_compilation(refusal(type(wrapper)))  # after a graph break, the table would hold a null address
+    tensors = [each.from_tensor.as_proxy() if isinstance(each, DataPtrVariable) else None for each in entries]
+    offsets = [(each.offset if isinstance(each, DataPtrVariable) else each).as_proxy() for each in entries]
+    for example in map(example_in_graph, tensors):
+        if example is not None and is_wrapper(example):
+            end_compilation(refusal(type(example)))  # after a graph break, the table would hold a null address
     device = torch.get_default_device() if options.get("device") is None else torch.device(options["device"])
     arguments = tensors, offsets, shape, options.get("dtype") or torch.int64, device, options.get("pin_memory", False)
     return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", address_table, arguments, {}))

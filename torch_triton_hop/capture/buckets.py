@@ -4,18 +4,18 @@ The parts are compiled one by one and know only of the values that pass between 
 """
 
 import collections
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
 from torch._C import _storage_address
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES
+from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES, setting
+from ..ops.launch_nodes import storages_given, storages_written
+from ..ops.layouts import is_strided_fake
 from ..patching import wrap
 from .graph_inputs import launches_in, was_mutated
 
@@ -28,10 +28,11 @@ def splitting_around_launches(original_compile: Callable[..., Any]) -> Callable[
             return original_compile(optimizer, module, *args, **kwargs)
         if COMPILING_PIECES.get():  # pieces.py has cut the graph already, and the two ways of cutting do not nest
             return optimizer.backend_compile_fn(module, *args, **kwargs)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(wrap(_CAN_END_BUCKET, _ending_only_at_safe_cuts(module)))
-            stack.enter_context(wrap("torch.fx.passes.split_module:split_module", _in_order))
-            stack.callback(COMPILING_PIECES.reset, COMPILING_PIECES.set(True))
+        with (
+            wrap(_CAN_END_BUCKET, _ending_only_at_safe_cuts(module)),
+            wrap("torch.fx.passes.split_module:split_module", _in_order),
+            setting(COMPILING_PIECES, True),
+        ):
             return original_compile(optimizer, module, *args, **kwargs)
 
     return compile_fn
@@ -54,8 +55,7 @@ def _unsafe_cuts(module: GraphModule) -> set[Node]:
     AOTAutograd does not keep views of changed memory tied, and Inductor computes no more of a tensor than a view shows.
     """
     launches, nodes = launches_in(module), list(module.graph.nodes)
-    used = {_storage_address(fake) for each in launches for fake in each.fakes.values()}
-    written = {_storage_address(each.fakes[name]) for each in launches for name in each.description.writes}
+    used, written = storages_given(launches), storages_written(launches)
     unsafe: set[Node] = set()
     passed_on: dict[int, set[Node]] = collections.defaultdict(set)  # by storage, the cuts that a view of it crosses
     for node, fake, crossed in _crossings(nodes, used):
@@ -73,9 +73,10 @@ def _crossings(nodes: list[Node], storages: set[int]) -> Iterator[tuple[Node, to
     positions = {node: index for index, node in enumerate(nodes)}
     for node in nodes:
         for fake in pytree.tree_leaves(node.meta.get("example_value")):
-            if isinstance(fake, FakeTensor) and fake.layout is torch.strided and _storage_address(fake) in storages:
+            if is_strided_fake(fake) and _storage_address(fake) in storages:
                 start = 0 if node.op == "placeholder" else positions[node] + 1
-                yield node, fake, nodes[start : max(map(positions.__getitem__, node.users), default=-1) + 1]
+                last_use = max((positions[user] for user in node.users), default=-1)
+                yield node, fake, nodes[start : last_use + 1]
 
 
 def _is_whole(fake: torch.Tensor) -> bool:

@@ -13,12 +13,13 @@ import torch
 from torch._C import _storage_address
 from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
 
-from ..ops.launch_nodes import TracedLaunch, all_nodes, launches_of
-from ..ops.layouts import owns_storage
+from ..ops.launch_nodes import TracedLaunch, all_nodes, launches_of, storages_given, storages_written
+from ..ops.layouts import is_strided_fake, owns_storage
 from ..runtime.wrappers import is_wrapper
+
+_OVERLAPS = 1  # the answer of `torch._debug_has_internal_overlap` for "yes"
 
 # For each group of inputs that share a storage: their positions and storage offsets.
 Layout = list[dict[int, int]]
@@ -41,30 +42,27 @@ class GraphInputs:
     def of(cls, module: GraphModule, inputs: Sequence[Any]) -> "GraphInputs":
         placeholders = module.graph.find_nodes(op="placeholder")
         fakes = {i: node.meta["example_value"] for i, node in enumerate(placeholders) if _is_plain(inputs[i])}
-        launched_on: set[int] = set()
-        written: set[int] = set()
-        for launch in launches_in(module):
-            launched_on |= set(map(_storage_address, launch.fakes.values()))
-            written |= {_storage_address(launch.fakes[name]) for name in launch.description.writes}
+        launches = launches_in(module)
 
         def within(storages: set[int]) -> set[int]:
             return {index for index, fake in fakes.items() if _storage_address(fake) in storages}
 
         mutated = {index for index, fake in fakes.items() if was_mutated(fake)}
-        return cls(list(fakes), within(launched_on), within(written), mutated)
+        return cls(list(fakes), within(storages_given(launches)), within(storages_written(launches)), mutated)
 
     def are_apart(self, inputs: Sequence[Any]) -> bool:
         """From each other, and the written ones from themselves. Runs on every call, so it calls no Python."""
         at = inputs.__getitem__
         overlaps = map(torch._debug_has_internal_overlap, map(at, self.written))
-        return len({*map(_storage_address, map(at, self.tensors))}) == len(self.tensors) and 1 not in overlaps
+        storages = {*map(_storage_address, map(at, self.tensors))}
+        return len(storages) == len(self.tensors) and _OVERLAPS not in overlaps
 
     def layout(self, inputs: Sequence[Any]) -> Layout | None:
         """What a functional graph assumes of these inputs; None if none can serve them."""
         shared = self._sharing_changed_memory(inputs)
         if (
             not all(_is_base_and_its_views(inputs, group) for group in shared)
-            or any(torch._debug_has_internal_overlap(inputs[index]) == 1 for index in self.written)
+            or any(torch._debug_has_internal_overlap(inputs[index]) == _OVERLAPS for index in self.written)
             # An ordinary op moves the value to new memory, where a kernel would not find what lay around it.
             or not all(owns_storage(inputs[index]) for index in self.mutated & self.launched_on)
         ):
@@ -93,10 +91,11 @@ def _overlap_is_missed(inputs: Sequence[Any], group: set[int]) -> bool:
 def _is_base_and_its_views(inputs: Sequence[Any], group: set[int]) -> bool:
     """The case that AOTAutograd merges into one input reliably, and that graph breaks leave behind."""
     tensors = [inputs[index] for index in group]
-    base, *other_bases = [each for each in tensors if each._base is None] or [None]
-    if base is None or other_bases or not (base.is_contiguous() and owns_storage(base)):
+    bases = [each for each in tensors if each._base is None]
+    if len(bases) != 1:
         return False
-    if _overlap_is_missed(inputs, group):
+    (base,) = bases
+    if not (base.is_contiguous() and owns_storage(base)) or _overlap_is_missed(inputs, group):
         return False
     is_static = all(isinstance(each, torch.Tensor) for each in inputs)
     return is_static and all(each.dtype == base.dtype and each.numel() and not each.requires_grad for each in tensors)
@@ -115,7 +114,7 @@ def passes_on_changed_views(piece: GraphModule) -> bool:
     """
     nodes = (*piece.graph.find_nodes(op="placeholder"), *piece.graph.output_node().all_input_nodes)
     values = (node.meta.get("example_value") for node in nodes)
-    fakes = {id(each): each for each in values if isinstance(each, FakeTensor) and each.layout is torch.strided}
+    fakes = {id(each): each for each in values if is_strided_fake(each)}
     sharers = collections.Counter(map(_storage_address, fakes.values()))
     return any(was_mutated(fake) and sharers[_storage_address(fake)] > 1 for fake in fakes.values())
 

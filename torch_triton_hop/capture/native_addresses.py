@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..errors import UnsupportedLaunchError, explained
-from ..ops.addresses import address_table
+from ..ops.addresses import TABLE_CONSTRUCTORS, address_table
 from ..ops.assumptions import allocation_alignment, assert_address
 from ..ops.distances import start_in_bytes
 from ..runtime.wrappers import is_wrapper, refusal
@@ -27,7 +27,6 @@ from ..user_code import runs_users_code, users_line
 from .addresses import TensorAddress
 
 _INTEGERS = (int, torch.SymInt)
-_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
 
 
 def _refuse(*operands: Any) -> NoReturn:
@@ -159,7 +158,7 @@ def following_traced_tensors(original_torch_function: Callable[..., Any]) -> Cal
     def __torch_function__(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.data_ptr and runs_users_code(_caller()):
             return AddressOf(*args) if _is_traced(args[0], mode) else _FixedAddress(args[0], 0)
-        if function in _CONSTRUCTORS and len(args) == 1:
+        if function in TABLE_CONSTRUCTORS and len(args) == 1:
             entries, shape = _flattened(args[0])
             if any(isinstance(each, AddressOf) for each in entries):
                 return _table(entries, shape, **(kwargs or {}))
@@ -191,9 +190,10 @@ def _flattened(data: Any) -> tuple[list[Any], list[int]]:
 def _table(
     entries: list[Any], shape: list[int], dtype: Any = None, device: Any = None, pin_memory: bool = False
 ) -> torch.Tensor:
-    parts = [(each.tensor, each.offset) if isinstance(each, AddressOf) else (None, each) for each in entries]
-    tensors, offsets = map(list, zip(*parts, strict=True))
-    for wrapper in filter(is_wrapper, (each for each in tensors if each is not None)):
-        raise refusal(type(wrapper), users_line())
+    tensors = [each.tensor if isinstance(each, AddressOf) else None for each in entries]
+    offsets = [each.offset if isinstance(each, AddressOf) else each for each in entries]
+    for tensor in tensors:
+        if tensor is not None and is_wrapper(tensor):
+            raise refusal(type(tensor), users_line())
     place = torch.get_default_device() if device is None else torch.device(device)
     return address_table(tensors, offsets, shape, dtype or torch.int64, place, pin_memory)

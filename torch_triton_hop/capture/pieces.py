@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.passes.split_module import split_module
 
 from ..ops.addresses import address_table
-from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES, mutation
+from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES, mutation, setting
 from ..ops.launch_nodes import TracedLaunch, all_nodes, launches_of
 from ..patching import replace
 from ..user_code import line_of_node
@@ -45,8 +45,7 @@ def respecting_memory(original_call: Callable[..., Compiled]) -> Callable[..., C
             return original_call(output, module, inputs)
         backend, uses = output.compiler_fn, GraphInputs.of(module, inputs)
         layout = uses.layout(inputs)
-        with contextlib.ExitStack() as stack:
-            stack.callback(COMPILING_LAUNCHES.reset, COMPILING_LAUNCHES.set(True))
+        with setting(COMPILING_LAUNCHES, True):
             if reason := why_in_pieces(launches, has_tables, layout):
                 _log.info("Compiling a graph in pieces, without the C launcher: %s", reason)
                 with replace(output, "compiler_fn", lambda *graph: _compile_in_pieces(backend, *graph)):
@@ -120,12 +119,13 @@ def _compile_in_pieces(backend: Backend, module: GraphModule, inputs: Sequence[A
 
 @contextlib.contextmanager
 def _settings_for_pieces() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
+    with (
         # A backward graph that is compiled later would be given the metadata of whichever piece came last.
-        stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         # Compiled that early, it cannot know whether the caller retains it, so it must spare its saved tensors.
-        stack.enter_context(replace(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []))
-        stack.callback(COMPILING_PIECES.reset, COMPILING_PIECES.set(True))
+        replace(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
+        setting(COMPILING_PIECES, True),
+    ):
         yield
 
 

@@ -17,7 +17,6 @@ from torch._dynamo.variables.tensor import (
     TensorVariable,
     UnspecializedPythonVariable,
 )
-from torch._subclasses.fake_tensor import FakeTensor
 from triton.runtime.jit import TensorWrapper
 
 from ..compat.dynamo import call_builtin, get_attribute, get_items, type_of
@@ -26,6 +25,7 @@ from ..description.constants import is_frozen_record, make_record, make_tuple
 from ..errors import UnsupportedLaunchError, explained
 from ..legacy_tma import UntypedMemory
 from ..ops.floats import float_in
+from ..ops.layouts import is_strided_fake
 from ..runtime.wrappers import is_wrapper, refusal
 from .trackers import (
     DataPtrVariable,
@@ -165,7 +165,7 @@ def _read_tensor(variable: TensorVariable) -> TracedTensor:
     example = variable.as_proxy().node.meta["example_value"]
     if is_wrapper(example):
         raise refusal(type(example))
-    if not isinstance(example, FakeTensor) or example.layout is not torch.strided:
+    if not is_strided_fake(example):
         cause = f"A kernel is given a {type_of(variable).__qualname__} that has no plain memory of its own."
         raise UnsupportedLaunchError(explained(cause, "Pass a dense tensor."))
     if getattr(type_of(variable), "data_ptr", None) is not torch.Tensor.data_ptr:

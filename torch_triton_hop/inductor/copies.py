@@ -1,7 +1,6 @@
 """Keeps the copies around a launch as they are in eager: the user's clones stay, and none is added."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Graph, GraphModule, Node
 
 from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES, functional
+from ..ops.launch_nodes import functional_launches, is_launch_result
 from ..ops.layouts import same_view
 
 aten = torch.ops.aten
@@ -24,7 +24,7 @@ def keeping_copies(original_remove_noop_ops: Callable[..., Any]) -> Callable[...
     """To Inductor a clone is a no-op. Next to a launch it decides which memory the kernel overwrites."""
 
     def remove_noop_ops(graph: Graph, *args: Any, **kwargs: Any) -> Any:
-        launches = graph.find_nodes(op="call_function", target=functional)
+        launches = functional_launches(graph)
         if not launches and not COMPILING_LAUNCHES.get():
             return original_remove_noop_ops(graph, *args, **kwargs)
         with contextlib.ExitStack() as hidden:
@@ -42,7 +42,7 @@ def keeping_arithmetic(original_remove_no_ops: Callable[..., Any]) -> Callable[.
     """Folding `x + 0` or `x * 1` into `x` would hand a launch one tensor where eager has two."""
 
     def remove_no_ops(module: GraphModule, *args: Any, **kwargs: Any) -> None:
-        if not (COMPILING_LAUNCHES.get() or module.graph.find_nodes(op="call_function", target=functional)):
+        if not (COMPILING_LAUNCHES.get() or functional_launches(module.graph)):
             original_remove_no_ops(module, *args, **kwargs)
 
     return remove_no_ops
@@ -104,7 +104,7 @@ def _scatters_into_itself(node: Node) -> bool:
 def _follows_launch(node: Node) -> bool:
     while node.target in _SCATTERS:
         node = node.args[0]
-    return node.target is operator.getitem and node.args[0].target is functional
+    return is_launch_result(node)
 
 
 def _leads_to_launch(node: Node) -> bool:

@@ -10,7 +10,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from ..description.launch import Description
-from ..ops.definitions import Base, read_bases
+from ..ops.definitions import Base, written_bases
 
 # In the `meta` of a launch's node: a RemainingCopy for each clone that a pass has added for it, by the clone's name.
 ADDED_CLONES = "triton_hop_added_clones"
@@ -42,8 +42,7 @@ def copies_around(launch: Node) -> Iterator[RemainingCopy]:
 def written_operand(result: Node) -> str:
     """The operand that one of a launch's results is the new value of."""
     launch, index = result.args
-    base = [base for base in read_bases(launch.args[0], launch.kwargs) if base.written][index]
-    return name_of(base, launch)
+    return name_of(written_bases(launch.args[0], launch.kwargs)[index], launch)
 
 
 def name_of(base: Base, launch: Node) -> str:
@@ -57,6 +56,11 @@ def is_backward() -> bool:
     while getattr(graph, "parent", None) is not None:
         graph = graph.parent
     return graph.is_backward
+
+
+def forward_metadata() -> Any:
+    """AOTAutograd's record of the forward graph's inputs and outputs. None if it has not made this graph."""
+    return getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
 
 
 def _same_values(result: Node) -> list[Node]:
@@ -73,7 +77,7 @@ def _writes_back(node: Node, value: Node) -> bool:
 
 def _returned_for_inputs(graph: torch.fx.Graph) -> Any:
     """The new values of the inputs that the graph does not update itself."""
-    metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    metadata = forward_metadata()
     if metadata is None or is_backward() or getattr(V.graph, "parent", None) is not None:
         return ()
     return graph.output_node().args[0][len(metadata.tokens) :][: metadata.num_mutated_inp_runtime_indices]

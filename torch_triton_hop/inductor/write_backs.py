@@ -18,9 +18,10 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Graph, GraphModule, Node
 
-from ..ops.definitions import functional, read_bases
+from ..ops.definitions import functional, written_bases
+from ..ops.launch_nodes import functional_launches, is_launch_result
 from ..ops.layouts import same_view
-from .remaining_copies import ADDED_CLONES, RemainingCopy, written_operand
+from .remaining_copies import ADDED_CLONES, RemainingCopy, forward_metadata, written_operand
 
 aten = torch.ops.aten
 
@@ -29,7 +30,7 @@ _LENDS_MEMORY = "triton_hop_lends_memory"
 
 def after_post_grad_passes(original: Callable[..., Any]) -> Callable[..., Any]:
     def post_grad_passes(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        if not module.graph.find_nodes(op="call_function", target=functional):
+        if not functional_launches(module.graph):
             return original(module, *args, **kwargs)
         # That pass moves reads of a tensor below the launch that overwrites it, which then needs a copy.
         with torch._inductor.config.patch(reorder_for_locality=False):
@@ -51,25 +52,24 @@ def _write_backs(node: Node) -> list[Node]:
 
 
 def _prepare(graph: Graph) -> None:
-    for launch in graph.find_nodes(op="call_function", target=functional):
+    for launch in functional_launches(graph):
         for operand in launch.all_input_nodes:
             operand.meta["dislike_padding"] = True  # padded strides would have to be copied away again
     for node in list(graph.nodes):
-        if node.op in ("placeholder", "get_attr") and len(write_backs := _write_backs(node)) == 1:
+        write_backs = _write_backs(node)
+        if node.op in ("placeholder", "get_attr") and len(write_backs) == 1:
             _protect_old_values(node, write_backs[0])
             node.meta[_LENDS_MEMORY] = _protect_results(node, write_backs[0])
 
 
 def _protect_old_values(destination: Node, write_back: Node) -> None:
     """Copy for the readers, not for the kernel, which may count on the memory around the input."""
-    for result in _results_within(destination, write_back):
-        if result.target is not operator.getitem or (launch := result.args[0]).target is not functional:
-            continue
-        readers = {
-            view: users
-            for view in _views_before(_written_bases(launch)[result.args[1]], launch)
-            if (users := [user for user in view.users if user > launch and user is not write_back])
-        }
+    for result in filter(is_launch_result, _results_within(destination, write_back)):
+        launch, index = result.args
+        readers = {}
+        for view in _views_before(_written_nodes(launch)[index], launch):
+            if users := [user for user in view.users if user > launch and user is not write_back]:
+                readers[view] = users
         if len(readers) == 1 and write_back.args[1] in _aliases_within(result, write_back):
             clone = _give_copy(*readers.popitem(), before=launch)
             _note_clone(clone, result, "the launch overwrites an input whose old value is used afterwards")
@@ -98,7 +98,7 @@ def _note_clone(clone: Node, result: Node, reason: str) -> None:
 
 def _launch_result_behind(value: Node, results: list[Node]) -> Node:
     """`value` is one of `results`, each of which is a launch's result or follows from an earlier one."""
-    while value.target is not operator.getitem or value.args[0].target is not functional:
+    while not is_launch_result(value):
         value = next(each for each in _sources(value) if each in results)
     return value
 
@@ -112,11 +112,10 @@ def _sources(node: Node) -> Iterator[Node]:
 def _protect_results(destination: Node, write_back: Node) -> bool:
     """Returns whether launches may now use the destination's memory."""
     results = _results_within(destination, write_back)
-    endangered = {
-        result: users
-        for result in results
-        if (users := [each for each in result.users if _needs_own_memory(result, each, write_back, results)])
-    }
+    endangered = {}
+    for result in results:
+        if users := [each for each in result.users if _needs_own_memory(result, each, write_back, results)]:
+            endangered[result] = users
     if any(count > 1 for count in collections.Counter(map(get_node_storage, endangered)).values()):
         return False  # separate copies of two views would no longer alias each other
     for result, users in endangered.items():
@@ -146,14 +145,13 @@ def _aliases_within(start: Node, write_back: Node) -> dict[Node, bool]:
     return follows_launch
 
 
-def _written_bases(launch: Node) -> list[Node]:
-    bases = read_bases(launch.args[0], launch.kwargs)
-    return [launch.kwargs["arguments"][base.operands[0]] for base in bases if base.written]
+def _written_nodes(launch: Node) -> list[Node]:
+    return [launch.kwargs["arguments"][base.operands[0]] for base in written_bases(launch.args[0], launch.kwargs)]
 
 
 def _possible_aliases(node: Node, user: Node) -> Iterator[Node]:
     if user.target is functional:
-        yield from (result for result in user.users if _written_bases(user)[result.args[1]] is node)
+        yield from (result for result in user.users if _written_nodes(user)[result.args[1]] is node)
     elif not isinstance(user.target, torch._ops.OpOverload):
         if user.target is operator.getitem or not isinstance(user.meta.get("val"), torch.SymInt):
             yield user
@@ -181,7 +179,7 @@ def _needs_own_memory(result: Node, user: Node, write_back: Node, results: list[
 
 def _returned_as_alias(result: Node, output: Node, destination: Node) -> bool:
     """Tells `return x` from `return y.copy_(x)`, which look alike once Inductor has folded the copy."""
-    metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    metadata = forward_metadata()
     inputs = output.graph.find_nodes(op="placeholder")
     if metadata is None or destination not in inputs or any(each.name.startswith("tangents") for each in inputs):
         return False

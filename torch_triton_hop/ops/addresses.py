@@ -6,6 +6,9 @@ import torch
 
 from ..runtime.storages import IN_ADDRESS_TABLES
 
+# The functions with which traced code makes a table of addresses from a list.
+TABLE_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
+
 
 @torch.library.custom_op("triton_hop::address_table", mutates_args=())
 def _address_table(

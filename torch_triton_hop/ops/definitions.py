@@ -6,10 +6,11 @@ It returns the new value of each written base. Its `serial` only keeps two equal
 In a graph that has no guards, the mutation op also takes `traced` (see traced_layouts.py) and `keeps_alive`.
 """
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,6 +55,16 @@ CONFIGURING: contextvars.ContextVar[Callable[..., tuple[str, dict[str, Any]]] | 
 )
 
 
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    """Gives one of the variables above a value until the end of a `with` block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 @dataclasses.dataclass(frozen=True)
 class Base:
     """One allocation of the eager program, as the functional op sees it."""
@@ -87,6 +98,11 @@ def read_bases(description: str, values: Mapping[str, Any]) -> list[Base]:
     return [Base(names, views[names[0]]["strides"], any(name in writes for name in names)) for names in groups]
 
 
+def written_bases(description: str, values: Mapping[str, Any]) -> list[Base]:
+    """The bases whose new values the functional op returns, in the order of its results."""
+    return [base for base in read_bases(description, values) if base.written]
+
+
 @mutation.py_impl(DispatchKey.CompositeExplicitAutograd)
 def _mutate(description: str, **values: Any) -> None:
     with laid_out_as_traced(Description.from_text(description), values) as arguments:
@@ -100,7 +116,7 @@ def _fake_mutation(mode: FakeTensorMode, description: str, **values: Any) -> Non
 
 @functional.py_impl(FakeTensorMode)
 def _fake_results(mode: FakeTensorMode, description: str, **values: Any) -> tuple[torch.Tensor, ...]:
-    written = [base for base in read_bases(description, values) if base.written]
+    written = written_bases(description, values)
     with mode:
         return tuple(allocate_like(values["arguments"][base.operands[0]], base.strides) for base in written)
 

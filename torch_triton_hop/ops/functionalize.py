@@ -14,7 +14,7 @@ from ..description.launch import Description
 from ..description.parameters import dtype_name
 from ..errors import UnsupportedModeError, explained
 from .bases import base_of
-from .definitions import CONFIGURING, functional, mutation, read_bases
+from .definitions import CONFIGURING, functional, mutation, written_bases
 from .distances import byte_distance, fixed_distance
 from .layouts import has_strides
 from .traced_layouts import laid_out_as_traced
@@ -60,7 +60,7 @@ def _write_bases(ctx: Any, description: str, values: dict[str, Any]) -> None:
         if parsed.tuning is not None and name not in displacements:
             views[name]["layout"] = _layout(ctx, view)
     values = {**values, "arguments": arguments, "views": views, "serial": _next_serial(ctx)}
-    written = [arguments[base.operands[0]] for base in read_bases(description, values) if base.written]
+    written = [arguments[base.operands[0]] for base in written_bases(description, values)]
     for base, result in zip(written, _redispatch(ctx, functional, description, values), strict=True):
         _update(ctx, base, result)
 

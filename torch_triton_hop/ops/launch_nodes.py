@@ -1,13 +1,15 @@
-"""Finds the launches in a graph of Dynamo's: its own, and those inside a `torch.library.triton_op`."""
+"""Finds the launches in an FX graph. In one of Dynamo's, that includes those inside a `torch.library.triton_op`."""
 
 import dataclasses
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 
 import torch
-from torch.fx import GraphModule, Node
+from torch._C import _storage_address
+from torch.fx import Graph, GraphModule, Node
 
 from ..description.launch import Description, Launch
-from .definitions import LaunchOperator, mutation
+from .definitions import LaunchOperator, functional, mutation
 
 _HIDDEN = "triton_hop_hidden_launches"
 
@@ -32,6 +34,24 @@ def launches_of(node: Node) -> list[TracedLaunch]:
         return node.meta.get(_HIDDEN, [])
     description, operands = Description.from_text(node.args[0]), node.kwargs["arguments"]
     return [TracedLaunch(description, {name: operands[name].meta["example_value"] for name in description.tensors})]
+
+
+def storages_given(launches: Iterable[TracedLaunch]) -> set[int]:
+    """The identities of the fake storages behind all their tensors."""
+    return {_storage_address(fake) for launch in launches for fake in launch.fakes.values()}
+
+
+def storages_written(launches: Iterable[TracedLaunch]) -> set[int]:
+    return {_storage_address(launch.fakes[name]) for launch in launches for name in launch.description.writes}
+
+
+def functional_launches(graph: Graph) -> list[Node]:
+    return graph.find_nodes(op="call_function", target=functional)
+
+
+def is_launch_result(node: Node) -> bool:
+    """Whether the node is the new value of a base that the functional op writes."""
+    return node.target is operator.getitem and node.args[0].target is functional
 
 
 def holds_launches(module: GraphModule) -> bool:

@@ -4,7 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+
+def is_strided_fake(value: Any) -> bool:
+    """Whether it is a fake tensor with a storage, which a sparse one lacks."""
+    return isinstance(value, FakeTensor) and value.layout is torch.strided
 
 
 def has_strides(tensor: torch.Tensor, strides: Sequence[Any]) -> bool:

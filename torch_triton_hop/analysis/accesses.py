@@ -98,13 +98,14 @@ def _kept_or_analyzed(kernel: Any, specialization: Specialization, addresses: Co
     survey = Survey(kernel, *specialization.source.constants.values())
     # For a stand-in, Triton answers a kernel's questions about its target from whatever GPU this process has.
     asks_this_machine = specialization.target is HOPPER and survey.mentions("target_info", "driver")
-    if (shelf := disk) is None or not survey.is_complete or asks_this_machine:
+    store = disk  # another thread may uninstall the plugin meanwhile
+    if store is None or not survey.is_complete or asks_this_machine:
         return _analyze(specialization, addresses)
     key += repr((survey.digest, survey.places, specialization.target is HOPPER, get_cache_invalidating_env_vars()))
-    if (kept := shelf.get(key)) is not None:
+    if (kept := store.get(key)) is not None:
         return Accesses.decode(kept)
     found = _analyze(specialization, addresses)
-    shelf.put(key, found.encode())
+    store.put(key, found.encode())
     return found
 
 

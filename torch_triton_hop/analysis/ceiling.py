@@ -120,10 +120,13 @@ class _Body:
             case ast.Name(id=name):
                 return self.variables[name]
             case ast.Attribute(value=ast.Attribute(value=owner, attr="dtype"), attr="element_ty"):
-                return self._value(owner) & _NONE
+                self._value(owner)  # for its effects
+                return _NONE
+            case ast.Attribute(value=owner, attr="dtype"):
+                return self._value(owner) & self._flows.pointers
             case ast.Attribute(value=owner, attr=name):
-                kept = _NONE if name in _PLAIN_ATTRIBUTES else self._flows.pointers if name == "dtype" else None
-                return self._value(owner) if kept is None else self._value(owner) & kept
+                roots = self._value(owner)
+                return _NONE if name in _PLAIN_ATTRIBUTES else roots
             case ast.Call():
                 return self._call(node)
             case ast.Lambda() | ast.ListComp() | ast.GeneratorExp() | ast.NamedExpr() | ast.Starred():
@@ -156,14 +159,16 @@ class _Body:
         return variables["return"]
 
     def _call_builtin(self, name: str, args: list[Roots], kwargs: Mapping[Any, Roots]) -> Roots:
-        address, others = (args or [_NONE])[0], _NONE.union(*args[1:], *kwargs.values())
+        address = args[0] if args else _NONE
+        others = _NONE.union(*args[1:], *kwargs.values())
         writes = name in _WRITES or name.startswith("atomic_")
         if name in _PASSES_ON:
             return address | others
         if name in _REFUSED or others or (address and not writes and name not in _READS):
             raise _TooIntricate
         self._flows.has_unknown_address |= not address and (writes or name in _READS)
-        self._flows.written |= address if writes else _NONE
+        if writes:
+            self._flows.written |= address
         return _NONE
 
     def _is_outside(self, node: ast.AST) -> bool:

@@ -36,16 +36,19 @@ def covering_accesses(launches: Iterable[Launch], target: GPUTarget) -> Accesses
     """
     found: list[Accesses] = []
     failures: list[Exception] = []
-    missing: set[str] | None = None
+    unseen_writes: set[str] | None = None  # that the source allows, but no case has shown yet; None if not known
     for launch in (case for each in launches for case in _cases(each)):
         try:
-            found.append(launch_accesses(launch, target))
+            accesses = launch_accesses(launch, target)
         except (CompilationError, RuntimeError) as failure:  # the second if MLIR finds the TTIR invalid
             failures.append(failure)
             continue
-        missing = _ceiling(launch) if len(found) == 1 else missing
-        missing = missing and missing - found[-1].operands(Access.WRITE)
-        if missing == set() or found[-1].untracked:  # then it runs on real memory, whatever else it does
+        if not found:
+            unseen_writes = _ceiling(launch)
+        found.append(accesses)
+        if unseen_writes is not None:
+            unseen_writes -= accesses.operands(Access.WRITE)
+        if unseen_writes == set() or accesses.untracked:  # an untracked launch runs on real memory, whatever it writes
             break
     if not found:
         raise failures[0]
@@ -62,7 +65,8 @@ def _cases(launch: Launch) -> Iterator[Launch]:
     varying = {name: value.example for name, value in launch.operands.items() if isinstance(value, Varying)}
     bools = {name: (value, not value) for name, value in varying.items() if type(value) is bool}
     ints = {name: _INT32 if value == 1 else value for name, value in varying.items() if name not in bools}
-    for widths in (ints, *(dict.fromkeys(ints, value) for value in (_INT32, _INT64, _ONE) if ints)):
+    all_alike = [dict.fromkeys(ints, value) for value in (_INT32, _INT64, _ONE)] if ints else []
+    for widths in (ints, *all_alike):
         for truths in itertools.product(*bools.values()):
             yield _with_operands(launch, {**widths, **dict(zip(bools, truths, strict=True))})
 

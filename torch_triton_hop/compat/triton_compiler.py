@@ -79,15 +79,18 @@ def sharing_ttir() -> Iterator[None]:
 @contextlib.contextmanager
 def answering_for(target: GPUTarget) -> Iterator[None]:
     """Triton's front end asks the active driver for the target, though that may be for another GPU, or for none."""
-    thread = threading.get_ident()
-    stand_in = types.SimpleNamespace(get_current_target=lambda: target)
-    for_this_thread = property(lambda owner: stand_in if threading.get_ident() == thread else active.fget(owner))
     with compiling(), contextlib.ExitStack() as stack:
-        active = type(driver).active
         if driver._active is None or driver._active.get_current_target() != target:
-            stack.enter_context(replace(type(driver), "active", for_this_thread))
-            stack.enter_context(sharing_ttir())  # with nobody
+            stack.enter_context(replace(type(driver), "active", _driver_for_this_thread(target)))
+            stack.enter_context(sharing_ttir())  # afresh, since TTIR from outside got other answers
         yield
+
+
+def _driver_for_this_thread(target: GPUTarget) -> property:
+    """A replacement for `driver.active`, with which other threads still get the real driver."""
+    thread, real = threading.get_ident(), type(driver).active
+    stand_in = types.SimpleNamespace(get_current_target=lambda: target)
+    return property(lambda owner: stand_in if threading.get_ident() == thread else real.fget(owner))
 
 
 def specialize(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], target: GPUTarget) -> Specialization:
@@ -120,6 +123,6 @@ def _backend(target: GPUTarget) -> Any:
 def _source_type(function: Any) -> Any:
     if not function.is_gluon():
         return ASTSource
-    from triton.experimental.gluon._runtime import GluonASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource  # spares other kernels the import of Gluon
 
     return GluonASTSource

@@ -1,10 +1,15 @@
-"""Memory access in Triton's interpreter, whose builder methods differ between 3.6 and 3.9."""
+"""What differs in Triton's interpreter between 3.6 and 3.9: mostly how its builder accesses memory."""
 
 from typing import Any
 
 import numpy as np
 from triton._C.libtriton import interpreter as native
-from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+from triton.runtime.interpreter import TensorHandle, _get_np_dtype, interpreter_builder
+
+# Of the builder's methods that are mended, 3.9 has dropped the first, and 3.6 has yet to get the second.
+ABSENT_METHODS = frozenset(
+    name for name in ("create_tensor_pointer_load", "create_dot_scaled") if not hasattr(interpreter_builder, name)
+)
 
 
 def load(pointers: TensorHandle, mask: Any) -> TensorHandle:

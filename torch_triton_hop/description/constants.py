@@ -32,7 +32,7 @@ def encode(value: Any) -> Any:
         return {"dict": encode_values(value)}
     if type(value) is tl.dtype:
         return {"dtype": value.name}
-    if (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
+    if _is_torch_dtype(value):
         return {"torch_dtype": str(value).removeprefix("torch.")}
     if type(value) is tl.constexpr:
         return {"constexpr": encode(value.value)}
@@ -57,9 +57,7 @@ def decode(data: Any) -> Any:
             return decode_values(items)
         case {"dtype": name}:
             return tl.dtype(name)
-        case {"torch_dtype": name} if isinstance(
-            dtype := import_object("torch", name), import_object("torch", "dtype")
-        ):
+        case {"torch_dtype": name} if _is_torch_dtype(dtype := import_object("torch", name)):
             return dtype
         case {"constexpr": value}:
             return tl.constexpr(decode(value))
@@ -93,6 +91,11 @@ def make_record(cls: type, values: Mapping[str, Any]) -> Any:
     record: Any = object.__new__(cls)
     vars(record).update(values)
     return record
+
+
+def _is_torch_dtype(value: Any) -> bool:
+    """By name, since this module must not import torch."""
+    return (type(value).__module__, type(value).__name__) == ("torch", "dtype")
 
 
 def _decode_member(cls: Any, value: Any) -> enum.Enum:

@@ -97,7 +97,8 @@ class Survey:
             self.facts.append(type(value).__qualname__)
             parts = [[(field.name, getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr]]
         else:
-            self.facts.append(text := repr(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value))
+            text = repr(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value)
+            self.facts.append(text)
             self.is_complete &= " at 0x" not in text
         for part in parts:
             self._add(part)
@@ -133,7 +134,8 @@ class Survey:
         self.facts.append(f"{module}:{definition.__qualname__}")
         if isinstance(definition, type):  # a Triton aggregate lists the methods that it compiles
             self._add(getattr(definition, "hash_attrs", ()))
-            self._namespaces.append(members := _own_members(definition))
+            members = _own_members(definition)
+            self._namespaces.append(members)
             is_aggregate = hasattr(definition, "hash_attrs")
             self.is_complete &= is_aggregate or not any(_is_handwritten(members.get(name)) for name in _CONSTRUCTORS)
         elif not module:
@@ -150,11 +152,16 @@ class Survey:
         names = visible_names(function)
         for root, *attributes in _references(source):
             if root in names and root not in function.__code__.co_varnames:
-                *owners, value = _follow(names[root], attributes)
-                self.goes_beyond_triton |= bool(owners) and not isinstance(value, JITCallable | types.ModuleType)
-                self.goes_beyond_triton |= _is_renamed_module(root, names[root])
-                for each in (*(owner for owner in owners if not isinstance(owner, types.ModuleType | type)), value):
-                    self._add(each, is_nested=False)
+                self._add_reference(root, names[root], attributes)
+
+    def _add_reference(self, name: str, root: Any, attributes: list[str]) -> None:
+        """Adds what `name.attribute...` comes to, and the objects on the way there."""
+        *owners, value = _follow(root, attributes)
+        self.goes_beyond_triton |= bool(owners) and not isinstance(value, JITCallable | types.ModuleType)
+        self.goes_beyond_triton |= _is_renamed_module(name, root)
+        objects = [owner for owner in owners if not isinstance(owner, types.ModuleType | type)]
+        for each in (*objects, value):
+            self._add(each, is_nested=False)
 
 
 def _python_function(definition: Any) -> Any:
@@ -196,7 +203,8 @@ def _follow(value: Any, attributes: list[str]) -> Iterator[Any]:
             break
         if not hasattr(value, attribute) or inspect.ismethod(getattr(value, attribute)):
             break
-        yield (value := getattr(value, attribute))
+        value = getattr(value, attribute)
+        yield value
 
 
 def is_tritons(module: str | None) -> bool:

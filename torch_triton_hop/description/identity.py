@@ -48,17 +48,25 @@ class KernelId:
         return f"{code.co_filename}:{code.co_firstlineno}"
 
     def resolve(self) -> Any:
+        """The jitted function: one that this process has named before, or else the one that it can import."""
         if self not in _registry:
-            twins = (
-                kernel for known, kernel in _registry.items() if (known.name, known.digest) == (self.name, self.digest)
-            )
-            kernel = next(twins, None) if self.module in ("__main__", "__mp_main__") else None
-            kernel = self._import() if kernel is None else kernel
+            kernel = self._known_by_another_module()
+            if kernel is None:
+                kernel = self._import()
             if fingerprint(kernel) != self.digest:
                 cause = f"The source of {self.module}:{self.name}, or of something it uses, has changed."
                 raise KernelChangedError(explained(cause, "Capture the graph again, or restore the source."))
             _registry[self] = kernel
         return _registry[self]
+
+    def _known_by_another_module(self) -> Any:
+        """What was a script in the process that traced the graph may be an ordinary module in this one."""
+        if self.module not in ("__main__", "__mp_main__"):
+            return None
+        twins = (
+            kernel for known, kernel in _registry.items() if (known.name, known.digest) == (self.name, self.digest)
+        )
+        return next(twins, None)
 
     def _import(self) -> Any:
         cause = f"The graph launches {self.module}:{self.name}, which is not an importable Triton kernel."

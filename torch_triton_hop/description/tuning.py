@@ -1,7 +1,7 @@
 """What a graph holds of an autotuned launch. The config itself is chosen at run time, by the user's own autotuner."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from . import constants
@@ -26,9 +26,11 @@ class Tuning:
     number: int = 0  # of this launch among the autotuner's in one graph, if that decides what a descriptor is left with
 
     def variant_for(self, values: Mapping[str, Any]) -> int | None:
-        """`values` are a config's `all_kwargs()`."""
-        matches = (shared_values(values, variant.when) == variant.when for variant in self.variants)
-        return next((index for index, match in enumerate(matches) if match), None)
+        """The index of the variant for the config whose `all_kwargs()` are `values`, or None if none was traced."""
+        for index, variant in enumerate(self.variants):
+            if shared_values(values, variant.when) == variant.when:
+                return index
+        return None
 
     def encode(self) -> dict[str, Any]:
         variants = [
@@ -46,7 +48,13 @@ class Tuning:
         return cls(TunerId.parse(data["tuner"]), variants, data["calls_hooks"], data["number"])
 
 
-def shared_values(values: Mapping[str, Any], names: Any) -> dict[str, Any]:
+def variant_grid(grids: Sequence[Any], variant: int) -> Sequence[Any]:
+    """One variant's three sizes in the `Launch.grid` of an autotuned launch."""
+    return grids[3 * variant : 3 * variant + 3]
+
+
+def shared_values(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """A config's values for these names, with None for one that it does not set."""
     return {name: values.get(name) for name in names}
 
 

@@ -42,23 +42,28 @@ class TritonLaunch(ir.ExternKernel):
         V.graph.register_operation(self)
 
     def _template(self, launch: Launch) -> Launch:
-        def slot_for(role: str, value: Any) -> Any:
-            if isinstance(value, sympy.Integer | BooleanAtom):
-                return int(value) if isinstance(value, sympy.Integer) else bool(value)
-            if not isinstance(value, ir.IRNode | sympy.Basic):
-                return value
-            if isinstance(value, ir.IRNode):
-                role, value = site.TENSOR, self.unwrap_storage_for_input(value)
-            for index, (known_role, known) in enumerate(self.slots):
-                if known_role == role and (known is value or (role != site.TENSOR and known == value)):
-                    return Slot(index)
-            self.slots.append((role, value))
-            return Slot(len(self.slots) - 1)
-
-        operands = {name: slot_for(site.SCALAR, value) for name, value in launch.operands.items()}
-        offsets = {name: slot_for(site.OFFSET, value) for name, value in launch.offsets.items() if value != 0}
+        """The launch with a Slot for each value that is known only at run time. Fills `self.slots`."""
+        operands = {name: self._in_template(site.SCALAR, value) for name, value in launch.operands.items()}
+        offsets = {name: self._in_template(site.OFFSET, value) for name, value in launch.offsets.items() if value != 0}
         with_slots = dataclasses.replace(launch, operands=operands, offsets=offsets)
-        return with_slots.map(lambda value: slot_for(site.SIZE, value))
+        return with_slots.map(lambda value: self._in_template(site.SIZE, value))
+
+    def _in_template(self, role: str, value: Any) -> Any:
+        """A plain constant, or a Slot. `role` is for a symbolic number."""
+        if isinstance(value, sympy.Integer):
+            return int(value)
+        if isinstance(value, BooleanAtom):
+            return bool(value)
+        if isinstance(value, ir.IRNode):
+            return self._slot(site.TENSOR, self.unwrap_storage_for_input(value))
+        return self._slot(role, value) if isinstance(value, sympy.Basic) else value
+
+    def _slot(self, role: str, value: Any) -> Slot:
+        for index, (known_role, known) in enumerate(self.slots):
+            if known_role == role and (known is value or (role != site.TENSOR and known == value)):
+                return Slot(index)
+        self.slots.append((role, value))
+        return Slot(len(self.slots) - 1)
 
     def get_outputs(self) -> list[ir.Buffer]:
         return list(self.mutation_outputs)
@@ -78,16 +83,15 @@ class TritonLaunch(ir.ExternKernel):
         if V.graph.fx_wrapper:
             cause = f"The launch of `{kernel.name}` cannot be part of the graph that `fx_wrapper` makes."
             raise UnsupportedModeError(explained(cause, "Leave that option off.", kernel.location()))
-        for copy in self.remaining_copies() if _log.isEnabledFor(logging.INFO) else ():
-            _log.info("Copy of `%s` for `%s`: %s", copy.operand, kernel.short_name, copy.reason)
+        if _log.isEnabledFor(logging.INFO):
+            for copy in self.remaining_copies():
+                _log.info("Copy of `%s` for `%s`: %s", copy.operand, kernel.short_name, copy.reason)
         self.codegen_comment(wrapper)
-        name = re.sub(r"\W", "_", f"launch_{kernel.short_name}_{self.get_operation_name()}", flags=re.ASCII)
         if V.graph.cpp_wrapper and V.graph.aot_mode:
             writing.write_launch(runs.outermost(wrapper), self.template, self.slots)
         else:
-            device = self.get_device()
-            gpu = device.index if device.type == "cuda" and self.devices == {device} else None
-            runs.write_launch(wrapper, name, self.template, self.slots, gpu)
+            name = re.sub(r"\W", "_", f"launch_{kernel.short_name}_{self.get_operation_name()}", flags=re.ASCII)
+            runs.write_launch(wrapper, name, self.template, self.slots, site.only_gpu(self.devices))
 
 
 def outside_cuda_graphs(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:

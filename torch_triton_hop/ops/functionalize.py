@@ -45,7 +45,8 @@ def _functionalizing(ctx: Any) -> Any:
 
 def _write_bases(ctx: Any, description: str, values: dict[str, Any]) -> None:
     parsed = Description.from_text(description)
-    arguments, displacements, views = dict(values["arguments"]), values.pop("offsets", {}), {}
+    arguments, views = dict(values["arguments"]), {}
+    displacements = values.pop("offsets", {})
     is_unguarded = values.pop("traced", None) is not None
     bases: dict[int, int] = {}
     for name in parsed.tensors:

@@ -20,10 +20,10 @@ def has_strides(tensor: torch.Tensor, strides: Sequence[Any]) -> bool:
 
 def same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether the two would be the same elements, given one storage."""
+    if first.dtype != second.dtype:
+        return False
     places = [(*each.shape, each.storage_offset()) for each in (first, second)]
-    return (
-        first.dtype == second.dtype and statically_known_true(sym_eq(*places)) and has_strides(first, second.stride())
-    )
+    return statically_known_true(sym_eq(*places)) and has_strides(first, second.stride())
 
 
 def owns_storage(tensor: torch.Tensor) -> bool:

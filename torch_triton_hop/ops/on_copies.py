@@ -26,9 +26,11 @@ def _launch_on_copies(description: str, **values: Any) -> tuple[torch.Tensor, ..
             tensor = allocate_like(tensor, base.strides).copy_(tensor)
         elif base.written:
             tensor = with_own_storage(tensor)
-            windows += [] if owns_storage(tensor) else [(original, tensor)]
+            if not owns_storage(tensor):
+                windows.append((original, tensor))
         operands.update(dict.fromkeys(base.operands, tensor))
-        results += [tensor] if base.written else []
+        if base.written:
+            results.append(tensor)
     run_launch(dataclasses.replace(launch, operands=operands))
     for original, result in windows:
         _deliver_writes_around(original, result)

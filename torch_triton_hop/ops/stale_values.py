@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from ..description.launch import Launch
 
 _MEMOS = [name for name in vars(FakeTensor) if name.endswith("_memo") and name != "nested_int_memo"]
+_PLAIN_TYPES = (FakeTensor, torch.Tensor, torch.nn.Parameter)
 
 
 def forget_written_values(tx: Any, launch: Launch) -> None:
@@ -20,27 +21,24 @@ def forget_written_values(tx: Any, launch: Launch) -> None:
     values = (node.meta.get("example_value") for tracer in tx.output.tracers for node in tracer.graph.nodes)
     written = [launch.operands[name].node.meta["example_value"] for name in launch.description.writes]
     if _remembers_values(tx.fake_mode):
-        for fake in _among(values, written, launch):
+        for fake in _changed_among(values, written, launch):
             _forget(fake)
 
 
 def forget_tracked_values(launch: Launch, tracked: Any) -> None:
     """Under `make_fx`, which remembers small constants too. `tracked` has its record of each tensor."""
     written = [launch.operands[name] for name in launch.description.writes]
-    for tensor in _among([*tracked.keys(), *written], written, launch):
+    for tensor in _changed_among([*tracked.keys(), *written], written, launch):
         if isinstance(tensor, FakeTensor):
             _forget(tensor)
         if tensor in tracked:
             tracked[tensor].constant = None
 
 
-def _among(values: Iterable[Any], written: list[torch.Tensor], launch: Launch) -> list[torch.Tensor]:
+def _changed_among(values: Iterable[Any], written: list[torch.Tensor], launch: Launch) -> list[torch.Tensor]:
+    """The tensors among `values` whose contents the launch may change."""
     storages = set(map(_storage_address, written))
-    tensors = (
-        each
-        for each in values
-        if type(each) in (FakeTensor, torch.Tensor, torch.nn.Parameter) and each.layout is torch.strided
-    )
+    tensors = (each for each in values if type(each) in _PLAIN_TYPES and each.layout is torch.strided)
     return [each for each in tensors if launch.description.untracked or _storage_address(each) in storages]
 
 

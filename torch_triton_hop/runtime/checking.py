@@ -10,7 +10,8 @@ from ..description.launch import Launch
 from ..errors import UnexpectedWriteError, explained
 from .storages import as_bytes
 
-CHECK_VARIABLE, ON = "TRITON_HOP_CHECK", ("1", "true", "yes", "on")
+CHECK_VARIABLE = "TRITON_HOP_CHECK"
+ON = ("1", "true", "yes", "on")
 
 
 def checking_is_on() -> bool:

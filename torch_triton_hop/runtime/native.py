@@ -32,7 +32,8 @@ def start_building() -> threading.Thread:
         with contextlib.suppress(Exception):  # whoever needs the launcher tries again, and gets the error
             _built()
 
-    (thread := threading.Thread(target=build, name=__name__)).start()
+    thread = threading.Thread(target=build, name=__name__)
+    thread.start()
     return thread
 
 

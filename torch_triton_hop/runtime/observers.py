@@ -7,7 +7,7 @@ import torch
 from triton import knobs
 from triton.compiler import LazyDict
 
-from .routes import Watch, same_attributes, same_size
+from .routes import Watch, same_attributes, still_empty
 
 _HOOKS = ("launch_enter_hook", "launch_exit_hook")
 
@@ -19,8 +19,8 @@ def while_unhooked() -> list[Watch] | None:
     """
     watches = same_attributes(knobs.runtime, *_HOOKS)
     for hook in (getattr(knobs.runtime, name) for name in _HOOKS):
-        if type(hook) is knobs.HookChain and (watch := same_size(hook.calls))[-1] == 0:
-            watches += [watch, *same_attributes(hook, "calls")]
+        if type(hook) is knobs.HookChain and not hook.calls:
+            watches += [still_empty(hook.calls), *same_attributes(hook, "calls")]
         elif hook is not None:
             return None
     return watches

@@ -106,7 +106,11 @@ def _as_bytes(rows: list[list[int]]) -> bytes:
 
 
 def _terms(values: Any) -> list[int]:
-    return [cell for value in values for cell in ([value.index, 0] if isinstance(value, Slot) else [-1, _bits(value)])]
+    """Two cells for each value: a slot's index and 0, or -1 and a constant's bits."""
+    cells = []
+    for value in values:
+        cells += [value.index, 0] if isinstance(value, Slot) else [-1, _bits(value)]
+    return cells
 
 
 def _bits(number: int | float) -> int:

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 MOST_ROUTES = 1024  # for each site or kernel
 
-# A dict, a key, and the very object that it has there: `...` for none. Or a dict or list, `...`, and its size.
-# Or a list, 0, and its first item.
+# A condition that the launcher checks before each launch. It is one of:
+#   (dict, key, value)           the dict has this very object there, or with `...` for the value, nothing
+#   (dict or list, ..., size)    it has this many items
+#   (list, 0, value)             this very object is its first item
 Watch = tuple[Any, Any, Any]
 
 # A dict, a key, and what each launch stores there.
@@ -35,6 +37,10 @@ def same_entries(mapping: dict[Any, Any], keys: Iterable[Any]) -> list[Watch]:
 
 def same_attributes(owner: Any, *names: str) -> list[Watch]:
     return same_entries(vars(owner), names)
+
+
+def still_empty(container: dict[Any, Any] | list[Any]) -> Watch:
+    return container, ..., 0
 
 
 def same_size(container: dict[Any, Any] | list[Any]) -> Watch:

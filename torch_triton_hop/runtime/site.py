@@ -23,7 +23,7 @@ from .scratch import from_allocator, from_torch
 # The roles of a site's operands, as csrc/site.h knows them. A handle is the address of a C++ tensor.
 TENSOR, HANDLE, OFFSET, SCALAR, SIZE = "t", "h", "o", "s", "n"
 
-HOOKED = "a launch hook is set"
+_HOOKED = "a launch hook is set"
 
 _log = logging.getLogger(__name__)
 
@@ -63,12 +63,20 @@ def site_of(planner: "Planner") -> Callable[..., None]:
 
 
 def bound_site(launch: Launch) -> Callable[[], None]:
-    """For making one launch many times."""
-    names, devices = launch.description.tensors, {launch.operands[name].device for name in launch.description.tensors}
-    gpu = device.index if len(devices) == 1 and (device := devices.pop()).type == "cuda" else None
+    """A function without arguments that makes this launch, for making it many times."""
+    names = launch.description.tensors
+    gpu = only_gpu({launch.operands[name].device for name in names})
     slots = {name: Slot(index) for index, name in enumerate(names)}
     site = make_site([dataclasses.replace(launch, operands={**launch.operands, **slots})], TENSOR * len(names), gpu)
     return functools.partial(site, *(launch.operands[name] for name in names))
+
+
+def only_gpu(devices: set[torch.device]) -> int | None:
+    """The index of the CUDA device, if that is all that `devices` holds."""
+    if len(devices) != 1:
+        return None
+    (device,) = devices
+    return device.index if device.type == "cuda" else None
 
 
 def with_tensors(roles: str, operands: Sequence[Any]) -> list[Any]:
@@ -96,8 +104,10 @@ class Planner:
 
     def why_not_in_c(self, template: Launch, values: Sequence[Any]) -> str | None:
         """What keeps the C launcher from a member, or from an autotuned one with its config."""
-        if reason := self.why_no_router() or (HOOKED if while_unhooked() is None else None):
+        if reason := self.why_no_router():
             return reason
+        if while_unhooked() is None:
+            return _HOOKED
         try:
             self._plans([template], values)
         except NotCovered as need:
@@ -123,12 +133,13 @@ class Planner:
 
     def learn(self, key: Any, *operands: Any) -> Route:
         if (unhooked := while_unhooked()) is None:
-            self.log_fallback(HOOKED)
+            self.log_fallback(_HOOKED)
             return Route(self.run_directly)
         separately = Route(self.run_directly if len(self.members) == 1 else self._one_by_one)
         settled = {}
         for identity, each in self._distinct.items():
-            if (found := Settled(each) if isinstance(each, Launch) else each.settled(operands)) is None:
+            found = Settled(each) if isinstance(each, Launch) else each.settled(operands)
+            if found is None:
                 return separately  # a launch is tuned on what those before it have written
             settled[identity] = found
         try:
@@ -164,7 +175,8 @@ class Planner:
 def _plan(template: Launch | None, values: Sequence[Any], gpu: int) -> Any:
     if template is None:
         raise NotCovered("the config's pre_hook must run first")
-    layout = Layout(compiled_binary(example := filled(template, values)))
+    example = filled(template, values)
+    layout = Layout(compiled_binary(example))
     for name, operand in template.description.operands.items():
         value, offset = template.operands[name], template.offsets.get(name, 0)
         if isinstance(operand, Scalar):

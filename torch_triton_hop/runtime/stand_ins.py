@@ -7,7 +7,7 @@ from typing import Any
 from triton.runtime.autotuner import Config
 
 from ..description.launch import Launch, tuning_of
-from ..description.tuning import Tuning
+from ..description.tuning import Tuning, variant_grid
 from ..errors import UnforeseenConfigError, explained
 
 
@@ -59,5 +59,5 @@ class Grid(tuple[int, ...]):
     def __call__(self, meta: Mapping[str, Any]) -> tuple[int, ...]:
         for index, variant in enumerate(self._tuning.variants):
             if all(meta.get(name, value) == value for name, value in variant.when.items()):
-                return tuple(self._grids[3 * index :][:3])
+                return tuple(variant_grid(self._grids, index))
         raise UnforeseenConfigError(explained(f"No grid was traced for {meta}.", "List that config in `configs`."))

@@ -31,7 +31,8 @@ class TunedLaunch:
         for owner, name, value in self._notes(choice):
             owner[name] = value
         if (site := self._sites.get(choice.config)) is None:
-            remember(self._sites, choice.config, site := self._site_for(choice))
+            site = self._site_for(choice)
+            remember(self._sites, choice.config, site)
         site(*operands)
 
     def settled(self, operands: Sequence[Any]) -> Settled | None:

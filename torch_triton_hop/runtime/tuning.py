@@ -138,31 +138,36 @@ class _TunerCall:
     def run(self) -> Choice | None:
         tuner, call = self._copy, call_arguments(self._launch)
         tuner.fn = Below(self._tuner.fn, self._run_kernel)
-        tuner.cache = cache = Cache(caches := self._caches())
+        caches = self._caches()
+        tuner.cache = cache = Cache(caches)
         tuner._bench = self._bench_untimed if self._on_cpu or self._capturing else self._bench
         tuner.prune_configs = self._prune
         tuner.cache_results &= not (self._on_cpu or self._capturing)
         if self._capturing:  # what follows tuning, such as reset_to_zero, must not be replayed
             tuner.pre_hook = lambda *args, **kwargs: None
         try:
-            with _current(self._device):
+            with _on_device(self._device):
                 Autotuner.run(tuner, *call.args, grid=Grid.of(self._launch), warmup=False, **call.kwargs)
             vars(self._tuner).update({name: value for name, value in vars(tuner).items() if name in _RESULTS})
             if self._contest is not None and self._earlier_timings is None:
                 self._contest.keep(tuner.configs_timings)
             self._log_choice()
             home = next(each for each in caches if cache.key in each)
-            is_passing = self._capturing and home is caches[0]
-            return None if is_passing else Choice(tuner.best_config, self._variant, home, cache.key)
+            is_temporary = self._capturing and home is caches[0]
+            return None if is_temporary else Choice(tuner.best_config, self._variant, home, cache.key)
         finally:
             vars(tuner).clear()  # it refers back to us, and we hold tensors
 
     def _log_choice(self) -> None:
         """Only of a new one: some graphs come here on each launch."""
-        if self._contest is None and not self._has_winner:
+        if self._contest is not None:
+            how = f"the fastest of {len(self._pruned)}" + (
+                "" if self._earlier_timings is None else " by stored timings"
+            )
+        elif self._has_winner:
+            how = "the first that compiles, since none can be timed"
+        else:
             return
-        timed = f"the fastest of {len(self._pruned)}" + ("" if self._earlier_timings is None else " by stored timings")
-        how = "the first that compiles, since none can be timed" if self._contest is None else timed
         name, key = self._launch.description.kernel.short_name, self._copy.cache.key
         _log.info("Autotuned `%s` for the key %s: %s (%s)", name, key, self._copy.best_config.all_kwargs(), how)
 
@@ -203,7 +208,8 @@ class _TunerCall:
     def _time(self, config: Config, kwargs: dict[str, Any]) -> Any:
         self._on_trial = bound_site(self._configured(config))
         call = call_arguments(self._launch)  # descriptors of its own
-        self._copy.nargs, nargs = dict(zip(self._tuner.arg_names, call.args, strict=False)), self._copy.nargs
+        nargs = self._copy.nargs
+        self._copy.nargs = dict(zip(self._tuner.arg_names, call.args, strict=False))
         if self._saved is None:
             self._saved = save_written_memory(self._launch)
         try:
@@ -247,10 +253,10 @@ def can_time(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
 
 
-def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return (
-        contextlib.nullcontext() if device.type in ("cpu", "meta") else torch.get_device_module(device).device(device)
-    )
+def _on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if device.type in ("cpu", "meta"):
+        return contextlib.nullcontext()
+    return torch.get_device_module(device).device(device)
 
 
 def _check_writes(launch: Launch, config: Config) -> None:

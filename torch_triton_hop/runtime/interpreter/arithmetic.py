@@ -50,7 +50,8 @@ def _clamp(value: TensorHandle, low: TensorHandle, high: TensorHandle, nans: Any
 def _high_product(lhs: TensorHandle, rhs: TensorHandle) -> TensorHandle:
     """Signed operands take part by their bits."""
     bits = 8 * lhs.data.itemsize
-    unsigned, wide = np.dtype(f"uint{bits}"), object if bits == 64 else np.uint64
+    unsigned = np.dtype(f"uint{bits}")
+    wide = object if bits == 64 else np.uint64  # Python's integers, where NumPy has none that is wide enough
     product = lhs.data.astype(unsigned).astype(wide) * rhs.data.astype(unsigned).astype(wide)
     return TensorHandle((product // 2**bits).astype(unsigned).astype(lhs.data.dtype), lhs.dtype.scalar)
 

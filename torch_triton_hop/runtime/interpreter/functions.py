@@ -45,9 +45,8 @@ class Functions:
 
 def scalar(value: Any, dtype: tl.dtype) -> tl.tensor:
     if dtype.is_floating():
-        return interpreter.interpreter_semantic.cast(
-            interpreter.interpreter_semantic.full([], value, tl.float64), dtype
-        )
+        semantic = interpreter.interpreter_semantic
+        return semantic.cast(semantic.full([], value, tl.float64), dtype)
     return tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
 
 

@@ -16,7 +16,7 @@ from triton._C.libtriton import ir
 from triton.runtime.interpreter import ReduceOps, ScanOps, TensorHandle, _get_np_dtype
 from triton.runtime.interpreter import interpreter_builder as builder
 
-from ...compat.triton_interpreter import addressed, load, store
+from ...compat.triton_interpreter import ABSENT_METHODS, addressed, load, store
 from ...patching import replace
 
 _TORCH_TYPES = {
@@ -51,7 +51,7 @@ def mended() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(replace(builder, "get_bf16", lambda value: _narrow(np.array([value]), tl.bfloat16)))
         for owner, name, mend in methods:
-            if hasattr(owner, name):
+            if name not in ABSENT_METHODS:
                 stack.enter_context(replace(owner, name, mend(getattr(owner, name))))
         yield
 

@@ -1,6 +1,7 @@
 """Tunes once, on the example inputs, and turns each autotuned launch into the launch of its chosen config."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ from ..ops.definitions import functional, op_values, read_launch, written_bases
 from ..ops.layouts import allocate_like, owns_storage
 from ..ops.on_copies import with_own_storage
 from ..runtime.direct import device_of
-from ..runtime.eager import untimed
+from ..runtime.eager import compiles
 from ..runtime.stand_ins import Grid
 from ..runtime.tuning import key_values, tuner_of
 
@@ -57,7 +58,8 @@ class Choices:
             rehearsal.guard_survival(config)
         if config.pre_hook is not None and tuning_of(launch.description).calls_hooks:
             if "views" in values:
-                launch = read_launch(description, values := _with_written_bases_copied(description, values))
+                values = _with_written_bases_copied(description, values)
+                launch = read_launch(description, values)
             _call_hook(_on_views(launch), config)
         plain = _configured(launch, config)
         values = {**values, **op_values(dataclasses.replace(plain, offsets=values.get("offsets", {})))}
@@ -97,7 +99,7 @@ def _untuned(launch: Launch, rehearsal: Rehearsal) -> Config:
     warnings.warn(f"The example inputs do not launch `{name}` on real memory, so it is not tuned.", stacklevel=1)
     for config in rehearsal.survivors():
         example = _configured(launch, config).map(read_traced).map(example_value)
-        if untimed(lambda example=example: launch_accesses(example, target)) == [0.0]:  # type: ignore[misc]
+        if compiles(functools.partial(launch_accesses, example, target)):
             return config
     raise cannot_package(launch, "none of its configs compiles", "Mend the configs.")
 
@@ -133,8 +135,9 @@ def _call_hook(launch: Launch, config: Config) -> None:
     def value_of(name: str, operand: Operand) -> Any:
         if isinstance(operand, Descriptor):
             return make_descriptor(operand, launch.operands[name], launch.descriptors[name])
-        is_address = isinstance(operand, DataPtr)
-        return AddressOf(launch.operands[name], launch.offsets.get(name, 0)) if is_address else launch.operands[name]
+        if isinstance(operand, DataPtr):
+            return AddressOf(launch.operands[name], launch.offsets.get(name, 0))
+        return launch.operands[name]
 
     args, kwargs = launch.description.call_arguments(value_of)
     call = Call(args, {"grid": Grid.of(launch), "warmup": False, **kwargs, **config.all_kwargs()})

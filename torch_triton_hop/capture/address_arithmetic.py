@@ -112,14 +112,22 @@ def _compute_in_low_bits(tx: Any, op: Any, args: list[VariableTracker]) -> Varia
     tensors = [tensor for each in parts for tensor in each.tensors]
     if op is operator.or_:
         return _LowBits(call_builtin(tx, op, *(each.number for each in parts)), modulus, tensors)
-    for known in args[1:] if op is operator.mod else args:
-        if known.is_python_constant():
-            value = known.as_python_constant()
-            if (value > 0 and modulus % value == 0) if op is operator.mod else 0 <= value < modulus:
-                for tensor in tensors if _is_exporting(tx) else ():
-                    _assume_residue(tx, tensor, value if op is operator.mod else 2 ** value.bit_length())
-                return call_builtin(tx, op, *(each.number for each in parts))
-    return None
+    needed = _modulus_needed(op, args, modulus)
+    if needed is None:
+        return None
+    if _is_exporting(tx):
+        for tensor in tensors:
+            _assume_residue(tx, tensor, needed)
+    return call_builtin(tx, op, *(each.number for each in parts))
+
+
+def _modulus_needed(op: Any, args: list[VariableTracker], known: int) -> int | None:
+    """Modulo what an address must be known for `address % n` or `address & mask`. None if `known` is not enough."""
+    if op is operator.mod:
+        divisor = args[1].as_python_constant() if args[1].is_python_constant() else 0
+        return divisor if divisor > 0 and known % divisor == 0 else None
+    masks = (each.as_python_constant() for each in args if each.is_python_constant())
+    return next((2 ** mask.bit_length() for mask in masks if 0 <= mask < known), None)
 
 
 def _relate(tx: Any, op: Any, args: list[Any], exact: list[Any]) -> VariableTracker | None:
@@ -228,12 +236,12 @@ def _graph_input(tx: Any, tensor: Node) -> Node | None:
     sharers = _sharing_memory(tx.output.root_tracer.graph.find_nodes(op="placeholder"), tensor)
     if not sharers or _is_exporting(tx):
         return None
-    if len(sharers) > 1:  # nothing guards that they will share it in a later call, so it matters which one it is
-        sharers = [origin] if origin in sharers else []
-    if not sharers:
+    if len(sharers) == 1:
+        return sharers[0]
+    if origin not in sharers:  # nothing guards that they will share it in a later call, so it matters which one it is
         cause = "The address of this input cannot be guarded, because other inputs share its memory."
         raise UnsupportedLaunchError(explained(cause, "Look at the address outside of the compiled code."))
-    return sharers[0]
+    return origin
 
 
 def _lineage(tx: Any, tensor: Node) -> list[Node]:

@@ -71,7 +71,8 @@ def _specializing_value(value: Any) -> Any:
 
 
 def _specializations(launch: Launch, target: Any) -> Iterator[Specialization]:
-    for each in [launch] if launch.description.tuning is None else _launches_to_time(launch):
+    launches = [launch] if launch.description.tuning is None else _launches_to_time(launch)
+    for each in launches:
         yield specialization_of(each, target)
 
 
@@ -79,6 +80,8 @@ def _launches_to_time(launch: Launch) -> Iterator[Launch]:
     """None if most configs may never be needed. Those that are get compiled together when they are timed."""
     tuner, tuning = tuner_of(launch), tuning_of(launch.description)
     may_skip = tuner.early_config_prune or tuner.perf_model or tuner.cache or tuner.cache_results
-    for config in () if may_skip or was_ever_timed(launch.description) else tuner.configs:
+    if may_skip or was_ever_timed(launch.description):
+        return
+    for config in tuner.configs:
         if (variant := tuning.variant_for(config.all_kwargs())) is not None:
             yield configured(launch, variant, config.all_kwargs())

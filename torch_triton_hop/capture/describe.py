@@ -1,7 +1,7 @@
 """Normalizes a traced call, once, into a `Launch` with its analysis. Knows nothing of Dynamo."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ..runtime.direct import choose_device
 from .ahead import prepare_for
 from .host_code import keys_read
 from .operands import Operands, constant
-from .values import RUN_IT_EAGERLY, TracedNumber, Tracer, hint_of
+from .values import RUN_IT_EAGERLY, TracedNumber, TracedTensor, Tracer, hint_of
 
 _NATIVE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -80,18 +80,22 @@ def trace_grid(
     tracer: Tracer, kernel: Any, grid: Any, call: Call, config: Mapping[str, Any] | None = None
 ) -> list[Any]:
     if tracer.items(grid) is None:
-        function = compilable(kernel)
-        known = {**{each.name: each.default for each in function.params if each.has_default}, **(config or {})}
-        passed = dict(zip(function.arg_names, call.args[: star_position(kernel)], strict=False)) | call.kwargs
-        if (star := star_position(kernel)) is not None:
-            passed[function.arg_names[star]] = tracer.constant(call.args[star:])
-        traced, known = (_only(function.arg_names, each) for each in (passed, known))
-        grid = call_with_arguments(tracer, grid, traced, known)
+        grid = _call_grid(tracer, compilable(kernel), grid, call, config or {})
     sizes = tracer.read(grid)
     if not (isinstance(sizes, tuple | list) and 1 <= len(sizes) <= 3 and all(map(_is_size, sizes))):
         remedy = "Give one to three integers; for a tensor, use `.item()`."
         raise UnsupportedLaunchError(explained("The grid is not a sequence of integers.", remedy))
     return [*sizes, 1, 1][:3]
+
+
+def _call_grid(tracer: Tracer, function: Any, grid: Any, call: Call, config: Mapping[str, Any]) -> Any:
+    """A grid function is given the kernel's parameters, with their defaults, and no launch option."""
+    names, star = function.arg_names, star_position(function)
+    defaults = {each.name: each.default for each in function.params if each.has_default}
+    passed = dict(zip(names, call.args[:star], strict=False)) | call.kwargs
+    if star is not None:
+        passed[names[star]] = tracer.constant(call.args[star:])
+    return call_with_arguments(tracer, grid, _only(names, passed), _only(names, {**defaults, **config}))
 
 
 def _only(names: Iterable[str], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,7 +135,7 @@ def analyze_launches(call: Launch, launches: Iterable[Launch]) -> Accesses:
     except TritonHopError:
         raise
     except Exception as error:  # Triton's front end raises many types
-        causes = "\n".join(f"{type(each).__name__}: {each}" for each in _chain(error, lambda e: e.__cause__))
+        causes = "\n".join(f"{type(each).__name__}: {each}" for each in _with_causes(error))
         cause = f"Triton cannot compile `{description.kernel.short_name}` with these arguments:\n{causes}"
         raise KernelCompilationError(explained(cause, "Mend the kernel or its arguments.")) from error
 
@@ -148,8 +152,8 @@ def finished(launch: Launch, accesses: Accesses, also_writes: Iterable[str] = ()
     return dataclasses.replace(launch, description=description).map(lambda value: getattr(value, "proxy", value))
 
 
-def _chain(first: Any, following: Callable[[Any], Any]) -> list[Any]:
-    return [] if first is None else [first, *_chain(following(first), following)]
+def _with_causes(error: BaseException | None) -> list[BaseException]:
+    return [] if error is None else [error, *_with_causes(error.__cause__)]
 
 
 def example_value(value: Any) -> Any:
@@ -164,13 +168,8 @@ def _with_native_descriptor_types(launch: Launch, accesses: Accesses) -> Launch:
 
     A bitcast sends the operands of `tl.dot` through registers.
     """
-    native = {
-        name: Descriptor(dtype_name(base.example.dtype))
-        for name in launch.descriptors.keys() & launch.description.parameters.keys()
-        if (base := launch.operands[name]).untyped
-        and base.example.dtype in _NATIVE_FLOATS
-        and base.example.dtype.itemsize == base.dtype.itemsize
-    }
+    bases = {name: launch.operands[name] for name in launch.descriptors if name in launch.description.parameters}
+    native = {name: Descriptor(dtype_name(base.example.dtype)) for name, base in bases.items() if _can_retype(base)}
     if not native:
         return launch
     description = dataclasses.replace(launch.description, parameters={**launch.description.parameters, **native})
@@ -180,6 +179,11 @@ def _with_native_descriptor_types(launch: Launch, accesses: Accesses) -> Launch:
     except KernelCompilationError:
         same = False
     return retyped if same else launch
+
+
+def _can_retype(base: TracedTensor) -> bool:
+    dtype = base.example.dtype
+    return base.untyped and dtype in _NATIVE_FLOATS and dtype.itemsize == base.dtype.itemsize
 
 
 def _without_bitcasts(accesses: Accesses) -> list[str]:

@@ -27,7 +27,8 @@ def keys_read(code: types.CodeType | None) -> frozenset[str] | None:
     """The keys, if a function uses its first parameter only as in `meta["BLOCK"]`."""
     if code is None or code.co_argcount == 0 or code.co_varnames[0] in code.co_cellvars or "locals" in code.co_names:
         return None
-    instructions, keys = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"], set()
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    keys = set()
     for index, instruction in enumerate(instructions):
         names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
         if "FAST" not in instruction.opname or code.co_varnames[0] not in names:
@@ -54,8 +55,7 @@ def is_self_contained(function: Any, callers: tuple[Any, ...] = ()) -> bool:
     fixed += [visible.get(name, NotImplemented) for name in code.co_freevars]
 
     def is_pure_code(value: Any) -> bool:
-        home = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
-        return is_tritons(home) or is_self_contained(value, (*callers, function))
+        return is_tritons(_module_name(value)) or is_self_contained(value, (*callers, function))
 
     def is_harmless(instruction: dis.Instruction) -> bool:
         name = instruction.argval
@@ -64,9 +64,12 @@ def is_self_contained(function: Any, callers: tuple[Any, ...] = ()) -> bool:
         rebinds = instruction.opname in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars
         return not rebinds and instruction.opname not in ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
 
-    return all(_is_immutable(each) or is_pure_code(each) for each in fixed) and all(
-        map(is_harmless, instructions_of(code))
-    )
+    holds_no_state = all(_is_immutable(each) or is_pure_code(each) for each in fixed)
+    return holds_no_state and all(map(is_harmless, instructions_of(code)))
+
+
+def _module_name(value: Any) -> str | None:
+    return value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
 
 
 def _is_immutable(value: Any) -> bool:
@@ -111,9 +114,9 @@ def _neighbours(value: Any, names: set[str]) -> list[Any]:
 
 
 def _is_library(value: Any) -> bool:
-    is_code = isinstance(value, types.FunctionType | type)
-    home = value.__name__ if isinstance(value, types.ModuleType) else value.__module__ if is_code else ""
-    return (home or "").partition(".")[0] in ("torch", "triton", *sys.stdlib_module_names)
+    if not isinstance(value, types.ModuleType | types.FunctionType | type):
+        return False
+    return (_module_name(value) or "").partition(".")[0] in ("torch", "triton", *sys.stdlib_module_names)
 
 
 def may_make_configs(prune: Any, listed: Sequence[Config]) -> bool:
@@ -122,9 +125,8 @@ def may_make_configs(prune: Any, listed: Sequence[Config]) -> bool:
     if any(isinstance(each, Config) and each not in listed for each in reach.objects.values()):
         return True
     functions = (each for each in reach.objects.values() if isinstance(each, types.FunctionType))
-    instructions = (
-        each for function in functions if not _is_library(function) for each in instructions_of(function.__code__)
-    )
+    codes = (function.__code__ for function in functions if not _is_library(function))
+    instructions = (each for code in codes for each in instructions_of(code))
     return bool(reach.names & _WAYS_TO_MAKE_CONFIGS) or any(each.opname in _STORES for each in instructions)
 
 

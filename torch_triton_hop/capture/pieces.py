@@ -39,8 +39,10 @@ _MODES_THAT_SURVIVE_A_CUT = (torch._C._set_grad_enabled, torch.amp._enter_autoca
 
 def respecting_memory(original_call: Callable[..., Compiled]) -> Callable[..., Compiled]:
     def call_user_compiler(output: Any, module: GraphModule, inputs: Sequence[Any]) -> Compiled:
-        launches, has_tables = launches_in(module), any(node.target is address_table for node in all_nodes(module))
-        _log_launches(module)
+        launches = launches_in(module)
+        has_tables = any(node.target is address_table for node in all_nodes(module))
+        if _log.isEnabledFor(logging.INFO):
+            _log_launches(module)
         if output.export or torch.compiler.is_exporting() or not (launches or has_tables):
             return original_call(output, module, inputs)
         backend, uses = output.compiler_fn, GraphInputs.of(module, inputs)
@@ -75,7 +77,7 @@ def _why_real_memory(launch: TracedLaunch) -> str | None:
 
 
 def _log_launches(module: GraphModule) -> None:
-    for node in all_nodes(module) if _log.isEnabledFor(logging.INFO) else ():
+    for node in all_nodes(module):
         for launch in launches_of(node):
             name, writes = launch.description.kernel.short_name, list(launch.description.writes)
             _log.info("Captured `%s`, which writes %s, at %s", name, writes, line_of_node(node))
@@ -138,12 +140,8 @@ class _PieceCompiler(SubmodCompiler):
 
 def _sets_unknown_mode(node: Node) -> bool:
     """A call that gives no value is there for its effect on global state, which must not be cut in two."""
-    if node.op != "call_function" or node.target in (
-        mutation,
-        _keep_alive,
-        operator.setitem,
-        *_MODES_THAT_SURVIVE_A_CUT,
-    ):
+    harmless = (mutation, _keep_alive, operator.setitem, *_MODES_THAT_SURVIVE_A_CUT)
+    if node.op != "call_function" or node.target in harmless:
         return False
     return not isinstance(node.target, torch._ops.OperatorBase) and "example_value" not in node.meta
 
@@ -166,7 +164,9 @@ def _number_pieces(module: GraphModule) -> dict[Node, int]:
     numbers, number = {}, 0
     for node in module.graph.nodes:
         if node.op.startswith("call") and not _unpacks_tuple(node):
-            number += _stays_uncompiled(module, node) != number % 2
+            is_in_uncompiled_piece = number % 2 == 1
+            if _stays_uncompiled(module, node) != is_in_uncompiled_piece:
+                number += 1
         numbers[node] = number
     for node in module.graph.find_nodes(op="get_attr"):  # a subgraph belongs with the op that runs it
         numbers[node] = min(map(numbers.__getitem__, node.users), default=0)
@@ -203,9 +203,9 @@ def _stays_uncompiled(module: GraphModule, node: Node) -> bool:
 
 def _keep_addressed_tensors_alive(module: GraphModule) -> None:
     """A table or a launch may store a tensor's address for a later launch, which the graph does not see as a use."""
-    if operands := [
-        operand for node in filter(_may_store_addresses, module.graph.nodes) for operand in node.all_input_nodes
-    ]:
+    storers = filter(_may_store_addresses, module.graph.nodes)
+    operands = [operand for node in storers for operand in node.all_input_nodes]
+    if operands:
         with module.graph.inserting_before(module.graph.output_node()):
             module.graph.call_function(_keep_alive, tuple(operands))
         module.recompile()

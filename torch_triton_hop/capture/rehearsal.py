@@ -85,7 +85,8 @@ class Rehearsal:
 
     def key(self) -> tuple[Any, ...]:
         """What the autotuner will look for in its cache, under guards."""
-        probe, (call, _) = copy.copy(self._tuner), self._call(example_of)
+        call, _ = self._call(example_of)
+        probe = copy.copy(self._tuner)
         probe.cache = _KeyCatcher()
         with contextlib.suppress(_Caught), self._offstage():
             inspect.unwrap(Autotuner.run)(probe, *call.args, **call.kwargs)
@@ -139,8 +140,10 @@ class Rehearsal:
         descriptors: dict[str, Any] = {}
 
         def stand_in(name: str, operand: Operand) -> Any:
-            if isinstance(operand, Scalar | DataPtr):
-                return number(launch.operands[name]) if isinstance(operand, Scalar) else _NoAddress()
+            if isinstance(operand, Scalar):
+                return number(launch.operands[name])
+            if isinstance(operand, DataPtr):
+                return _NoAddress()
             if isinstance(operand, Descriptor):
                 fields = {field: number(value) for field, value in launch.descriptors[name].items()}
                 return descriptors.setdefault(name, make_descriptor(operand, self._fakes[name], fields))
@@ -185,7 +188,7 @@ class _Watcher(TorchFunctionMode):
         if name not in _LAYOUT:
             self.used.update(self._names((args, kwargs)))
         result = function(*args, **(kwargs or {}))
-        self._names(result)
+        self._names(result)  # raises for a new tensor
         return result
 
     def _names(self, values: Any) -> list[str]:

@@ -73,7 +73,8 @@ class CreateTMADescriptorVariable(UserFunctionVariable):
     def call_function(
         self, tx: Any, args: Sequence[VariableTracker], kwargs: dict[str, VariableTracker]
     ) -> VariableTracker:
-        for argument in (*args[:1], *([kwargs["ptr"]] if "ptr" in kwargs else [])):
+        argument = args[0] if args else kwargs.get("ptr")
+        if argument is not None:
             refuse_untraced_wrapper(argument)
             if isinstance(argument.realize(), DataPtrVariable):
                 argument.realize().in_descriptor = True  # wherever the descriptor goes, its tensor goes too
@@ -108,9 +109,8 @@ def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[.
     def wrap(builder: Any, value: Any) -> VariableTracker:
         if issubclass(type(value), KernelInterface):
             builder.install_guards(GuardBuilder.ID_MATCH)
-            return builder.tx.output.side_effects.track_object_existing(
-                value, KernelVariable(value, source=builder.source)
-            )
+            kernel = KernelVariable(value, source=builder.source)
+            return builder.tx.output.side_effects.track_object_existing(value, kernel)
         if type(value).__module__ == "triton_hop_launcher":  # in a `kernel[grid]` that `fast_launch` has made
             builder.install_guards(GuardBuilder.ID_MATCH)
             return VariableTracker.build(builder.tx, value.traced, AttrSource(builder.source, "traced")).realize()

@@ -18,7 +18,7 @@ from ..description.configured import configured
 from ..description.descriptors import field_value
 from ..description.fingerprint import Survey
 from ..description.identity import KernelId, TunerId
-from ..description.launch import Call, Description, Launch
+from ..description.launch import Call, Description, Launch, tuning_of
 from ..description.parameters import DataPtr, Descriptor, Parameter, Scalar, item_name, operands_in, parameter_name
 from ..description.tuning import Tuning, Variant, derived_operand, shared_values
 from ..errors import KernelCompilationError, UnsupportedLaunchError, explained
@@ -68,9 +68,8 @@ class _TunedCall:
         variants, grids = self._trace_variants(candidates, descriptors)
         calls_hooks = any(each.effects.does_more for each in candidates)
         tuning = Tuning(TunerId.of(self._tuner), variants, calls_hooks, number if descriptors else 0)
-        launch = dataclasses.replace(
-            launch, grid=grids, description=dataclasses.replace(launch.description, tuning=tuning)
-        )
+        description = dataclasses.replace(launch.description, tuning=tuning)
+        launch = dataclasses.replace(launch, description=description, grid=grids)
         accesses = analyze_launches(launch, self._distinct_launches(launch, candidates))
         writes_anywhere = any(each.effects.writes is None for each in candidates) or self._own_hooks_reach_tensors()
         launch = finished(launch, accesses, self._written_by_hooks(launch, candidates), writes_anywhere)
@@ -146,23 +145,20 @@ class _TunedCall:
                     self._tracer.assign(descriptor, field, self._tracer.constant(field_value(field, value)))
             results: dict[str, Any] = {}
             for name, heuristic in self._heuristics:
-                results[name] = call_with_arguments(
-                    self._tracer, heuristic, {**self._given, **results}, candidate.values
-                )
+                traced = {**self._given, **results}
+                results[name] = call_with_arguments(self._tracer, heuristic, traced, candidate.values)
             call = Call(self._call.args, {**self._call.kwargs, **results})
             grids += trace_grid(self._tracer, self._kernel, self._grid, call, candidate.values)
             variants.append(Variant(when, candidate.effects.fields, self._derived(results, index)))
         return tuple(variants), grids
 
     def _groups(self, candidates: list[_Candidate]) -> list[tuple[dict[str, Any], _Candidate]]:
-        """The values that each group shares, and one of its members."""
-        functions = [heuristic for _, heuristic in self._heuristics]
-        reads = [keys_read(self._tracer.code(each)) for each in functions]
+        """Groups the configs by as few of their values as tell their grids, heuristics and block shapes apart.
+
+        Returns the values that each group shares, and one of its members.
+        """
         every = {name for each in candidates for name in each.values}
-        if self._tracer.items(self._grid) is None:  # a grid function is given the kernel's parameters only
-            by_grid = keys_read(self._tracer.code(self._grid))
-            reads.append(frozenset(self._parameters) if by_grid is None else by_grid)
-        read = every.intersection(name for keys in reads for name in (every if keys is None else keys))
+        read = self._read_by_traced_code(every)
         for names in (read, read | (every & self._parameters.keys()), every):
             groups: dict[str, list[_Candidate]] = {}
             for each in candidates:
@@ -171,6 +167,17 @@ class _TunedCall:
                 return [(self._when(first, sorted(names)), first) for first, *_ in groups.values()]
         cause = "Two configs have equal values, but their hooks set different block shapes."
         raise UnsupportedLaunchError(explained(cause, "Tell them apart by a constexpr."))
+
+    def _read_by_traced_code(self, names: set[str]) -> set[str]:
+        """Those of the names that a heuristic or the grid function may look up."""
+        read: set[str] = set()
+        for _, heuristic in self._heuristics:
+            keys = keys_read(self._tracer.code(heuristic))
+            read.update(names if keys is None else keys)
+        if self._tracer.items(self._grid) is None:  # a grid function is given the kernel's parameters only
+            keys = keys_read(self._tracer.code(self._grid))
+            read.update(self._parameters if keys is None else keys)
+        return names & read
 
     def _when(self, candidate: _Candidate, names: list[str]) -> dict[str, Any]:
         return {name: constant(name, value).value for name, value in shared_values(candidate.values, names).items()}
@@ -194,8 +201,7 @@ class _TunedCall:
 
     def _distinct_launches(self, launch: Launch, candidates: list[_Candidate]) -> Iterator[Launch]:
         """Configs that differ only in launch options have the same TTIR, unless the kernel asks for those."""
-        tuning, seen = launch.description.tuning, set()
-        assert tuning is not None
+        tuning, seen = tuning_of(launch.description), set()
         reads_options = Survey(self._kernel).mentions("num_warps", "num_threads", "num_ctas")
         for each in candidates:
             variant = tuning.variant_for(each.values)
@@ -217,8 +223,8 @@ class _TunedCall:
         return any(isinstance(each, torch.Tensor) for each in reach.objects.values())
 
     def _leave_descriptors_as_tuned(self, description: Description, descriptors: Mapping[str, Any]) -> None:
-        assert description.tuning is not None
-        first, *others = description.tuning.variants
+        """Marks as unsettled each field of a descriptor that depends on the config."""
+        first, *others = tuning_of(description).variants
         for name, descriptor in descriptors.items():
             for field, value in first.fields[name].items():
                 if any(each.fields[name][field] != value for each in others):

@@ -36,19 +36,23 @@ class AddressAssertion(ir.ExternKernel):
     def codegen(self, wrapper: Any) -> None:
         tensors = [each.codegen_reference() for each in self.inputs]
         offset, modulus = map(wrapper.codegen_sizevar, map(sympy.sympify, self.constant_args))
-        if not V.graph.cpp_wrapper:
-            arguments = ", ".join([*[*tensors, "None"][:2], offset, modulus])
+        if V.graph.cpp_wrapper:
+            wrapper.writelines(_cpp_check(tensors, offset, modulus).splitlines())
+        else:
+            other = tensors[1] if len(tensors) == 2 else "None"
+            arguments = ", ".join([tensors[0], other, offset, modulus])
             wrapper.writeline(f"{self.get_name()} = torch.ops.triton_hop.assert_address({arguments})")
-            return
-        reads = (f"aoti_torch_get_data_ptr({each}, &addresses[{index}])" for index, each in enumerate(tensors))
-        text = _CHECK.format(
-            tensor=tensors[0],
-            reads=" ".join(f"AOTI_TORCH_ERROR_CODE_CHECK({read});" for read in reads),
-            offset=offset,
-            broken=f"address % {modulus}" if len(tensors) == 1 else "address == int64_t(addresses[1])",
-            message=string_literal(assumptions.BROKEN_ASSUMPTION),
-        )
-        wrapper.writelines(text.splitlines())
+
+
+def _cpp_check(tensors: list[str], offset: str, modulus: str) -> str:
+    reads = (f"aoti_torch_get_data_ptr({each}, &addresses[{index}])" for index, each in enumerate(tensors))
+    return _CHECK.format(
+        tensor=tensors[0],
+        reads=" ".join(f"AOTI_TORCH_ERROR_CODE_CHECK({read});" for read in reads),
+        offset=offset,
+        broken=f"address % {modulus}" if len(tensors) == 1 else "address == int64_t(addresses[1])",
+        message=string_literal(assumptions.BROKEN_ASSUMPTION),
+    )
 
 
 @lowering.register_lowering(assumptions.assert_address, type_promotion_kind=None)

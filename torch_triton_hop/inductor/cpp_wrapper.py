@@ -35,10 +35,12 @@ def call_code(wrapper: Any, site_arguments: Sequence[Any], codes: Sequence[tuple
     return "\n".join(wrapper.generate_scoped_gil_acquire([], call))
 
 
-def operand_code(wrapper: Any, role: str, value: Any) -> tuple[str, str]:
+def operand_code(role: str, value: Any) -> tuple[str, str]:
     """The format for Py_BuildValue, and the C++ expression."""
     if role == site.TENSOR:
         return "L", f"reinterpret_cast<long long>(static_cast<AtenTensorHandle>({value.codegen_reference()}))"
     if not isinstance(value, sympy.Expr):
         return "N", f"PyBool_FromLong({cexpr(value)})"
-    return ("L", f"static_cast<long long>({cexpr(value)})") if value.is_integer else ("d", f"double({cexpr(value)})")
+    if value.is_integer:
+        return "L", f"static_cast<long long>({cexpr(value)})"
+    return "d", f"double({cexpr(value)})"

@@ -76,7 +76,9 @@ def _place(launch: Launch, base: Base, copies: list[RemainingCopy]) -> ir.Tensor
 def _separate(bases: list[Base], tensors: list[ir.TensorBox], copies: list[RemainingCopy]) -> None:
     """Bases that eager keeps apart may have been merged. Copy the one that is not needed in place."""
     for index, base in enumerate(bases):
-        for other in range(len(bases)) if base.written else ():
+        if not base.written:
+            continue
+        for other in range(len(bases)):
             if other != index and memory_of(tensors[index]) & memory_of(tensors[other]):
                 reason = f"Inductor has merged it with `{_name(base)}`, which the launch writes"
                 tensors[other] = _copy(tensors[other], bases[other], reason, copies)
@@ -86,9 +88,8 @@ def _misaligns_descriptor(launch: Launch, base: Base) -> bool:
     example = _fx_node(base.operands[0]).meta["val"]
     start = _expression(example.storage_offset()) * example.element_size()
     described = (name for name in base.operands if isinstance(launch.description.operands[name], Descriptor))
-    hints = (
-        sympy.sympify(start + launch.offsets[name]).xreplace(V.graph.sizevars.backed_var_to_val) for name in described
-    )
+    addresses = (sympy.sympify(start + launch.offsets[name]) for name in described)
+    hints = (address.xreplace(V.graph.sizevars.backed_var_to_val) for address in addresses)
     return any(hint.is_number and hint % 16 != 0 for hint in hints)
 
 

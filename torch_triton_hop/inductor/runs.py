@@ -36,8 +36,7 @@ class _Run:
 
 
 def write_launch(wrapper: Any, name: str, template: Launch, slots: Sequence[tuple[str, Any]], gpu: int | None) -> None:
-    code_of = cpp_wrapper.operand_code if V.graph.cpp_wrapper else _operand_code
-    operands = [(role, code_of(wrapper, role, value)) for role, value in slots]  # may write lines of its own
+    operands = [(role, _operand_code(wrapper, role, value)) for role, value in slots]  # may write lines of its own
     run = getattr(wrapper, "triton_hop_run", None)
     if run is None or not _can_join(wrapper, run, gpu, len(operands)):
         run = wrapper.triton_hop_run = _start(wrapper, name, gpu)
@@ -58,7 +57,9 @@ def outermost(wrapper: Any) -> Any:
     return wrapper
 
 
-def _operand_code(wrapper: Any, role: str, value: Any) -> str:
+def _operand_code(wrapper: Any, role: str, value: Any) -> Any:
+    if V.graph.cpp_wrapper:
+        return cpp_wrapper.operand_code(role, value)
     return value.codegen_reference() if role == site.TENSOR else wrapper.codegen_sizevar(value)
 
 

@@ -43,7 +43,7 @@ def choosing_without_gpu(original_bench: Callable[..., Any]) -> Callable[..., An
     def bench(tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
         if has_driver():
             return original_bench(tuner, *args, config=config, **kwargs)
-        return untimed(lambda: _compile_config(tuner, config, Call(args, kwargs)))
+        return untimed(compiles(lambda: _compile_config(tuner, config, Call(args, kwargs))))
 
     return bench
 
@@ -60,13 +60,18 @@ def caching_only_timings(original_check: Callable[..., bool]) -> Callable[..., b
     return check_disk_cache
 
 
-def untimed(compile_config: Callable[[], object]) -> list[float]:
-    """What an autotuner takes for a timing. Of equal ones it picks the first, so the first config that compiles."""
+def compiles(compile_config: Callable[[], object]) -> bool:
+    """Makes the call. False if that raises an error for which an autotuner passes over a config."""
     try:
         compile_config()
     except UNFIT_CONFIG_ERRORS:
-        return [math.inf]
-    return [0.0]
+        return False
+    return True
+
+
+def untimed(is_usable: bool) -> list[float]:
+    """A timing for a config that has not run. Of equal ones an autotuner picks the first, so the first usable one."""
+    return [0.0 if is_usable else math.inf]
 
 
 def _compile_config(tuner: Any, config: Any, call: Call) -> None:

@@ -5,7 +5,6 @@ import contextlib
 import copy
 import dataclasses
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +26,7 @@ from ..description.parameters import Scalar, parameter_name
 from ..errors import UnforeseenConfigError, explained
 from ..parallel.compiling import compile_together
 from .direct import call_arguments, device_of, run_directly
-from .eager import has_driver, untimed
+from .eager import compiles, has_driver, untimed
 from .plan import NotCovered
 from .saving import save_written_memory
 from .site import bound_site, compiled_binary
@@ -222,15 +221,14 @@ class _TunerCall:
     def _bench_untimed(self, *args: Any, config: Config, **kwargs: Any) -> list[float]:
         """The first config that compiles wins, so the others need not be compiled."""
         if self._has_winner:
-            return [math.inf]
-        launch, timing = self._configured(config), [math.inf]
+            return untimed(is_usable=False)
+        launch = self._configured(config)
         if self._on_cpu:
-            timing = untimed(lambda: launch_accesses(launch, target_for(None)))
+            self._has_winner = compiles(lambda: launch_accesses(launch, target_for(None)))
         else:
             with contextlib.suppress(NotCovered):
-                timing = untimed(lambda: _load(launch, self._device.index))
-        self._has_winner = math.isfinite(timing[0])
-        return timing
+                self._has_winner = compiles(lambda: _load(launch, self._device.index))
+        return untimed(is_usable=self._has_winner)
 
     def _configured(self, config: Config) -> Launch:
         tuning, values = tuning_of(self._launch.description), config.all_kwargs()

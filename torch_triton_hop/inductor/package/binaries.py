@@ -119,14 +119,16 @@ def _general_samples(launch: Launch) -> Iterator[Sample]:
             known = dict(zip(flags, truths, strict=True))
             general = {name: known.get(value, _general(value, value in wide)) for name, value in symbolic.items()}
             yield {**fixed, **general}
-        if (count := count + 2 ** len(flags)) >= _MOST_GENERAL_BINARIES:
+        count += 2 ** len(flags)
+        if count >= _MOST_GENERAL_BINARIES:
             return
 
 
 def _general(value: Any, is_wide: bool) -> int | float:
     if not (isinstance(value, sympy.Expr) and value.is_integer):
         return _SOME_FLOAT
-    return (2**32 if is_wide else 16) + (not V.graph.sizevars.statically_known_multiple_of(value, 16))
+    multiple_of_16 = 2**32 if is_wide else 16
+    return multiple_of_16 if V.graph.sizevars.statically_known_multiple_of(value, 16) else multiple_of_16 + 1
 
 
 def _examples_of_unbounded_integers(launch: Launch) -> dict[sympy.Expr, int]:
@@ -154,5 +156,7 @@ def _has_hint(value: sympy.Expr) -> bool:
 def _evaluated(value: Any, symbols: Mapping[sympy.Symbol, Any]) -> Any:
     if not isinstance(value, sympy.Basic):
         return value
-    kind = bool if not isinstance(value, sympy.Expr) else int if value.is_integer else float
-    return kind(value.xreplace({symbol: sympy.sympify(number) for symbol, number in symbols.items()}))
+    result = value.xreplace({symbol: sympy.sympify(number) for symbol, number in symbols.items()})
+    if not isinstance(value, sympy.Expr):
+        return bool(result)
+    return int(result) if value.is_integer else float(result)

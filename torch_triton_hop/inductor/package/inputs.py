@@ -60,16 +60,21 @@ def _checks() -> Iterator[str]:
     shape_env = V.graph.sizevars.shape_env
     for position, (name, buffer) in enumerate(V.graph.graph_inputs_original.items()):
         layout = buffer.get_layout()
-        sizes, strides = ([shape_env.replace(sympy.sympify(n)) for n in each] for each in (layout.size, layout.stride))
+        sizes = [shape_env.replace(sympy.sympify(each)) for each in layout.size]
+        strides = [shape_env.replace(sympy.sympify(each)) for each in layout.stride]
         symbols.update(*(each.free_symbols for each in (*sizes, *strides)))
         dtype, device = dtype_name(layout.dtype), layout.device.type
         arguments = [name, str(position), f'"a {dtype} tensor of rank {len(sizes)} on {device}"']
         arguments += [f"aoti_torch_dtype_{dtype}()", f"aoti_torch_device_type_{device}()"]
-        arguments += [f"{{{', '.join(f'int64_t({cexpr(n)})' for n in each)}}}" for each in (sizes, strides)]
+        arguments += [_int64_list(sizes), _int64_list(strides)]
         yield f"triton_hop::check_input({', '.join(arguments)});"
     for condition in size_conditions(shape_env):
         if condition.free_symbols <= symbols:
             yield _check(condition)
+
+
+def _int64_list(values: list[sympy.Expr]) -> str:
+    return "{" + ", ".join(f"int64_t({cexpr(each)})" for each in values) + "}"
 
 
 def _check(condition: Any) -> str:

@@ -53,7 +53,7 @@ def launch_definition(template: Launch, types: Sequence[str], binaries: list[Bin
         f"Launch launch({string_literal(f'the Triton kernel `{kernel.name}`')}, device, stream);",
     ]
     branches = [(_assumptions(template, binary), binary) for binary in binaries]
-    branches.sort(key=lambda branch: -sum("==" in each for each in branch[0]))
+    branches.sort(key=lambda branch: -sum("==" in each for each in branch[0]))  # the most specialized first
     for number, (assumptions, binary) in enumerate(branches):
         lines += [f"if ({' && '.join(assumptions) or 'true'})", f"  {_launch_of(template, binary, number)}"]
     lines.append(_refusal(template, types))

@@ -24,7 +24,6 @@ from .compat.triton_binary import awaited
 from .compat.triton_compiler import HOPPER, Specialization, specialize, star_position
 from .compat.triton_language import compilable
 from .description.address import Address
-from .description.constants import make_tuple
 from .description.launch import Call
 from .errors import NotAKernelError, UnknownTargetError, explained
 from .parallel.compiling import compile_here, compile_together, start
@@ -108,8 +107,12 @@ def _unpacked(launch: Sequence[Any]) -> tuple[Any, Any, Call]:
 
 def _cases(function: Any, kernel: Any, call: Call, target: GPUTarget) -> list[_Case]:
     calls = expand(kernel, _with_tensors(compilable(function), call), _pruned_configs)
-    launched = (Call(args, {k: v for k, v in kwargs.items() if k not in ("grid", "warmup")}) for args, kwargs in calls)
-    return [_Case(function, each, specialize(function, *each, target)) for each in launched]
+    return [_Case(function, each, specialize(function, *each, target)) for each in map(_without_grid, calls)]
+
+
+def _without_grid(call: Call) -> Call:
+    """Takes out the keywords that `_with_tensors` has added for hooks and heuristics."""
+    return Call(call.args, {name: value for name, value in call.kwargs.items() if name not in ("grid", "warmup")})
 
 
 def _with_tensors(function: Any, call: Call) -> Call:
@@ -125,7 +128,7 @@ def _with_tensors(function: Any, call: Call) -> Call:
 def _as_tensor(value: Any) -> Any:
     if isinstance(value, tuple):
         items = list(map(_as_tensor, value))
-        return value._make(items) if hasattr(value, "_make") else make_tuple(items, None)
+        return value._make(items) if hasattr(value, "_make") else tuple(items)
     return _AnyTensor(value) if isinstance(value, torch.dtype | tl.dtype) else value
 
 

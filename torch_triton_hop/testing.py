@@ -27,6 +27,7 @@ def captured_graphs(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cap
     The text leaves out what varies between runs: source locations, and each kernel's module and hash.
     Mark dimensions with `torch._dynamo.mark_dynamic` to see symbolic sizes.
     """
+    # Here, so that importing this module does not import Dynamo.
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func
 

@@ -54,15 +54,17 @@ class Entry:
 
     def make_ready(self) -> bool:
         """Whether Triton will find it. If not, Triton will compile it, and not trip over an old or damaged one."""
-        manager, files = get_cache_manager(self.hash), self._files()
+        manager = get_cache_manager(self.hash)
+        files = self._files()
         is_tritons_own = self.name in files and _SEAL not in files and self.missed is None
         if is_tritons_own or self._is_sealed(files):
             return True
-        if files := next(filter(self._is_sealed, self._copies()), {}):
-            self.write(files)
-        elif manager.get_file(f"__grp__{self.name}"):
-            manager.put_group(self.name, {})
-        return bool(files)
+        if copy := next(filter(self._is_sealed, self._copies()), None):
+            self.write(copy)
+            return True
+        if manager.get_file(f"__grp__{self.name}"):
+            manager.put_group(self.name, {})  # to Triton, an empty group is a miss
+        return False
 
     def write(self, files: Files) -> dict[str, str]:
         """Returns their paths."""

@@ -28,7 +28,8 @@ def keeps_timings() -> bool:
 
 
 def worker_count() -> int:
-    chosen = (
-        torch._inductor.config.compile_threads if inductor_is_loaded() else os.getenv("TORCHINDUCTOR_COMPILE_THREADS")
-    )
+    if inductor_is_loaded():
+        chosen = torch._inductor.config.compile_threads
+    else:
+        chosen = os.getenv("TORCHINDUCTOR_COMPILE_THREADS")
     return int(chosen or min(len(os.sched_getaffinity(0)), _MOST_WORKERS))

@@ -46,12 +46,15 @@ class Store:
     def put(self, key: str, value: Any) -> None:
         if not caches_are_off():
             name = self._name(key)
-            _record(name, entry := _entry(name, json.dumps(value)))
+            entry = _entry(name, json.dumps(value))
+            _record(name, entry)
             with contextlib.suppress(OSError):
-                _write_whole((cache_folder() / name), json.dumps(entry))
+                _write_whole(cache_folder() / name, json.dumps(entry))
 
     def put_in_artifacts(self, key: str, value: Any) -> None:
-        _record(name := self._name(key), _entry(name, json.dumps(value)))
+        """Like `put`, but only for `save_cache_artifacts`: nothing is written to the folder."""
+        name = self._name(key)
+        _record(name, _entry(name, json.dumps(value)))
 
     def _name(self, key: str) -> str:
         return f"triton_hop/{self._kind}/{_digest(repr((key, versions(), _triton_build())))}.json"

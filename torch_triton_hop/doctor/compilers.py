@@ -32,9 +32,8 @@ def _why_no_launcher(error: Exception) -> Finding:
     cause = described(error)
     if isinstance(error, subprocess.CalledProcessError):
         cause = f"`{error.cmd[0]}` ended with status {error.returncode}."
-    return fault(
-        f"The launcher cannot be built: {cause}", "Install gcc or clang, or set CC to a C compiler that works."
-    )
+    remedy = "Install gcc or clang, or set CC to a C compiler that works."
+    return fault(f"The launcher cannot be built: {cause}", remedy)
 
 
 def check_cpp_compiler() -> Iterator[Finding]:
@@ -47,18 +46,11 @@ def check_cpp_compiler() -> Iterator[Finding]:
         yield fault(str(error), remedy)
         return
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "probe.cpp").write_text(_CPP_PROGRAM)
-        command = [
-            *shlex.split(compiler),
-            "-std=c++17",
-            "-fopenmp",
-            "-c",
-            f"{folder}/probe.cpp",
-            "-o",
-            f"{folder}/probe.o",
-        ]
+        source, output = Path(folder, "probe.cpp"), Path(folder, "probe.o")
+        source.write_text(_CPP_PROGRAM)
+        command = [*shlex.split(compiler), "-std=c++17", "-fopenmp", "-c", str(source), "-o", str(output)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        is_built = result.returncode == 0 and Path(folder, "probe.o").exists()
+        is_built = result.returncode == 0 and output.exists()
     if is_built:
         yield ok(f"`{compiler}` compiles C++17 with OpenMP, for Inductor.")
     else:

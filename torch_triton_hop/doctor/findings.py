@@ -30,5 +30,6 @@ def fault_from(error: Exception) -> Finding:
 
 
 def described(error: BaseException) -> str:
-    """In one line."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    """The error's type and the first line of its message."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -14,6 +14,8 @@ from ..description.identity import layers
 from ..user_code import UNKNOWN_LINE, cite, is_users
 
 _TRACER_FILE = InstructionTranslatorBase.step.__code__.co_filename
+# The code of the lambda that `kernel[grid]` returns.
+_INDEXED_CALL = [each for each in KernelInterface.__getitem__.__code__.co_consts if isinstance(each, types.CodeType)]
 
 
 class _Frame(NamedTuple):
@@ -57,16 +59,12 @@ def _up_to_the_launch(frames: Iterator[_Frame]) -> list[_Frame]:
     return []
 
 
-_INDEXED_CALL = [each for each in KernelInterface.__getitem__.__code__.co_consts if isinstance(each, types.CodeType)]
-
-
 def _frames() -> Iterator[_Frame]:
     """From the innermost outwards."""
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_filename == _TRACER_FILE and isinstance(
-            tracer := frame.f_locals.get("self"), InstructionTranslatorBase
-        ):
+        tracer = frame.f_locals.get("self") if frame.f_code.co_filename == _TRACER_FILE else None
+        if isinstance(tracer, InstructionTranslatorBase):
             yield from _traced_frames(tracer)
             return
         if frame.f_globals.get("__package__") != __package__:

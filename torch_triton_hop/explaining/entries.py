@@ -43,9 +43,8 @@ def captured_entry(
     description, backward = launch.description, capture.in_backward or _is_in_backward()
     analysis = _analysis(launch, capture)
     writes = sorted({*analysis.writes, *map(parameter_name, description.writes)})
-    hooked = (
-        f"`{name}` may be written by a hook, or under another config" for name in writes if name not in analysis.writes
-    )
+    unexplained = (name for name in writes if name not in analysis.writes)
+    hooked = (f"`{name}` may be written by a hook, or under another config" for name in unexplained)
     return report.Launch(
         kernel=description.kernel.short_name,
         source=capture.source,

@@ -55,8 +55,9 @@ def _sections(report: Any) -> Iterator[_Section]:
     for launch, equals in itertools.groupby(enumerate(report.launches, 1), key=lambda item: item[1]):
         first, *others = (number for number, _ in equals)
         title = f"Launches {first} to {others[-1]}" if others else f"Launch {first}"
-        marks = ["backward"] * launch.backward + ["eager, not captured"] * (not launch.captured)
-        yield _Section(f"{title}: {launch.kernel}{''.join(f' ({mark})' for mark in marks)}", _rows(launch))
+        backward = " (backward)" if launch.backward else ""
+        eager = "" if launch.captured else " (eager, not captured)"
+        yield _Section(f"{title}: {launch.kernel}{backward}{eager}", _rows(launch))
     for number, each in enumerate(report.graph_breaks, 1):
         yield _Section(f"Graph break {number}", [("at", each.source), ("reason", each.reason)])
     if report.notes:

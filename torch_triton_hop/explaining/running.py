@@ -1,6 +1,5 @@
 """Compiles the function, and runs it forward and backward."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,19 +21,17 @@ _OPTIONS = {"fx_graph_cache": False, "fx_graph_remote_cache": False, "triton.cud
 def run_and_report(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
     request, journal = request_behind(fn), Journal()
     notes, backend = list(_departures(request)), _inductor({**request.options, **_OPTIONS})
-    with contextlib.ExitStack() as stack:
-        for context in (
-            leaving_no_trace(),
-            torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
-            watching_compiler(journal),
-            watching_graphs(journal),
-            watching_eager(journal),
-        ):
-            stack.enter_context(context)
+    with (
+        leaving_no_trace(),
+        torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        watching_compiler(journal),
+        watching_graphs(journal),
+        watching_eager(journal),
         # The settings above, and the journal, hold for this thread only.
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        torch.autograd.set_multithreading_enabled(False),
         # Compiled functions that it calls would otherwise run their own graphs, unseen.
-        stack.enter_context(torch.compiler.set_stance("default", force_backend=backend))
+        torch.compiler.set_stance("default", force_backend=backend),
+    ):
         first_node = torch._C._autograd._get_sequence_nr()
         results = torch.compile(own_frame(request.function), backend=backend, dynamic=request.dynamic)(*args, **kwargs)
         if not journal.has_run_backward():

@@ -76,12 +76,18 @@ def _noting_graphs(journal: Journal, original_call: Function) -> Function:
     """Dynamo may trace code several times. Only what is in its final graph is sure to count."""
 
     def call_user_compiler(output: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        for name, graph in module.named_modules() if journal.is_own_thread() else ():
-            for node in graph.graph.nodes if isinstance(graph, GraphModule) else ():
-                _note_node(journal, node, in_backward="bwd_body" in name)
+        if journal.is_own_thread():
+            _note_graph(journal, module)
         return original_call(output, module, *args, **kwargs)
 
     return call_user_compiler
+
+
+def _note_graph(journal: Journal, module: GraphModule) -> None:
+    for name, each in module.named_modules():
+        if isinstance(each, GraphModule):
+            for node in each.graph.nodes:
+                _note_node(journal, node, in_backward="bwd_body" in name)
 
 
 def _note_node(journal: Journal, node: Node, in_backward: bool) -> None:

@@ -49,7 +49,8 @@ def _noting_launches(journal: Journal, original_run: Function) -> Function:
 
 
 def _launch_and_note(journal: Journal, run: Function, kernel: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-    site, grids = CallSite(), [grid := kwargs.pop("grid")]
+    site, grid = CallSite(), kwargs.pop("grid")
+    grids = [grid]  # and then what it returns, if it is a function
     call = Call(args, {name: value for name, value in kwargs.items() if name != "warmup"})
 
     def noting_grid(arguments: Any) -> Any:

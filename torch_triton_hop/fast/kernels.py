@@ -52,11 +52,11 @@ class KernelLearner:
         kernel = self._kernel
         unhooked = None if key is None or kernel.pre_run_hooks else while_unhooked()
         if unhooked is None:
-            binary = self._seen_slowly(grid, args, kwargs)
+            binary = self._launch_through_triton(grid, args, kwargs)
             self.fall_back(_UNREADABLE if key is None else "a launch hook or a pre-run hook is set")
             return binary
         watches, operands = [*unhooked, *_same_settings(kernel)], _Operands(kernel, Call(args, kwargs))
-        binary = self._seen_slowly(grid, args, kwargs)
+        binary = self._launch_through_triton(grid, args, kwargs)
         device = driver.active.get_current_device()
         if isinstance(binary, CompiledKernel) and (cached := _still_cached(kernel, device, binary)):
             watches += [*cached, *_same_globals(kernel)]
@@ -81,7 +81,7 @@ class KernelLearner:
         _log.debug("New plan for `%s`", self._kernel.__name__)
         return (plan,)
 
-    def _seen_slowly(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _launch_through_triton(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with profiled(self._kernel.__name__):
             return self._slow(grid, *args, **kwargs)
 
@@ -97,7 +97,8 @@ class _Operands:
         self._slots = map(Slot, itertools.count())
         self._values: dict[str, tuple[Any, Any]] = {}  # by operand: its example, and its slot or constant
         self._descriptors: dict[str, dict[str, Any]] = {}
-        parameters, passed = {each.name: each for each in kernel.params if not each.is_constexpr}, call.by_name(kernel)
+        parameters = {each.name: each for each in kernel.params if not each.is_constexpr}
+        passed = call.by_name(kernel)
         for name in (name for name in passed if name in parameters):
             for operand, value in leaves(name, passed[name]):
                 self._take(operand, value)
@@ -109,7 +110,8 @@ class _Operands:
     def _take(self, operand: str, value: Any) -> None:
         self._values[operand] = value, next(self._slots)
         if type(value) in DESCRIPTOR_TYPES.values():
-            shape, strides = ([next(self._slots) for _ in sizes] for sizes in (value.shape, value.strides))
+            shape = [next(self._slots) for _ in value.shape]
+            strides = [next(self._slots) for _ in value.strides]
             self._descriptors[operand] = {**vars(value), "shape": shape, "strides": strides}
 
     def plan(self, binary: Any, device: int) -> Any:

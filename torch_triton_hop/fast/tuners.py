@@ -24,21 +24,29 @@ class TunerLearner:
         self._routes: dict[Any, Route] = {}
 
     def router(self) -> Any:
-        names, keys = self._tuner.arg_names, self._keys
-        roles = "".join(_UNUSED if keys is None else _CONSTANT if name in keys else _DTYPE for name in names)
+        names = self._tuner.arg_names
+        roles = "".join(map(self._role, names))
         places = {name: position for position, name in enumerate(names)}
         return native.launcher().tuner_router(roles.encode(), self._routes, self.learn, places, self._slow)
+
+    def _role(self, name: str) -> str:
+        """What of an argument goes into the router's key."""
+        if self._keys is None:
+            return _UNUSED
+        return _CONSTANT if name in self._keys else _DTYPE
 
     @never_compiled
     def learn(self, key: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Leaves the launch to the autotuner unless that already has a config for it."""
-        tuner, entry = self._tuner, () if key is None else _cache_key(self._tuner, Call(args, kwargs))
+        tuner = self._tuner
+        entry = () if key is None else _cache_key(tuner, Call(args, kwargs))
         config = None if key is None else self._chosen(entry)
         if config is None or not kwargs.keys().isdisjoint(config.all_kwargs()):
             with lock_of(tuner):
                 return self._slow(grid, *args, **kwargs)
         target, values = (self._below, config.all_kwargs()) if config.pre_hook is None else (self._hooked(config), {})
-        notes, details = ((vars(tuner), "best_config", config),), ((*kwargs, *values), tuple(values.values()))
+        notes = ((vars(tuner), "best_config", config),)
+        details = (*kwargs, *values), tuple(values.values())  # all the keywords, and the values that the router adds
         remember(self._routes, key, Route(target, tuple(_same_choice(tuner, entry, config)), notes, details))
         tuner.best_config = config
         return target(grid, *args, **kwargs, **values)

@@ -12,7 +12,7 @@ import triton
 from triton import knobs
 from triton.compiler import make_backend
 
-from ..caches.binaries import Entry
+from ..caches.binaries import Entry, Files
 from ..caches.settings import caches_are_off, worker_count
 from ..compat.triton_compiler import Specialization, answering_for
 from .pool import NoWorkerError, Pool
@@ -32,11 +32,21 @@ def start(specialization: Specialization, pool: Pool) -> Future[None] | None:
         job = _job(specialization, entry)
     except Exception:  # Triton's front end raises many types
         return None
-    future = pool.submit(job, lambda files: files and entry.write(files))
+    future = pool.submit(job, functools.partial(_store_files, entry))
     if pool is _shared_pool():
         _pending[entry.hash] = future
-        future.add_done_callback(lambda done: done.exception() or _pending.pop(entry.hash, None))
+        future.add_done_callback(functools.partial(_forget_unless_failed, entry))
     return future
+
+
+def _store_files(entry: Entry, files: Files | None) -> None:
+    if files:  # or the kernel does not compile
+        entry.write(files)
+
+
+def _forget_unless_failed(entry: Entry, done: Future[None]) -> None:
+    if done.exception() is None:
+        _pending.pop(entry.hash, None)
 
 
 def has_workers() -> bool:
@@ -53,8 +63,9 @@ def compile_here(specialization: Specialization) -> Any:
 
 def compile_ahead(specializations: Iterable[Specialization]) -> None:
     """Does not wait. The launch that needs one of them will."""
-    for each in specializations if has_workers() else ():
-        start(each, _shared_pool())
+    if has_workers():
+        for each in specializations:
+            start(each, _shared_pool())
 
 
 def compile_together(specializations: Iterable[Specialization]) -> None:
@@ -88,9 +99,8 @@ def taking_what_is_ready(original_compile: Callable[..., Any]) -> Callable[..., 
         source = kernel.ASTSource(kernel, signature, constexprs, attrs)
         entry = Entry.of(Specialization(source, options, kernel.device_caches[device][2], {}))
         wait_for(entry)
-        return entry.compile(
-            lambda: original_compile(kernel, key, signature, device, constexprs, options, attrs, warmup)
-        )
+        arguments = kernel, key, signature, device, constexprs, options, attrs, warmup
+        return entry.compile(lambda: original_compile(*arguments))
 
     return _do_compile
 

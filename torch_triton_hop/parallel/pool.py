@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -26,6 +26,9 @@ _START = f"import sys; sys.path[:] = sys.argv[1:]; import {worker.__name__} as w
 _REMEDY = "If memory ran out, use fewer: pass `workers`, or set TORCHINDUCTOR_COMPILE_THREADS. With 1, none is started."
 
 
+_Task = tuple[worker.Job, Callable[[Any], object], Future[None]]
+
+
 class NoWorkerError(WorkerError):
     """None has started."""
 
@@ -35,9 +38,7 @@ class Pool:
 
     def __init__(self, size: Callable[[], int]) -> None:
         self._size = size
-        self._tasks: queue.SimpleQueue[tuple[worker.Job, Callable[[Any], object], Future[None]] | None] = (
-            queue.SimpleQueue()
-        )
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()  # None tells a thread to end
         self._lock = threading.Lock()
         self._threads: set[threading.Thread] = set()
         self._processes: set[_Process] = set()
@@ -51,7 +52,8 @@ class Pool:
             self._tasks.put((job, then, future))
             self._unfinished += 1
             if len(self._threads) < min(self._unfinished, self._size()):
-                self._threads.add(thread := threading.Thread(target=self._feed, name=__name__, daemon=True))
+                thread = threading.Thread(target=self._feed, name=__name__, daemon=True)
+                self._threads.add(thread)
                 thread.start()
         return future
 
@@ -82,15 +84,16 @@ class Pool:
                     self._unfinished -= 1
 
     @contextlib.contextmanager
-    def _own_process(self) -> Any:
+    def _own_process(self) -> Iterator["_Process"]:
+        process = _Process()
         with self._lock:
-            self._processes.add(process := _Process())
+            self._processes.add(process)
         yield process
         process.end()
         with self._lock:
             self._processes.remove(process)
 
-    def _next_task(self) -> Any:
+    def _next_task(self) -> _Task | None:
         with contextlib.suppress(queue.Empty):
             return self._tasks.get(timeout=_IDLE_SECONDS)
         with self._lock:  # no task may arrive between the last look and the leaving

@@ -66,7 +66,8 @@ def _device_of(program: ExportedProgram) -> torch.device:
 
 def _saved(program: ExportedProgram) -> bytes:
     program.example_inputs = None  # they hold the weights
-    torch.export.save(program, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.export.save(program, file)
     return file.getvalue()
 
 
@@ -82,12 +83,16 @@ def _mutated_inputs(program: ExportedProgram) -> list[int]:
 
 
 def _package(program: ExportedProgram) -> bytes:
+    file = io.BytesIO()
     # In Inductor's own folder, two processes with the same graph would write the same files.
     with tempfile.TemporaryDirectory() as folder:
-        options = {"aot_inductor.package": True, "aot_inductor.output_path": folder}
-        options["aot_inductor.metadata"] = {CHECKS_INPUTS: "1"}
+        options = {
+            "aot_inductor.package": True,
+            "aot_inductor.output_path": folder,
+            "aot_inductor.metadata": {CHECKS_INPUTS: "1"},
+        }
         module, (args, kwargs) = program.module(check_guards=False), program.example_inputs
-        package_aoti(file := io.BytesIO(), torch._inductor.aot_compile(module, args, kwargs, options=options))
+        package_aoti(file, torch._inductor.aot_compile(module, args, kwargs, options=options))
     return file.getvalue()
 
 
@@ -128,8 +133,11 @@ def _conditions(shape_env: Any, symbols: dict[sympy.Symbol, int]) -> Iterator[An
 
 
 def _encode(expression: Any, symbols: dict[sympy.Symbol, int]) -> Any:
-    if expression.is_Integer or expression.is_Float:
-        return int(expression) if expression.is_Integer else float(expression)
+    """The expression as sizes.py stores it. Raises KeyError for an unknown operator or symbol."""
+    if expression.is_Integer:
+        return int(expression)
+    if expression.is_Float:
+        return float(expression)
     if expression in symbols:
         return str(expression)
     if type(expression).__name__ not in OPERATORS:

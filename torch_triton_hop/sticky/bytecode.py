@@ -41,9 +41,8 @@ def _is_tally(line: list[dis.Instruction], name: str) -> bool:
     for step, following in itertools.pairwise(line):
         if _uses(step, name) and following.argval == "append":
             return sum(_uses(each, name) for each in line) == 1
-        if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and (
-            following.opname == "INPLACE_ADD" or following.argrepr == "+="
-        ):
+        adds_in_place = following.opname == "INPLACE_ADD" or following.argrepr == "+="
+        if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and adds_in_place:
             return True
     return False
 
@@ -53,9 +52,11 @@ def _uses(step: dis.Instruction, name: str) -> bool:
 
 
 def _lines(code: types.CodeType) -> list[list[dis.Instruction]]:
-    starts, lines = dict(dis.findlinestarts(code)), [[]]  # type: ignore[var-annotated]
+    starts = dict(dis.findlinestarts(code))
+    lines: list[list[dis.Instruction]] = [[]]
     for step in _steps(code):
-        lines += [[]] if step.offset in starts else []
+        if step.offset in starts:
+            lines.append([])
         lines[-1].append(step)
     return lines
 

@@ -100,7 +100,7 @@ class Cache:
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[torch.Tensor]]:
         bound = inspect.signature(self._function, follow_wrapped=False).bind(*args, **kwargs)
         bound.apply_defaults()
-        self._check(Circumstances.of(self._function, bound.arguments, ()))
+        self._refuse_gradients(Circumstances.of(self._function, bound.arguments, ()))
         variant, run = self._find(bound)
         seen = variant.circumstances(self._function, bound.arguments)
         if not set(variant.places) <= set(self._flattener.places):
@@ -115,7 +115,7 @@ class Cache:
         answers.add(tensors, variant, positions, call)
         return call, tensors
 
-    def _check(self, seen: Circumstances) -> None:
+    def _refuse_gradients(self, seen: Circumstances) -> None:
         for path, tensor in seen.tensors.items():
             if path in seen.passed and tensor.requires_grad and torch.is_grad_enabled():
                 raise running.no_gradients(self._name, path)
@@ -123,8 +123,9 @@ class Cache:
     def _call_of(self, variant: Variant, run: running.Run, seen: Circumstances, positions: list[int]) -> Call:
         rebuild = results.rebuilder(variant.results, lambda path: seen.classes.get(path) or pkgutil.resolve_name(path))
         paths = list(variant.sizes.layouts)
-        weight = next((index for index, path in enumerate(paths) if seen.tensors[path].requires_grad), None)
-        weight, name = weight if torch.is_grad_enabled() else None, self._name
+        requiring_grad = (index for index, path in enumerate(paths) if seen.tensors[path].requires_grad)
+        weight = next(requiring_grad, None) if torch.is_grad_enabled() else None
+        name = self._name
         written = [paths[index] for index in variant.mutated if paths[index] in seen.passed]
         if weight is not None and any(seen.tensors[path].is_floating_point() for path in written):
             raise running.no_gradients(name, paths[weight])  # eager would tie those arguments to it
@@ -143,19 +144,23 @@ class Cache:
         for variant, run in self._loaded:
             if not self._misfits(variant, call.arguments):
                 return variant, run
-        found = None
+        stored = None if self._mode == "compile" else self._load_if_possible(call.arguments)
+        self._loaded.append(stored or self._build(call))
+        return self._loaded[-1]
+
+    def _load_if_possible(self, arguments: Mapping[str, Any]) -> tuple[Variant, running.Run] | None:
+        """None if no stored variant fits. In the `runtime` mode that is an error."""
         try:
-            found = None if self._mode == "compile" else self._load(call.arguments)
+            found = self._load(arguments)
         except ArtifactError as error:
             if self._mode == "runtime":
                 cause = f"The sticky cache `{self._name}` in {self._store.folder} {error}."
                 remedy = "Make this call once with TORCH_COMPILE_STICKY_CACHE set to `compile` or `auto`."
                 raise type(error)(explained(cause, remedy)) from None
             _log.info("The sticky cache `%s` %s", self._name, error)
-        if found is not None:
-            _log.info("Loaded the sticky cache `%s` from %s", self._name, self._store.folder)
-        self._loaded.append(found or self._build(call))
-        return self._loaded[-1]
+            return None
+        _log.info("Loaded the sticky cache `%s` from %s", self._name, self._store.folder)
+        return found
 
     def _load(self, arguments: Mapping[str, Any]) -> tuple[Variant, running.Run]:
         """Raises what speaks against the variant that comes nearest."""
@@ -179,7 +184,7 @@ class Cache:
         return variant.misfits(variant.circumstances(self._function, arguments))
 
     def _build(self, call: inspect.BoundArguments) -> tuple[Variant, running.Run]:
-        from .building import build
+        from .building import build  # it imports the compiler, which a process that only loads must not
 
         self._store.check_writable()
         if len(self._loaded) + 1 == _MANY_VARIANTS:
@@ -188,9 +193,8 @@ class Cache:
         start = time.perf_counter()
         variant, data = build(self._function, call)
         if reasons := self._misfits(variant, call.arguments):  # or each call would build again
-            raise UncacheableError(
-                explained(f"What was just built {reasons[0]}.", "Keep that fixed, or out of the function.")
-            )
+            cause = f"What was just built {reasons[0]}."
+            raise UncacheableError(explained(cause, "Keep that fixed, or out of the function."))
         run = running.load(variant, data)
         self._store.add(variant, data, lambda other: self._is_outdated(other, variant, call.arguments))
         seconds = time.perf_counter() - start
@@ -199,8 +203,10 @@ class Cache:
 
     def _is_outdated(self, old: Variant, new: Variant, arguments: Mapping[str, Any]) -> bool:
         """Those of other machines stay, and so do those for other arguments and other values of globals."""
-        if old.environment != new.environment or old.function != new.function:
-            return old.function != new.function
+        if old.function != new.function:
+            return True
+        if old.environment != new.environment:
+            return False
         return new.takes_the_calls_of(old) or old.is_superseded_in(old.circumstances(self._function, arguments))
 
 

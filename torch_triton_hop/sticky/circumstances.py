@@ -38,8 +38,10 @@ class Place(NamedTuple):
         return f"${self.name}" if self.module == ENVIRONMENT else f"{self.module or 'global'}.{self.name}"
 
     def namespace(self, function: Callable[..., Any]) -> MutableMapping[str, Any]:
-        if self.module in (HOME, ENVIRONMENT):
-            return os.environ if self.module else home_of(function)
+        if self.module == ENVIRONMENT:
+            return os.environ
+        if self.module == HOME:
+            return home_of(function)
         with contextlib.suppress(ImportError):  # the function imports it only when it runs
             return vars(importlib.import_module(self.module))
         return {}
@@ -114,7 +116,8 @@ class Circumstances:
             self.facts[path] += f" ({type(tensor).__name__}, requires_grad={tensor.requires_grad})"
 
     def _add(self, path: str, value: Any, is_passed: bool = False) -> None:
-        self.passed.update([path] if is_passed else [])
+        if is_passed:
+            self.passed.add(path)
         if type(value) in parts.PLAIN:
             self.facts[path] = _shortened(repr(value))
         elif id(value) in self._paths:

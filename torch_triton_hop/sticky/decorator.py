@@ -25,7 +25,7 @@ def sticky_cache(name: str, directory: str | os.PathLike[str] | None = None) -> 
     TORCH_COMPILE_STICKY_CACHE is read on each call. `fallback`, the default, runs the function itself; `compile`
     builds and stores; `runtime` only loads; `auto` loads what fits, and else builds.
     """
-    folder_name(name)
+    folder_name(name)  # raises now for a name that no folder can have
     home = None if directory is None else Path(directory).expanduser().absolute()
 
     def decorate(function: Function) -> Function:

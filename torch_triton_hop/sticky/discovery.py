@@ -115,7 +115,7 @@ class Discovery:
         """Any attribute that the code names may be read from any module that it can get at."""
         for module in filter(is_users, self._modules):
             attributes = getattr(sys.modules.get(module), "__dict__", {})
-            yield from (Place(module, name) for name in self.names if name in attributes and name[:2] != "__")
+            yield from (Place(module, name) for name in self.names if name in attributes and not name.startswith("__"))
 
 
 @contextlib.contextmanager
@@ -126,7 +126,10 @@ def _profiled(on_event: Callable[..., None]) -> Iterator[None]:
         yield
     finally:
         sys.setprofile(None)
-        profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)  # the first for cProfile
+        if hasattr(profiler, "enable"):  # cProfile's
+            profiler.enable()
+        else:
+            sys.setprofile(profiler)
 
 
 @contextlib.contextmanager

@@ -46,8 +46,10 @@ def _refill(container: Any, contents: list[Any]) -> None:
         if isinstance(container, dict):
             for key, item in zip(contents[::2], contents[1::2], strict=True):
                 container[key] = item
+        elif isinstance(container, set):
+            container.update(contents)
         else:
-            (container.update if isinstance(container, set) else container.extend)(contents)
+            container.extend(contents)
 
 
 def _drop_fakes(cache: Any) -> None:
@@ -89,10 +91,14 @@ def _write(owner: Any, name: Any, value: Any) -> None:
         return
     holder, name, is_item = _home(owner, name)
     kind: Any = type if isinstance(holder, type) else object  # their methods do not mind a frozen dataclass
-    if value is _UNSET:
-        holder.pop(name) if is_item else kind.__delattr__(holder, name)
+    if is_item and value is _UNSET:
+        holder.pop(name)
+    elif is_item:
+        holder[name] = value
+    elif value is _UNSET:
+        kind.__delattr__(holder, name)
     else:
-        holder.__setitem__(name, value) if is_item else kind.__setattr__(holder, name, value)
+        kind.__setattr__(holder, name, value)
 
 
 class Substitution:
@@ -119,7 +125,7 @@ class Substitution:
         if type(value) in parts.PLAIN:
             return value
         if id(value) not in self._done:
-            self._done[id(value)] = value, self._substitutes.get(id(value), value)
+            self._done[id(value)] = value, self._substitutes.get(id(value), value)  # for a cycle that leads back here
             self._done[id(value)] = value, self._changed(value)
         return self._done[id(value)][1]
 

@@ -47,6 +47,7 @@ _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compi
 
 
 def _choose_opener(kind: type) -> Opener:
+    """The function that takes the values of this type apart."""
     for kinds, chosen in _OPENERS:
         if issubclass(kind, kinds):
             return chosen
@@ -58,6 +59,7 @@ def _choose_opener(kind: type) -> Opener:
     return open_library_object
 
 
+# Not as a decorator, with which mypy would not take a class for hashable.
 opener: Callable[[type], Opener] = functools.lru_cache(maxsize=4096)(_choose_opener)
 
 
@@ -105,7 +107,8 @@ slots: Callable[[type], list[str]] = functools.lru_cache(maxsize=4096)(_find_slo
 
 
 def _open_users_container(open_items: Opener, value: Any) -> Parts:
-    (_, keys, items), (_, names, attributes) = open_items(value), open_object(value)
+    _, keys, items = open_items(value)
+    _, names, attributes = open_object(value)
     return None, (*keys, *names), (*items, *attributes)
 
 
@@ -206,10 +209,9 @@ def _settings_of(function: Any) -> str:
     """Those that torch's decorators keep to themselves."""
     if isinstance(function, torch.jit.ScriptFunction):
         return function.code
-    is_torchs = (
-        type(function) is types.FunctionType and function.__globals__.get("__name__") == "torch.amp.autocast_mode"
-    )
-    held = _closure(function).values() if is_torchs else ()
+    if type(function) is not types.FunctionType or function.__globals__.get("__name__") != "torch.amp.autocast_mode":
+        return ""
+    held = _closure(function).values()
     casts = [(each.device, each.fast_dtype, each._enabled) for each in held if isinstance(each, torch.autocast)]
     return "".join(f" {each}" for each in (*casts, *(each for each in held if type(each) in PLAIN)))
 

@@ -25,7 +25,8 @@ def encode(value: Any, inputs: Sequence[torch.Tensor], outputs: list[torch.Tenso
     if isinstance(value, torch.Tensor):
         if (index := _position(value, inputs)) is not None:
             return {"input": index}
-        outputs += [value] if _position(value, outputs) is None else []
+        if _position(value, outputs) is None:
+            outputs.append(value)
         return {"output": _position(value, outputs)}
     if type(value) in _NUMBERS:
         return {"number": inner(torch.scalar_tensor(value, dtype=_NUMBERS[type(value)], device="cpu"))["output"]}

@@ -34,14 +34,14 @@ def _load_package(variant: Variant, data: bytes) -> Run:
         Path(file.name).write_bytes(data)
         # A runner for one thread records no CUDA event, which would take as long as a launch.
         package = torch._C._aoti.AOTIModelPackageLoader(file.name, "model", True, 1, -1 if index is None else index)
-    lock, check = threading.Lock(), _OverlapCheck(variant) if variant.mutated else None
+    lock = threading.Lock()
+    check = _OverlapCheck(variant) if variant.mutated else None
 
     def run(inputs: Tensors) -> Tensors:
         if check is not None:
             check(inputs)
-            torch._C._increment_version(
-                [inputs[index] for index in variant.mutated]
-            )  # a backward may need the old value
+            # So that a backward which needs the old value notices.
+            torch._C._increment_version([inputs[index] for index in variant.mutated])
         with lock:
             return package.run(inputs)
 
@@ -49,7 +49,7 @@ def _load_package(variant: Variant, data: bytes) -> Run:
 
 
 def _load_program(data: bytes) -> Run:
-    for ops in ("..ops.assumptions", "..ops.definitions"):
+    for ops in ("..ops.assumptions", "..ops.definitions"):  # registers the ops that a program may name
         importlib.import_module(ops, __package__)
     module = torch.export.load(io.BytesIO(data)).module()
 

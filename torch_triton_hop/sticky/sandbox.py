@@ -98,9 +98,8 @@ class Sandbox:
             raise UncacheableError(explained(cause, "Draw outside of it, or with torch."))
         for cache in (each for each in self._values if isinstance(each, parts.LRU_CACHE)):
             if parts.tensors_in_cache(cache):
-                cause = (
-                    f"`{cache.__qualname__}` keeps a tensor in a `functools.lru_cache`, where it could change unseen."
-                )
+                name = cache.__qualname__
+                cause = f"`{name}` keeps a tensor in a `functools.lru_cache`, where it could change unseen."
                 raise UncacheableError(explained(cause, "Pass it as an argument, or keep it in a module or a global."))
 
 

@@ -87,8 +87,10 @@ class Sizes:
         matter = [size > 1 and tensor.numel() > 0 for size in shape]
         if any(counts and has != wanted for counts, has, wanted in zip(matter, tensor.stride(), strides, strict=True)):
             return f"`{path}` has the strides {list(tensor.stride())}, and it takes {strides}"
-        if path in self.residues and tensor.data_ptr() % self.residues[path][0] != self.residues[path][1]:
-            return "the address of `{}` modulo {} is not {}".format(path, *self.residues[path])
+        if path in self.residues:
+            modulus, remainder = self.residues[path]
+            if tensor.data_ptr() % modulus != remainder:
+                return f"the address of `{path}` modulo {modulus} is not {remainder}"
         if name := next((name for name in self.blanks if BLANKS[name](tensor)), None):
             return f"`{path}` has a `{name}`, which the function would not see"
         return None

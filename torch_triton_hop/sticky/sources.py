@@ -49,11 +49,9 @@ def _kernel_facts(kernel: Any) -> Iterator[Any]:
 
 def _hook_facts(hook: Any) -> Any:
     if not isinstance(hook, types.FunctionType):
-        return (
-            [_hook_facts(hook.func), _constants([*hook.args, *hook.keywords.values()])]
-            if hasattr(hook, "func")
-            else None
-        )
+        if not hasattr(hook, "func"):  # as a `functools.partial` has
+            return None
+        return [_hook_facts(hook.func), _constants([*hook.args, *hook.keywords.values()])]
     cells = [cell.cell_contents for cell in hook.__closure__ or ()]
     helpers = [function_digest(each) for each in cells if isinstance(each, types.FunctionType)]
     return function_digest(hook), helpers, _constants([*cells, *(hook.__defaults__ or ())])

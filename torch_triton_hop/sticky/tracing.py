@@ -38,7 +38,8 @@ class Tracing:
         changed = ", ".join(f"`{path}`" for path in self.changed_paths())
         if not is_settled or first != (_contents(program), self.results):
             cause = "Two traces of the function differ, so it depends on chance, on the time or on earlier calls."
-            cause += f" It changes {changed}." if changed else ""
+            if changed:
+                cause += f" It changes {changed}."
             raise UncacheableError(explained(cause, "Pass that as a tensor."))
         if changed:
             warnings.warn(f"The function changes {changed}. A cached call does not.", stacklevel=1)

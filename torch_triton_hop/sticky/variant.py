@@ -66,9 +66,8 @@ class Variant:
         if function != self.function:
             return ForeignArtifactError(f"is foreign: it was built for `{self.function}`, and this is `{function}`")
         here = environment(torch.device(self.device))
-        changes = [
-            f"{name} {had} (here: {here.get(name)})" for name, had in self.environment.items() if here.get(name) != had
-        ]
+        different = {name: had for name, had in self.environment.items() if here.get(name) != had}
+        changes = [f"{name} {had} (here: {here.get(name)})" for name, had in different.items()]
         return ForeignArtifactError(f"is foreign: it was built with {' and '.join(changes)}") if changes else None
 
     def circumstances(self, function: Any, arguments: Mapping[str, Any]) -> Circumstances:
@@ -76,10 +75,10 @@ class Variant:
 
     def misfits(self, call: Circumstances) -> list[ArtifactError]:
         """Why it does not fit, the likeliest cause first."""
-        stale = (
-            f"is stale: the code of `{path}`, {call.facts[path]}, has changed" for path in self.changed_sources(call)
-        )
-        reasons: list[ArtifactError] = list(map(StaleArtifactError, stale))
+        reasons: list[ArtifactError] = [
+            StaleArtifactError(f"is stale: the code of `{path}`, {call.facts[path]}, has changed")
+            for path in self.changed_sources(call)
+        ]
         before, after = (self._other_facts(facts, call) for facts in (self.facts, self.facts | self.afterwards))
         reasons += before if len(before) <= len(after) else after
         if not reasons and (why := self.sizes.misfit([call.tensors[path] for path in self.sizes.layouts])):

@@ -23,7 +23,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import double, load_source, numbers, tile_kernel
+from support import double, double_kernel, load_source, numbers, tile_kernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
@@ -522,6 +522,22 @@ def test_an_autotuner_with_a_hook_a_recurrent_module_data_and_a_late_import(stic
     result = sticky.wrap(fn, "compile")(x := x_of(5, 32))
     assert result.pop("mode") is Mode.FAST
     torch.testing.assert_close(result["out"], fn(x)["out"])
+
+
+def test_a_heuristic_may_name_a_variable_that_was_never_assigned(sticky):
+    def kernel_for(setting):
+        if setting is not None:
+            block = 2 * setting
+        return triton.heuristics({"BLOCK": lambda args: 32 if setting is None else block})(double_kernel)
+
+    kernel = kernel_for(None)
+
+    def fn(x):
+        out = torch.empty_like(x)
+        kernel[(1,)](x, out, x.numel())
+        return out
+
+    assert torch.equal(sticky.wrap(fn, "compile")(x := x_of(32)), x * 2)
 
 
 class Mode(enum.Enum):

@@ -136,12 +136,13 @@ _IS_TORCHS = re.compile(r"_(is_param|(has_)?dynamo|specialize_on|is_buffer)").ma
 def open_function(function: Any) -> Parts:
     if not is_users_function(function):
         return open_library_object(function)
-    parts = {name: each for name, each in vars(function).items() if name[:2] != "__"} | _closure(function)
+    parts = {name: each for name, each in vars(function).items() if name[:2] != "__"} | closure_of(function)
     parts |= {name: each for name in ("__defaults__", "__kwdefaults__") if (each := getattr(function, name))}
     return id(function.__code__), tuple(parts), parts.values()
 
 
-def _closure(function: Any) -> dict[str, Any]:
+def closure_of(function: Any) -> dict[str, Any]:
+    """The variables that a function closes over, by name, with None for one that has not been assigned."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: None if cell == EMPTY_CELL else cell.cell_contents for name, cell in cells}
 
@@ -211,7 +212,7 @@ def _settings_of(function: Any) -> str:
         return function.code
     if type(function) is not types.FunctionType or function.__globals__.get("__name__") != "torch.amp.autocast_mode":
         return ""
-    held = _closure(function).values()
+    held = closure_of(function).values()
     casts = [(each.device, each.fast_dtype, each._enabled) for each in held if isinstance(each, torch.autocast)]
     return "".join(f" {each}" for each in (*casts, *(each for each in held if type(each) in PLAIN)))
 

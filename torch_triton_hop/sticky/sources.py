@@ -9,6 +9,7 @@ from typing import Any
 from triton.runtime.autotuner import Autotuner, Heuristics
 
 from ..description.identity import KernelId, TunerId, layers
+from .parts import closure_of
 
 
 def digest(facts: Any) -> str:
@@ -52,7 +53,7 @@ def _hook_facts(hook: Any) -> Any:
         if not hasattr(hook, "func"):  # as a `functools.partial` has
             return None
         return [_hook_facts(hook.func), _constants([*hook.args, *hook.keywords.values()])]
-    cells = [cell.cell_contents for cell in hook.__closure__ or ()]
+    cells = list(closure_of(hook).values())
     helpers = [function_digest(each) for each in cells if isinstance(each, types.FunctionType)]
     return function_digest(hook), helpers, _constants([*cells, *(hook.__defaults__ or ())])
 

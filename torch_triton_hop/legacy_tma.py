@@ -102,7 +102,10 @@ class UntypedMemory(Address):
 
 
 def _is_host_memory(address: int) -> bool:
-    """Have the operating system read a byte: it reports the fault that would kill us."""
+    """Whether this process can read the address.
+
+    The operating system is made to read a byte, since it reports a fault that would kill the process.
+    """
     reader, writer = os.pipe()
     try:
         return os.write(writer, (ctypes.c_char * 1).from_address(address)) == 1

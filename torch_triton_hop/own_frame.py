@@ -9,7 +9,10 @@ _frames = itertools.count()
 
 
 def own_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo remembers each code object's earlier shapes, which would make this graph depend on those calls."""
+    """A function that does what `fn` does, and that Dynamo compiles from scratch.
+
+    Dynamo remembers each code object's earlier shapes, which would make the new graph depend on those calls.
+    """
     if not isinstance(fn, types.FunctionType):
         return own_frame(lambda *args, **kwargs: fn(*args, **kwargs))
     code = fn.__code__.replace(co_name=f"{fn.__code__.co_name}_{next(_frames)}")

@@ -66,12 +66,14 @@ def precompile(
 
 @dataclasses.dataclass(frozen=True)
 class _Case:
+    """One call of a jitted function, below all autotuners and heuristics."""
+
     function: Any
     call: Call
     specialization: Specialization
 
     def binary(self) -> Any:
-        """From Triton's cache if a worker has made it. Otherwise this is where Triton raises its error."""
+        """Triton's compiled kernel: from its cache if a worker has made it, or else compiled now, which may raise."""
         chosen = self.specialization
         if not (has_driver() and isinstance(self.function, JITFunction) and chosen.target == _local_target()):
             return compile_here(chosen)
@@ -83,7 +85,10 @@ class _Case:
 
 
 class _AnyTensor(Address):
-    """Has a dtype and nothing else: a heuristic that read some made-up size would pick another binary."""
+    """Stands for a tensor that was given as a dtype.
+
+    It has nothing else, because a heuristic that read some made-up size would pick another binary.
+    """
 
     def __init__(self, dtype: Any) -> None:
         super().__init__(0, dtype, extent=0)
@@ -116,7 +121,7 @@ def _without_grid(call: Call) -> Call:
 
 
 def _with_tensors(function: Any, call: Call) -> Call:
-    """A dtype that is given for a constexpr stays a dtype."""
+    """The call as a warm-up, with a stand-in for each dtype that is not given for a constexpr."""
     takes_tensor = {each.name: not each.is_constexpr for each in function.params}
     names = function.arg_names[: star_position(function)]
     by_position = [takes_tensor[name] for name in names] + [True] * len(call.args)
@@ -139,6 +144,7 @@ def _pruned_configs(tuner: Autotuner, call: Call) -> Sequence[Config]:
 
 
 def _binaries(cases: list[_Case]) -> list[Any]:
+    """Those of the cases that compile. Raises the first error if none does."""
     binaries, failures = [], []
     for case in cases:
         try:
@@ -151,7 +157,7 @@ def _binaries(cases: list[_Case]) -> list[Any]:
 
 
 def _compiled(specializations: Iterable[Specialization], pool: Pool) -> Iterator[Any]:
-    """Yields for each when it is done: its future, or None if no worker was needed."""
+    """Starts them all, and yields for each when it is done: its future, or None if no worker was needed."""
     running = set()
     for each in specializations:
         if (future := start(each, pool)) is None:

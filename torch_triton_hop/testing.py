@@ -52,6 +52,7 @@ def captured_graphs(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cap
 
 
 def stable_text(module: torch.fx.GraphModule) -> str:
+    """The code of a graph and its subgraphs, without what differs between runs or machines."""
     graphs = [(name, each) for name, each in module.named_modules() if isinstance(each, torch.fx.GraphModule)]
     text = "\n\n".join(_code(name or "forward", each) for name, each in graphs)
     text = re.sub(r", (grid|arguments|tma_descriptor_metadata|views) = ", r",\n        \1 = ", text)

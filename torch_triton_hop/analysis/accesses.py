@@ -29,6 +29,8 @@ disk: Any = None
 
 @dataclasses.dataclass(frozen=True)
 class Reason:
+    """One operation that may access an operand's memory."""
+
     access: Access
     operand: str | None  # None for an address of unknown origin
     operation: str
@@ -74,14 +76,16 @@ class Accesses:
 
 
 def target_for(device: Any) -> GPUTarget:
-    """A kernel can branch on its target, so use the real one where there is one."""
+    """The GPU to compile for. A kernel can branch on it, so it is the real one if the device is a GPU."""
     if device is None or device.type in ("cpu", "meta"):
         return HOPPER
     return driver.active.get_current_target()
 
 
 def find_accesses(kernel: Any, call: Call, target: GPUTarget, addresses: Collection[str] = ()) -> Accesses:
-    """`addresses` are the integer operands that stand for tensors.
+    """What the kernel may access in this call. Analyses each specialization once.
+
+    `addresses` are the integer operands that stand for tensors.
 
     Raises Triton's own error if the kernel does not compile with these arguments and options.
     """
@@ -95,6 +99,7 @@ def find_accesses(kernel: Any, call: Call, target: GPUTarget, addresses: Collect
 
 
 def _kept_or_analyzed(kernel: Any, specialization: Specialization, addresses: Collection[str], key: str) -> Accesses:
+    """Goes through the store on disk, if the result is sure to be the same in another process."""
     survey = Survey(kernel, *specialization.source.constants.values())
     # For a stand-in, Triton answers a kernel's questions about its target from whatever GPU this process has.
     asks_this_machine = specialization.target is HOPPER and survey.mentions("target_info", "driver")

@@ -36,7 +36,11 @@ class _TooIntricate(Exception):
 
 
 def writable_operands(kernel: Any, operands: Mapping[str, Operand]) -> set[str] | None:
-    """None unless the source also shows that the kernel neither prints nor uses or stores unknown addresses."""
+    """The operands that the kernel's source may write, under any constexprs.
+
+    None if the source is too intricate to tell, or does not show that the kernel neither prints nor uses or stores
+    unknown addresses.
+    """
     tensors = {name: operand for name, operand in operands.items() if not isinstance(operand, Scalar)}
     pointers = {parameter_name(name) for name, operand in tensors.items() if not isinstance(operand, Descriptor)}
     flows = _Flows(frozenset(pointers))

@@ -16,6 +16,7 @@ Configs = Callable[[Autotuner, Call], Iterable[Config]]
 
 
 def jitted_function(kernel: Any, caller: str) -> Any:
+    """The function below a kernel's autotuners and heuristics. `caller` names the public function for the error."""
     *above, function = layers(kernel)
     if not (isinstance(function, KERNEL_TYPES) and all(isinstance(each, Autotuner | Heuristics) for each in above)):
         cause = f"{caller}() takes a @triton.jit kernel, not {type(kernel).__name__}."
@@ -24,6 +25,7 @@ def jitted_function(kernel: Any, caller: str) -> Any:
 
 
 def expand(kernel: Any, call: Call, configs: Configs) -> Iterator[Call]:
+    """Yields one call of the jitted function for each config that `configs` picks. Launches nothing."""
     if isinstance(kernel, Autotuner):
         for config in configs(kernel, call):
             yield from expand(kernel.fn, _configured(kernel, config, call), configs)

@@ -30,7 +30,7 @@ class Varying:
 
 
 def covering_accesses(launches: Iterable[Launch], target: GPUTarget) -> Accesses:
-    """Holds for each of the launches, which are one call under different configs, and for each value that varies.
+    """The accesses of all the launches, which are one call under different configs, for any `Varying` values.
 
     A case that does not compile raises when it is launched, and so touches nothing. If none compiles, this raises.
     """
@@ -62,6 +62,7 @@ def _ceiling(launch: Launch) -> set[str] | None:
 
 
 def _cases(launch: Launch) -> Iterator[Launch]:
+    """The launch with plain numbers for its `Varying` operands, in the combinations that may differ in TTIR."""
     varying = {name: value.example for name, value in launch.operands.items() if isinstance(value, Varying)}
     bools = {name: (value, not value) for name, value in varying.items() if type(value) is bool}
     ints = {name: _INT32 if value == 1 else value for name, value in varying.items() if name not in bools}

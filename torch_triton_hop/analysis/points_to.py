@@ -23,7 +23,10 @@ class Effect:
 
 
 def find_effects(module: Module, pointers: Collection[int]) -> list[Effect]:
-    """`pointers` are the positions of the entry function's arguments that the host made from tensors."""
+    """Each access that the module may make, with the argument whose memory it reaches.
+
+    `pointers` are the positions of the entry function's arguments that the host made from tensors.
+    """
     count = len(module.functions[module.entry].regions[0][0].arguments)
     parameters = tuple(Origins(1 << index, False) if index in pointers else FOREIGN for index in range(count))
     effects = []
@@ -256,7 +259,10 @@ class _Function:
         self._access_whatever_reaches(operation, [Access.READ, Access.WRITE], foreign_integers=True)
 
     def _access_whatever_reaches(self, operation: Operation, accesses: list[Access], foreign_integers: bool) -> None:
-        """`foreign_integers`: whether a 64-bit integer that comes from no argument may be an address too."""
+        """Records that the operation makes these accesses through any operand that may hold an address.
+
+        With `foreign_integers`, that includes a 64-bit integer that comes from no argument.
+        """
         types = self._program.module.types
         may_be_address = [v for v in operation.operands if _is_address_type(types[v], foreign_integers)]
         derived = -id(operation)  # no MLIR value has a negative id

@@ -40,7 +40,7 @@ class Request(NamedTuple):
 
 
 def request_behind(fn: Callable[..., Any]) -> Request:
-    """The defaults, for what has not been compiled."""
+    """What `torch.compile` was given to make `fn`. For a function that it has not made, the defaults."""
     eval_frame, function, context = torch._dynamo.eval_frame, fn, None
     if isinstance(fn, eval_frame.OptimizedModule):
         function, context = fn._orig_mod, fn.dynamo_ctx
@@ -59,7 +59,7 @@ def request_behind(fn: Callable[..., Any]) -> Request:
 
 
 def _context_of(wrapper: Any) -> Any:
-    """None unless `torch.compile` has returned it."""
+    """Dynamo's context in a function that `torch.compile` has returned, and None for any other."""
     if not inspect.isfunction(wrapper) or torch._dynamo.eval_frame.innermost_fn(wrapper) is wrapper:
         return None
     cell = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)).get("self")

@@ -18,6 +18,6 @@ def never_compile(code: types.CodeType) -> Undo:
 
 
 def never_compiled(function: Function) -> Function:
-    """For a function of ours that can run after a graph break, where Dynamo would take it for one to compile."""
+    """Decorates a function of ours that can run after a graph break, where Dynamo would start a graph in it."""
     never_compile(function.__code__)
     return function

@@ -10,7 +10,7 @@ from torch._inductor.dependencies import MemoryDep, WeakDep
 
 
 def builds_twice(graph: Any) -> bool:
-    """From 2.14 on, AOTInductor can tune its kernels by running the same C++ as a Python extension."""
+    """Whether AOTInductor also builds the C++ as a Python extension, to tune its kernels. It can from 2.14 on."""
     return getattr(graph, "is_dual_wrapper_mode", False)
 
 
@@ -38,9 +38,10 @@ def seeing_earlier_mutations(original_fusable: Callable[..., bool]) -> Callable[
 
 
 def taking_saved_bools(original_placeholder: Callable[..., Any]) -> Callable[..., Any]:
-    """A symbolic bool that forward and backward launches share is saved, and before 2.16 refused as an input.
+    """Lets a backward graph have a symbolic bool for an input, which Inductor refuses before 2.16.
 
-    Its symbols are saved too, so the backward can work it out again.
+    One is saved when forward and backward launches share it. Its symbols are saved too, so the backward can work it out
+    again.
     """
     if torch.__version__ >= "2.16":
         return original_placeholder

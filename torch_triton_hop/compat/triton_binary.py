@@ -67,7 +67,7 @@ def missing_from_packages(metadata: Any, scratch_alignment: int) -> str | None:
 
 
 def is_launchable(metadata: Any) -> bool:
-    """By the C launcher."""
+    """Whether the C launcher can launch the binary."""
     return metadata.target.backend == "cuda" and _special_need(metadata) is None
 
 
@@ -98,7 +98,7 @@ def loaded_function(binary: Any, device: int) -> int | None:
 
 
 def _loaded_without_launcher(binary: Any, device: int) -> int | None:
-    """When Triton 3.6 loads a binary, it runs the C compiler to make a launcher for its signature."""
+    """For Triton 3.6, whose own way to load a binary runs the C compiler to make a launcher for it."""
     if not hasattr(binary, "triton_hop_function"):
         shared_bytes, function = binary.metadata.shared, None
         if shared_bytes <= max_shared_mem(device):

@@ -42,7 +42,7 @@ class Specialization:
     arguments: Mapping[str, Any]  # by parameter name, defaults included
 
     def generate_ttir(self) -> ir.module:
-        """The caller must not change it."""
+        """Its TTIR module. The caller must not change it, since `sharing_ttir` hands it out again."""
         made = _shared_ttir.get()
         if made is None:
             return self._new_ttir()
@@ -68,7 +68,7 @@ class Specialization:
 
 @contextlib.contextmanager
 def sharing_ttir() -> Iterator[None]:
-    """For one launch, whose analysis and whose binary often start from the same TTIR."""
+    """Within the block, each TTIR module is generated once. A launch's analysis and binary often need the same."""
     token = _shared_ttir.set({})
     try:
         yield
@@ -78,7 +78,10 @@ def sharing_ttir() -> Iterator[None]:
 
 @contextlib.contextmanager
 def answering_for(target: GPUTarget) -> Iterator[None]:
-    """Triton's front end asks the active driver for the target, though that may be for another GPU, or for none."""
+    """Within the block, Triton's front end compiles for `target`.
+
+    It asks the active driver for the target, though that may be for another GPU, or for none.
+    """
     with compiling(), contextlib.ExitStack() as stack:
         if driver._active is None or driver._active.get_current_target() != target:
             stack.enter_context(replace(type(driver), "active", _driver_for_this_thread(target)))
@@ -94,6 +97,7 @@ def _driver_for_this_thread(target: GPUTarget) -> property:
 
 
 def specialize(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], target: GPUTarget) -> Specialization:
+    """Binds and types the arguments as `kernel[grid](*args, **kwargs)` would on `target`. Compiles nothing."""
     function, backend = compilable(kernel), _backend(target)
     knobs = {name: getattr(triton.knobs.compilation, name) for name in OPTION_KNOBS}
     kwargs = {**kwargs, "debug": is_debugged(kernel, kwargs), **knobs}
@@ -105,7 +109,7 @@ def specialize(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], targ
 
 
 def star_position(kernel: Any) -> int | None:
-    """That of the `*args` parameter, which Triton allows from 3.8 on."""
+    """The position of the kernel's `*args` parameter, if it has one. Triton allows that from 3.8 on."""
     kinds = [each._param.kind for each in compilable(kernel).params]
     return kinds.index(inspect.Parameter.VAR_POSITIONAL) if inspect.Parameter.VAR_POSITIONAL in kinds else None
 

@@ -19,7 +19,7 @@ _classes: dict[str, list[type]] = {}
 
 
 def encode(value: Any) -> Any:
-    """Raises TypeError for a value that would not come back the same."""
+    """The value as JSON data. Raises TypeError for one that `decode` would not give back the same."""
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is float:
@@ -81,11 +81,12 @@ def decode_values(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_frozen_record(cls: Any) -> bool:
-    """Such as Gluon's layouts."""
+    """Whether it is a frozen dataclass without slots, as Gluon's layouts are."""
     return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen and not hasattr(cls, "__slots__")  # type: ignore[union-attr]
 
 
 def make_record(cls: type, values: Mapping[str, Any]) -> Any:
+    """An instance of a frozen dataclass with these fields, made without running its constructor."""
     if not is_frozen_record(cls):
         raise TypeError(f"{cls} is not a frozen dataclass")
     record: Any = object.__new__(cls)
@@ -127,7 +128,10 @@ def encode_tuple(items: list[Any], fields: Iterable[str] | None) -> dict[str, An
 
 
 def make_tuple(items: Iterable[Any], fields: Iterable[str] | None) -> tuple[Any, ...]:
-    """A kernel sees only the field names of a named tuple, so its class need not be the user's."""
+    """A tuple, which is a named one if there are `fields`.
+
+    A kernel sees only the field names of a named tuple, so its class need not be the user's.
+    """
     return tuple(items) if fields is None else _named_tuple(tuple(fields))(*items)
 
 

@@ -40,7 +40,10 @@ def visible_names(function: Any) -> dict[str, Any]:
 
 
 class Survey:
-    """All that some values, such as a kernel and its constexprs, mean to Triton's compiler."""
+    """Collects, as text, all that some values mean to Triton's compiler.
+
+    The values are typically a kernel and its constexprs. The survey follows whatever their source refers to.
+    """
 
     def __init__(self, *values: Any) -> None:
         self.facts: list[str] = []
@@ -61,11 +64,12 @@ class Survey:
 
     @property
     def portable_digest(self) -> str:
-        """Tells fewer objects apart, but is the same in the next process."""
+        """Like `digest`, but without the addresses of objects, so that it is the same in the next process."""
         return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(self.facts)).encode()).hexdigest()[:20]
 
     @property
     def places(self) -> list[tuple[str, int]]:
+        """The file and first line of each of the user's functions."""
         codes = (_python_function(each).__code__ for each in self.functions)
         return [(code.co_filename, code.co_firstlineno) for code in codes]
 
@@ -106,7 +110,10 @@ class Survey:
             self._namespaces.append({**_own_members(type(value)), **getattr(value, "__dict__", {})})
 
     def _add_attributes(self) -> bool:
-        """Only those that may be read: a counter among the others would change the digest. True if there were any."""
+        """Adds the members of the user's classes and objects that code may read. Returns whether there were new ones.
+
+        The others are left out, because a counter among them would change the digest.
+        """
         wanted = [(space, name) for space in self._namespaces for name in space if self._may_read(name, space[name])]
         for space, name in wanted:
             member = space.pop(name)
@@ -120,6 +127,7 @@ class Survey:
         return name in self._attributes or ("getattr" in self._attributes and not name.startswith("_"))
 
     def _was_visited(self, value: Any) -> bool:
+        """Marks the value as visited. If it was already, adds a reference to that visit and returns True."""
         if id(value) in self._visited:
             self.facts.append(f"as {self._visited[id(value)][0]}")
             return True
@@ -173,7 +181,7 @@ def _own_members(cls: type) -> dict[str, Any]:
 
 
 def _is_handwritten(member: Any) -> bool:
-    """Not what `dataclass` or `namedtuple` has made."""
+    """Whether it is a function of the user's, and not one that `dataclass` or `namedtuple` has generated."""
     function = inspect.unwrap(member) if isinstance(member, types.FunctionType) else None
     is_from_file = isinstance(function, types.FunctionType) and not function.__code__.co_filename.startswith("<string")
     return is_from_file and is_users(getattr(function, "__globals__", {}).get("__name__"))
@@ -208,7 +216,10 @@ def _follow(value: Any, attributes: list[str]) -> Iterator[Any]:
 
 
 def is_tritons(module: str | None) -> bool:
-    """Triton's own library is no part of a kernel's identity: a stored graph outlives a Triton upgrade."""
+    """Whether the module of this name is part of Triton.
+
+    Triton's own library is no part of a kernel's identity: a stored graph outlives a Triton upgrade.
+    """
     return (module or "").partition(".")[0] == "triton"
 
 

@@ -26,6 +26,7 @@ class KernelId:
 
     @classmethod
     def of(cls, kernel: Any) -> "KernelId":
+        """Names a jitted function, and remembers it so that `resolve` finds it in this process."""
         identity = cls(kernel.fn.__module__ or "", kernel.fn.__qualname__, fingerprint(kernel))
         _registry[identity] = kernel
         return identity
@@ -82,7 +83,10 @@ class KernelId:
 
 @dataclasses.dataclass(frozen=True)
 class TunerId:
-    """An autotuner has state and hooks of its own, so equal ones are numbered in the order in which they are traced."""
+    """Names an autotuner by a hash of its kernel, key and configs.
+
+    An autotuner has state and hooks of its own, so equal ones are numbered in the order in which they are traced.
+    """
 
     digest: str
     ordinal: int
@@ -104,6 +108,7 @@ class TunerId:
         return f"{self.digest}.{self.ordinal}"
 
     def resolve(self, kernel: KernelId) -> Autotuner:
+        """The autotuner: one that this process has traced, or else the only such one in the kernel's module."""
         if self.ordinal < len(_tuners.get(self.digest, ())):
             return _tuners[self.digest][self.ordinal]
         neighbours = kernel.resolve().fn.__globals__.values()
@@ -122,7 +127,7 @@ def known_kernels() -> list[Any]:
 
 
 def layers(kernel: Any) -> Iterator[Any]:
-    """From the outermost triton.autotune or triton.heuristics down to the jitted function."""
+    """Yields each triton.autotune and triton.heuristics, from the outermost, and last the jitted function."""
     yield kernel
     while issubclass(type(kernel), KernelInterface) and not issubclass(type(kernel), KERNEL_TYPES):
         kernel = kernel.fn
@@ -137,7 +142,7 @@ def import_object(module: str, qualified_name: str) -> Any:
 
 
 def _state(tuner: Autotuner) -> int:
-    """An autotuner and its twin from `fast_launch` are one."""
+    """Identifies an autotuner by its attributes, which its twin from `fast_launch` shares."""
     return id(vars(tuner))
 
 

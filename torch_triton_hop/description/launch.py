@@ -48,9 +48,10 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-    """Travels through graphs as JSON text, which every cache can hash and `torch.export` can store.
+    """All of a launch that is fixed when it is traced. It travels through graphs as JSON text.
 
-    With `tuning`, it describes the call of the autotuner: what was passed, in the order in which it was passed.
+    Every cache can hash that text, and `torch.export` can store it. With `tuning`, it describes the call of the
+    autotuner: what was passed, in the order in which it was passed.
     """
 
     kernel: KernelId
@@ -104,14 +105,16 @@ class Description:
 
     @functools.cached_property
     def operands(self) -> dict[str, Operand]:
-        """In the order of the parameters."""
+        """By name, in the order of the parameters."""
         return {name: leaf for item in self.parameters.items() for name, leaf in operands_in(*item)}
 
     @functools.cached_property
     def tensors(self) -> list[str]:
+        """The names of the operands that are tensors."""
         return [name for name, operand in self.operands.items() if not isinstance(operand, Scalar)]
 
     def call_arguments(self, value_of: Callable[[str, Operand], Any]) -> Call:
+        """Rebuilds the user's call, with `value_of(name, kind)` for each operand."""
         values = [(name, build_argument(name, parameter, value_of)) for name, parameter in self.parameters.items()]
         args = tuple(value for _, value in values[: self.positional])
         args = (*args[:-1], *args[-1]) if self.starred else args
@@ -140,12 +143,16 @@ class Launch:
 
 
 def tuning_of(description: Description) -> Tuning:
+    """For a description that is known to be autotuned."""
     assert description.tuning is not None
     return description.tuning
 
 
 def _converted(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """At the top level because a recursive closure is a reference cycle, which would keep tensors alive."""
+    """Converts each value in nested dicts, lists and tuples.
+
+    It is no closure, because a recursive one is a reference cycle, which would keep tensors alive.
+    """
     if isinstance(value, dict):
         return {key: _converted(item, convert) for key, item in value.items()}
     return [_converted(item, convert) for item in value] if isinstance(value, list | tuple) else convert(value)

@@ -30,6 +30,7 @@ def noting_bases(original_new: Callable[..., FunctionalTensor]) -> Any:
 
 
 def base_of(tensor: torch.Tensor) -> FunctionalTensor:
+    """The functional tensor that this one is a view of, or the tensor itself if it is no view."""
     if isinstance(tensor, FunctionalTensor):
         base = _bases.get(_storage(tensor))
         if base is not None and _storage(base) == _storage(tensor):  # set_() can give it another

@@ -81,6 +81,7 @@ def op_values(launch: Launch) -> dict[str, Any]:
 
 
 def read_launch(description: str, values: Mapping[str, Any]) -> Launch:
+    """The launch that the arguments of either op stand for."""
     views = values.get("views", {})
     offsets = values.get("offsets") or {name: view["offset"] for name, view in views.items()}
     layouts = {name: view["layout"] for name, view in views.items() if "layout" in view}
@@ -89,7 +90,10 @@ def read_launch(description: str, values: Mapping[str, Any]) -> Launch:
 
 
 def read_bases(description: str, values: Mapping[str, Any]) -> list[Base]:
-    """Only `views` tells which operands share a base: the compiler may merge tensors that eager keeps apart."""
+    """The functional op's bases, in the order of their numbers.
+
+    Only `views` tells which operands share a base: the compiler may merge tensors that eager keeps apart.
+    """
     views, writes = values["views"], Description.from_text(description).writes
     operands: dict[int, list[str]] = {}
     for name, view in views.items():

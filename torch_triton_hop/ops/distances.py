@@ -14,7 +14,7 @@ def start_in_bytes(tensor: torch.Tensor) -> Any:
 
 
 def fixed_distance(view: torch.Tensor, base: torch.Tensor) -> int | None:
-    """None if it is symbolic."""
+    """The bytes from the start of `base` to that of `view`, or None if that is symbolic."""
     distance = _distance(view, base)
     return None if isinstance(distance, torch.SymInt) and not distance.node.expr.is_number else int(distance)
 

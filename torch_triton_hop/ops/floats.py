@@ -21,7 +21,7 @@ from .launch_nodes import functional_launches
 
 @torch.library.custom_op("triton_hop::float_in", mutates_args=(), schema="(Tensor holder) -> Scalar")
 def _float_in(holder: torch.Tensor) -> float:
-    """`.item()`, of which a fake tensor would remember the symbol that has a value."""
+    """Like `.item()`, but with a new symbol: for `.item()` a fake tensor remembers the one that has a value."""
     return holder.item()
 
 
@@ -46,7 +46,7 @@ def keeping_floats_symbolic(original_pass: Callable[..., None]) -> Callable[...,
 
 
 def note_floats(number: Any) -> None:
-    """Called for each symbolic number that a launch is given."""
+    """Records the float symbols in a number that a launch is given, so that they are kept symbolic."""
     vars(number.node.shape_env).setdefault("triton_hop_floats", set()).update(_float_symbols(number))
 
 
@@ -73,7 +73,10 @@ def _without_value(node: Node, launch: Node, shape_env: Any) -> Node:
 
 
 def _restart_if_fixed(symbols: set[sympy.Symbol], shape_env: Any) -> None:
-    """Some other op needed the value after all. PyTorch's caches would not know, so have Dynamo make it a constant."""
+    """Restarts Dynamo with a constant for each float whose value some other op has needed after all.
+
+    PyTorch's caches would not know of that dependence.
+    """
     equalities = (guard.expr for guard in shape_env.guards if isinstance(guard.expr, sympy.Eq))
     fixed = symbols & {*shape_env.replacements, *(symbol for each in equalities for symbol in each.free_symbols)}
     if names := [name for name in map(str, fixed) if not TensorifyState.should_specialize(name)]:

@@ -39,11 +39,15 @@ def _functionalize_mutation(ctx: Any, description: str, **values: Any) -> None:
 
 
 def _functionalizing(ctx: Any) -> Any:
-    """The mode is off while it calls our rules. `torch.func.functionalize` has none, and is refused further on."""
+    """Turns the functional mode back on, which is off while it calls our rules.
+
+    `torch.func.functionalize` has no mode, and is refused further on.
+    """
     return getattr(ctx, "mode", contextlib.nullcontext())
 
 
 def _write_bases(ctx: Any, description: str, values: dict[str, Any]) -> None:
+    """Calls the functional op on the operands' bases, and makes its results their new values."""
     parsed = Description.from_text(description)
     arguments, views = dict(values["arguments"]), {}
     displacements = values.pop("offsets", {})
@@ -97,7 +101,10 @@ def _update(ctx: Any, base: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def _restore_eager_strides(ctx: Any, base: torch.Tensor) -> None:
-    """`x.add_(1)` becomes `x + 1`, whose strides need not be those of `x`. The wrapper still has the old ones."""
+    """Copies the base's value into the strides that it has in eager, if it has lost them.
+
+    `x.add_(1)` becomes `x + 1`, whose strides need not be those of `x`. The wrapper still has the old ones.
+    """
     value = ctx.unwrap_tensors(base)
     if not has_strides(value, base.stride()):
         with ctx.redispatch_to_next():

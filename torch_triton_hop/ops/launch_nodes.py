@@ -24,12 +24,13 @@ class TracedLaunch:
 
 
 def note_hidden_launch(node: Node, launch: Launch) -> None:
-    """`launch` holds fake tensors. AOTAutograd will put it in the place of `node`."""
+    """Records a launch on fake tensors that is inside the `triton_op` of `node`. AOTAutograd will inline it."""
     fakes = {name: launch.operands[name] for name in launch.description.tensors}
     node.meta.setdefault(_HIDDEN, []).append(TracedLaunch(launch.description, fakes))
 
 
 def launches_of(node: Node) -> list[TracedLaunch]:
+    """The launches that a node of Dynamo's graph makes: it is one, it hides some, or it has none."""
     if node.target is not mutation:
         return node.meta.get(_HIDDEN, [])
     description, operands = Description.from_text(node.args[0]), node.kwargs["arguments"]
@@ -63,7 +64,7 @@ def hides_launches(module: GraphModule) -> bool:
 
 
 def all_nodes(module: GraphModule) -> Iterator[Node]:
-    """Those of its subgraphs too."""
+    """The nodes of a graph and of all its subgraphs."""
     for each in module.modules():
         if isinstance(each, GraphModule):
             yield from each.graph.nodes

@@ -32,7 +32,10 @@ def owns_storage(tensor: torch.Tensor) -> bool:
 
 
 def allocate_like(tensor: torch.Tensor, strides: Sequence[Any]) -> torch.Tensor:
-    """Keeps the storage offset, which later `as_strided` views count from."""
+    """An uninitialized tensor with these strides, and otherwise like `tensor`.
+
+    It keeps the storage offset, which later `as_strided` views count from.
+    """
     # Not `new_empty`: on a fake tensor with a known value, that would make the garbage a known value too.
     offset, kind = tensor.storage_offset(), {"dtype": tensor.dtype, "device": tensor.device}
     if statically_known_true(offset == 0):

@@ -38,9 +38,9 @@ def _launch_on_copies(description: str, **values: Any) -> tuple[torch.Tensor, ..
 
 
 def _deliver_writes_around(original: torch.Tensor, result: torch.Tensor) -> None:
-    """A graph input can be a view that the kernel steps out of.
+    """Copies to the caller's storage what the kernel wrote in `result`'s storage outside of its elements.
 
-    No value in the graph stands for the memory around it, so those writes go straight to the caller's storage.
+    A graph input can be a view that the kernel steps out of, and no value in the graph stands for the memory around it.
     """
     home = result._triton_hop_home = getattr(original, "_triton_hop_home", original.untyped_storage())
     around = result.untyped_storage().clone()

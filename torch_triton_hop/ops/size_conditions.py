@@ -7,7 +7,10 @@ import sympy
 
 
 def size_conditions(shape_env: Any) -> list[Any]:
-    """Left out: that a symbol equals what has replaced it, and that it is neither 0 nor 1."""
+    """The guards and ranges of a shape environment, as sympy conditions.
+
+    Left out: that a symbol equals what has replaced it, and that it is neither 0 nor 1.
+    """
     guards = (shape_env.replace(guard.expr) for guard in shape_env.guards)
     return [each for each in dict.fromkeys((*guards, *_ranges(shape_env))) if not _always_holds(each)]
 

@@ -17,7 +17,7 @@ _PLAIN_TYPES = (FakeTensor, torch.Tensor, torch.nn.Parameter)
 
 
 def forget_written_values(tx: Any, launch: Launch) -> None:
-    """Under Dynamo, where `launch` holds proxies."""
+    """Has Dynamo's fake tensors forget what the launch overwrites. `launch` holds proxies."""
     values = (node.meta.get("example_value") for tracer in tx.output.tracers for node in tracer.graph.nodes)
     written = [launch.operands[name].node.meta["example_value"] for name in launch.description.writes]
     if _remembers_values(tx.fake_mode):
@@ -26,7 +26,7 @@ def forget_written_values(tx: Any, launch: Launch) -> None:
 
 
 def forget_tracked_values(launch: Launch, tracked: Any) -> None:
-    """Under `make_fx`, which remembers small constants too. `tracked` has its record of each tensor."""
+    """The same under `make_fx`, which remembers small constants too. `tracked` has its record of each tensor."""
     written = [launch.operands[name] for name in launch.description.writes]
     for tensor in _changed_among([*tracked.keys(), *written], written, launch):
         if isinstance(tensor, FakeTensor):

@@ -59,6 +59,7 @@ def _strides_differ(tensor: torch.Tensor, strides: list[Any]) -> bool:
 
 
 def _check_movable(description: Description, name: str, given: Mapping[str, Any], traced: Mapping[str, Any]) -> None:
+    """Raises InputMismatchError unless a copy with the traced strides can stand in for the operand."""
     tensor = given[name]
     sharers = [each for each in description.tensors if _storage_address(given[each]) == _storage_address(tensor)]
     is_tied = any(given[each] is not tensor for each in sharers) and not set(sharers).isdisjoint(description.writes)
@@ -67,7 +68,10 @@ def _check_movable(description: Description, name: str, given: Mapping[str, Any]
 
 
 def _are_dense(strides: list[Any], shape: torch.Size) -> bool:
-    """They were when traced, but the graph may have read some of them from this very tensor."""
+    """Whether the strides leave neither gaps nor overlaps in this shape.
+
+    They did not when traced, but the graph may have read some of them from this very tensor.
+    """
     if len(strides) != len(shape):
         return False
     steps = sorted((stride, size) for stride, size in zip(strides, shape, strict=True) if size != 1)

@@ -20,6 +20,7 @@ def checking_is_on() -> bool:
 
 @contextlib.contextmanager
 def writes_checked(launch: Launch) -> Iterator[None]:
+    """Raises UnexpectedWriteError if the block changes a storage that the launch is not known to write."""
     description = launch.description
     storages = {name: launch.operands[name].untyped_storage() for name in description.tensors}
     written = {storages[name].data_ptr() for name in description.writes}

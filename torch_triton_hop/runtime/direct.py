@@ -42,11 +42,13 @@ def device_of(launch: Launch) -> torch.device:
 
 
 def choose_device(devices: Iterable[torch.device]) -> torch.device:
-    """A GPU kernel may be given pinned host memory, so any GPU tensor decides."""
+    """The device that a launch runs on: the first that is not the CPU, since a kernel may take pinned memory."""
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def call_arguments(launch: Launch) -> Call:
+    """The user's call, rebuilt from a launch on real tensors."""
+
     def value_of(name: str, operand: Operand) -> Any:
         if isinstance(operand, Scalar):
             return launch.operands[name]

@@ -49,7 +49,7 @@ def choosing_without_gpu(original_bench: Callable[..., Any]) -> Callable[..., An
 
 
 def caching_only_timings(original_check: Callable[..., bool]) -> Callable[..., bool]:
-    """The key of the cache on disk names the GPU."""
+    """Without a GPU, skips an autotuner's cache on disk, whose key names the GPU."""
 
     def check_disk_cache(tuner: Any, key: Any, configs: Any, benchmark: Callable[[], None]) -> bool:
         if has_driver():
@@ -82,6 +82,7 @@ def _compile_config(tuner: Any, config: Any, call: Call) -> None:
 
 
 def has_driver() -> bool:
+    """Whether Triton has a GPU to launch on."""
     return driver._active is not None or _has_gpu()
 
 

@@ -20,7 +20,10 @@ def run_launch(launch: Launch) -> None:
 
 
 def dump_template(template: Launch) -> str:
-    """Only text reaches generated code, so no name or constant of the user's is ever evaluated there."""
+    """The template's values as JSON, for generated code.
+
+    Only text reaches that code, so no name or constant of the user's is ever evaluated there.
+    """
     return json.dumps(template.values(), default=lambda slot: {"$slot": slot.index})
 
 

@@ -21,12 +21,13 @@ _TENSOR_GETTERS = ("data_ptr", "dtype", "device_type", "device_index")
 
 @functools.cache
 def launcher() -> Any:
+    """The C module, built and connected to the CUDA driver and to torch."""
     return load_launcher("libcuda.so.1", _torch_library())
 
 
 @functools.cache
 def start_building() -> threading.Thread:
-    """The C compiler takes about a second, once for each of Triton's cache folders."""
+    """Builds the launcher in a thread. That takes about a second, once for each of Triton's cache folders."""
 
     def build() -> None:
         with contextlib.suppress(Exception):  # whoever needs the launcher tries again, and gets the error
@@ -64,14 +65,14 @@ def load_launcher(driver_library: str, stream_library: ctypes.CDLL) -> Any:
 
 
 def with_headers(package: str, name: str) -> str:
-    """The compiler is given one text, so our own headers are pasted in."""
+    """The text of a package's C or C++ file with the headers of csrc/ pasted in, since compilers get one text."""
     headers = files(__package__).joinpath("csrc")
     source = files(package).joinpath(name).read_text()
     return re.sub(r'#include "(.*)"', lambda match: headers.joinpath(match[1]).read_text(), source)
 
 
 def tensor_behind(handle: int) -> torch.Tensor:
-    """For an AtenTensorHandle, which stays its owner's."""
+    """The tensor of an AtenTensorHandle. The handle stays its owner's."""
     own = ctypes.c_void_p()
     _torch_library().aoti_torch_new_tensor_handle(ctypes.c_void_p(handle), ctypes.byref(own))
     return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(_new_capsule(own, None, None))
@@ -82,12 +83,15 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyC
 
 @functools.cache
 def _torch_library() -> ctypes.CDLL:
-    """Its symbols include those of the libraries that it needs."""
+    """torch's extension module as a library. Its symbols include those of the libraries that it needs."""
     return ctypes.CDLL(torch._C.__file__)
 
 
 def _plain_tensor_types() -> Sequence[type]:
-    """The launcher takes the C++ tensor from behind the object's header. If it is not there, no type is plain."""
+    """The two types whose C++ tensor the launcher may take from right behind the object's header.
+
+    If this build of torch keeps it elsewhere, they are types that no tensor has.
+    """
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         sample = torch.empty(0, device="cpu")
     is_there = ctypes.c_void_p.from_address(id(sample) + object.__basicsize__).value == sample._cdata

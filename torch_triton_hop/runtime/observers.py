@@ -27,13 +27,14 @@ def while_unhooked() -> list[Watch] | None:
 
 
 def profiled(name: str) -> contextlib.AbstractContextManager[object]:
+    """A range of this name in PyTorch's profiler, if that is on."""
     is_on = torch.autograd.profiler._is_profiler_enabled
     return torch._C._profiler._RecordFunctionFast(name) if is_on else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def announced(name: str) -> Iterator[None]:
-    """For a launch with no binary and no stream."""
+    """Tells the hooks and the profiler of a launch that has no binary and no stream."""
     metadata = LazyDict({"name": name, "function": None, "stream": None})
     if knobs.runtime.launch_enter_hook is not None:
         knobs.runtime.launch_enter_hook(metadata)

@@ -24,6 +24,7 @@ class Slot:
 
 
 def filled(template: Launch, operands: Sequence[Any]) -> Launch:
+    """The template with `operands[slot.index]` in place of each Slot."""
     return template.map(lambda value: operands[value.index] if isinstance(value, Slot) else value)
 
 
@@ -32,7 +33,7 @@ class NotCovered(Exception):
 
 
 class Layout:
-    """Is given the kernel's operands in order. Each value is a number or a Slot."""
+    """Builds the plan for one binary. Add the kernel's operands in order, each as a number or a Slot."""
 
     def __init__(self, binary: Any) -> None:
         if not is_launchable(binary.metadata):
@@ -64,7 +65,7 @@ class Layout:
             self._add(_WORD, stride)
 
     def plan(self, grid: Sequence[Any], device: int, allocate: Callable[[int, int, int], Any]) -> Any:
-        """`device` must be current. `allocate` is what triton.set_allocator takes."""
+        """The launcher's Plan. `device` must be current, and `allocate` is what triton.set_allocator takes."""
         binary, launcher = self._binary, native.launcher()
         self._add(_SCRATCH, 0)
         self._add(_WORD, 0)  # the profiler's scratch memory
@@ -89,7 +90,10 @@ def _allocate_for(binary: Any, allocate: Callable[[int, int, int], Any], size: i
 
 
 def _scalar_kind(type_name: str, example: Any) -> int:
-    """There is a new plan when a value leaves the example's class, so the example speaks for them all."""
+    """How the launcher passes a number like `example` to a parameter of this type.
+
+    There is a new plan when a value leaves the example's class, so the example speaks for them all.
+    """
     if isinstance(example, float) and type_name in ("fp32", "fp64"):
         return _FLOAT32 if type_name == "fp32" else _WORD
     if isinstance(example, bool) and type_name in ("u1", "i1"):

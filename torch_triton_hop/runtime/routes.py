@@ -24,7 +24,7 @@ class Route(NamedTuple):
 
 
 def remember(routes: dict[Any, Any], key: Any, route: Any) -> None:
-    """Forgets the oldest, if it must."""
+    """Stores the route, and drops the oldest ones beyond MOST_ROUTES."""
     routes[key] = route
     while len(routes) > MOST_ROUTES:
         with contextlib.suppress(RuntimeError):  # another thread has just changed it
@@ -32,6 +32,7 @@ def remember(routes: dict[Any, Any], key: Any, route: Any) -> None:
 
 
 def same_entries(mapping: dict[Any, Any], keys: Iterable[Any]) -> list[Watch]:
+    """Watches that the dict keeps what it now has, or lacks, for these keys."""
     return [(mapping, key, mapping.get(key, ...)) for key in keys] if mapping else [same_size(mapping)]
 
 

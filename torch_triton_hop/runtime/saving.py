@@ -1,4 +1,4 @@
-"""A benchmark launches the kernel many times. Only the launch after it may leave a trace."""
+"""Saves the memory that benchmarking a config will overwrite. Only the launch after the benchmarks may show."""
 
 import torch
 

@@ -11,11 +11,15 @@ from triton.runtime._allocation import NullAllocator, _allocator
 
 
 def from_allocator(size: int, alignment: int, stream: int | None) -> Any:
+    """Calls the allocator that `triton.set_allocator` has set."""
     return _allocator.get()(size, alignment, stream)
 
 
 def from_torch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
-    """For code that called triton.set_allocator. In eager an allocator stays set, so this does if there was none."""
+    """Allocates from torch, in place of an allocator that the traced code has set.
+
+    In eager an allocator stays set, so this one sets itself if there is none.
+    """
     if isinstance(_allocator.get(), NullAllocator):
         triton.set_allocator(from_torch)
     memory = torch.empty(size + alignment, dtype=torch.int8, device=current_accelerator())

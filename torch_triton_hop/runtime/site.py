@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 
 class Settled(NamedTuple):
-    """What an autotuned launch has come to, for as long as the watches hold."""
+    """The launch that an autotuned one has come to for a key. It holds for as long as the watches do."""
 
     template: Launch | None  # None if a hook must run before each launch
     watches: tuple[Watch, ...] = ()
@@ -37,6 +37,8 @@ class Settled(NamedTuple):
 
 
 class Tuned(Protocol):
+    """An autotuned member of a site. tuned_site.py has the implementation."""
+
     template: Launch
     key_positions: Sequence[int]  # of the operands on which the choice depends
 
@@ -44,7 +46,7 @@ class Tuned(Protocol):
         """Makes the launch, and tunes first if it must."""
 
     def settled(self, operands: Sequence[Any]) -> Settled | None:
-        """None until it has run with this key."""
+        """What it comes to for these operands, or None until it has run with their key."""
 
 
 def make_site(members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> Callable[..., None]:
@@ -53,6 +55,7 @@ def make_site(members: Sequence[Launch | Tuned], roles: str, gpu: int | None) ->
 
 
 def site_of(planner: "Planner") -> Callable[..., None]:
+    """The second half of `make_site`, which `explain` replaces to get at the planner."""
     members, roles = planner.members, planner.roles
     if reason := planner.why_no_router():
         planner.log_fallback(reason)
@@ -80,11 +83,12 @@ def only_gpu(devices: set[torch.device]) -> int | None:
 
 
 def with_tensors(roles: str, operands: Sequence[Any]) -> list[Any]:
+    """The operands with a tensor in place of each handle."""
     return [native.tensor_behind(each) if role == HANDLE else each for role, each in zip(roles, operands, strict=True)]
 
 
 class Planner:
-    """Answers a site whenever its operands fall into a new class."""
+    """The Python half of a site. The C router calls `learn` whenever the operands have a new key."""
 
     def __init__(self, members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> None:
         self.members, self.roles, self.gpu = members, roles, gpu
@@ -93,6 +97,7 @@ class Planner:
         self.routes: dict[Any, Route] = {}
 
     def why_no_router(self) -> str | None:
+        """What keeps the C launcher from this site, whatever its operands. None if nothing does."""
         if self.gpu is None:
             return "its tensors are not all on one CUDA device"
         if torch.version.hip:
@@ -103,7 +108,7 @@ class Planner:
         return f"it has over {most} operands" if len(self.roles) > most else None
 
     def why_not_in_c(self, template: Launch, values: Sequence[Any]) -> str | None:
-        """What keeps the C launcher from a member, or from an autotuned one with its config."""
+        """What keeps the C launcher from one member, or from an autotuned one with its config. For `explain`."""
         if reason := self.why_no_router():
             return reason
         if while_unhooked() is None:
@@ -132,6 +137,7 @@ class Planner:
                 each.run(*operands)
 
     def learn(self, key: Any, *operands: Any) -> Route:
+        """The route for this call. It is stored under `key` unless a launch hook is set or tuning is to come."""
         if (unhooked := while_unhooked()) is None:
             self.log_fallback(_HOOKED)
             return Route(self.run_directly)

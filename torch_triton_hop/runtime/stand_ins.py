@@ -12,7 +12,10 @@ from ..errors import UnforeseenConfigError, explained
 
 
 def key_in_graph(key: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Eager tunes once for each tensor object that the key names. A graph has no objects, so it goes by the shape."""
+    """An autotuner's key with a shape in place of each tensor.
+
+    Eager tunes once for each tensor object that the key names, but a graph has no such objects.
+    """
     return tuple(tuple(getattr(each, "shape", ())) if hasattr(each, "data_ptr") else each for each in key)
 
 

@@ -16,6 +16,8 @@ Site = Callable[..., None]
 
 
 class TunedLaunch:
+    """Implements `site.Tuned`. It goes through the autotuner only for a key that has no config yet."""
+
     def __init__(self, template: Launch, roles: str, gpu: int | None) -> None:
         self.template, self._roles, self._gpu = template, roles, gpu
         self._tuner, self._tuning = tuner_of(template), tuning_of(template.description)

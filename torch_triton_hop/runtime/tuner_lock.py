@@ -5,4 +5,5 @@ from typing import Any
 
 
 def lock_of(tuner: Any) -> threading.RLock:
+    """The autotuner's own lock, made on first use."""
     return vars(tuner).get("_triton_hop_lock") or vars(tuner).setdefault("_triton_hop_lock", threading.RLock())

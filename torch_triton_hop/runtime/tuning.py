@@ -44,7 +44,7 @@ LATEST_VARIANTS: dict[TunerId, dict[int, int]] = collections.defaultdict(dict)
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """It holds for as long as `cache[key]` is `config`."""
+    """The config that an autotuner has chosen for a key. It holds for as long as `cache[key]` is `config`."""
 
     config: Config
     variant: int
@@ -53,7 +53,10 @@ class Choice:
 
 
 def run_tuned(launch: Launch) -> Choice | None:
-    """None during CUDA graph capture, when a new key gets a config for this launch only."""
+    """Makes the launch, after tuning if its key is new, and returns the choice.
+
+    Returns None for a new key during CUDA graph capture, which gets a config for this launch only.
+    """
     with lock_of(tuner_of(launch)):
         return _TunerCall(with_views(launch)).run()
 
@@ -76,7 +79,10 @@ def key_values(launch: Launch) -> list[Any]:
 
 
 def caches_of(tuner: Autotuner, device: torch.device) -> list[dict[Any, Config]]:
-    """Choices go to the first. One that was not timed must not pass for the GPU's."""
+    """The caches to look in for this device. New choices go to the first.
+
+    A choice that was not timed is kept apart, so that it does not pass for the GPU's.
+    """
     if has_driver() and not can_time(device):
         return [vars(tuner).setdefault("_triton_hop_cpu_cache", {}), tuner.cache]
     return [tuner.cache]
@@ -90,7 +96,7 @@ def field_as_tuned(description: str, operand: str, field: str) -> Any:
 
 
 def with_views(launch: Launch) -> Launch:
-    """The launch on the user's views. A functional graph has only their bases."""
+    """The launch with the user's views rebuilt from their bases, which are all that a functional graph has."""
     views = {
         name: _view(launch.operands[name], launch.offsets.get(name, 0), **layout)
         for name, layout in launch.layouts.items()
@@ -106,7 +112,7 @@ def _view(base: torch.Tensor, offset: int, dtype: str, shape: list[int], strides
 
 
 def check_descriptors(launch: Launch, variant: int, call: Call) -> None:
-    """The grid was traced with the fields that the config's hook set then. `call` is what it has set now."""
+    """Raises unless the config's hook has just set in `call` the fields that the grid was traced with."""
     description = launch.description
     if not launch.descriptors:
         return
@@ -158,7 +164,7 @@ class _TunerCall:
             vars(tuner).clear()  # it refers back to us, and we hold tensors
 
     def _log_choice(self) -> None:
-        """Only of a new one: some graphs come here on each launch."""
+        """Logs a choice only when it is new, since some graphs come here on each launch."""
         if self._contest is not None:
             how = f"the fastest of {len(self._pruned)}" + (
                 "" if self._earlier_timings is None else " by stored timings"
@@ -174,6 +180,7 @@ class _TunerCall:
         return [{}, self._tuner.cache] if self._capturing else caches_of(self._tuner, self._device)
 
     def _run_kernel(self, *args: Any, **kwargs: Any) -> None:
+        """What the copy calls in place of the kernel, both for a trial and for the real launch."""
         if self._on_trial is not None:
             self._on_trial()
             return
@@ -191,6 +198,7 @@ class _TunerCall:
         return self._pruned
 
     def _bench(self, *args: Any, config: Config, **kwargs: Any) -> Any:
+        """The copy's benchmark. Its first call looks for stored timings, or has all configs compiled at once."""
         if self._contest is None:
             key, description = self._copy.cache.key, self._launch.description
             self._contest = Contest(self._tuner, description, key, self._pruned, self._device)
@@ -205,6 +213,7 @@ class _TunerCall:
                 yield specialize(launch.description.kernel.resolve(), *call_arguments(launch), target_for(self._device))
 
     def _time(self, config: Config, kwargs: dict[str, Any]) -> Any:
+        """Has the autotuner benchmark one config, and then restores the memory that the trials wrote."""
         self._on_trial = bound_site(self._configured(config))
         call = call_arguments(self._launch)  # descriptors of its own
         nargs = self._copy.nargs
@@ -219,7 +228,7 @@ class _TunerCall:
                 memory.copy_(contents)
 
     def _bench_untimed(self, *args: Any, config: Config, **kwargs: Any) -> list[float]:
-        """The first config that compiles wins, so the others need not be compiled."""
+        """The benchmark where nothing can be timed. The first config that compiles wins; the rest are skipped."""
         if self._has_winner:
             return untimed(is_usable=False)
         launch = self._configured(config)
@@ -231,6 +240,7 @@ class _TunerCall:
         return untimed(is_usable=self._has_winner)
 
     def _configured(self, config: Config) -> Launch:
+        """The plain launch for a config. Notes its variant in `self._variant`."""
         tuning, values = tuning_of(self._launch.description), config.all_kwargs()
         variant = tuning.variant_for(values)
         if variant is None:
@@ -258,7 +268,7 @@ def _on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 
 def _check_writes(launch: Launch, config: Config) -> None:
-    """For a config that pruning has made up."""
+    """Raises if a config that pruning has made up writes memory that the graph does not expect."""
     description = launch.description
     with contextlib.suppress(CompileTimeAssertionFailure):
         found = launch_accesses(launch, target_for(device_of(launch)))

@@ -34,13 +34,14 @@ _REMEDIES = {
 
 
 def refusal(kind: type, location: str | None = None) -> WrapperTensorError:
+    """The error for a kernel that is given a wrapper of this class."""
     cause = f"This {kind.__qualname__} only wraps other tensors, so it has no address that a kernel could use."
     remedies = (_REMEDIES[each.__name__] for each in kind.__mro__ if each.__name__ in _REMEDIES)
     return WrapperTensorError(explained(cause, next(remedies, "Pass the plain tensor inside it."), location))
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """For a real or a traced tensor."""
+    """Whether a real or a traced tensor only wraps others, and has no memory of its own."""
     if not _may_wrap(type(tensor)):
         return False
     with torch._C.DisableTorchFunction():
@@ -53,7 +54,7 @@ def _may_wrap(kind: Any) -> bool:
 
 
 def _is_null(tensor: torch.Tensor, address: int) -> bool:
-    """An empty tensor's address is null even if it is no wrapper."""
+    """Whether `address` shows that the tensor has no memory. Any empty tensor's is null, so there it does not."""
     if tensor.numel() == 0:
         return is_traceable_wrapper_subclass(tensor)
     return address in (0, tensor.storage_offset() * tensor.element_size())
@@ -96,7 +97,10 @@ class NullAddress(int):
 
 @never_compiled
 def refuse_wrappers(arguments: Iterable[Any]) -> None:
-    """For real arguments. A wrapper whose class has a working `data_ptr` of its own passes."""
+    """Raises WrapperTensorError if any real argument is a wrapper, or comes from the address of one.
+
+    A wrapper whose class has a working `data_ptr` of its own passes.
+    """
     for _, value in leaves("", tuple(arguments)):
         while isinstance(value, TensorWrapper) or descriptor_kind(type(value)) is not None:
             value = value.base

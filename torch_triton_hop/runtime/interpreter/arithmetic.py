@@ -48,7 +48,7 @@ def _clamp(value: TensorHandle, low: TensorHandle, high: TensorHandle, nans: Any
 
 
 def _high_product(lhs: TensorHandle, rhs: TensorHandle) -> TensorHandle:
-    """Signed operands take part by their bits."""
+    """The upper half of the unsigned product. Signed operands take part by their bits."""
     bits = 8 * lhs.data.itemsize
     unsigned = np.dtype(f"uint{bits}")
     wide = object if bits == 64 else np.uint64  # Python's integers, where NumPy has none that is wide enough

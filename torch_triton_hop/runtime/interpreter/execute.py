@@ -25,6 +25,7 @@ _REMEDY = "Run this kernel on a GPU."
 
 
 def interpret(kernel: Any, grid: Sequence[int], call: Call) -> None:
+    """Runs each program of the grid in turn, on CPU tensors."""
     function = compilable(kernel)
     if function.is_gluon():
         raise InterpreterLimitError(explained(f"`{function.__name__}` is a Gluon kernel.", _REMEDY))
@@ -65,7 +66,10 @@ def _interpreting() -> Iterator[Functions]:
 
 @contextlib.contextmanager
 def _failures_explained(functions: Functions, name: str) -> Iterator[None]:
-    """The kernel has compiled to TTIR, so what fails here, but for its own assertions, is the interpreter."""
+    """Turns any error but a failed assertion into an InterpreterLimitError at the kernel's line.
+
+    The kernel has compiled to TTIR, so the fault is the interpreter's.
+    """
     try:
         yield
     except AssertionError:
@@ -86,7 +90,7 @@ def _argument(parameter: Any, value: Any, convert_floats: bool) -> Any:
 
 
 def _typed(value: Any, convert_floats: bool) -> Any:
-    """Triton's own conversion mistypes bools and integers from 2**31 to 2**32."""
+    """The argument as the interpreter holds it. Triton's conversion mistypes bools, and 2**31 to 2**32."""
     if isinstance(value, tuple):
         return make_tuple((_typed(item, convert_floats) for item in value), getattr(value, "_fields", None))
     if isinstance(value, int) or (convert_floats and isinstance(value, float)):

@@ -107,7 +107,7 @@ def _logical_not(value: Any) -> Any:
 
 
 def _run_time_range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) -> Iterator[tl.tensor]:
-    """A loop counter is a tensor: it wraps around, and its `//` and `%` round towards zero."""
+    """A `range` whose counter is a tensor, which wraps around and rounds `//` and `%` towards zero."""
     semantic = interpreter.interpreter_semantic
     start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
     bounds = [semantic.to_tensor(bound) for bound in (start, stop, 1 if step is None else step)]

@@ -57,7 +57,7 @@ def _real_inputs(model: Any, signature: Any) -> list[Any]:
 
 
 def _check_inputs(model: GraphModule) -> None:
-    """AOTInductor would pass None for a number, which a kernel may well accept."""
+    """Refuses an input that is a dynamic number. AOTInductor would pass None, which a kernel may well accept."""
     for node in model.graph.find_nodes(op="placeholder"):
         if node.users and isinstance(node.meta.get("val"), SYMBOLIC):
             cause = f"The input `{node.name}` is a dynamic number, and a package takes only tensors."
@@ -65,7 +65,7 @@ def _check_inputs(model: GraphModule) -> None:
 
 
 def _check_graph(module: GraphModule, launches: list[Launch]) -> None:
-    """From inside Inductor, these errors would come wrapped."""
+    """Refuses what a package cannot hold. Raised from inside Inductor, these errors would come wrapped."""
     if any(node.target is address_table for node in all_nodes(module)):
         cause = "A table of `data_ptr()`s cannot be part of a package, which is free to move and reuse memory."
         raise UnsupportedModeError(explained(cause, "Use torch.compile, or pass one tensor and offsets into it."))

@@ -13,7 +13,7 @@ _LOADED = "triton_hop_loaded_program"
 
 
 def noting_guards(original_deserialize: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
-    """torch stores them as Python, which loading alone should not run."""
+    """Keeps a loaded program for `restore_guards`. Its guards are Python, which loading alone should not run."""
 
     def deserialize(*args: Any, **kwargs: Any) -> ExportedProgram:
         program = original_deserialize(*args, **kwargs)
@@ -26,6 +26,7 @@ def noting_guards(original_deserialize: Callable[..., ExportedProgram]) -> Calla
 
 
 def restore_guards(shape_env: Any) -> None:
+    """Adds the guards of the program that was loaded into this shape environment, if one was."""
     if (program := vars(shape_env).pop(_LOADED, None)) is None:
         return
     # Those on the tensor behind an example that was a view say nothing of a package's inputs.

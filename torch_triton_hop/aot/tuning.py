@@ -33,12 +33,14 @@ from ..runtime.tuning import key_values, tuner_of
 
 
 class Choices:
+    """The configs that the autotuners chose on the example inputs."""
+
     def __init__(self) -> None:
         self._configs: dict[str, dict[str, Config]] = {}  # by description, and then by the autotuner's key
 
     @classmethod
     def tuned_on(cls, module: GraphModule, examples: Sequence[Any]) -> "Choices":
-        """Runs the functional graph, which changes none of its inputs."""
+        """Runs the functional graph, which changes none of its inputs. Fake or meta examples give no choices."""
         choices, tensors = cls(), [each for each in examples if isinstance(each, torch.Tensor)]
         if not any(is_fake(each) or each.is_meta for each in tensors):
             gpus = {each.device.index for each in tensors if each.is_cuda}
@@ -50,7 +52,10 @@ class Choices:
         self._configs.setdefault(description, {})[repr(key_values(launch))] = tuner_of(launch).best_config
 
     def configure(self, description: str, values: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        """For either op, while it is being functionalized."""
+        """The description and values of an autotuned op under its config, whose hook is traced here.
+
+        It is called for either op, while that is being functionalized.
+        """
         launch = read_launch(description, values)
         rehearsal = Rehearsal(tuner_of(launch), _on_views(launch).map(read_traced))
         config = self._chosen(description, launch) or _untuned(launch, rehearsal)
@@ -89,7 +94,7 @@ class _Run(Interpreter):
 
 
 def _shielded(example: Any) -> Any:
-    """Even the functional op delivers what a kernel writes around an input that is a view."""
+    """A copy of an example that is a view, since even the functional op delivers what a kernel writes around one."""
     return with_own_storage(example) if isinstance(example, torch.Tensor) and not owns_storage(example) else example
 
 
@@ -112,7 +117,7 @@ def _configured(launch: Launch, config: Config) -> Launch:
 
 
 def _with_written_bases_copied(description: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The functional op must leave its arguments as they are, and so must its hook."""
+    """The op's values with copies for a hook to write, since the functional op must not change its arguments."""
     arguments = dict(values["arguments"])
     for base in written_bases(description, values):
         tensor = arguments[base.operands[0]]

@@ -62,7 +62,10 @@ _ADDRESSES = (DataPtrVariable, _LowBits)
 
 
 def computing_with_addresses(original_make_handler: Callable[..., Any]) -> Any:
-    """Dynamo makes a handler for each builtin and each list of tracker types."""
+    """Takes over Dynamo's handling of arithmetic in which an address takes part.
+
+    Dynamo makes a handler for each builtin and each list of tracker types.
+    """
 
     def make_handler(builtin: Any, types: Sequence[type], has_kwargs: bool) -> Any:
         has_address = any(issubclass(each, _ADDRESSES) for each in types)
@@ -89,6 +92,7 @@ def _add_to_tensor(tx: Any, args: list[VariableTracker], kwargs: Any) -> Variabl
 
 
 def _compute(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker:
+    """The result of an operator on addresses and integers. Breaks the graph if it cannot be known yet."""
     if op is int and len(args) == 1:
         return args[0]
     if op in (operator.add, operator.sub):
@@ -107,6 +111,7 @@ def _compute(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker:
 
 
 def _compute_in_low_bits(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker | None:
+    """The result of `|`, `%` or `&`, if the alignment of the allocations decides it."""
     parts = [_low_bits(tx, each) for each in args]
     modulus = min(each.modulus for each in parts)
     tensors = [tensor for each in parts for tensor in each.tensors]
@@ -131,7 +136,10 @@ def _modulus_needed(op: Any, args: list[VariableTracker], known: int) -> int | N
 
 
 def _relate(tx: Any, op: Any, args: list[Any], exact: list[Any]) -> VariableTracker | None:
-    """At least one of `args` lies in an allocation that the graph makes."""
+    """The result of a comparison, a difference or a truth test, if it is the same wherever memory is allocated.
+
+    At least one of `args` lies in an allocation that the graph makes. `exact` has `_exact` of each.
+    """
     if any(isinstance(each, _LowBits) for each in args):
         return None
     fakes = [_fake(each.from_tensor.as_proxy().node) for each in args if isinstance(each, DataPtrVariable)]
@@ -165,6 +173,7 @@ def _assume(tx: Any, tensor: Node, other: Node | None, offset: VariableTracker, 
 
 
 def _exact(tx: Any, value: VariableTracker) -> VariableTracker | None:
+    """The value as a number that Dynamo can guard, or None if it depends on where the graph will allocate."""
     if not isinstance(value, DataPtrVariable):
         return None if isinstance(value, _LowBits) else value
     tensor = value.from_tensor.as_proxy().node
@@ -197,7 +206,7 @@ def _within_allocation(tx: Any, address: DataPtrVariable) -> VariableTracker:
 
 
 def _start_of(tx: Any, tensor: Node) -> VariableTracker:
-    """In a storage that the graph makes."""
+    """The tensor's offset in bytes, within a storage that the graph makes."""
     start = start_in_bytes(_fake(tensor))
     if not isinstance(start, torch.SymInt) or start.node.expr.is_number:
         return ConstantVariable.create(int(start))
@@ -210,7 +219,10 @@ def _proxy(tx: Any, node: Node) -> Proxy:
 
 
 def is_misaligned(tx: Any, tensor: TracedTensor, alignment: int) -> bool:
-    """Guards the answer where it can. Where it cannot, the launch will check."""
+    """Whether the tensor's address is known not to be a multiple of `alignment`.
+
+    The answer is guarded where it can be. Where it cannot, the launch will check.
+    """
     address = start_in_bytes(tensor.example) + example_of(tensor.offset)
     with contextlib.suppress(UnsupportedLaunchError):
         if (origin := _graph_input(tx, tensor.proxy.node)) is not None:
@@ -227,7 +239,10 @@ def _distance(tx: Any, tensor: Node, origin: Node) -> VariableTracker:
 
 
 def _graph_input(tx: Any, tensor: Node) -> Node | None:
-    """The input that a tensor is a view of."""
+    """The input that a tensor is a view of, or None if the graph allocates it or is being exported.
+
+    Raises UnsupportedLaunchError if its address can be neither guarded nor assumed.
+    """
     *views, origin = _lineage(tx, tensor)
     is_subgraph_input = origin.op == "placeholder" and origin.graph is not tx.output.root_tracer.graph
     if is_subgraph_input or _is_opaque(origin) or any("as_strided" in str(each.target) for each in views):
@@ -254,7 +269,7 @@ def _lineage(tx: Any, tensor: Node) -> list[Node]:
 
 
 def _is_opaque(node: Node) -> bool:
-    """A custom op may return part of some larger memory."""
+    """Whether the node is the result of a custom op, which may return part of some larger memory."""
     node = node.args[0] if node.target is operator.getitem else node
     is_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
     return is_op and not str(node.target).startswith("aten.") and not launches_of(node)

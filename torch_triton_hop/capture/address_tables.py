@@ -40,6 +40,7 @@ def filling_tables(original_setitem: Callable[..., VariableTracker]) -> Callable
 
 
 def as_tensor(tx: Any, address: DataPtrVariable) -> VariableTracker:
+    """The address as an int64 tensor without dimensions, on the CPU."""
     return _table(tx, [address], [], {"device": "cpu"})
 
 
@@ -52,6 +53,7 @@ def _table_of(tx: Any, data: VariableTracker, options: dict[str, VariableTracker
 
 
 def _flattened(tx: Any, data: VariableTracker) -> tuple[list[VariableTracker], list[int]]:
+    """The entries of nested lists, and their shape. For ragged lists the two do not agree."""
     if not issubclass(type_of(data), list | tuple):
         return [data], []
     rows = [_flattened(tx, item.realize()) for item in get_items(tx, data)]

@@ -29,13 +29,14 @@ class _Unknown(Exception):
 
 
 def prepare_for(device: torch.device) -> None:
+    """Gets the slow steps of a first launch on this device under way."""
     if device.type == "cuda" and not torch.version.hip and not torch.compiler.is_exporting():
         _start_up()
 
 
 @functools.cache
 def _start_up() -> None:
-    """Each of these takes about half a second in a new process, and none holds the GIL."""
+    """Runs them side by side: each takes about half a second in a new process, and none holds the GIL."""
     native.start_building()
     with ThreadPoolExecutor() as threads:
         for hash_of_library in triton_key, torch_key:
@@ -44,7 +45,10 @@ def _start_up() -> None:
 
 
 def start_compiling(launch: Launch) -> None:
-    """For the sizes and offsets that the graph is about to be called with. `launch` holds proxies or fake tensors."""
+    """Hands the workers the binaries for the sizes and offsets that the graph is about to be called with.
+
+    `launch` holds proxies or fake tensors.
+    """
     launch = launch.map(example_in_graph)
     if not _runs_on_gpu(launch) or torch.compiler.is_exporting() or not has_workers():
         return
@@ -55,7 +59,7 @@ def start_compiling(launch: Launch) -> None:
 
 
 def _runs_on_gpu(launch: Launch) -> bool:
-    """AMD's binaries also depend on the size of each allocation."""
+    """Only an NVIDIA GPU counts, because AMD's binaries also depend on the size of each allocation."""
     return device_of(launch).type == "cuda" and not torch.version.hip
 
 
@@ -77,7 +81,10 @@ def _specializations(launch: Launch, target: Any) -> Iterator[Specialization]:
 
 
 def _launches_to_time(launch: Launch) -> Iterator[Launch]:
-    """None if most configs may never be needed. Those that are get compiled together when they are timed."""
+    """The launch under each config, or nothing if most configs may never be needed.
+
+    Those that turn out to be needed are compiled together when they are timed.
+    """
     tuner, tuning = tuner_of(launch), tuning_of(launch.description)
     may_skip = tuner.early_config_prune or tuner.perf_model or tuner.cache or tuner.cache_results
     if may_skip or was_ever_timed(launch.description):

@@ -39,12 +39,15 @@ def splitting_around_launches(original_compile: Callable[..., Any]) -> Callable[
 
 
 def _in_order(original_split: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
-    """Or a part that reads a tensor could run before the part that writes it."""
+    """Keeps the parts in the graph's order, or one that reads a tensor could run before the one that writes it."""
     return lambda *args, **kwargs: original_split(*args, **{**kwargs, "keep_original_order": True})
 
 
 def _ending_only_at_safe_cuts(module: GraphModule) -> Callable[[Any], Any]:
-    """A bucket grows towards the start of the graph, and goes on growing while this says no."""
+    """A wrapper for Dynamo's test of whether a bucket may end, which also says no at each unsafe cut.
+
+    A bucket grows towards the start of the graph for as long as the answer is no.
+    """
     unsafe = _unsafe_cuts(module)
     return lambda can_end: lambda bucket: bucket.nodes[-1] not in unsafe and can_end(bucket)
 

@@ -35,12 +35,14 @@ def describe_launch(tracer: Tracer, jitted: Any, call: Call) -> Launch:
 
 
 def read_kernel(tracer: Tracer, jitted: Any) -> Any:
+    """The jitted function behind a tracer's value. Refuses one that has pre-run hooks."""
     if tracer.items(tracer.attribute(jitted, "pre_run_hooks")):
         raise UnsupportedLaunchError(explained("The kernel has pre-run hooks.", RUN_IT_EAGERLY))
     return tracer.read(jitted)
 
 
 def split_off_grid(tracer: Tracer, call: Call) -> tuple[Any, Call]:
+    """The `grid` of a call of `run`, and the call without `grid` and `warmup`."""
     kwargs = dict(call.kwargs)
     grid, warmup = kwargs.pop("grid", None), kwargs.pop("warmup", None)
     if grid is None or warmup is None or tracer.read(warmup):
@@ -60,7 +62,7 @@ def bind(kernel: Any, call: Call) -> dict[str, Any]:
 
 
 def _as_eager_says(function: Any, call: Call) -> TypeError | None:
-    """Python's own wording. The arguments are known not to fit, so the kernel's body does not run."""
+    """The error that Python itself gives for arguments that are known not to fit. The body does not run."""
     try:
         function.fn(*call.args, **{name: None for name in call.kwargs if name in function.arg_names})
     except TypeError as error:
@@ -79,6 +81,7 @@ def call_with_arguments(tracer: Tracer, function: Any, traced: Mapping[str, Any]
 def trace_grid(
     tracer: Tracer, kernel: Any, grid: Any, call: Call, config: Mapping[str, Any] | None = None
 ) -> list[Any]:
+    """The three sizes of a grid that is a sequence or a function. `config` has the autotuner's values."""
     if tracer.items(grid) is None:
         grid = _call_grid(tracer, compilable(kernel), grid, call, config or {})
     sizes = tracer.read(grid)
@@ -126,7 +129,7 @@ def _normalize(kernel: Any, grid: list[Any], call: Call, own_scratch: bool) -> L
 
 
 def analyze_launches(call: Launch, launches: Iterable[Launch]) -> Accesses:
-    """`launches` are what `call` may come to."""
+    """The accesses of all of `launches`, which are what `call` may come to under its configs."""
     description = call.description
     device = choose_device(call.operands[name].example.device for name in description.tensors)
     prepare_for(device)
@@ -141,7 +144,7 @@ def analyze_launches(call: Launch, launches: Iterable[Launch]) -> Accesses:
 
 
 def finished(launch: Launch, accesses: Accesses, also_writes: Iterable[str] = (), untracked: bool = False) -> Launch:
-    """With what the analysis found, and with proxies for values."""
+    """The launch as it enters the graph: with what the analysis found, and with proxies for values."""
     written = {*accesses.operands(Access.WRITE), *also_writes}
     description = dataclasses.replace(
         launch.description,
@@ -157,6 +160,7 @@ def _with_causes(error: BaseException | None) -> list[BaseException]:
 
 
 def example_value(value: Any) -> Any:
+    """A traced number as the analysis takes it: a float, or a `Varying`. Any other value stays."""
     if not isinstance(value, TracedNumber):
         return value
     example = hint_of(value.example, unknown=2)

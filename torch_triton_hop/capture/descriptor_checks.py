@@ -12,6 +12,7 @@ from .values import TracedDescriptor, example_of
 
 
 def check_descriptor(descriptor: TracedDescriptor, is_misaligned: bool) -> None:
+    """Raises InvalidDescriptorError for a descriptor that eager Triton would refuse."""
     base = descriptor.base
     address = Address(0, base.dtype if isinstance(base.dtype, torch.dtype) else base.example.dtype)
     fields = {name: example_of(value) for name, value in descriptor_fields(descriptor).items()}

@@ -31,7 +31,7 @@ def launches_in(module: GraphModule) -> list[TracedLaunch]:
 
 @dataclasses.dataclass(frozen=True)
 class GraphInputs:
-    """Positions among a graph's inputs."""
+    """How a graph uses its inputs. Each field holds positions among them."""
 
     tensors: list[int]
     launched_on: set[int]  # some launch has them, or a view of them
@@ -51,14 +51,17 @@ class GraphInputs:
         return cls(list(fakes), within(storages_given(launches)), within(storages_written(launches)), mutated)
 
     def are_apart(self, inputs: Sequence[Any]) -> bool:
-        """From each other, and the written ones from themselves. Runs on every call, so it calls no Python."""
+        """Whether no two inputs share a storage, and no written one overlaps itself.
+
+        This runs on every call, so it calls no Python function.
+        """
         at = inputs.__getitem__
         overlaps = map(torch._debug_has_internal_overlap, map(at, self.written))
         storages = {*map(_storage_address, map(at, self.tensors))}
         return len(storages) == len(self.tensors) and _OVERLAPS not in overlaps
 
     def layout(self, inputs: Sequence[Any]) -> Layout | None:
-        """What a functional graph assumes of these inputs; None if none can serve them."""
+        """What a functional graph assumes of how these inputs share memory. None if no such graph can serve them."""
         shared = self._sharing_changed_memory(inputs)
         if (
             not all(_is_base_and_its_views(inputs, group) for group in shared)
@@ -82,14 +85,17 @@ class GraphInputs:
 
 
 def _overlap_is_missed(inputs: Sequence[Any], group: set[int]) -> bool:
-    """AOTAutograd's test for overlap takes some matrices to be apart from their own slices."""
+    """Whether AOTAutograd fails to see that they overlap. It takes some matrices to be apart from their slices."""
     tensors = [inputs[index] for index in group if inputs[index].numel()]
     has_whole = any(map(owns_storage, tensors))
     return has_whole and len(compute_overlapping_tensors(tensors, symbolic=False)) != len(tensors)
 
 
 def _is_base_and_its_views(inputs: Sequence[Any], group: set[int]) -> bool:
-    """The case that AOTAutograd merges into one input reliably, and that graph breaks leave behind."""
+    """Whether the group is one contiguous tensor and plain views of it.
+
+    That is the case that AOTAutograd merges into one input reliably, and that graph breaks leave behind.
+    """
     tensors = [inputs[index] for index in group]
     bases = [each for each in tensors if each._base is None]
     if len(bases) != 1:

@@ -24,7 +24,10 @@ _STEPS_OF_REACH = 6
 
 @functools.lru_cache(maxsize=1024)
 def keys_read(code: types.CodeType | None) -> frozenset[str] | None:
-    """The keys, if a function uses its first parameter only as in `meta["BLOCK"]`."""
+    """The keys that a function looks up in its first parameter, as in `meta["BLOCK"]`.
+
+    None if it uses the parameter in any other way, and so may read any key.
+    """
     if code is None or code.co_argcount == 0 or code.co_varnames[0] in code.co_cellvars or "locals" in code.co_names:
         return None
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]

@@ -27,12 +27,14 @@ _MOST_VARYING_BOOLS = 4
 
 
 class Operands:
+    """Collects the operands of one call, while it makes a `Parameter` of each argument."""
+
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self._descriptors: dict[str, dict[str, Any]] = {}
 
     def add(self, name: str, value: Any) -> Parameter:
-        """For a parameter that is no constexpr."""
+        """The Parameter for an argument that is no constexpr. Collects the operands in it."""
         if isinstance(value, TracedDescriptor):
             self.values[name], self._descriptors[name] = value.base, descriptor_fields(value)
             return Descriptor(dtype_name(value.base.dtype), value.kind)
@@ -50,9 +52,11 @@ class Operands:
         return constant(name, value)
 
     def add_constexpr(self, name: str, value: Any, may_vary: bool = False) -> Parameter:
-        """A symbolic bool has two values, so a launch can choose its binary at run time and spare a guard.
+        """The Parameter for a constexpr: a guarded constant, or an operand for some symbolic bools.
 
-        Under export a guard would narrow the sizes that the program takes.
+        A bool has two values, so a launch can choose its binary at run time and spare a guard. That is done if
+        `may_vary`, if the bool comes from a tensor, and under export, where a guard would narrow the sizes that the
+        program takes.
         """
         bools = sum(is_traced(each, torch.SymBool) for each in self.values.values())
         may_vary = (may_vary or torch.compiler.is_exporting()) and bools < _MOST_VARYING_BOOLS
@@ -76,7 +80,10 @@ def _plain_number(value: Any) -> Any:
 
 
 def descriptor_fields(descriptor: TracedDescriptor) -> dict[str, Any]:
-    """Only the shape and the strides may stay symbolic; the rest is compiled into the kernel."""
+    """The fields as a graph holds them.
+
+    Only the shape and the strides may stay symbolic; the rest is compiled into the kernel.
+    """
     fields = descriptor.fields
     if any(isinstance(value, Unsettled) for value in fields.values()):
         cause = "A descriptor's block shape is what an earlier launch's autotuning will leave in it."
@@ -87,6 +94,7 @@ def descriptor_fields(descriptor: TracedDescriptor) -> dict[str, Any]:
 
 
 def constant(name: str, value: Any) -> Constant:
+    """The argument as a Constant, under guards. Raises UnsupportedLaunchError if no graph can store it."""
     value = specialized(value)
     try:
         constants.encode(value)

@@ -60,6 +60,7 @@ def respecting_memory(original_call: Callable[..., Compiled]) -> Callable[..., C
 
 
 def why_in_pieces(launches: Sequence[TracedLaunch], has_tables: bool, layout: Layout | None) -> str | None:
+    """Why a graph cannot be compiled whole, or None if it can."""
     if has_tables:
         return "it builds a tensor of addresses"
     if layout is None:
@@ -84,7 +85,10 @@ def _log_launches(module: GraphModule) -> None:
 
 
 def _checking_inputs(compiled: Compiled, module: GraphModule, uses: GraphInputs, layout: Layout) -> Compiled:
-    """Dynamo has no guard that tells a tensor from a view of a larger one."""
+    """Wraps `compiled`, so that inputs which share memory differently than `layout` says run uncompiled.
+
+    Dynamo has no guard that tells a tensor from a view of a larger one.
+    """
     compiled = innermost_fn(compiled)  # Dynamo will turn itself off around `run`
     is_simple = not layout and not uses.mutated & uses.launched_on
 
@@ -139,7 +143,7 @@ class _PieceCompiler(SubmodCompiler):
 
 
 def _sets_unknown_mode(node: Node) -> bool:
-    """A call that gives no value is there for its effect on global state, which must not be cut in two."""
+    """Whether the node may change global state that a cut would lose. A call that gives no value is taken to."""
     harmless = (mutation, _keep_alive, operator.setitem, *_MODES_THAT_SURVIVE_A_CUT)
     if node.op != "call_function" or node.target in harmless:
         return False
@@ -147,7 +151,10 @@ def _sets_unknown_mode(node: Node) -> bool:
 
 
 def _inline_fixed_sizes(module: GraphModule) -> None:
-    """A guard may have fixed a size after it was traced, and AOTAutograd cannot return a constant from a piece."""
+    """Puts a constant in place of each size that a guard has fixed since it was traced.
+
+    AOTAutograd cannot return a constant from a piece.
+    """
 
     def fixed(node: Node) -> Any:
         size = node.meta.get("example_value")
@@ -160,7 +167,7 @@ def _inline_fixed_sizes(module: GraphModule) -> None:
 
 
 def _number_pieces(module: GraphModule) -> dict[Node, int]:
-    """Runs of nodes that launch, and runs of nodes that do not, in turn."""
+    """The number of each node's piece. Odd pieces stay uncompiled, and even ones lie between them."""
     numbers, number = {}, 0
     for node in module.graph.nodes:
         if node.op.startswith("call") and not _unpacks_tuple(node):
@@ -174,7 +181,10 @@ def _number_pieces(module: GraphModule) -> dict[Node, int]:
 
 
 def _recompute_floats_in_each_piece(module: GraphModule, numbers: dict[Node, int]) -> None:
-    """A changing float argument arrives as `tensor.item()`, and a backend can neither return nor take the number."""
+    """Has each piece compute the symbolic floats that it uses for itself.
+
+    A changing float argument arrives as `tensor.item()`, and a backend can neither return nor take the number.
+    """
 
     def within(user: Node, value: Node) -> Node:
         is_float = isinstance(value.meta.get("example_value"), torch.SymFloat)
@@ -202,7 +212,10 @@ def _stays_uncompiled(module: GraphModule, node: Node) -> bool:
 
 
 def _keep_addressed_tensors_alive(module: GraphModule) -> None:
-    """A table or a launch may store a tensor's address for a later launch, which the graph does not see as a use."""
+    """Adds a use at the end of the graph for each tensor whose address may be stored.
+
+    A table or a launch may store it for a later launch, which the graph does not see as a use.
+    """
     storers = filter(_may_store_addresses, module.graph.nodes)
     operands = [operand for node in storers for operand in node.all_input_nodes]
     if operands:

@@ -64,7 +64,7 @@ def _queries_of(active: Any) -> list[Any]:
 
 
 def _answer_method(method: Any, tx: Any, owner: VariableTracker, /, *args: Any, **kwargs: Any) -> VariableTracker:
-    """The owner may be another object of the driver's class."""
+    """Asks the query of `owner`, which may be another object of the driver's class."""
     owner = owner.realize()
     if owner.source is not None:
         install_guard(owner.source.make_guard(GuardBuilder.ID_MATCH))

@@ -146,7 +146,10 @@ class DynamoTracer:
 
 
 def constant_variable(tx: Any, value: Any) -> VariableTracker:
-    """For a value that does not come from the traced code. Dynamo takes most objects only if it can find them again."""
+    """A tracker for a value that does not come from the traced code.
+
+    Dynamo takes most objects only if it can find them again, so those are installed as globals.
+    """
     if isinstance(value, VariableTracker):
         return value
     if type(value) in (list, tuple, dict):

@@ -37,7 +37,7 @@ class HookEffects:
 
 
 class Rehearsal:
-    """`launch` is the call of the autotuner, with traced values."""
+    """Tries out the callbacks of one autotuner. `launch` is the call of the autotuner, with traced values."""
 
     def __init__(self, tuner: Autotuner, launch: Launch) -> None:
         self._tuner, self._launch = tuner, launch
@@ -50,7 +50,7 @@ class Rehearsal:
             }
 
     def configs(self) -> list[Config]:
-        """The listed ones, and any that pruning makes up. Its decisions on sizes are then guarded."""
+        """The listed configs, and any that pruning makes up. Its decisions on sizes are then guarded."""
         listed = list(self._tuner.configs)
         if not may_make_configs(self._tuner.early_config_prune, listed):
             return listed
@@ -70,7 +70,10 @@ class Rehearsal:
             self.survivors()
 
     def _pruned(self, configs: list[Config], number: Callable[[Any], Any]) -> list[Config]:
-        """None of them if pruning fails on such values."""
+        """What pruning makes of copies of the configs, with `number` applied to each traced number.
+
+        Empty if pruning fails on such values.
+        """
         copies = [copy.copy(config) for config in configs]
         for config in copies:
             config.kwargs = dict(config.kwargs)
@@ -93,6 +96,7 @@ class Rehearsal:
         return specialized(key_in_graph(probe.cache.key))
 
     def hook_effects(self, config: Config) -> HookEffects:
+        """What the config's pre_hook does to the launch's descriptors and tensors."""
         if config.pre_hook is None:
             return HookEffects()
         (args, kwargs), descriptors = self._call(example_of)
@@ -114,7 +118,10 @@ class Rehearsal:
         return HookEffects(fields, self._within_reach(config.pre_hook, watcher.used), True, frozenset(edited))
 
     def _within_reach(self, hook: Any, used: set[str]) -> frozenset[str] | None:
-        """A hook that depends on more than its argument may do something else next time."""
+        """The operands that a hook with state may write, or None if it may write any memory.
+
+        It has used those in `used`, but may do something else next time.
+        """
         reach = reach_of(hook)
         if any(isinstance(each, torch.Tensor) for each in reach.objects.values()):
             return None
@@ -123,6 +130,7 @@ class Rehearsal:
         return frozenset(used | (named if "base" in reach.names else named - self._launch.descriptors.keys()))
 
     def _fields_set(self, name: str, descriptor: Any, before: dict[str, Any]) -> dict[str, Any]:
+        """The fields that a hook has set in a descriptor, whose attributes were `before`."""
         after, traced = dict(vars(descriptor)), self._launch.descriptors[name]
         sizes = ((after.pop(field), example_of(traced[field])) for field in ("shape", "strides"))
         if after.pop("base") is not before["base"] or any(list(map(str, a)) != list(map(str, b)) for a, b in sizes):
@@ -136,6 +144,7 @@ class Rehearsal:
         }
 
     def _call(self, number: Callable[[Any], Any]) -> tuple[Call, dict[str, Any]]:
+        """The autotuner's call on fake tensors, and the descriptors in it by operand."""
         launch = self._launch
         descriptors: dict[str, Any] = {}
 
@@ -172,7 +181,7 @@ class _KeyCatcher:
 
 
 class _NoAddress:
-    """Any use of it fails."""
+    """Stands for a `data_ptr()`. Any use of it fails."""
 
 
 class _Watcher(TorchFunctionMode):

@@ -57,11 +57,12 @@ class DataPtrVariable(UnknownInteger, tensor_variables.DataPtrVariable):
 
 
 def takes_addresses(tx: Any) -> bool:
+    """Whether the function that is being compiled has called `data_ptr()`."""
     return getattr(tx.speculation_log, "takes_addresses", False)
 
 
 def refuse_untraced_wrapper(variable: VariableTracker) -> None:
-    """Dynamo holds a wrapper that has no `__tensor_flatten__` as a plain object."""
+    """Breaks the graph for a wrapper tensor without `__tensor_flatten__`, which Dynamo holds as a plain object."""
     value = variable.realize().value if isinstance(variable.realize(), UserDefinedObjectVariable) else None
     if isinstance(value, torch.Tensor) and is_wrapper(value):
         break_graph(refusal(type(value)))
@@ -104,7 +105,7 @@ before_attribute_reads(KernelVariable, left_by_tuning)
 
 
 def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
-    """For values that come from outside the traced code."""
+    """Gives our trackers to the kernels, descriptors and addresses that come from outside the traced code."""
 
     def wrap(builder: Any, value: Any) -> VariableTracker:
         if issubclass(type(value), KernelInterface):
@@ -136,7 +137,7 @@ def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[.
 
 
 def tracking_new_objects(original_get_variable_cls: Callable[..., type]) -> Callable[..., type]:
-    """For objects that the traced code constructs."""
+    """Gives our tracker to the descriptors that the traced code constructs."""
 
     def get_variable_cls(side_effects: Any, user_cls: type) -> type:
         if issubclass(user_cls, _DESCRIPTORS):
@@ -147,12 +148,15 @@ def tracking_new_objects(original_get_variable_cls: Callable[..., type]) -> Call
 
 
 def tracking_addresses(original_class: type) -> type:
-    """For `Tensor.data_ptr()`."""
+    """Gives our tracker to the result of `Tensor.data_ptr()`."""
     return DataPtrVariable
 
 
 def keeping_locals(original_live_variables: Callable[..., set[str]]) -> Callable[..., set[str]]:
-    """At a graph break Dynamo frees the locals that are not named again, though an address may still lead to one."""
+    """Keeps all locals alive across a graph break, in a function that takes addresses.
+
+    Dynamo frees those that are not named again, though an address may still lead to one.
+    """
 
     def livevars_analysis(instructions: Any, instruction: Any) -> set[str]:
         live, tx = original_live_variables(instructions, instruction), InstructionTranslator.current_tx()
@@ -165,7 +169,7 @@ def keeping_locals(original_live_variables: Callable[..., set[str]]) -> Callable
 
 
 def seeing_hidden_tensors(original_has_tensor: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    """Dynamo skips a frame in which it sees no tensor, as when all of them are behind descriptors."""
+    """Has Dynamo compile a frame whose tensors are all behind descriptors or addresses, which it would skip."""
 
     def has_tensor_in_frame(frame: Any) -> bool:
         return original_has_tensor(frame) or any(_hides_tensor(value, depth=3) for value in frame.f_locals.values())

@@ -94,7 +94,10 @@ class _TunedCall:
         return add(name, value)
 
     def _settled(self, name: str, value: Any) -> Any:
-        """A descriptor that an earlier launch's hooks have set is fit for this one, if its hooks set it again."""
+        """The argument, with an example in each descriptor field that an earlier launch's autotuning will set.
+
+        Such a descriptor is fit for this launch only if its hooks set the field again, which `_candidate` checks.
+        """
         if not isinstance(value, TracedDescriptor):
             return value
         examples = {field: each.example for field, each in value.fields.items() if isinstance(each, Unsettled)}
@@ -200,7 +203,10 @@ class _TunedCall:
         return derived
 
     def _distinct_launches(self, launch: Launch, candidates: list[_Candidate]) -> Iterator[Launch]:
-        """Configs that differ only in launch options have the same TTIR, unless the kernel asks for those."""
+        """The launch under each config that may have a TTIR of its own.
+
+        Configs that differ only in launch options have the same TTIR, unless the kernel asks for those.
+        """
         tuning, seen = tuning_of(launch.description), set()
         reads_options = Survey(self._kernel).mentions("num_warps", "num_threads", "num_ctas")
         for each in candidates:
@@ -233,7 +239,7 @@ class _TunedCall:
 
 
 def _complete_fields(candidates: list[_Candidate], launch: Launch) -> None:
-    """A field that one config's hook sets has a value under every config."""
+    """Gives every candidate a value for each descriptor field that some config's hook sets."""
     places = {(name, field) for each in candidates for name, fields in each.effects.fields.items() for field in fields}
     for each in candidates:
         for name, field in sorted(places):
@@ -256,7 +262,7 @@ def _below(tracer: Tracer, tuner: Any) -> tuple[list[tuple[str, Any]], Any]:
 
 
 def run_only_config(_tuner: Autotuner, *args: Any, **kwargs: Any) -> None:
-    """With one config there is nothing to choose, so its hook is traced like any other code."""
+    """`Autotuner.run` for a single config. There is nothing to choose, so its hook is traced like any other code."""
     config = _tuner.configs[0]
     if config.pre_hook is not None:
         config.pre_hook({**dict(zip(_tuner.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()})

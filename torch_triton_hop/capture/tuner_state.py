@@ -28,7 +28,7 @@ class _Traced(NamedTuple):
 
 
 def count_launches(tx: Any, tuner: Autotuner) -> int:
-    """How often this trace has launched it."""
+    """How often this trace has launched the autotuner."""
     return sum(each.tuner is tuner for each in _launched(tx))
 
 
@@ -41,7 +41,10 @@ def _launched(tx: Any) -> list[_Traced]:
 
 
 def left_by_tuning(tx: Any, kernel: Any, attribute: str) -> VariableTracker | None:
-    """None if no launch in this trace will change the attribute."""
+    """A tracker for an attribute, such as `best_config`, that a launch in this trace will set.
+
+    None if no launch will. Breaks the graph if the value cannot be known ahead.
+    """
     launched = [each for each in _launched(tx) if vars(each.tuner) is vars(kernel)]  # `fast_launch` shares its state
     if attribute not in _LEFT_BY_TUNING or not launched:
         return None
@@ -57,7 +60,7 @@ def left_by_tuning(tx: Any, kernel: Any, attribute: str) -> VariableTracker | No
 
 
 def check_nothing_is_pending(tx: Any, kernel: Any) -> None:
-    """Of what the launch will look at when the graph runs, the traced code must have changed nothing."""
+    """Raises UnsupportedLaunchError if the traced code has changed an object that the launch will look at."""
     used = {id(each) for each in layers(kernel)}
     names: set[str] = set()
     if isinstance(kernel, Autotuner) and len(kernel.configs) > 1:

@@ -50,7 +50,7 @@ class Tracer(Protocol):
     own_scratch: bool
 
     def read(self, value: Any) -> Any:
-        """As one of the classes above, or as a constant."""
+        """The value as one of the classes above, or as a constant."""
 
     def constant(self, value: Any) -> Any: ...
 
@@ -59,7 +59,7 @@ class Tracer(Protocol):
     def assign(self, owner: Any, name: str, value: Any) -> None: ...
 
     def items(self, value: Any) -> list[Any] | None:
-        """None unless it is a tuple or a list."""
+        """The items of a tuple or a list, and None for any other value."""
 
     def entry(self, mapping: Any, key: str) -> Any: ...
 
@@ -67,10 +67,10 @@ class Tracer(Protocol):
         """`function(arguments)`."""
 
     def code(self, function: Any) -> types.CodeType | None:
-        """None unless it is a plain function."""
+        """The code of a plain function, and None for any other value."""
 
     def unsettled(self, example: Any, place: tuple[str, str, str]) -> Any:
-        """`place` is the description's text, the operand and the field."""
+        """A value that reads as `Unsettled`. `place` is the description's text, the operand and the field."""
 
 
 def specialized(value: Any) -> Any:
@@ -103,6 +103,7 @@ def example_in_graph(value: Any) -> Any:
 
 
 def example_of(value: Any) -> Any:
+    """The symbolic number behind a TracedNumber, also within a list. Any other value stays."""
     if isinstance(value, list):
         return [example_of(item) for item in value]
     return value.example if isinstance(value, TracedNumber) else value

@@ -31,7 +31,10 @@ def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:
 
 
 def _shared_storages(inputs: Sequence[Any]) -> list[list[tuple[int, str]]]:
-    """AOTAutograd merges inputs that share a storage and builds their offsets into the graph."""
+    """The positions and storage offsets of each group of inputs that share a storage.
+
+    AOTAutograd merges such inputs, and builds their offsets into the graph.
+    """
     groups = collections.defaultdict(list)
     for index, each in enumerate(inputs):
         if type(each) in (torch.Tensor, torch.nn.Parameter, FakeTensor) and torch._C._has_storage(each):

@@ -21,7 +21,7 @@ _SCATTERS = (reinplace._generalized_scatter, reinplace._inplace_generalized_scat
 
 
 def keeping_copies(original_remove_noop_ops: Callable[..., Any]) -> Callable[..., Any]:
-    """To Inductor a clone is a no-op. Next to a launch it decides which memory the kernel overwrites."""
+    """Hides from Inductor's removal of no-ops each clone that decides which memory a kernel overwrites."""
 
     def remove_noop_ops(graph: Graph, *args: Any, **kwargs: Any) -> Any:
         launches = functional_launches(graph)
@@ -39,7 +39,7 @@ def keeping_copies(original_remove_noop_ops: Callable[..., Any]) -> Callable[...
 
 
 def keeping_arithmetic(original_remove_no_ops: Callable[..., Any]) -> Callable[..., Any]:
-    """Folding `x + 0` or `x * 1` into `x` would hand a launch one tensor where eager has two."""
+    """In a graph with launches, does not fold `x + 0` or `x * 1` into `x`: eager has two tensors there."""
 
     def remove_no_ops(module: GraphModule, *args: Any, **kwargs: Any) -> None:
         if not (COMPILING_LAUNCHES.get() or functional_launches(module.graph)):
@@ -68,7 +68,10 @@ def _storages(nodes: Iterable[Node]) -> set[int]:
 
 
 def _remove_self_assignments(graph: Graph) -> None:
-    """`part = x[a:b]; kernel(part); x[a:b] = part` copies nothing in eager. torch 2.11 would copy all of `x`."""
+    """Removes the assignment in `part = x[a:b]; kernel(part); x[a:b] = part`.
+
+    It copies nothing in eager, but torch 2.11 would copy all of `x`.
+    """
     for node in list(graph.nodes):
         if node.target in _VIEW_OF_SCATTER and _assigns_to_itself(node):
             base, output = node.args[0], graph.output_node()
@@ -86,7 +89,10 @@ def _assigns_to_itself(scatter: Node) -> bool:
 
 
 def realized_by_launches(original_is_node_realized: Callable[[Node], bool]) -> Callable[[Node], bool]:
-    """Inductor does `x[i] = row` in place only if it knows that `x` is in memory before and after."""
+    """Tells Inductor that a launch's operands and results are in memory.
+
+    It does `x[i] = row` in place only if it knows that of `x`, before and after.
+    """
 
     def is_node_realized(node: Node) -> bool:
         if original_is_node_realized(node):
@@ -97,7 +103,10 @@ def realized_by_launches(original_is_node_realized: Callable[[Node], bool]) -> C
 
 
 def _scatters_into_itself(node: Node) -> bool:
-    """`x[1:] = copy_of(x[:-1])` may have lost its temporary, and torch 2.11 would do it in place all the same."""
+    """Whether the node assigns one part of a storage to another.
+
+    `x[1:] = copy_of(x[:-1])` may have lost its temporary, and torch 2.11 would do it in place all the same.
+    """
     return node.target in _SCATTERS and get_node_storage(node.args[0]) == get_node_storage(node.args[1])
 
 

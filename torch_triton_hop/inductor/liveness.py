@@ -18,7 +18,7 @@ from .write_backs import write_back_of
 
 
 def why_not_overwrite(tensor: ir.TensorBox) -> str | None:
-    """None if nothing after the current node needs the present value of this realized tensor."""
+    """Why the current node must not overwrite this realized tensor. None if nothing later needs its value."""
     memory, buffer = memory_of(tensor), _underlying(tensor)
     # A part of a larger buffer is what remains of a folded copy, and later views will take it to start at 0.
     if len(memory) != 1 or tensor.get_layout().offset != 0:
@@ -41,7 +41,10 @@ def _why_input_is_kept() -> str:
 
 
 def _overwritten_anyway(write_back: torch.fx.Node, sharers: list[torch.fx.Node]) -> bool:
-    """An input belongs to the caller, unless the graph is going to store a new value in it."""
+    """Whether the write-back will replace an input's value before anything else reads it.
+
+    Otherwise the input's memory is the caller's.
+    """
     destination, source = write_back.args[:2]
     if write_back < V.graph.current_node or source in sharers:
         return False

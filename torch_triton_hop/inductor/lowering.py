@@ -51,7 +51,7 @@ def _name(base: Base) -> str:
 
 
 def _whole_floats(launch: Launch) -> dict[str, float]:
-    """sympy makes an integer of `size * 0.0`."""
+    """The float operands that sympy has made integers of, as it does of `size * 0.0`, as floats again."""
     whole = (name for name, value in launch.operands.items() if isinstance(value, sympy.Integer))
     floats = (name for name in whole if isinstance(_fx_node(name).meta["val"], float | torch.SymFloat))
     return {name: float(launch.operands[name]) for name in floats}
@@ -74,7 +74,7 @@ def _place(launch: Launch, base: Base, copies: list[RemainingCopy]) -> ir.Tensor
 
 
 def _separate(bases: list[Base], tensors: list[ir.TensorBox], copies: list[RemainingCopy]) -> None:
-    """Bases that eager keeps apart may have been merged. Copy the one that is not needed in place."""
+    """Where Inductor has merged a written base with one that eager keeps apart, puts a copy of that in `tensors`."""
     for index, base in enumerate(bases):
         if not base.written:
             continue
@@ -94,7 +94,10 @@ def _misaligns_descriptor(launch: Launch, base: Base) -> bool:
 
 
 def _with_strides(tensor: ir.TensorBox, strides: Any) -> ir.TensorBox:
-    """`tensor` itself if it can be given these strides, so that Inductor sees an input being written back."""
+    """The tensor, realized with these strides.
+
+    That is `tensor` itself if possible, so that Inductor sees an input being written back.
+    """
     tensor.realize()
     placed = ir.ExternKernel.require_exact_strides(tensor, [_expression(stride) for stride in strides])
     placed = placed if isinstance(placed, ir.TensorBox) else ir.TensorBox(placed)
@@ -103,6 +106,7 @@ def _with_strides(tensor: ir.TensorBox, strides: Any) -> ir.TensorBox:
 
 
 def _copy(tensor: ir.TensorBox, base: Base, reason: str, copies: list[RemainingCopy]) -> ir.TensorBox:
+    """New memory with the base's value and eager's strides. If that takes a copy, it is noted in `copies`."""
     size, strides = tensor.get_size(), [_expression(stride) for stride in base.strides]
     node = _fx_node(base.operands[0])
     if _is_uninitialized(node):

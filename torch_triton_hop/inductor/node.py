@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class TritonLaunch(ir.ExternKernel):
-    """`launch` holds realized tensors, and sympy expressions or plain numbers."""
+    """The IR node of a launch. `launch` holds realized tensors, and sympy expressions or plain numbers."""
 
     def __init__(self, launch: Launch, written: Iterable[ir.IRNode], copies: Iterable[RemainingCopy]) -> None:
         self._copied_operands, self._fx_launch = list(copies), V.graph.current_node
@@ -75,7 +75,7 @@ class TritonLaunch(ir.ExternKernel):
         return False
 
     def remaining_copies(self) -> list[RemainingCopy]:
-        """Known only while code is generated."""
+        """The copies that are made for this launch. Call it only while code is generated."""
         return [*self._copied_operands, *copies_around(self._fx_launch)]
 
     def codegen(self, wrapper: Any) -> None:
@@ -95,7 +95,10 @@ class TritonLaunch(ir.ExternKernel):
 
 
 def outside_cuda_graphs(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:
-    """A CUDA graph is recorded again for each new integer, but cannot take a float, as from `.item()`."""
+    """Keeps a launch with a changing float, as from `.item()`, out of CUDA graphs.
+
+    A CUDA graph is recorded again for each new integer, but cannot take a float.
+    """
 
     def should_partition(scheduler: Any, node: Any, *args: Any, **kwargs: Any) -> str | None:
         reason = original_should_partition(scheduler, node, *args, **kwargs)

@@ -25,7 +25,10 @@ class RemainingCopy(NamedTuple):
 
 
 def copies_around(launch: Node) -> Iterator[RemainingCopy]:
-    """Those that are nodes of their own. Inductor may have fused one into an op that eager has too, or dropped it."""
+    """The copies for a launch that are nodes of their own, and are still made in the end.
+
+    Inductor may have fused one into an op that eager has too, or dropped it.
+    """
     live = [each for each in V.graph.operations if each.get_operation_name() not in V.graph.removed_operations]
     stored = {node.name for each in live if (node := each.get_origin_node()) is not None}
     yield from (copy for clone, copy in launch.meta.get(ADDED_CLONES, {}).items() if clone in stored)
@@ -46,7 +49,7 @@ def written_operand(result: Node) -> str:
 
 
 def name_of(base: Base, launch: Node) -> str:
-    """Of the operands that share it, a written one."""
+    """An operand to call the base by: a written one, if there is any."""
     writes = Description.from_text(launch.args[0]).writes
     return next((name for name in base.operands if name in writes), base.operands[0])
 

@@ -36,6 +36,7 @@ class _Run:
 
 
 def write_launch(wrapper: Any, name: str, template: Launch, slots: Sequence[tuple[str, Any]], gpu: int | None) -> None:
+    """Adds the launch to the wrapper's last run if it can join that, and else to a new one."""
     operands = [(role, _operand_code(wrapper, role, value)) for role, value in slots]  # may write lines of its own
     run = getattr(wrapper, "triton_hop_run", None)
     if run is None or not _can_join(wrapper, run, gpu, len(operands)):
@@ -51,7 +52,7 @@ def write_launch(wrapper: Any, name: str, template: Launch, slots: Sequence[tupl
 
 
 def outermost(wrapper: Any) -> Any:
-    """Subgraphs and graph partitions become functions in the module of the main graph."""
+    """The wrapper of the main graph, in whose module subgraphs and graph partitions become functions."""
     while getattr(wrapper, "parent_wrapper", None) is not None:
         wrapper = wrapper.parent_wrapper
     return wrapper
@@ -64,19 +65,20 @@ def _operand_code(wrapper: Any, role: str, value: Any) -> Any:
 
 
 def _can_join(wrapper: Any, run: _Run, gpu: int | None, operand_count: int) -> bool:
-    """A launch may come before the end of a buffer that it does not use, and before nothing else."""
+    """Whether the run has room, and only comments and frees follow it. A launch may move up past those."""
     has_room = len(run.launches) < _MOST_LAUNCHES and len(run.slots) + operand_count <= _MOST_OPERANDS
     last = next((line for line in reversed(wrapper.lines) if type(line) not in _INERT_LINES), None)
     return has_room and run.gpu == gpu and last is run.call
 
 
 def _rewrite(lines: list[Any], old: str, new: str) -> str:
+    """Replaces the line that is the very object `old`, and returns `new`."""
     lines[next(index for index in reversed(range(len(lines))) if lines[index] is old)] = new
     return new
 
 
 def _start(wrapper: Any, name: str, gpu: int | None) -> _Run:
-    """Reserves its two lines."""
+    """A new, empty run, with a line reserved for its call and, in Python, one for its definition."""
     if not V.graph.cpp_wrapper:
         outermost(wrapper).add_import_once(f"from {launching.__name__} import {launching.launch_site.__name__}")
         outermost(wrapper).header._lines.append(name)

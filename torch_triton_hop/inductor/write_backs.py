@@ -63,7 +63,10 @@ def _prepare(graph: Graph) -> None:
 
 
 def _protect_old_values(destination: Node, write_back: Node) -> None:
-    """Copy for the readers, not for the kernel, which may count on the memory around the input."""
+    """Gives a clone to those who read an input's old value after a launch has overwritten it.
+
+    The kernel does not get the copy, because it may count on the memory around the input.
+    """
     for result in filter(is_launch_result, _results_within(destination, write_back)):
         launch, index = result.args
         readers = {}
@@ -97,7 +100,7 @@ def _note_clone(clone: Node, result: Node, reason: str) -> None:
 
 
 def _launch_result_behind(value: Node, results: list[Node]) -> Node:
-    """`value` is one of `results`, each of which is a launch's result or follows from an earlier one."""
+    """The result of a launch that `value` is, or follows from by way of `results`."""
     while not is_launch_result(value):
         value = next(each for each in _sources(value) if each in results)
     return value
@@ -110,7 +113,10 @@ def _sources(node: Node) -> Iterator[Node]:
 
 
 def _protect_results(destination: Node, write_back: Node) -> bool:
-    """Returns whether launches may now use the destination's memory."""
+    """Clones each result that is needed apart from the destination after the write-back.
+
+    Returns whether launches may now use the destination's memory.
+    """
     results = _results_within(destination, write_back)
     endangered = {}
     for result in results:

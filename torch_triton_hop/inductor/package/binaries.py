@@ -51,7 +51,7 @@ class Binary:
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
-    """None unless a package can launch there."""
+    """The GPU that the device is, or None if a package cannot launch there."""
     if device.type != "cuda" or torch.version.hip:
         return None
     with torch.cuda.device(device):
@@ -59,7 +59,10 @@ def gpu_of(device: torch.device) -> Gpu | None:
 
 
 def compile_binaries(launch: Launch, gpu: Gpu) -> list[Binary]:
-    """`launch` holds plain numbers and sympy expressions, and for each tensor its address."""
+    """The binaries that a package holds for a launch. Raises KernelCompilationError if none compiles.
+
+    `launch` holds plain numbers and sympy expressions, and for each tensor its address.
+    """
     chosen: dict[str, tuple[Specialization, Sample]] = {}
     for sample in (*_likely_samples(launch), *_general_samples(launch)):
         specialization = specialization_of(dataclasses.replace(launch, operands=sample, offsets={}), gpu.target)
@@ -93,7 +96,7 @@ def _compile(specialization: Specialization, gpu: Gpu) -> Any:
 
 
 def _likely_samples(launch: Launch) -> Iterator[Sample]:
-    """At the example's sizes; with all of them multiples of 16; with each in turn odd; with all odd."""
+    """The operands at the example's sizes; with all multiples of 16; with each in turn odd; with all odd."""
     example = _example_symbols(launch)
     sizes = sorted((symbol for symbol in example.keys() - {BUFFER_ADDRESS} if example[symbol] > 1), key=str)
     round_sizes = {symbol: (example[symbol] + 15) // 16 * 16 for symbol in sizes}
@@ -105,6 +108,7 @@ def _likely_samples(launch: Launch) -> Iterator[Sample]:
 
 
 def _general_samples(launch: Launch) -> Iterator[Sample]:
+    """Operands that show only what always holds, for each value of the bools and some widths of the integers."""
     symbolic = {name: value for name, value in launch.operands.items() if _is_symbolic(value)}
     fixed = {name: _evaluated(value, {}) for name, value in launch.operands.items() if name not in symbolic}
     flags = list(dict.fromkeys(value for value in symbolic.values() if not isinstance(value, sympy.Expr)))

@@ -23,7 +23,7 @@ CHECKS_INPUTS = "triton_hop_checks_inputs"
 
 
 def checking_inputs(original_declare: Callable[[Any], None]) -> Callable[[Any], None]:
-    """The wrapper declares its entry point once all its other lines are known."""
+    """Adds the checks to the package's entry point, which the wrapper declares once all its other lines are known."""
 
     def write_wrapper_decl(wrapper: Any) -> None:
         graph = V.graph
@@ -46,7 +46,7 @@ def checking_inputs(original_declare: Callable[[Any], None]) -> Callable[[Any], 
 
 
 def _needs_alignment(name: str) -> bool:
-    """A launch has a binary for any address, so an input that only launches use is not copied."""
+    """Whether anything but a launch uses the input. A launch has a binary for any address."""
     others = (each for each in V.graph.operations if not isinstance(each, TritonLaunch))
     return any(name in (*each.get_read_names(), *_written(each)) for each in others)
 

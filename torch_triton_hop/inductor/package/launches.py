@@ -27,7 +27,7 @@ _LARGEST_SCRATCH_ALIGNMENT = 512  # what torch's allocator gives
 
 
 def binary_name(binary: Binary) -> str:
-    """Specializations often come to the same cubin."""
+    """A C++ name from the binary's content, since specializations often come to the same cubin."""
     content = binary.compiled.kernel + _launch_settings(binary.compiled.metadata).encode()
     return f"binary_{hashlib.sha256(content).hexdigest()[:16]}"
 
@@ -62,7 +62,7 @@ def launch_definition(template: Launch, types: Sequence[str], binaries: list[Bin
 
 
 def _assumptions(template: Launch, binary: Binary) -> list[str]:
-    """Read from the binary itself, so that none is missed."""
+    """The C++ conditions under which the binary may be launched. They are read from it, so none is missed."""
     conditions = []
     for name, known in operand_types(binary.compiled.src).items():
         if isinstance(template.operands.get(name), Slot):

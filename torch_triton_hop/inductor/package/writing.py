@@ -19,7 +19,7 @@ from . import binaries, launches
 
 
 def write_launch(wrapper: Any, template: Launch, slots: Sequence[tuple[str, Any]]) -> None:
-    """`wrapper` is the outermost one."""
+    """Adds the launch's binaries and function to the header of the outermost `wrapper`, and writes the call."""
     devices = {value.get_device() for role, value in slots if role == site.TENSOR}
     gpu = gpu_for(template, devices)
     if builds_twice(V.graph):
@@ -46,6 +46,7 @@ def _digest(text: str) -> str:
 
 
 def gpu_for(launch: Launch, devices: set[torch.device]) -> binaries.Gpu:
+    """The one GPU that `devices` holds. Raises UnsupportedModeError for anything else."""
     gpu = binaries.gpu_of(next(iter(devices))) if len(devices) == 1 else None
     if gpu is None:
         why = f"its tensors are on {' and '.join(sorted(map(str, devices)))}, and not on one NVIDIA GPU"

@@ -34,7 +34,11 @@ _SEAL = "triton_hop.seal"  # in the entry's group of files, so it goes when Trit
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """Its seal holds a hash of its files, and of what the kernel depends on where Triton's key misses some of that."""
+    """One binary's files in Triton's cache, to which the plugin adds a *seal*.
+
+    The seal holds a hash of the files, and `missed`: a hash of what the kernel depends on, if Triton's key misses some
+    of that.
+    """
 
     key: str
     name: str  # of its metadata, and of the group of its files
@@ -53,7 +57,10 @@ class Entry:
         return hashlib.sha256(self.key.encode()).hexdigest()
 
     def make_ready(self) -> bool:
-        """Whether Triton will find it. If not, Triton will compile it, and not trip over an old or damaged one."""
+        """Returns whether Triton will find the binary, after fetching it from wherever else it is kept.
+
+        If not, an old or damaged one is put out of Triton's sight, so that it compiles.
+        """
         manager = get_cache_manager(self.hash)
         files = self._files()
         is_tritons_own = self.name in files and _SEAL not in files and self.missed is None
@@ -67,14 +74,14 @@ class Entry:
         return False
 
     def write(self, files: Files) -> dict[str, str]:
-        """Returns their paths."""
+        """Stores the files with a seal, and returns their paths."""
         manager = get_cache_manager(self.hash)
         paths = {name: manager.put(data, name) for name, data in {**files, _SEAL: _seal(files, self.missed)}.items()}
         manager.put_group(self.name, paths)
         return paths
 
     def compile(self, by_triton: Callable[[], Any]) -> Any:
-        """`by_triton` finds the binary in Triton's cache, or makes it."""
+        """Returns `by_triton()`, which finds the binary in Triton's cache or makes it. A new one is sealed."""
         try:
             is_new = not self.make_ready()
         except OSError:  # a cache that was filled ahead of time may be read-only
@@ -101,6 +108,7 @@ class Entry:
         return files.get(_SEAL) == _seal(files, self.missed)
 
     def _copies(self) -> Iterator[Files]:
+        """The entry's files in Triton's other cache folders, and in what `load_cache_artifacts` has brought."""
         if caches_are_off() or not inductor_is_loaded():
             return
         for folder in _other_cache_folders():
@@ -136,7 +144,10 @@ def _binaries_of(kernel: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def _forgetting_unfinished_keys(functions: list[Any]) -> Iterator[None]:
-    """If Triton fails to hash a function, it keeps a placeholder that no edit of the source would change."""
+    """If the block fails, clears the placeholders that Triton has left for these functions' hashes.
+
+    No edit of the source would change a placeholder.
+    """
     try:
         yield
     except Exception:
@@ -148,13 +159,17 @@ def _forgetting_unfinished_keys(functions: list[Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_scratch_folder() -> Iterator[None]:
+    """Gives Triton an empty cache folder, which is deleted after the block."""
     with LANGUAGE_LOCK, tempfile.TemporaryDirectory() as folder, knobs.cache.scope():
         knobs.cache.dir = folder
         yield
 
 
 def _other_cache_folders() -> list[Path]:
-    """Unless the user has chosen a folder, Inductor moves Triton's cache into its own once it has made a kernel."""
+    """The other folders that Triton's cache may have been in.
+
+    Unless the user has chosen a folder, Inductor moves Triton's cache into its own once it has made a kernel.
+    """
     with contextlib.suppress(OSError):
         folders = [Path(knobs.cache.get_triton_dir("cache")), *cache_folder().glob("triton/[0-9]*/")]
         if Path(knobs.cache.dir) in folders:

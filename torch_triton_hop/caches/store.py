@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 
 class Store:
-    """An entry that is damaged, or was made with other versions, counts as missing. So does all, if the disk fails."""
+    """JSON values by key. An entry is missing if it is damaged, was made with other versions, or cannot be read."""
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
@@ -69,7 +69,10 @@ def _entry(name: str, text: str) -> dict[str, Any]:
 
 
 def _record(name: str, entry: dict[str, Any]) -> None:
-    """This kind of artifact is any JSON file in the cache folder, so loading it needs no plugin."""
+    """Notes the entry for `save_cache_artifacts`.
+
+    This kind of artifact is any JSON file in the cache folder, so loading it needs no plugin.
+    """
     import torch._inductor.runtime.autotune_cache  # noqa: F401  # registers the kind; slow to import
 
     CacheArtifactManager.record_artifact("autotune", name, entry)
@@ -104,5 +107,5 @@ def _hash_of_sources(folder: Path) -> str:
 
 
 def keeping_analyses() -> Undo:
-    """The analysis imports no torch, and so cannot find the folder itself."""
+    """Gives the analysis its store on disk. It imports no torch, and so cannot find the folder itself."""
     return replace(accesses, "disk", Store("analyses"))

@@ -21,7 +21,11 @@ _MOST_KEYS = 4096
 
 @dataclasses.dataclass(frozen=True)
 class Contest:
-    """Triton's key leaves out most constexprs and a descriptor's dtype, though they decide which configs compile."""
+    """One benchmarking of an autotuner's configs, with all that its timings depend on.
+
+    Triton's key is not enough: it leaves out most constexprs and a descriptor's dtype, though they decide which configs
+    compile.
+    """
 
     tuner: Autotuner
     description: Description
@@ -30,7 +34,10 @@ class Contest:
     device: torch.device
 
     def earlier_timings(self) -> dict[Config, Any] | None:
-        """Only once in a process: whoever clears the autotuner's cache wants new ones."""
+        """The timings that were stored for this contest, if any.
+
+        They are given only once in a process, because whoever clears the autotuner's cache wants new ones.
+        """
         asked = vars(self.tuner).setdefault("_triton_hop_asked", set())
         if self.key in asked or not keeps_timings():
             return None
@@ -55,6 +62,7 @@ class Contest:
 
 
 def was_ever_timed(description: Description) -> bool:
+    """Whether timings have been stored for the launch's autotuner, under any key."""
     return keeps_timings() and _store.get(_tuner_name(description)) is not None
 
 

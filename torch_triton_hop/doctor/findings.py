@@ -24,7 +24,7 @@ def fault(text: str, remedy: str) -> Finding:
 
 
 def fault_from(error: Exception) -> Finding:
-    """For an error of ours, which has a remedy."""
+    """The fault for an error of ours, whose text has a remedy."""
     cause, _, remedy = str(error).rpartition("Remedy: ")
     return fault(cause.strip(), remedy)
 

@@ -38,7 +38,7 @@ def check_triton() -> Iterator[Finding]:
 
 
 def _check_library(name: str, wanted: Version | None) -> Finding:
-    """In another process, because a broken library can take its importer down."""
+    """Checks a library's version. It is imported in another process, because a broken one can crash this one."""
     oldest, newest = SUPPORTED[name]
     requirement = f"{name}=={_text(wanted)}.*" if wanted else f"{name}>={_text(oldest)},<{newest[0]}.{newest[1] + 1}"
     remedy = f"Run `pip install '{requirement}'`."
@@ -63,7 +63,7 @@ def _failure(result: subprocess.CompletedProcess[str]) -> str:
 
 
 def _triton_of_torch() -> Version | None:
-    """None for a CPU build, which asks for none."""
+    """The version of Triton that torch requires. None for a CPU build, which requires none."""
     try:
         requirements = importlib.metadata.requires("torch") or []
     except importlib.metadata.PackageNotFoundError:

@@ -52,7 +52,7 @@ def check_folders() -> Iterator[Finding]:
 
 
 def _inductors_folder() -> Path:
-    """Inductor makes the folder when it is imported, so a bad one cannot be asked for."""
+    """Inductor's cache folder, even a bad one, for which Inductor raises because it cannot make it."""
     from ..caches.settings import cache_folder
 
     try:

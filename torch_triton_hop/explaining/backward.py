@@ -10,7 +10,10 @@ import torch.utils._pytree as pytree
 
 
 def run_backward(results: Any, first_node: int, arguments: Any) -> list[str]:
-    """`first_node` is the number that autograd gave the call's first node. Returns notes for the report."""
+    """Runs it for the results that require gradients, and returns notes for the report.
+
+    `first_node` is the number that autograd gave the call's first node.
+    """
     outputs = [each for each in _tensors(results) if _is_new(each.grad_fn, first_node)]
     if not (edges := _edges_to_older_nodes([each.grad_fn for each in outputs], first_node)):
         return []
@@ -32,12 +35,15 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 
 
 def _is_new(node: Any, first_node: int) -> bool:
-    """The node of a leaf has the largest number, whenever it was made."""
+    """Whether the call made this node. That of a leaf has the largest number, whenever it was made."""
     return node is not None and not hasattr(node, "variable") and node._sequence_nr() >= first_node
 
 
 def _edges_to_older_nodes(roots: list[Any], first_node: int) -> list[Any]:
-    """But for those that an older node leads to as well: autograd would run that node, and free what it has saved."""
+    """The edges at which the gradient leaves the call's own nodes.
+
+    Left out are those that an older node leads to as well: autograd would run that node, and free what it has saved.
+    """
     new = _reachable(roots, lambda node: _is_new(node, first_node))
     edges = {edge: None for node in new for edge in node.next_functions if edge[0] is not None and edge[0] not in new}
     behind = _reachable([earlier for node, _ in edges for earlier, _ in node.next_functions], lambda node: True)
@@ -56,7 +62,7 @@ def _reachable(roots: list[Any], admits: Any) -> dict[Any, None]:
 
 @contextlib.contextmanager
 def _keeping_gradients(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Even `torch.autograd.grad` fills `.grad` after `retain_grad()`."""
+    """Restores the tensors' `.grad`, which even `torch.autograd.grad` fills after `retain_grad()`."""
     with contextlib.ExitStack() as stack:
         for tensor in tensors:
             stack.callback(setattr, tensor, "grad", tensor.grad)

@@ -26,7 +26,7 @@ class _Frame(NamedTuple):
 
 
 class CallSite:
-    """That of the launch in progress."""
+    """Where the launch that is in progress was called from."""
 
     def __init__(self) -> None:
         self._frames = _up_to_the_launch(_frames())
@@ -35,7 +35,10 @@ class CallSite:
         return cite(self._frames[-1].code.co_filename, self._frames[-1].line) if self._frames else UNKNOWN_LINE
 
     def config(self, kernel: Any, passed: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Of the autotuner that has passed these keywords. Under `fast_launch` it has no frame, so look around."""
+        """The config of the autotuner that has passed these keywords, if one has.
+
+        Under `fast_launch` an autotuner has no frame, so this looks among the variables in sight.
+        """
         scopes = [scope for frame in self._frames for scope in (frame.locals, frame.globals)]
         values = (value for scope in (*scopes, kernel.fn.__globals__) for value in list(scope.values()))
         for tuner in (each for value in values for each in layers(value) if issubclass(type(each), Autotuner)):
@@ -48,7 +51,10 @@ class CallSite:
 
 
 def _up_to_the_launch(frames: Iterator[_Frame]) -> list[_Frame]:
-    """A library's subclass of an autotuner is not where the launch stands, and a kernel may be one of torch's."""
+    """The frames from the innermost to the one with `kernel[grid](...)`, or none if that is not found.
+
+    A library's subclass of an autotuner is not where the launch stands, and a kernel may be one of torch's.
+    """
     seen: list[_Frame] = []
     for frame in frames:
         is_indexed_call = bool(seen) and any(seen[-1].code is each for each in _INDEXED_CALL)

@@ -38,7 +38,7 @@ class Capture:
 def captured_entry(
     launch: Launch, capture: Capture | None, config: Mapping[str, Any] | None, path: str, reason: str | None
 ) -> report.Launch:
-    """`capture` is None for a graph that runs without being compiled, such as an exported program's."""
+    """The entry for a launch in a graph. `capture` is None if the graph runs uncompiled, as an exported one may."""
     capture = capture or Capture(UNKNOWN_LINE, launch, None, {})
     description, backward = launch.description, capture.in_backward or _is_in_backward()
     analysis = _analysis(launch, capture)
@@ -118,7 +118,7 @@ def _descriptor(name: str, tensor: str, fields: Mapping[str, Any]) -> report.Des
 
 
 def _tensor(capture: Capture, operand: str) -> str:
-    """As the user passed it. At run time only its base is left."""
+    """The name and type of the tensor as the user passed it. At run time only its base is left."""
     kind = _type_of(capture.example.operands[operand])
     return f"{capture.names[operand]} ({kind})" if operand in capture.names else kind
 

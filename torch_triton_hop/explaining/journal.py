@@ -34,7 +34,7 @@ class Journal:
         return threading.get_ident() == self._thread
 
     def is_listening(self) -> bool:
-        """Launches do not count while they are traced, nor while the compiler or an autotuner tries them."""
+        """Whether a launch counts now. It does not while it is traced, or tried by the compiler or an autotuner."""
         return self.is_own_thread() and not self._is_muted and detect_fake_mode() is None
 
     @contextlib.contextmanager
@@ -46,7 +46,7 @@ class Journal:
             self._is_muted = False
 
     def labelled(self, description: Description, capture: Capture) -> Description:
-        """The label is new in each call, so no cache can have code for it."""
+        """The description with a label that leads to `capture`. Each label is new, so no cache has code for it."""
         kernel = unlabelled(description.kernel)
         kernel = dataclasses.replace(kernel, module=f"{kernel.module}{_LABEL}{uuid.uuid4().hex}")
         self._captures[kernel] = capture
@@ -56,7 +56,7 @@ class Journal:
         return self._captures.get(description.kernel)
 
     def add_run(self, launch: Launch, config: Mapping[str, Any] | None, path: str, reason: str | None) -> None:
-        """`launch` holds real values, and has its config."""
+        """Adds a launch that has run. It holds real values, and has its config."""
         self._have_run.add(launch.description.kernel)
         self.launches.append(captured_entry(launch, self.capture_of(launch.description), config, path, reason))
 
@@ -67,7 +67,10 @@ class Journal:
         return report.Report((*self.launches, *self._not_run()), tuple(self.graph_breaks), tuple(notes))
 
     def _not_run(self) -> Iterator[report.Launch]:
-        """The body of a triton_op is traced again for each stage, so there only the line tells what has run."""
+        """The entries for launches that were captured but have not run.
+
+        The body of a triton_op is traced again for each stage, so there only the line tells what has run.
+        """
         lines = {(each.source, each.kernel) for each in self.launches}
         for kernel, is_hidden in self.in_graphs.items():
             capture = self._captures[kernel]

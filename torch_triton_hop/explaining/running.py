@@ -40,7 +40,7 @@ def run_and_report(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
 
 
 def _inductor(options: dict[str, Any]) -> Callable[..., Any]:
-    """Dynamo keeps its graphs by backend, so with a new one it takes none of the user's."""
+    """A new backend that calls Inductor. Dynamo keeps graphs by backend, so it takes none of the user's."""
 
     def explain(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         return torch._inductor.compile_fx.compile_fx(module, inputs, config_patches=options)

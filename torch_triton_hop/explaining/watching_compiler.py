@@ -65,7 +65,7 @@ def _names(launch: Launch) -> dict[str, str]:
 
 
 def _as_in_source(name: str) -> str:
-    """Dynamo names a node after the variable that holds it, and the input `self.w` "l_self_parameters_w_"."""
+    """The variable that a node is named after. Dynamo calls the input `self.w` "l_self_parameters_w_"."""
     if (match := re.fullmatch(r"[lLgG]_(.*?)_?", name)) is None:
         return name
     path = re.sub(r"_(?:modules|parameters|buffers)_", ".", match[1])
@@ -73,7 +73,7 @@ def _as_in_source(name: str) -> str:
 
 
 def _noting_graphs(journal: Journal, original_call: Function) -> Function:
-    """Dynamo may trace code several times. Only what is in its final graph is sure to count."""
+    """Notes the launches in Dynamo's final graphs. It may trace code several times, and only those count."""
 
     def call_user_compiler(output: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if journal.is_own_thread():
@@ -99,7 +99,7 @@ def _note_node(journal: Journal, node: Node, in_backward: bool) -> None:
 
 
 def _labelled_node(journal: Journal, node: Node) -> Description:
-    """Those of an exported program were captured before."""
+    """The description of a launch's node. One from an exported program has no label yet, and gets it here."""
     description = Description.from_text(node.args[0])
     if journal.capture_of(description) is None:
         example = read_launch(node.args[0], node.kwargs).map(example_in_graph)
@@ -141,6 +141,6 @@ def _noting_breaks(journal: Journal, original_log: Function) -> Function:
 
 
 def _cause(message: str) -> str:
-    """Without Dynamo's hints, links and stack."""
+    """The message of a graph break without Dynamo's hints, links and stack."""
     cause = re.split(r"\n\s*(?:Hint:|Developer debug context:|For more details|from user code:)", message)[0]
     return "\n".join(line.strip().removeprefix("Explanation: ") for line in cause.splitlines() if line.strip())

@@ -44,7 +44,10 @@ def _noting_sites(journal: Journal, original_site_of: Function) -> Function:
 
 
 def _note_member(journal: Journal, planner: site.Planner, member: Any, operands: Sequence[Any]) -> None:
-    """With the path that it takes from now on: the first launch for a key goes through the autotuner."""
+    """Notes one launch of a site, with the path that it takes from now on.
+
+    Only the first launch for a key goes through the autotuner.
+    """
     template, config = (member, None) if isinstance(member, Launch) else member.config_for(operands)
     values = site.with_tensors(planner.roles, operands)
     launch, reason = filled(template, values), planner.why_not_in_c(template, values)

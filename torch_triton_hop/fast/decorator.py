@@ -41,7 +41,7 @@ def fast_launch(kernel: Kernel) -> Kernel:
 
 
 def plain_type(kernel: Any) -> Any:
-    """The class that it has without `fast_launch`."""
+    """The class that the kernel has without `fast_launch`."""
     return type(kernel).__bases__[-1] if issubclass(type(kernel), _Fast) else type(kernel)
 
 
@@ -70,7 +70,7 @@ def _fast_type(plain: type) -> type:
 
 
 def _layer_type(layer: Any) -> type | None:
-    """The class of Triton's whose launch it has."""
+    """Which of Triton's classes the layer launches like. None if its class overrides the launch."""
     own = plain_type(layer)
     known = (each for each in (JITFunction, Autotuner, Heuristics) if issubclass(own, each))
     return next((each for each in known if own.run is each.run and own.__getitem__ is each.__getitem__), None)

@@ -31,11 +31,13 @@ _log = logging.getLogger(__name__)
 
 
 def can_be_learned(kernel: Any) -> bool:
-    """Triton's launch overwrites the keywords that it adds itself."""
+    """False for a kernel with `*args`, or with a parameter named like a keyword that Triton's launch overwrites."""
     return star_position(kernel) is None and {"debug", *OPTION_KNOBS}.isdisjoint(kernel.arg_names)
 
 
 class KernelLearner:
+    """The Python half of a jitted function's router. `slow` launches through Triton."""
+
     def __init__(self, kernel: Any, slow: Callable[..., Any]) -> None:
         self._kernel, self._slow = kernel, slow
         self._routes: dict[Any, Route] = {}
@@ -48,7 +50,7 @@ class KernelLearner:
 
     @never_compiled
     def learn(self, key: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`key` is None if the launch cannot be repeated."""
+        """Launches through Triton, and stores a route for `key`, which is None if the launch cannot be repeated."""
         kernel = self._kernel
         unhooked = None if key is None or kernel.pre_run_hooks else while_unhooked()
         if unhooked is None:
@@ -72,7 +74,7 @@ class KernelLearner:
             _log.info("The C launcher does not launch `%s`: %s", self._kernel.__name__, reason)
 
     def _plans(self, operands: "_Operands", binary: Any, device: int) -> tuple[Any] | None:
-        """None if only Triton can launch it."""
+        """The target of the binary's route, which is None if only Triton can launch it."""
         try:
             plan = operands.plan(binary, device)
         except NotCovered as need:
@@ -91,7 +93,7 @@ class KernelLearner:
 
 
 class _Operands:
-    """Those of one call, with the slots into which csrc/key.h reads them."""
+    """The operands of one call, with the slots into which csrc/key.h reads them."""
 
     def __init__(self, kernel: Any, call: Call) -> None:
         self._slots = map(Slot, itertools.count())
@@ -146,7 +148,7 @@ def _launch_binary(binary: Any, grid: Any, arguments: dict[str, Any]) -> Any:
 
 
 def _same_settings(kernel: Any) -> Iterator[Watch]:
-    """Beside the arguments, these decide what Triton's launch does."""
+    """Watches on all that decides, beside the arguments, what Triton's launch does."""
     yield _early_tracers(), 0, None
     yield same_size(kernel.pre_run_hooks)
     yield from same_attributes(kernel, "pre_run_hooks", "debug", "device_caches")
@@ -157,12 +159,15 @@ def _same_settings(kernel: Any) -> Iterator[Watch]:
 
 
 def _early_tracers() -> list[Any]:
-    """First the mode of `make_fx(pre_dispatch=True)`, which is not on the stack that the launcher looks at."""
+    """The list that starts with the mode of `make_fx(pre_dispatch=True)`, which the launcher would not see."""
     return mode_stack_state_for_pre_dispatch()._ModeStackStateForPreDispatch__infra_modes
 
 
 def _still_cached(kernel: Any, device: int, binary: Any) -> list[Watch]:
-    """People clear Triton's caches to have a kernel compiled again."""
+    """Watches that the binary stays in the kernel's cache, which people clear to have it compiled again.
+
+    Empty if the cache cannot vouch for it.
+    """
     if knobs.runtime.add_stages_inspection_hook is not None or device not in kernel.device_caches:
         return []  # from Triton 3.7 on, what that hook returns is part of each launch's key
     binaries = kernel.device_caches[device][0]
@@ -171,7 +176,7 @@ def _still_cached(kernel: Any, device: int, binary: Any) -> list[Watch]:
 
 
 def _same_globals(kernel: Any) -> Iterator[Watch]:
-    """Triton refuses to launch a kernel whose globals have changed."""
+    """Watches on the globals that the kernel reads. Triton refuses to launch it once they have changed."""
     for (name, _), (_, scope) in kernel.used_global_vals.items():
         yield from same_entries(scope, [name])
         if isinstance(scope.get(name), tl.constexpr):

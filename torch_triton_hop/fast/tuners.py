@@ -16,7 +16,10 @@ _CONSTANT, _DTYPE, _UNUSED = "c", "d", "-"
 
 
 class TunerLearner:
-    """`slow` launches through the autotuner itself, and `below` launches what it wraps."""
+    """The Python half of an autotuner's router.
+
+    `slow` launches through the autotuner itself, and `below` launches what it wraps.
+    """
 
     def __init__(self, tuner: Autotuner, slow: Callable[..., Any], below: Callable[..., Any]) -> None:
         self._tuner, self._slow, self._below = tuner, slow, below
@@ -52,7 +55,10 @@ class TunerLearner:
         return target(grid, *args, **kwargs, **values)
 
     def _chosen(self, entry: Any) -> Any:
-        """None also if the autotuner is no longer what the router was made for."""
+        """The config for a key of the autotuner's cache.
+
+        None if it has none yet, or is no longer what the router was made for.
+        """
         tuner = self._tuner
         if not (_still_wraps(tuner, self._wrapped) and _keys_of(tuner) == self._keys and type(tuner.cache) is dict):
             return None
@@ -87,7 +93,7 @@ def _still_wraps(layer: Any, wrapped: Any) -> bool:
 
 
 def _keys_of(tuner: Autotuner) -> list[str] | None:
-    """With one config, no argument counts."""
+    """The names in the autotuner's key. None if it has one config, so that no argument counts."""
     return list(tuner.keys) if len(tuner.configs) > 1 else None
 
 

@@ -22,7 +22,10 @@ _pending: dict[str, Future[None]] = {}  # by the entry's hash; one that fails st
 
 
 def start(specialization: Specialization, pool: Pool) -> Future[None] | None:
-    """None if there is nothing for a worker to do. A kernel that does not compile is left for its launch to report."""
+    """Has a worker compile the binary into Triton's cache. Returns None if there is nothing for one to do.
+
+    A kernel that does not compile is left for its launch to report.
+    """
     if _must_compile_here() or _is_patched(specialization.target):
         return None
     try:
@@ -50,7 +53,7 @@ def _forget_unless_failed(entry: Entry, done: Future[None]) -> None:
 
 
 def has_workers() -> bool:
-    """While caches are off, Inductor throws away the folder that they would fill."""
+    """Whether workers are of any use. While caches are off, Inductor throws away the folder that they would fill."""
     return worker_count() > 1 and not caches_are_off() and not _must_compile_here()
 
 
@@ -62,13 +65,14 @@ def compile_here(specialization: Specialization) -> Any:
 
 
 def compile_ahead(specializations: Iterable[Specialization]) -> None:
-    """Does not wait. The launch that needs one of them will."""
+    """Starts compiling each in a worker, and does not wait. The launch that needs one of them will."""
     if has_workers():
         for each in specializations:
             start(each, _shared_pool())
 
 
 def compile_together(specializations: Iterable[Specialization]) -> None:
+    """Compiles them in the workers and waits. Does nothing for a single one, which gains nothing by a worker."""
     listed = list(specializations) if has_workers() else []
     if len(listed) > 1:
         compile_ahead(listed)
@@ -77,6 +81,7 @@ def compile_together(specializations: Iterable[Specialization]) -> None:
 
 
 def wait_for(entry: Entry) -> None:
+    """Waits until no worker is compiling the entry."""
     if (future := _pending.get(entry.hash)) is None:
         return
     try:
@@ -91,7 +96,7 @@ def wait_for(entry: Entry) -> None:
 
 
 def taking_what_is_ready(original_compile: Callable[..., Any]) -> Callable[..., Any]:
-    """For the step that Triton's launch takes when a binary is not in memory."""
+    """Has Triton's launch, when a binary is not in memory, wait for the workers and check the cache's entry."""
 
     def _do_compile(
         kernel: Any, key: Any, signature: Any, device: Any, constexprs: Any, options: Any, attrs: Any, warmup: bool
@@ -106,7 +111,7 @@ def taking_what_is_ready(original_compile: Callable[..., Any]) -> Callable[..., 
 
 
 def _must_compile_here() -> bool:
-    """With these, a worker would make another binary, or Triton would not take the worker's."""
+    """Whether a setting is on with which a worker would make another binary, or Triton would not take it."""
     settings = knobs.compilation
     is_debugged = settings.always_compile or settings.override or settings.dump_ir or settings.use_ir_loc
     is_debugged = is_debugged or settings.instrumentation_mode
@@ -133,7 +138,7 @@ def _shared_pool() -> Pool:
 
 
 def _forget_workers() -> None:
-    """A forked process has none of its parent's threads, and would wait for ever."""
+    """For a forked process, which has none of its parent's threads, and would wait for ever."""
     _pending.clear()
     _shared_pool.cache_clear()
 

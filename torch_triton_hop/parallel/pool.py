@@ -30,7 +30,7 @@ _Task = tuple[worker.Job, Callable[[Any], object], Future[None]]
 
 
 class NoWorkerError(WorkerError):
-    """None has started."""
+    """A worker could not be started."""
 
 
 class Pool:
@@ -46,7 +46,7 @@ class Pool:
         self._is_closed = False
 
     def submit(self, job: worker.Job, then: Callable[[Any], object]) -> Future[None]:
-        """`then` is given the worker's answer, in another thread."""
+        """Queues the job. `then` is given the worker's answer, in another thread, before the future is done."""
         future: Future[None] = Future()
         with self._lock:
             self._tasks.put((job, then, future))
@@ -58,7 +58,7 @@ class Pool:
         return future
 
     def close(self) -> None:
-        """Drops the work that is left."""
+        """Kills the workers, and drops the work that is left."""
         with self._lock:
             self._is_closed, threads = True, list(self._threads)
             for process in self._processes:
@@ -104,7 +104,7 @@ class Pool:
 
 
 class _Process:
-    """Starts on first use, and again after it has died."""
+    """One worker. It starts on first use, and again after it has died."""
 
     def __init__(self) -> None:
         self._child: Any = None
@@ -125,7 +125,7 @@ class _Process:
             child.kill()
 
     def end(self) -> str:
-        """Returns how it ended."""
+        """Kills the worker, and returns how it ended, for a message."""
         if self._child is None:
             return "did not start"
         self.kill()

@@ -103,7 +103,10 @@ def _sizes(program: ExportedProgram, seen: Circumstances, tracing: Tracing) -> S
 
 
 def _expressions(inputs: dict[str, torch.Tensor]) -> tuple[dict[str, Any], list[Any]]:
-    """Whatever cannot be stored as an expression holds for the example's sizes, and so only those are taken."""
+    """The `layouts` and `conditions` of Sizes for these inputs.
+
+    Whatever cannot be stored as an expression holds for the example's sizes, and so only those are taken.
+    """
     layouts = {path: [each.shape, each.stride()] for path, each in inputs.items()}
     numbers = [n for layout in layouts.values() for each in layout for n in each if isinstance(n, torch.SymInt)]
     symbols = {n.node.expr: n.node.hint for n in numbers if n.node.expr.is_Symbol}

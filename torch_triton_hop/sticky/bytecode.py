@@ -10,7 +10,7 @@ from typing import Any
 
 
 def names_in(code: types.CodeType) -> list[str]:
-    """Of globals, attributes and imports. A string may be one too, as for `getattr`."""
+    """The names of the globals, attributes and imports in the code. A string may be one too, as for `getattr`."""
     return [*code.co_names, *(each for each in code.co_consts if isinstance(each, str) and each.isidentifier())]
 
 

@@ -98,6 +98,7 @@ class Cache:
         return call(tensors)
 
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[torch.Tensor]]:
+        """Finds or builds the variant for a new kind of call, and remembers it. Returns what to run, and on what."""
         bound = inspect.signature(self._function, follow_wrapped=False).bind(*args, **kwargs)
         bound.apply_defaults()
         self._refuse_gradients(Circumstances.of(self._function, bound.arguments, ()))
@@ -163,7 +164,7 @@ class Cache:
         return found
 
     def _load(self, arguments: Mapping[str, Any]) -> tuple[Variant, running.Run]:
-        """Raises what speaks against the variant that comes nearest."""
+        """The stored variant that fits. If none does, raises what speaks against the one that comes nearest."""
         variants, misfits = self._store.variants(), []
         for variant in variants:
             if reasons := self._misfits(variant, arguments):
@@ -202,7 +203,10 @@ class Cache:
         return variant, run
 
     def _is_outdated(self, old: Variant, new: Variant, arguments: Mapping[str, Any]) -> bool:
-        """Those of other machines stay, and so do those for other arguments and other values of globals."""
+        """Whether storing `new` should remove `old`.
+
+        The variants of other machines stay, and so do those for other arguments and other values of globals.
+        """
         if old.function != new.function:
             return True
         if old.environment != new.environment:

@@ -48,6 +48,7 @@ class Place(NamedTuple):
 
 
 def home_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The globals of the module that defines the function."""
     function = inspect.unwrap(function)
     home = sys.modules.get(type(function).__module__)  # for a module, or another object that can be called
     return getattr(function, "__globals__", None) or getattr(home, "__dict__", {})
@@ -58,7 +59,7 @@ def is_within(path: str, outer: str) -> bool:
 
 
 def settings() -> tuple[Any, ...]:
-    """Those of torch that change what a function computes."""
+    """The settings of torch that change what a function computes."""
     found: tuple[Any, ...] = (torch.get_default_dtype(),)
     if torch._C._len_torch_function_stack() and (device := torch.get_default_device()).type != "cpu":
         found += (device,)
@@ -69,7 +70,7 @@ def settings() -> tuple[Any, ...]:
 
 @dataclasses.dataclass
 class Circumstances:
-    """Each value has a path, such as `self.layers.0.weight` or `global.SCALE`."""
+    """All that a call can see. Each value has a path, such as `self.layers.0.weight` or `global.SCALE`."""
 
     facts: dict[str, str] = dataclasses.field(default_factory=dict)
     sources: dict[str, str] = dataclasses.field(default_factory=dict)  # digests of functions and kernels

@@ -54,7 +54,7 @@ def mode_named(setting: str) -> str:
 
 
 def _is_transformed() -> bool:
-    """Whatever is tracing the call, such as the build of another sticky cache, needs the function itself."""
+    """Whether something is tracing the call, such as another sticky cache's build, and needs the function itself."""
     if torch._C._len_torch_dispatch_stack() and any(torch._C._get_dispatch_mode(key) for key in _TRACING_MODES):
         return True
     return torch._C._are_functorch_transforms_active()

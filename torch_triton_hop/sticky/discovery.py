@@ -25,7 +25,10 @@ _HOOKS_OF_ALL_MODULES = [Place("torch.nn.modules.module", f"_global_forward_{kin
 
 
 class Discovery:
-    """`on_found` is given new places before the code that reads them goes on, and answers with all values in sight."""
+    """Collects the places that are read within `watching()`.
+
+    `on_found` is given new places before the code that reads them goes on, and answers with all values in sight.
+    """
 
     def __init__(self, home: dict[str, Any], on_found: Callable[[list[Place]], Iterable[Any]]) -> None:
         self._home, self._on_found = home, on_found
@@ -75,7 +78,7 @@ class Discovery:
             self._pending += [Place(module, name) for name in bytecode.globals_in(code, namespace)]
 
     def _read_unrun(self, function: Any) -> None:
-        """A warm `lru_cache` does not run its function, nor those that this one calls."""
+        """Reads a function and those that it names, though they may not run, as below a warm `lru_cache`."""
         if parts.is_users_function(function) and id(function.__code__) not in self._visited:
             self._read(function.__code__, function.__globals__)
             if {"environ", "getenv"} & set(function.__code__.co_names):
@@ -112,7 +115,7 @@ class Discovery:
                 self._read_unrun(value.__wrapped__)
 
     def _in_modules(self) -> Iterator[Place]:
-        """Any attribute that the code names may be read from any module that it can get at."""
+        """The places that the code may read as `module.name`: any name in it, of any module that it can get at."""
         for module in filter(is_users, self._modules):
             attributes = getattr(sys.modules.get(module), "__dict__", {})
             yield from (Place(module, name) for name in self.names if name in attributes and not name.startswith("__"))
@@ -134,7 +137,7 @@ def _profiled(on_event: Callable[..., None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """It runs anyone's callbacks and finalizers, which would pass for the function's code."""
+    """Stops the collector, whose callbacks and finalizers would pass for the function's code."""
     was_enabled, callbacks = gc.isenabled(), gc.callbacks[:]
     gc.disable()
     gc.callbacks.clear()  # Dynamo collects all the same

@@ -121,7 +121,7 @@ class Substitution:
             _write(owner, name, new)
 
     def of(self, value: Any) -> Any:
-        """The value itself, unless it is a tensor, or holds one and cannot be changed."""
+        """The value with the substitutes in it. It is changed in place, unless it is a tensor or is immutable."""
         if type(value) in parts.PLAIN:
             return value
         if id(value) not in self._done:

@@ -61,6 +61,8 @@ class Flattener:
 
 
 class _Flat:
+    """Some values, flattened once: a token for their structure, their tensors, and a test that they are unchanged."""
+
     def __init__(self, roots: list[Any], module: Any = None) -> None:
         structure: list[Any] = []
         opened: list[Any] = []
@@ -90,7 +92,7 @@ class _FlatModule(_Flat):
 def _flatten(
     values: Collection[Any], structure: list[Any], tensors: list[Any], seen: dict[int, int], opened: list[Any] | None
 ) -> None:
-    """`opened` collects what a watch must look at."""
+    """Appends the values to `structure` and `tensors`. `opened`, if given, collects what a watch must look at."""
     for value in values:
         kind = type(value)
         if kind is torch.Tensor and not value.__dict__ and opened is None:

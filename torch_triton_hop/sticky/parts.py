@@ -123,7 +123,7 @@ def open_module(module: Any) -> Parts:
 
 
 def open_tensor(tensor: Any) -> Parts:
-    """Only what has been attached to it. A fake one has much else, so it lists that."""
+    """The parts are what the user has attached to it. A fake one has much else, so it lists those in ATTACHED."""
     own = vars(tensor)
     names = own.get(ATTACHED) or [name for name in own if type(tensor) is not FakeTensor and not _IS_TORCHS(name)]
     return None, tuple(names), [own[name] for name in names]
@@ -151,7 +151,7 @@ EMPTY_CELL = types.CellType()  # it is compared without a look at the other's co
 
 
 def is_users_function(value: Any) -> bool:
-    """`functools.wraps` gives a library's wrapper the user's `__module__`, but not the user's globals."""
+    """Goes by the function's globals, since `functools.wraps` gives a library's wrapper the user's `__module__`."""
     return type(value) is types.FunctionType and _is_users(value.__globals__.get("__name__"))
 
 
@@ -207,7 +207,7 @@ def open_library_object(value: Any) -> Parts:
 
 
 def _settings_of(function: Any) -> str:
-    """Those that torch's decorators keep to themselves."""
+    """As text, the settings that torch's decorators keep to themselves."""
     if isinstance(function, torch.jit.ScriptFunction):
         return function.code
     if type(function) is not types.FunctionType or function.__globals__.get("__name__") != "torch.amp.autocast_mode":
@@ -218,7 +218,7 @@ def _settings_of(function: Any) -> str:
 
 
 def library_name(value: Any) -> str:
-    """Without a module of the user's, which is `__main__` only at times."""
+    """The name of a function, class or op. It leaves out a module of the user's, which is `__main__` only at times."""
     if isinstance(value, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return str(value)
     home = getattr(value, "__module__", None) or ""
@@ -227,7 +227,7 @@ def library_name(value: Any) -> str:
 
 
 def key_text(key: Any) -> str:
-    """The same in every process."""
+    """A dict's key or a set's item, as text that is the same in every process."""
     if isinstance(key, tuple):
         return f"({', '.join(map(key_text, key))})"
     return library_name(key) if isinstance(key, type | types.FunctionType) else repr(key)
@@ -273,7 +273,7 @@ def attribute_dicts(value: Any) -> list[dict[Any, Any]]:
 
 
 def tensors_in_cache(cache: Any) -> list[torch.Tensor]:
-    """`functools.lru_cache` shows its contents only to the garbage collector."""
+    """The tensors in a `functools.lru_cache`, which shows its contents only to the garbage collector."""
     return [each for each in pytree.tree_leaves(gc.get_referents(cache)) if isinstance(each, torch.Tensor)]
 
 

@@ -20,7 +20,10 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": collections.OrderedDict}
 
 
 def encode(value: Any, inputs: Sequence[torch.Tensor], outputs: list[torch.Tensor], class_path: Any) -> Any:
-    """Adds to `outputs`. `class_path` gives the path at which a call's circumstances have a class."""
+    """The function's result as JSON data, whose new tensors are added to `outputs`.
+
+    `class_path` gives the path at which a call's circumstances have a class.
+    """
     inner = functools.partial(encode, inputs=inputs, outputs=outputs, class_path=class_path)
     if isinstance(value, torch.Tensor):
         if (index := _position(value, inputs)) is not None:
@@ -59,6 +62,7 @@ def _fields(value: Any) -> Sequence[str] | None:
 
 
 def rebuilder(data: Any, find_class: Callable[[str], type]) -> Rebuild:
+    """A function that makes the result which `encode` has turned into `data`."""
     inner = functools.partial(rebuilder, find_class=find_class)
     match data:
         case {"output": index}:

@@ -24,7 +24,7 @@ _MOST_WORK = 10_000  # for the exact test of overlap, which can take exponential
 
 
 def load(variant: Variant, data: bytes) -> Run:
-    """From the bytes that were checked: another process may replace the file at any time."""
+    """Loads the artifact from the bytes that were checked: another process may replace the file at any time."""
     return _load_program(data) if variant.artifact.kind == "program" else _load_package(variant, data)
 
 
@@ -61,7 +61,7 @@ def _load_program(data: bytes) -> Run:
 
 
 class _OverlapCheck:
-    """A package orders its reads and writes as if no input that it writes shared memory with another."""
+    """Refuses inputs of which a written one overlaps another. A package orders its accesses as if none did."""
 
     def __init__(self, variant: Variant) -> None:
         self._paths, self._mutated = list(variant.sizes.layouts), set(variant.mutated)
@@ -101,7 +101,10 @@ def no_gradients(name: str, path: str) -> UncacheableError:
 
 
 class WithoutGradients(torch.autograd.Function):
-    """A module's weights require grad even where nobody wants it, so the error waits until somebody does."""
+    """Ties outputs to a weight, and raises in the backward pass.
+
+    A module's weights require grad even where nobody wants it, so the error waits until somebody does.
+    """
 
     @staticmethod
     def forward(ctx: Any, fault: tuple[str, str], weight: torch.Tensor, outputs: Tensors) -> tuple[torch.Tensor, ...]:

@@ -32,7 +32,10 @@ class TensorsFound(BaseException):
 
 
 class Sandbox:
-    """Each trace sees the side effects of the last. The end of a `with` block takes them all back."""
+    """The surroundings in which a function is traced.
+
+    Each trace sees the side effects of the last. The end of a `with` block takes them all back.
+    """
 
     def __init__(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
         self._function, self._arguments = function, arguments
@@ -80,6 +83,10 @@ class Sandbox:
             self.undo()
 
     def _take_stock(self, new: list[Place]) -> list[Any]:
+        """Prepares to restore all that the function can now see, and returns those values.
+
+        Raises TensorsFound if one of the new places holds a real tensor.
+        """
         variables = {place: place.namespace(self._function) for place in new if place.module != ENVIRONMENT}
         self._restorers.update({place: variable_restorer(home, place.name) for place, home in variables.items()})
         values = self.circumstances().values
@@ -116,7 +123,7 @@ def _state_of_chance() -> Any:
 
 
 def _get_data(tensor: torch.Tensor) -> torch.Tensor:
-    """Export cannot trace `.data`."""
+    """`.data` as a `detach()` for the user's code, since export cannot trace it."""
     return tensor.detach() if runs_users_code(sys._getframe(1)) else torch.Tensor.data.__get__(tensor)
 
 
@@ -131,7 +138,7 @@ _DATA = property(_get_data, _set_data)
 
 
 def _importing_for_real() -> contextlib.AbstractContextManager[None]:
-    """A module that the function imports must not be left with fake tensors."""
+    """Turns tracing off inside imports, so that no module is left with fake tensors."""
     machinery: Any = importlib._bootstrap
     original = machinery._find_and_load
 

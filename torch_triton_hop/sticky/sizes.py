@@ -68,6 +68,7 @@ class Sizes:
                 raise KeyError(each)
 
     def misfit(self, tensors: Sequence[torch.Tensor]) -> str | None:
+        """Why the variant does not take these tensors, or None if it does."""
         symbols: dict[str, int] = {}
         for symbol, (index, kind, dimension) in self._origins.items():
             symbols[symbol] = (tensors[index].stride() if kind else tensors[index].shape)[dimension]

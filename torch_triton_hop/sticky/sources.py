@@ -17,7 +17,7 @@ def digest(facts: Any) -> str:
 
 
 def function_digest(function: Any) -> str:
-    """Of the code that is loaded. Its file may have been edited since."""
+    """A digest of the code that is loaded. Its file may have been edited since."""
     return digest(_code_facts(function.__code__))
 
 
@@ -34,7 +34,10 @@ def _operand(value: Any) -> Any:
 
 
 def kernel_digest(kernel: Any) -> str:
-    """Also makes the kernel and its autotuner known to a loaded program, though they may not be importable."""
+    """A digest of a kernel with its autotuners, heuristics and hooks.
+
+    It also makes the kernel and its autotuner known to a loaded program, though they may not be importable.
+    """
     return digest(list(_kernel_facts(kernel)))
 
 
@@ -59,7 +62,7 @@ def _hook_facts(hook: Any) -> Any:
 
 
 def _constants(values: Any) -> list[Any]:
-    """A list of names, as in `init_to_zero(["out"])`, counts as one."""
+    """Those of the values that cannot change. A list of names, as in `init_to_zero(["out"])`, counts as one."""
     plain = (each for each in values if isinstance(each, int | float | str | tuple | list))
     return [_constants(each) if isinstance(each, tuple) else each for each in plain if _is_fixed(each)]
 

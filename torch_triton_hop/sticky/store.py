@@ -23,7 +23,7 @@ _SHA256 = re.compile("[0-9a-f]{64}")
 
 
 def folder_name(name: str) -> str:
-    """Distinct names get distinct folders, and none leads anywhere else."""
+    """The folder for a cache's name. Distinct names get distinct folders, and none leads anywhere else."""
     if not isinstance(name, str) or not name:
         cause = f"The name of a sticky cache must be some text, not {name!r}."
         raise UncacheableError(explained(cause, 'Write `@sticky_cache("my_model")`.'))
@@ -48,7 +48,7 @@ class Store:
         self._manifest = self.folder / "manifest.json"
 
     def variants(self) -> list[Variant]:
-        """The newest first."""
+        """Those in the manifest, the newest first."""
         try:
             data = json.loads(self._manifest.read_bytes())
             if not isinstance(data, dict) or data.get("format") != FORMAT:
@@ -75,7 +75,7 @@ class Store:
         return data
 
     def check_writable(self) -> None:
-        """Before a build, which takes a while."""
+        """Raises unless an artifact could be stored. Call it before a build, which takes a while."""
         nearest = next(each for each in (self.folder, *self.folder.parents) if each.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             cause = f"An artifact cannot be stored in {self.folder}: {nearest} is no folder that you may write."
@@ -107,7 +107,10 @@ class Store:
         return self.folder / f"{artifact.sha256}.pt2"
 
     def _write(self, path: Path, data: bytes) -> None:
-        """Under the lock, so one temporary name serves, and what a killed writer has left is overwritten."""
+        """Writes the file whole or not at all.
+
+        The caller holds the lock, so one temporary name serves, and what a killed writer has left is overwritten.
+        """
         unfinished = self.folder / "unfinished"
         with open(unfinished, "wb") as file:
             file.write(data)

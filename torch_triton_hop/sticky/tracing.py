@@ -29,7 +29,7 @@ class Tracing:
         self.afterwards = Circumstances()  # as the first trace leaves them
 
     def export(self) -> ExportedProgram:
-        """Twice, the second time after the side effects of the first."""
+        """Exports twice, the second time after the side effects of the first. Raises unless the two agree."""
         with self.sandbox:
             first = _contents(self._export()), self.results
             self.afterwards = self.sandbox.circumstances()
@@ -74,7 +74,10 @@ class Tracing:
         return example.requires_grad_(self.sandbox.sees_autograd and tensor.requires_grad)
 
     def _note_alignment_tests(self, program: ExportedProgram, paths: list[str]) -> bool:
-        """Returns whether there are new ones, which may have been given the wrong answer."""
+        """Adds the program's tests of addresses to `moduli`.
+
+        Returns whether there are new ones, which may have been given the wrong answer.
+        """
         known = dict(self.moduli)
         storages = dict(zip(map(_storage_address, inputs_of(program)), paths, strict=True))
         for node in all_nodes(program.graph_module):
@@ -136,7 +139,7 @@ def _contents(program: ExportedProgram) -> list[Any]:
 
 
 def _check_constants(program: ExportedProgram) -> None:
-    """What `torch.tensor(...)` makes in the function is a true constant. Any other could change unseen."""
+    """Raises if the program holds a tensor that could change unseen: any but those from `torch.tensor(...)`."""
     for node in program.graph.find_nodes(op="placeholder"):
         users = {user.target for user in node.users} - {torch.ops.aten.lift_fresh_copy.default}
         if users and node.name in program.graph_signature.inputs_to_lifted_tensor_constants:

@@ -14,12 +14,15 @@ from .sizes import Sizes
 
 
 def name_of(function: Any) -> str:
-    """Without its module, which is `__main__` only at times."""
+    """The function's name without its module, which is `__main__` only at times."""
     return getattr(function, "__qualname__", type(function).__qualname__)
 
 
 def environment(device: torch.device) -> dict[str, str]:
-    """Digests of bytecode depend on Python's version, and a package's host code on the processor that built it."""
+    """The versions and hardware that an artifact for this device depends on.
+
+    Digests of bytecode depend on Python's version, and a package's host code on the processor that built it.
+    """
     versions = {"torch": str(torch.__version__), "Triton": triton.__version__}
     versions["Python"] = ".".join(platform.python_version_tuple()[:2])
     if device.type == "cpu":
@@ -63,6 +66,7 @@ class Variant:
         return variant
 
     def foreignness(self, function: str) -> ArtifactError | None:
+        """The error to give if it was built for another function or environment."""
         if function != self.function:
             return ForeignArtifactError(f"is foreign: it was built for `{self.function}`, and this is `{function}`")
         here = environment(torch.device(self.device))
@@ -106,7 +110,10 @@ class Variant:
         return [path for path in namesakes if self.sources[path] != call.sources[path]]
 
     def is_superseded_in(self, call: Circumstances) -> bool:
-        """Not if the other code is only another object's, as two lambdas of one name may be."""
+        """Whether code that it was built from has been edited since.
+
+        Not if the other code is only another object's, as two lambdas of one name may be.
+        """
         changed = self.changed_sources(call)
         return any(path == FUNCTION or self._is_global(path) or "<" not in call.facts[path] for path in changed)
 

@@ -19,7 +19,10 @@ _VALUES_PER_TEST, _LONGEST_UNPACKED = 16, 32
 
 
 def watch(values: Sequence[Any], unreferenced: Any = None) -> Callable[[], bool]:
-    """`values` must include each other's parts. No reference to `unreferenced`, one of them, is kept."""
+    """A function that tells whether the values still have the parts that they have now.
+
+    `values` must include each other's parts. No reference to `unreferenced`, one of them, is kept.
+    """
     starts = range(0, len(values), _VALUES_PER_TEST)
     tests = [_test(values[start : start + _VALUES_PER_TEST], unreferenced) for start in starts]
     return tests[0] if len(tests) == 1 else lambda: all(test() for test in tests)
@@ -35,7 +38,11 @@ def _test(values: Sequence[Any], unreferenced: Any) -> Callable[[], bool]:
 
 
 def can_watch(value: Any) -> bool:
-    """An empty cell cannot be read. An array's contents have no identity, and the others' are the thread's."""
+    """Whether `watch` would see each change of the value.
+
+    An empty cell cannot be read. An array's contents have no identity, and those of the other two types are the
+    thread's.
+    """
     if parts.is_users_function(value):
         return all(cell != parts.EMPTY_CELL for cell in value.__closure__ or ())
     return not isinstance(value, numpy.ndarray | contextvars.ContextVar | threading.local)
@@ -55,7 +62,10 @@ def make_test({parameters}):
 
 @functools.lru_cache(maxsize=256)
 def _test_maker(lengths: tuple[int, ...], attributes: int) -> Any:
-    """Straight-line code takes a third of the time of any loop. Only numbers go into its text."""
+    """Generates the test for views of these lengths and this many attributes.
+
+    Straight-line code takes a third of the time of any loop. Only numbers go into its text.
+    """
     parameters, checks, olds = [f"view{index}" for index in range(len(lengths))], ["pass"], itertools.count()
     for index, length in enumerate(lengths):
         if length > _LONGEST_UNPACKED:
@@ -85,7 +95,7 @@ def _live_views(value: Any) -> list[Collection[Any]]:
 
 
 def _attributes(value: Any) -> list[tuple[Any, str]]:
-    """Those that no dict holds."""
+    """The owner and name of each of the value's parts that no dict holds."""
     if parts.is_users_function(value):
         cells = [(cell, "cell_contents") for cell in value.__closure__ or ()]
         return [*cells, *((value, name) for name in ("__code__", "__defaults__", "__kwdefaults__"))]

@@ -31,7 +31,7 @@ def runs_users_code(frame: types.FrameType) -> bool:
 
 
 def runs_tritons_code(frame: types.FrameType) -> bool:
-    """Also true in the function that binds a kernel's arguments, which Triton generates outside of any module."""
+    """Whether the frame is Triton's. That includes its generated binder of arguments, which is in no module."""
     return frame.f_globals.get("__name__", "").startswith("triton.") or "specialize_impl" in frame.f_globals
 
 

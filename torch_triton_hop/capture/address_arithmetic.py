@@ -260,7 +260,7 @@ def _graph_input(tx: Any, tensor: Node) -> Node | None:
 
 
 def _lineage(tx: Any, tensor: Node) -> list[Node]:
-    """From the tensor back to the earliest node with its memory, in this graph or in one around it."""
+    """The nodes from the tensor back to the earliest one with its memory, in this graph or in one around it."""
     outer = {inner.node: proxy.node for each in _tracers(tx) for proxy, inner in each.lifted_freevars.items()}
     nodes = [tensor]
     for node in nodes:

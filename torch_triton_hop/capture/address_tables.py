@@ -30,7 +30,7 @@ def building_tables(original_call: Callable[..., VariableTracker]) -> Callable[.
 
 
 def filling_tables(original_setitem: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
-    """For `table[i] = t.data_ptr()`."""
+    """Traces `table[i] = t.data_ptr()`, by turning the address into a tensor."""
 
     def setitem(table: Any, tx: Any, key: VariableTracker, value: VariableTracker) -> VariableTracker:
         is_address = takes_addresses(tx) and isinstance(value.realize(), DataPtrVariable)

@@ -26,7 +26,7 @@ class TensorAddress(int):
 
     @property
     def tensor(self) -> torch.Tensor | None:
-        """None once the tensor has been given other memory."""
+        """The tensor, or None once it has been given other memory."""
         return self._tensor if plain_address(self._tensor, self.offset) == self else None
 
     def __reduce__(self) -> Any:

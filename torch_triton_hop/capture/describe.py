@@ -25,7 +25,10 @@ _NATIVE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, t
 
 
 def describe_launch(tracer: Tracer, jitted: Any, call: Call) -> Launch:
-    """For `jitted.run(*call.args, **call.kwargs)`. Raises UnsupportedLaunchError if no graph can hold it."""
+    """The Launch for `jitted.run(*call.args, **call.kwargs)`.
+
+    Raises UnsupportedLaunchError if no graph can hold it.
+    """
     kernel = read_kernel(tracer, jitted)
     grid, call = split_off_grid(tracer, call)
     bind(kernel, call)

@@ -125,7 +125,7 @@ class AddressOf(_LowBits):
 
 
 class _FixedAddress(TensorAddress):
-    """That of a real tensor from outside the trace. It is an ordinary number, but a launch follows it back."""
+    """The address of a real tensor from outside the trace: an ordinary number, which a launch can follow back."""
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, torch.SymInt):
@@ -153,7 +153,10 @@ def following_fake_tensors(original_data_ptr: Callable[[torch.Tensor], int]) -> 
 
 
 def following_traced_tensors(original_torch_function: Callable[..., Any]) -> Callable[..., Any]:
-    """For the mode that sees each torch function under `make_fx`, on real tensors too."""
+    """Follows `data_ptr()` and tables of addresses in the mode that sees each torch function under `make_fx`.
+
+    That mode also sees real tensors.
+    """
 
     def __torch_function__(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.data_ptr and runs_users_code(_caller()):

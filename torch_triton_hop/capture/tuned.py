@@ -39,7 +39,10 @@ from .values import RUN_IT_EAGERLY, TracedDescriptor, Tracer, Unsettled
 
 
 def describe_tuned_launch(tracer: Tracer, tuner: Any, call: Call, number: int = 0) -> Launch:
-    """For `tuner.run(*call.args, **call.kwargs)`. Raises UnsupportedLaunchError if no graph can hold it."""
+    """The Launch for `tuner.run(*call.args, **call.kwargs)`. `number` is for `Tuning.number`.
+
+    Raises UnsupportedLaunchError if no graph can hold it.
+    """
     return _TunedCall(tracer, tuner, call).describe(number)
 
 

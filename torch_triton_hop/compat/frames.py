@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def never_compile(code: types.CodeType) -> Undo:
-    """Dynamo may still inline this code, but never starts a graph in it or in anything that it calls."""
+    """Keeps Dynamo from starting a graph in this code, or in anything that it calls. It may still inline it."""
     set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
     return Undo(lambda: set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.DEFAULT, _FrameAction.DEFAULT)))
 

@@ -143,7 +143,7 @@ class Launch:
 
 
 def tuning_of(description: Description) -> Tuning:
-    """For a description that is known to be autotuned."""
+    """The `tuning` of a description that is known to have one."""
     assert description.tuning is not None
     return description.tuning
 

@@ -90,7 +90,7 @@ def eager_entry(
 
 
 def _eager_analysis(kernel: Any, call: Call, operands: Mapping[str, Any]) -> Analysis:
-    """Under TRITON_INTERPRET=1 a kernel runs even if it does not compile."""
+    """The analysis, or the worst case for a kernel that does not compile, yet runs under TRITON_INTERPRET=1."""
     try:
         return analyze(kernel, *call.args, **call.kwargs)
     except CompilationError:

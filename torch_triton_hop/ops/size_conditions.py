@@ -16,7 +16,7 @@ def size_conditions(shape_env: Any) -> list[Any]:
 
 
 def _always_holds(condition: Any) -> bool:
-    """No size comes near the 2**63 that stands for the open end of a slice."""
+    """Also true of a comparison with the 2**63 that stands for the open end of a slice: no size comes near."""
     return condition is sympy.true or any(abs(number) >= 2**62 for number in condition.atoms(sympy.Integer))
 
 

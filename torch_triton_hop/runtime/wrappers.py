@@ -54,7 +54,10 @@ def _may_wrap(kind: Any) -> bool:
 
 
 def _is_null(tensor: torch.Tensor, address: int) -> bool:
-    """Whether `address` shows that the tensor has no memory. Any empty tensor's is null, so there it does not."""
+    """Whether the tensor, whose `data_ptr()` is `address`, lacks memory.
+
+    An empty tensor's address is null even if it is no wrapper, so there the class decides.
+    """
     if tensor.numel() == 0:
         return is_traceable_wrapper_subclass(tensor)
     return address in (0, tensor.storage_offset() * tensor.element_size())
@@ -111,7 +114,7 @@ def refuse_wrappers(arguments: Iterable[Any]) -> None:
 
 
 def refusing_wrappers(original_run: Callable[..., Any]) -> Callable[..., Any]:
-    """For TRITON_INTERPRET=1, where Triton asks for storages and not for addresses."""
+    """Checks each launch under TRITON_INTERPRET=1, where Triton asks for storages and not for addresses."""
 
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:

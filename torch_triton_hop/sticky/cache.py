@@ -150,7 +150,7 @@ class Cache:
         return self._loaded[-1]
 
     def _load_if_possible(self, arguments: Mapping[str, Any]) -> tuple[Variant, running.Run] | None:
-        """None if no stored variant fits. In the `runtime` mode that is an error."""
+        """The stored variant that fits. If none does, returns None, or raises in the `runtime` mode."""
         try:
             found = self._load(arguments)
         except ArtifactError as error:

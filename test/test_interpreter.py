@@ -1,5 +1,8 @@
 """Where Triton's interpreter is wrong or stuck. On a GPU, the same tests confirm the expected values."""
 
+import mmap
+import platform
+
 import pytest
 import torch
 import triton
@@ -232,6 +235,20 @@ def test_eager_launch_on_a_tensor_without_memory_is_refused():
         pytest.skip("with a GPU, eager launches are Triton's alone")
     with pytest.raises(InterpreterLimitError, match="no memory"):
         libdevice_kernel[(1,)](torch.ones(1, device="meta"))
+
+
+@triton.jit
+def store_at_kernel(unused, address):
+    tl.store(address.to(tl.pointer_type(tl.float32)) + 1, 7.0)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs mmap's MAP_32BIT")
+def test_an_address_that_fits_in_32_bits():
+    low_memory = mmap.mmap(-1, 4096, flags=mmap.MAP_PRIVATE | 0x40)  # MAP_32BIT
+    x = torch.frombuffer(low_memory, dtype=torch.float32)[:2]
+    assert x.data_ptr() < 2**31
+    torch.compile(lambda x: store_at_kernel[(1,)](x, x.data_ptr()), backend="eager", fullgraph=True)(x)
+    assert x.tolist() == [0, 7]
 
 
 UNDER_TRITON_INTERPRET = """

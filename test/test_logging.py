@@ -94,7 +94,6 @@ def test_choices_plans_and_fallbacks_are_logged_once(device, launches, logs, mon
     def clear_kernel(dst, BLOCK: tl.constexpr):
         tl.store(dst + tl.arange(0, BLOCK), 0)
 
-    @tth.fast_launch
     @triton.jit
     def convert_kernel(dst, value: tl.float32):
         tl.store(dst, value)
@@ -113,8 +112,9 @@ def test_choices_plans_and_fallbacks_are_logged_once(device, launches, logs, mon
     logs(logging.DEBUG)
     compiled(x)
     assert lines() == []
+    fast_kernel = tth.fast_launch(triton.jit(convert_kernel.fn))
     for _ in range(3):
-        convert_kernel[(1,)](x, 5)
+        fast_kernel[(1,)](x, 5)
     assert count(lines(), "does not launch `convert_kernel`: an annotation") == 1
     monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [lambda _: None])
     compiled(x)

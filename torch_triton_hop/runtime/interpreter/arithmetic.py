@@ -25,6 +25,7 @@ def mended() -> Iterator[None]:
         "create_clampf": _clamp,
         "create_umulhi": _high_product,
         "create_histogram": _histogram_of_range,
+        "create_int_to_ptr": _as_pointer,
         "create_descriptor_reduce": _descriptor_reduce,
     }
     with contextlib.ExitStack() as stack:
@@ -58,6 +59,12 @@ def _high_product(lhs: TensorHandle, rhs: TensorHandle) -> TensorHandle:
 def _histogram_of_range(values: TensorHandle, bins: int, mask: TensorHandle | None) -> TensorHandle:
     counted = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)
     return TensorHandle(np.bincount(values.data[counted], minlength=bins).astype(np.int32), tl.int32)
+
+
+def _as_pointer(address: TensorHandle, pointer_type: Any) -> TensorHandle:
+    """Some builds of Python have their heap below 2**31, and there Triton types a tensor's address as int32."""
+    unsigned = address.data.view(f"uint{8 * address.data.itemsize}")
+    return TensorHandle(unsigned.astype(np.uint64), pointer_type.scalar)
 
 
 def _descriptor_reduce(kind: Any, descriptor: Any, value: TensorHandle, offsets: list[TensorHandle]) -> None:

@@ -5,9 +5,19 @@ Only the names in `__all__` are public. They load on first use, so importing the
 
 import importlib
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import TritonHopError
+
+if TYPE_CHECKING:  # type checkers and editors cannot follow `__getattr__`
+    from . import testing
+    from .analysis.report import analyze
+    from .explaining.api import explain
+    from .fast.decorator import fast_launch
+    from .legacy_tma import create_1d_tma_descriptor, create_2d_tma_descriptor, enable_legacy_tma
+    from .plugin import install, uninstall
+    from .precompiling import precompile, warmup
+    from .sticky.decorator import sticky_cache
 
 __all__ = [
     "TritonHopError",

@@ -23,6 +23,7 @@ from ..user_code import is_users
 
 _JIT_SETTINGS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_ANNOTATIONS = "__annotate_func__"  # what Python 3.14 makes of those in a class; it can see every member
 _USUAL_NAMES = {"tl": "triton.language", "gl": "triton.experimental.gluon.language"}
 
 
@@ -123,7 +124,7 @@ class Survey:
 
     def _may_read(self, name: str, member: Any) -> bool:
         if name.startswith("__"):
-            return _is_handwritten(member) and name not in _CONSTRUCTORS
+            return _is_handwritten(member) and name not in (*_CONSTRUCTORS, _ANNOTATIONS)
         return name in self._attributes or ("getattr" in self._attributes and not name.startswith("_"))
 
     def _was_visited(self, value: Any) -> bool:

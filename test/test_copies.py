@@ -51,6 +51,47 @@ def test_chain_of_in_place_launches(device, returns_input):
     assert steps(fn, lambda: [numbers(device, 100)])[0] == ["launch"] * 3
 
 
+BEFORE_A_LAUNCH = {
+    "add_": lambda x, y: x.add_(y),
+    "zero_": lambda x, y: x.zero_(),
+    "copy_": lambda x, y: x.copy_(y),
+}
+
+
+@pytest.mark.parametrize(("change", "dynamic"), [("add_", False), ("add_", True), ("zero_", False), ("copy_", False)])
+def test_input_that_an_op_changes_before_a_launch(device, change, dynamic):
+    def fn(x, y):
+        BEFORE_A_LAUNCH[change](x, y)
+        return double(double(x, x), x)
+
+    done, _ = steps(fn, lambda: [numbers(device, 100), numbers(device, 100)], dynamic=dynamic)
+    assert done == ["compute", "launch", "launch"]
+
+
+def test_ops_and_launches_take_turns_on_an_input(device):
+    def fn(x):
+        double(double(x, x).add_(1), x)
+
+    assert steps(fn, lambda: [numbers(device, 100)])[0] == ["launch", "compute", "launch"]
+
+
+def test_what_reads_an_inputs_old_value_is_done_before_it_changes(device):
+    def fn(x):
+        wide, plain = x.view(torch.int64) + 1, x + 2  # Inductor would compute these where they are used
+        double(x.zero_().add_(3), x)
+        return wide + x[:50].long(), plain * x
+
+    assert_matches_eager(fn, lambda: [numbers(device, 100)], "inductor")
+
+
+def test_result_that_is_assigned_to_an_input_has_memory_of_its_own(device):
+    def fn(x):
+        y = x + 1
+        x.copy_(double(y, y))
+
+    assert steps(fn, lambda: [numbers(device, 100)])[0] == ["allocate", "compute", "launch", "compute"]
+
+
 def test_chain_on_an_intermediate(device):
     def fn(x):
         y = x + 1

@@ -378,8 +378,13 @@ def result_outlives_the_input(x, y):
     return torch.empty_like(x).copy_(x)
 
 
-def result_is_assigned_to_an_input(x, y):
-    x.copy_(double(y))
+def input_is_changed_first(x, y):
+    double(y, x.zero_())
+
+
+def launch_reads_the_old_value_of_a_changed_input(x, y):
+    old = torch.empty_like(x).copy_(x)
+    double(old, x.zero_())
 
 
 def in_place(x, y):
@@ -414,6 +419,13 @@ def overwrites_saved(x, y):
     return OverwritesSaved.apply(x, y)
 
 
+USERS_OWN_STORES = {
+    input_is_changed_first: (1,),
+    launch_reads_the_old_value_of_a_changed_input: (1,),
+    gets_other_strides: (0, 1),  # Inductor may fuse it with the other
+}
+
+
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("fn", "expected"),
@@ -423,7 +435,8 @@ def overwrites_saved(x, y):
         (folded_copy_is_written, [("dst", "input of the graph")]),
         (folded_copy_is_also_read, [("src", "merged it with `dst`")]),
         (result_outlives_the_input, [("dst", "needed apart")]),
-        (result_is_assigned_to_an_input, [("dst", "copied back")]),
+        (input_is_changed_first, []),
+        pytest.param(launch_reads_the_old_value_of_a_changed_input, [("dst", "copied back")], marks=ON_OLDEST_TORCH),
         (overwrites_saved, [("dst", "needed apart")]),
         pytest.param(gets_other_strides, [("src", "other strides")], marks=pytest.mark.slow),
     ],
@@ -433,7 +446,7 @@ def test_copies_are_those_of_the_generated_code(device, fn, expected):
     x, y = numbers(device, 64).requires_grad_(fn is overwrites_saved), numbers(device, 64)
     report, codes = run_and_get_code(tth.explain, fn, x, y)
     copies = [copy for launch in report.launches for copy in launch.copies]
-    users_own = (0, 1) if fn is gets_other_strides else (0,)  # Inductor may fuse it with the other
+    users_own = USERS_OWN_STORES.get(fn, (0,))
     assert sum(map(copies_in, codes)) - len(copies) in users_own, report
     for copy, (name, words) in zip(copies, expected, strict=True):
         assert copy.parameter == name and words in copy.reason

@@ -1,7 +1,7 @@
 """Keeps the copies around a launch as they are in eager: the user's clones stay, and none is added."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..ops.definitions import COMPILING_LAUNCHES, COMPILING_PIECES, functional
 from ..ops.launch_nodes import functional_launches, is_launch_result
 from ..ops.layouts import same_view
+from .early_writes import keeping_assignments
 
 aten = torch.ops.aten
 
@@ -27,15 +28,22 @@ def keeping_copies(original_remove_noop_ops: Callable[..., Any]) -> Callable[...
         launches = functional_launches(graph)
         if not launches and not COMPILING_LAUNCHES.get():
             return original_remove_noop_ops(graph, *args, **kwargs)
-        with contextlib.ExitStack() as hidden:
-            for node in _copies_that_matter(graph, launches):
-                hidden.callback(setattr, node, "target", node.target)
-                node.target = aten.alias_copy.default  # a name that the pass ignores
-            result = original_remove_noop_ops(graph, *args, **kwargs)
-        _remove_self_assignments(graph)
+        with keeping_assignments(graph):
+            with _hidden(_copies_that_matter(graph, launches)):
+                result = original_remove_noop_ops(graph, *args, **kwargs)
+            _remove_self_assignments(graph)
         return result
 
     return remove_noop_ops
+
+
+@contextlib.contextmanager
+def _hidden(nodes: list[Node]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for node in nodes:
+            stack.callback(setattr, node, "target", node.target)
+            node.target = aten.alias_copy.default  # a name that the pass ignores
+        yield
 
 
 def keeping_arithmetic(original_remove_no_ops: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,7 +12,8 @@ import torch.utils._pytree as pytree
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
-from ..ops.distances import byte_distance
+from .aliases import reads_only_metadata
+from .early_writes import stores_into
 from .remaining_copies import is_backward
 from .write_backs import write_back_of
 
@@ -48,7 +49,8 @@ def _overwritten_anyway(write_back: torch.fx.Node, sharers: list[torch.fx.Node])
     destination, source = write_back.args[:2]
     if write_back < V.graph.current_node or source in sharers:
         return False
-    return all(user is write_back and node is destination for node in sharers for user in _later_users(node))
+    uses = ((node, user) for node in sharers for user in _later_users(node))
+    return all(node is destination and stores_into(user, destination) for node, user in uses)
 
 
 def realize_readers_of(tensor: ir.TensorBox) -> None:
@@ -68,12 +70,7 @@ def memory_of(value: Any) -> set[str]:
 
 
 def _later_users(node: torch.fx.Node) -> list[torch.fx.Node]:
-    return [user for user in node.users if user > V.graph.current_node and not _reads_only_metadata(user)]
-
-
-def _reads_only_metadata(node: torch.fx.Node) -> bool:
-    aten = torch.ops.aten
-    return node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, byte_distance)
+    return [user for user in node.users if user > V.graph.current_node and not reads_only_metadata(user)]
 
 
 def _tensors(value: Any) -> Iterator[ir.IRNode]:

@@ -13,6 +13,7 @@ from ..description.parameters import Descriptor
 from ..ops.definitions import Base, functional, read_bases, read_launch
 from ..ops.distances import byte_distance
 from ..ops.floats import float_in
+from .early_writes import write_early
 from .liveness import memory_of, realize_readers_of, why_not_overwrite
 from .node import TritonLaunch
 from .remaining_copies import RemainingCopy, name_of
@@ -25,6 +26,12 @@ lowering.register_lowering(float_in, type_promotion_kind=None)(lowering._local_s
 @lowering.register_lowering(byte_distance, type_promotion_kind=None)
 def _lower_distance(view: ir.TensorBox, base: ir.TensorBox) -> sympy.Expr:
     return _expression(V.graph.current_node.meta["val"])
+
+
+@lowering.register_lowering(write_early, type_promotion_kind=None)
+def _lower_early_write(destination: ir.TensorBox, value: ir.TensorBox) -> ir.TensorBox:
+    realize_readers_of(destination)
+    return lowering.copy_(destination, value)
 
 
 @lowering.register_lowering(functional, type_promotion_kind=None)

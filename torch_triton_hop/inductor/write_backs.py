@@ -9,7 +9,6 @@ a tensor that eager keeps apart. This pass gives such a tensor its copy back:
 """
 
 import collections
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,12 +17,11 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Graph, GraphModule, Node
 
-from ..ops.definitions import functional, written_bases
 from ..ops.launch_nodes import functional_launches, is_launch_result
 from ..ops.layouts import same_view
+from .aliases import aliases_within, give_copy, is_tensor, write_backs_of, written_nodes
+from .early_writes import add_early_writes, stores_into
 from .remaining_copies import ADDED_CLONES, RemainingCopy, forward_metadata, written_operand
-
-aten = torch.ops.aten
 
 _LENDS_MEMORY = "triton_hop_lends_memory"
 
@@ -44,19 +42,16 @@ def after_post_grad_passes(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def write_back_of(node: Node) -> Node | None:
     """For an input whose memory launches may use, the `copy_` up to which they may."""
-    return _write_backs(node)[0] if node.meta.get(_LENDS_MEMORY) else None
-
-
-def _write_backs(node: Node) -> list[Node]:
-    return [user for user in node.users if user.target is aten.copy_.default and user.args[0] is node]
+    return write_backs_of(node)[0] if node.meta.get(_LENDS_MEMORY) else None
 
 
 def _prepare(graph: Graph) -> None:
     for launch in functional_launches(graph):
         for operand in launch.all_input_nodes:
             operand.meta["dislike_padding"] = True  # padded strides would have to be copied away again
+    add_early_writes(graph)
     for node in list(graph.nodes):
-        write_backs = _write_backs(node)
+        write_backs = write_backs_of(node)
         if node.op in ("placeholder", "get_attr") and len(write_backs) == 1:
             _protect_old_values(node, write_backs[0])
             node.meta[_LENDS_MEMORY] = _protect_results(node, write_backs[0])
@@ -70,11 +65,11 @@ def _protect_old_values(destination: Node, write_back: Node) -> None:
     for result in filter(is_launch_result, _results_within(destination, write_back)):
         launch, index = result.args
         readers = {}
-        for view in _views_before(_written_nodes(launch)[index], launch):
-            if users := [user for user in view.users if user > launch and user is not write_back]:
+        for view in _views_before(written_nodes(launch)[index], launch):
+            if users := [user for user in view.users if user > launch and not stores_into(user, destination)]:
                 readers[view] = users
-        if len(readers) == 1 and write_back.args[1] in _aliases_within(result, write_back):
-            clone = _give_copy(*readers.popitem(), before=launch)
+        if len(readers) == 1 and write_back.args[1] in aliases_within(result, write_back):
+            clone = give_copy(*readers.popitem(), before=launch)
             _note_clone(clone, result, "the launch overwrites an input whose old value is used afterwards")
 
 
@@ -83,16 +78,6 @@ def _views_before(base: Node, launch: Node) -> list[Node]:
     for view in views:
         views += [each for each in view.users if each < launch and get_node_storage(each) == get_node_storage(base)]
     return views
-
-
-def _give_copy(value: Node, users: list[Node], before: Node) -> Node:
-    with value.graph.inserting_before(before):
-        copy = value.graph.call_function(aten.clone.default, (value,))
-    with value.meta["val"].fake_mode:
-        copy.meta["val"] = value.meta["val"].clone()
-    for user in users:
-        user.replace_input_with(value, copy)
-    return copy
 
 
 def _note_clone(clone: Node, result: Node, reason: str) -> None:
@@ -109,7 +94,7 @@ def _launch_result_behind(value: Node, results: list[Node]) -> Node:
 def _sources(node: Node) -> Iterator[Node]:
     """The tensors that it is made from, also by way of a tuple."""
     for source in node.all_input_nodes:
-        yield from [source] if _is_tensor(source) else _sources(source)
+        yield from [source] if is_tensor(source) else _sources(source)
 
 
 def _protect_results(destination: Node, write_back: Node) -> bool:
@@ -125,7 +110,7 @@ def _protect_results(destination: Node, write_back: Node) -> bool:
     if any(count > 1 for count in collections.Counter(map(get_node_storage, endangered)).values()):
         return False  # separate copies of two views would no longer alias each other
     for result, users in endangered.items():
-        clone = _give_copy(result, users, before=write_back)
+        clone = give_copy(result, users, before=write_back)
         reason = "its new value lies in an input's memory, and is needed apart from that input"
         _note_clone(clone, _launch_result_behind(result, results), reason)
     return True
@@ -133,44 +118,8 @@ def _protect_results(destination: Node, write_back: Node) -> bool:
 
 def _results_within(destination: Node, write_back: Node) -> list[Node]:
     """The results of launches, and their views, that may come to live in the destination's memory."""
-    aliases = _aliases_within(destination, write_back)
-    return sorted(node for node, follows_launch in aliases.items() if follows_launch and _is_tensor(node))
-
-
-def _aliases_within(start: Node, write_back: Node) -> dict[Node, bool]:
-    """Every node that may come to share the memory of `start`, and whether a launch lies between the two."""
-    follows_launch, pending = {start: False}, [start]
-    while pending:
-        node = pending.pop()
-        for user in (user for user in node.users if user < write_back):
-            for alias in _possible_aliases(node, user):
-                follows = follows_launch[node] or user.target is functional
-                if alias not in follows_launch or (follows and not follows_launch[alias]):
-                    follows_launch[alias] = follows
-                    pending.append(alias)
-    return follows_launch
-
-
-def _written_nodes(launch: Node) -> list[Node]:
-    return [launch.kwargs["arguments"][base.operands[0]] for base in written_bases(launch.args[0], launch.kwargs)]
-
-
-def _possible_aliases(node: Node, user: Node) -> Iterator[Node]:
-    if user.target is functional:
-        yield from (result for result in user.users if _written_nodes(user)[result.args[1]] is node)
-    elif not isinstance(user.target, torch._ops.OpOverload):
-        if user.target is operator.getitem or not isinstance(user.meta.get("val"), torch.SymInt):
-            yield user
-    elif _returns_alias_of(node, user) or (_is_tensor(user) and get_node_storage(user) == get_node_storage(node)):
-        yield user
-
-
-def _returns_alias_of(node: Node, user: Node) -> bool:
-    schema = user.target._schema
-    if not any(result.alias_info for result in schema.returns):
-        return False
-    passed = {**dict(zip((each.name for each in schema.arguments), user.args, strict=False)), **user.kwargs}
-    return any(each.alias_info and passed.get(each.name) is node for each in schema.arguments)
+    aliases = aliases_within(destination, write_back)
+    return sorted(node for node, follows_launch in aliases.items() if follows_launch and is_tensor(node))
 
 
 def _needs_own_memory(result: Node, user: Node, write_back: Node, results: list[Node]) -> bool:
@@ -196,7 +145,3 @@ def _returned_as_alias(result: Node, output: Node, destination: Node) -> bool:
         and info.base_idx == inputs.index(destination)
     }
     return all(position in aliases for position, value in enumerate(output.args[0]) if value is result)
-
-
-def _is_tensor(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor)

@@ -1,5 +1,7 @@
 """What Dynamo gets wrong or cannot trace in libraries of kernels, with no Triton involved."""
 
+import os
+
 import pytest
 import torch
 from support import Recorder, double, numbers
@@ -51,6 +53,7 @@ MISWIRED = {
     "one tensor twice": lambda ctx, y: (y, y),
     "a marked tensor after None": lambda ctx, y: (None, marked(ctx, y + 1), y),
     "a marked tensor after a number": lambda ctx, y: (y, 3, marked(ctx, y + 1)),
+    "only a marked tensor": marked,
 }
 
 
@@ -79,6 +82,73 @@ def test_a_value_that_the_forward_keeps_is_as_in_eager(returned):
         return inner(x) + (kept[0] * x).sum()
 
     assert torch.equal(gradient(torch.compile(loss, backend="aot_eager", fullgraph=True)), gradient(loss))
+
+
+def function(forward, **more):
+    def backward(ctx, *gradients):
+        return sum(7 * index * each for index, each in enumerate(gradients, 1) if each is not None)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Function", (torch.autograd.Function,), {**methods, **more})
+
+
+def dirtied(ctx, tensor):
+    ctx.mark_dirty(tensor)
+    return double(tensor, tensor)
+
+
+def sliced_after_a_break(x):
+    z = IN_PLACE.apply(y := x * 1)
+    torch._dynamo.graph_break()
+    return z[1:], y * y
+
+
+def applied_after_a_break(x):
+    y = x * 1
+    torch._dynamo.graph_break()
+    return [IN_PLACE.apply(y).t()]
+
+
+IN_PLACE = function(lambda ctx, x: double(x, x))
+WITH_VIEW = function(lambda ctx, x: (y := x * 2, y.t()))
+WITH_MARKED_VIEW = function(lambda ctx, x: (y := x * 2, marked(ctx, y.t())))
+DIRTY = function(dirtied)
+DIRTY_AFTER_NONE = function(lambda ctx, x: (None, dirtied(ctx, x), x * 3))
+MARKS_INPUT = function(lambda ctx, x: (x * 2, marked(ctx, x)))
+USES_A_LIST = function(lambda ctx, x, more: x * more[0])
+OWN_APPLY = function(lambda ctx, x: x * 2, apply=classmethod(lambda cls, x: x * 5))
+PROGRAMS = {
+    "two halves of one tensor, in place": lambda x: [IN_PLACE.apply((y := x * 1)[:2]), IN_PLACE.apply(y[2:])],
+    "a view of a graph's input": applied_after_a_break,
+    "input and result reach the next graph": sliced_after_a_break,
+    "a result and its view": lambda x: WITH_VIEW.apply(x),
+    "a result and its marked view": lambda x: WITH_MARKED_VIEW.apply(x),
+    "a dirty input is used again": lambda x: [DIRTY.apply(y := x * 1) * 1, y * y],
+    "a dirty input after None": lambda x: [DIRTY_AFTER_NONE.apply(y := x * 1)[2], y * y],
+    "a marked input": lambda x: MARKS_INPUT.apply(x * 1),
+    "no argument requires grad": lambda x: [USES_A_LIST.apply(x.detach(), [x]) + x],
+    "an apply of its own": lambda x: [OWN_APPLY.apply(x)],
+}
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_no_gradient_goes_past_a_function(program, device):
+    def weighted(fn):
+        return lambda x: sum(weight * each.sum() for weight, each in enumerate(fn(x.to(device) * 1), 1))
+
+    compiled = torch.compile(PROGRAMS[program], backend="aot_eager")
+    assert torch.equal(gradient(weighted(compiled)), gradient(weighted(PROGRAMS[program])))
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="Dynamo refuses it")
+def test_an_input_that_the_forward_keeps_is_still_the_input():
+    kept = []
+    keeping = function(lambda ctx, x: kept.append(x.contiguous()) or x * 2)
+
+    def loss(x):
+        return (keeping.apply(x) + kept.pop() * 5).sum()
+
+    assert gradient(torch.compile(loss, backend="aot_eager", fullgraph=True)).unique().tolist() == [12]
 
 
 def test_a_tensor_that_is_passed_twice_gets_both_gradients():
@@ -149,3 +219,10 @@ def test_is_inference_is_answered_and_guarded(mode):
 def test_is_inference_of_a_tensor_that_the_graph_makes_is_left_to_eager():
     with torch.inference_mode():
         assert torch.compile(lambda x: x + (x * 2).is_inference(), backend="eager")(torch.zeros(1)).item() == 1
+
+
+def test_an_unset_environment_variable_is_guarded(monkeypatch):
+    compiled = torch.compile(lambda x: x + int(os.environ.get("TRITON_HOP_STEP", "1")), backend="eager", fullgraph=True)
+    assert compiled(torch.zeros(1)).item() == 1
+    monkeypatch.setenv("TRITON_HOP_STEP", "5")
+    assert compiled(torch.zeros(1)).item() == 5

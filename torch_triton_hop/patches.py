@@ -52,11 +52,16 @@ CAPTURE = {
     "torch._dynamo.variables.higher_order_ops:AutogradFunctionApplyVariable.trace_forward_graph": (
         "compat.autograd_functions:refusing_what_is_miswired"
     ),
+    "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply": "compat.autograd_functions:checking_apply",
+    "torch._dynamo.backends.common:AotAutograd.__call__": "compat.function_views:hiding_views",
     "torch._dynamo.variables.misc:AutogradFunctionContextVariable.call_method": (
         "compat.autograd_functions:marking_real_contexts"
     ),
     "torch._dynamo._trace_wrapped_higher_order_op:autograd_function_backward_rewritten": (
         "compat.autograd_functions:allowing_no_gradient"
+    ),
+    "torch._dynamo.variables.dicts:ConstDictVariable.getitem_const_raise_exception_if_absent": (
+        "compat.dynamo_gaps:guarding_absent_keys"
     ),
     "torch._dynamo.variables.tensor:SymNodeVariable.call_obj_hasattr": "compat.dynamo_gaps:answering_hasattr",
     "torch._dynamo.variables.tensor:TensorVariable.call_method": "compat.dynamo_gaps:answering_is_inference",

@@ -9,7 +9,7 @@ from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from ..errors import UnsafeGradientError, explained
-from .dynamo import break_graph
+from .dynamo import Handler, break_graph, type_of
 from .dynamo_gaps import HAS_GAPS
 
 _FROM_2_14 = torch.__version__ >= "2.14"
@@ -28,6 +28,10 @@ def keeping_outputs_apart(original_collect: Callable[..., list[Any]]) -> Callabl
         if tracer.source_target != "autograd.Function":
             return extras
         tensors = [each for each in outputs if each.is_tensor()]
+        inputs = {id(outer.node.meta.get("example_value")): outer for outer in tracer.lifted_freevars}
+        for extra in extras:
+            if extra.is_tensor() and id(_fake(extra)) in inputs:  # as after a `.contiguous()` that does nothing
+                extra.triton_hop_input = inputs[id(_fake(extra))]
         return [apart for extra in extras if (apart := _apart_from(tensors, extra, tx)) is not None]
 
     return collect_intermediate_outputs
@@ -63,19 +67,48 @@ def taking_results(original_overwrite: Callable[..., None]) -> Callable[..., Non
         for variable, result in pairs:
             for follower in vars(variable).pop("triton_hop_followers", ()):
                 follower.proxy, follower.requires_grad = result.proxy, result.requires_grad
+            if (given := vars(variable).pop("triton_hop_input", None)) is not None:
+                variable.proxy = given
 
     return overwrite_tensor_vt_proxy
 
 
+def checking_apply(original_apply: Handler) -> Handler:
+    def call_apply(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        if any("apply" in vars(each) for each in variable.fn_cls.__mro__ if not each.__module__.startswith("torch.")):
+            _refuse("has an `apply` of its own", "Move that code into a function that calls `apply`.")
+        is_recorded = any(map(_requires_grad, (*args, *kwargs.values())))
+        result = original_apply(variable, tx, args, kwargs)
+        # Where autograd has nothing to record, Dynamo inlines the forward and leaves gradients on.
+        if torch.is_grad_enabled() and not is_recorded and any(map(_requires_grad, _outputs(result))):
+            _refuse("computes with a tensor that requires grad and is no argument", "Pass it to `apply`, or detach it.")
+        return result
+
+    return call_apply if HAS_GAPS else original_apply
+
+
+def _requires_grad(variable: Any) -> bool:
+    return bool(variable.is_tensor() and _fake(variable).requires_grad)
+
+
+def _outputs(result: Any) -> list[Any]:
+    return list(result.items) if type_of(result) in (tuple, list) else [result]
+
+
 def refusing_what_is_miswired(original_trace: Callable[..., Any]) -> Callable[..., Any]:
     def trace_forward_graph(variable: Any, tx: Any, ctx: Any, tracer: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        if not _FROM_2_14 and _repeats([each for each in args if each.is_tensor() and _fake(each).requires_grad]):
+        if not _FROM_2_14 and _repeats([each for each in args if _requires_grad(each)]):
             _refuse("is given one tensor twice", "Pass `x.view_as(x)` the second time.")
         traced = original_trace(variable, tx, ctx, tracer, args, kwargs)
-        outputs = [traced[1]] if traced[1].is_tensor() else list(getattr(traced[1], "items", ()))
+        _, result, *_ = traced
+        outputs = _outputs(result)
         if _repeats([each for each in outputs if each.is_tensor()]):
             _refuse("returns one tensor twice", "Return it once.")
+        if not _FROM_2_14 and "dirty_tensors" in tx.output.side_effects.store_attr_mutations.get(ctx, ()):
+            _refuse("calls `mark_dirty`", "Use torch 2.14 or later.")
+        _marked_among(outputs, [each.as_proxy() for each in getattr(ctx, "dirty_tensors", None) or ()])
         if ctx.non_differentiable:
+            _check_non_differentiable(ctx.non_differentiable, args, result)
             ctx.non_differentiable = _marked_among(outputs, ctx.non_differentiable)
         return traced
 
@@ -86,16 +119,25 @@ def _repeats(tensors: list[Any]) -> bool:
     return len({each.as_proxy().node for each in tensors}) < len(tensors)
 
 
+def _check_non_differentiable(marked: Sequence[torch.fx.Proxy], args: Sequence[Any], result: Any) -> None:
+    """Dynamo returns a view in the place of an input, and so loses the mark."""
+    inputs = {id(_fake(each)) for each in args if each.is_tensor() and _fake(each).is_floating_point()}
+    if any(id(each.node.meta["example_value"]) in inputs for each in marked):
+        _refuse("marks an input as non-differentiable", "Mark and return its `detach()`.")
+    if result.is_tensor():
+        _refuse("marks its only output as non-differentiable", "Detach the result of `apply` instead.")
+
+
 def _marked_among(outputs: list[Any], marked: Sequence[torch.fx.Proxy]) -> tuple[torch.fx.Proxy, ...]:
-    """Dynamo finds a non-differentiable output by its node, and then numbers it among the tensors alone."""
+    """Dynamo finds a marked output by its node, and then numbers it among the tensors alone."""
     fakes = {id(each.node.meta["example_value"]) for each in marked}
     found = {index: each for index, each in enumerate(outputs) if each.is_tensor() and id(_fake(each)) in fakes}
     if not all(each.is_tensor() for each in outputs[: max(found, default=0)]):
-        _refuse("returns a non-differentiable tensor after something that is no tensor", "Return the tensors first.")
+        _refuse("returns a marked tensor after something that is no tensor", "Return the tensors first.")
     return tuple(each.as_proxy() for each in found.values())
 
 
-def marking_real_contexts(original_call: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+def marking_real_contexts(original_call: Handler) -> Handler:
     """After a graph break, a forward is compiled on its own with autograd's context, and Dynamo drops the mark."""
 
     def call_method(ctx: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
@@ -107,7 +149,7 @@ def marking_real_contexts(original_call: Callable[..., VariableTracker]) -> Call
 
 
 def _refuse(what: str, remedy: str) -> NoReturn:
-    cause = f"An autograd.Function {what}, and Dynamo would give its backward the wrong gradients."
+    cause = f"An autograd.Function {what}, and Dynamo would get its gradients wrong."
     break_graph(UnsafeGradientError(explained(cause, f"{remedy} Or allow a graph break.")))
 
 

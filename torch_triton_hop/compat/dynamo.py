@@ -15,6 +15,8 @@ from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, User
 
 from ..errors import TritonHopError, UnsupportedLaunchError, explained
 
+Handler = Callable[..., VariableTracker]
+
 
 def get_attribute(tx: Any, owner: VariableTracker, name: str) -> VariableTracker:
     return call_builtin(tx, getattr, owner, ConstantVariable.create(name))
@@ -39,7 +41,7 @@ def reconstruct_call(codegen: Any, function: Any, *args: VariableTracker) -> Non
 def before_attribute_reads(tracker: Any, find: Callable[[Any, Any, str], VariableTracker | None]) -> None:
     """Has a tracker class ask `find(tx, its value, name)` first, for each `getattr` and `hasattr`."""
 
-    def asking(original: Callable[..., VariableTracker], is_hasattr: bool) -> Callable[..., VariableTracker]:
+    def asking(original: Handler, is_hasattr: bool) -> Handler:
         def method(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> VariableTracker:
             if (found := find(tx, variable.value, name)) is None:
                 return original(variable, tx, name, *args, **kwargs)

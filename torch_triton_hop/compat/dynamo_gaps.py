@@ -1,6 +1,6 @@
-"""Ordinary Python that libraries run around their launches, and at which Dynamo up to torch 2.16 breaks the graph."""
+"""Ordinary Python that libraries run around their launches, and that Dynamo up to torch 2.16 does not trace well."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,9 +8,20 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 
-Handler = Callable[..., VariableTracker]
+from .dynamo import Handler
 
 HAS_GAPS = torch.__version__ < "2.17"
+
+
+def guarding_absent_keys(original_get: Handler) -> Handler:
+    """Or an environment variable that `os.environ.get` has missed would be taken to be unset for ever."""
+
+    def get_item(mapping: Any, tx: Any, key: VariableTracker) -> VariableTracker:
+        if key not in mapping:
+            mapping.install_dict_contains_guard(tx, [key])
+        return original_get(mapping, tx, key)
+
+    return get_item if torch.__version__ < "2.16" else original_get
 
 
 def answering_hasattr(original_hasattr: Handler) -> Handler:

@@ -74,6 +74,7 @@ REQUIRED = {
         "FunctionalTensor.is_base_tensor PythonFunctionalizeAPI.mark_mutation_hidden_from_autograd"
     ),
     "torch.accelerator": "current_accelerator",
+    "torch.autograd.function": "BackwardCFunction",
     "torch.compiler": "is_dynamo_compiling",
     "torch.compiler._cache": "CacheArtifactManager",
     "torch.export": "Dim ExportedProgram",

@@ -13,7 +13,7 @@ import torch
 from support import double
 
 LOCK, REGISTRY, CALLS = threading.Lock(), {"op": double}, {"count": 0}
-LOG, SCALE = [], torch.ones(())
+LOG, SCALE, MODE = [], torch.ones(()), 1
 
 def plus_one(function):
     @functools.wraps(function)
@@ -91,6 +91,48 @@ def scale():
     with LOCK:
         return float(SCALE)
 
+def enroll():
+    with LOCK:
+        LOG.append(None)
+        return len(LOG)
+
+def mode():
+    with LOCK:
+        return MODE
+
+def store_mode(new):
+    global MODE
+    MODE = new
+
+def swap_mode(new):
+    if new < 0:
+        raise ValueError
+    with LOCK:
+        old = MODE
+        store_mode(new)
+        return old
+
+@functools.cache
+def workspace(size):
+    return torch.zeros(size)
+
+@torch.compiler.disable
+def enrolling(x):
+    return x + enroll()
+
+@torch.compiler.disable
+def swapping(x):
+    return x * swap_mode(5)
+
+@torch.compiler.disable
+def assigning(x):
+    store_mode(MODE + 1)
+    return x * mode()
+
+@torch.compiler.disable
+def accumulating(x):
+    return workspace(x.shape[0]).add_(x)
+
 @torch.compiler.disable
 def counting(x):
     return x + ticket()
@@ -148,12 +190,31 @@ def test_a_lookup_is_guarded(library, device):
     assert recorder.graphs == 2
 
 
-@pytest.mark.parametrize("name", ["counting", "noting", "scaling", "registering", "missing"])
+@pytest.mark.parametrize(
+    "name", ["counting", "noting", "scaling", "registering", "missing", "enrolling", "swapping", "assigning"]
+)
 def test_what_is_no_mere_lookup_runs_as_in_eager(library, tmp_path, name):
     tth.install(trace_through=[library.__name__])
     untouched, x = load_source(LIBRARY + "#", tmp_path), numbers("cpu", 4)
     compiled = compiled_call(library, name, "eager")
     assert [compiled(x).tolist() for _ in range(3)] == [getattr(untouched, name)(x).tolist() for _ in range(3)]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_cached_tensor_is_made_once(library, dynamic):
+    tth.install(trace_through=[library.__name__])
+    compiled = compiled_call(library, "accumulating", "aot_eager", dynamic=dynamic, fullgraph=not dynamic)
+    assert [compiled(torch.ones(2)).tolist() for _ in range(3)] == [[1, 1], [2, 2], [3, 3]]
+
+
+def test_what_the_user_hides_stays_hidden(library, device):
+    tth.install(trace_through=[library.__name__])
+    x, recorder = numbers(device, 8), Recorder("eager")
+    hidden = [torch.compiler.disable(each) for each in (library.plain, library.decorated, library.layer.forward)]
+    for each in (*hidden, torch.compiler.disable(library.applied)):
+        assert torch.equal(torch.compile(lambda x, each=each: each(x * 1) * 1, backend=recorder)(x), each(x))
+        torch._dynamo.reset()
+    assert recorder.launches == []
 
 
 def test_packages_add_up_and_uninstall_forgets_them(library, device):

@@ -4,16 +4,16 @@ The packages stay as they are, so it makes no difference when they are imported.
 function, that function runs in eager, as its authors meant it to.
 """
 
+import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import UserFunctionVariable, VariableTracker
 
-from ..compat.dynamo import function_of
-
-Handler = Callable[..., VariableTracker]
+from ..compat.dynamo import Handler, function_of
 
 PACKAGES: set[str] = set()
 
@@ -47,11 +47,27 @@ def revealing_methods(original_inline: Handler) -> Handler:
 
 def _is_hidden(function: Any) -> bool:
     is_marked = isinstance(function, types.FunctionType) and vars(function).get(_MARK) and _HIDDEN in vars(function)
-    return bool(is_marked) and is_traced_through(function)
+    return bool(is_marked) and is_traced_through(function) and not _is_hidden_by_user(function)
 
 
-def _revealed(tx: Any, function: types.FunctionType, source: Any) -> VariableTracker:
-    if vars(function)["_torchdynamo_wrapper_id"] == id(function):
+def _is_hidden_by_user(wrapper: types.FunctionType) -> bool:
+    """`disable(package.function)` takes that function's name. But the package itself does not hold the result."""
+    if not _is_made_by_disable(wrapper) or (module := sys.modules.get(wrapper.__module__)) is None:
+        return False
+    named: Any = module
+    for name in wrapper.__qualname__.split("."):
+        named = getattr(named, name, None)
+    named, hidden = (getattr(each, "__func__", each) for each in (named, vars(wrapper)[_HIDDEN]))
+    is_held = any(each is wrapper for each in (named, *vars(module).values()))
+    return not is_held and innermost_fn(named) is innermost_fn(hidden)
+
+
+def _is_made_by_disable(function: types.FunctionType) -> bool:
+    return bool(vars(function)["_torchdynamo_wrapper_id"] == id(function))
+
+
+def _revealed(tx: Any, function: Any, source: Any) -> VariableTracker:
+    if _is_made_by_disable(function):
         return VariableTracker.build(tx, vars(function)[_HIDDEN], source and AttrSource(source, _HIDDEN)).realize()
     unmarked = types.FunctionType(function.__code__, function.__globals__, None, None, function.__closure__)
     unmarked.__defaults__, unmarked.__kwdefaults__ = function.__defaults__, function.__kwdefaults__

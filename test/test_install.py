@@ -1,5 +1,6 @@
 import ast
 import functools
+import inspect
 import pkgutil
 import sys
 import threading
@@ -14,7 +15,7 @@ from triton.runtime import Autotuner, JITFunction
 import torch_triton_hop as tth
 from torch_triton_hop import patches
 from torch_triton_hop.compat.hooks import REQUIRED
-from torch_triton_hop.errors import MissingHookError
+from torch_triton_hop.errors import MissingHookError, UnsupportedLaunchError
 
 
 def patched_attributes():
@@ -147,6 +148,16 @@ def test_legacy_names_are_opt_in_and_reversible():
     assert names() == (False, False)
 
 
+class Tuned(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kernel = triton.autotune([triton.Config({"BLOCK": size}) for size in (128, 256)], [])(double_kernel)
+
+    def forward(self, x):
+        self.kernel[(1,)](x, out := torch.zeros_like(x), 100)
+        return out
+
+
 def locking(run):
     lock = threading.RLock()
 
@@ -174,15 +185,27 @@ def test_a_library_may_wrap_tritons_run(monkeypatch, device, owner, wrapper, ins
         tth.install()
     owner.run = theirs = wrapper(owner.run)
     tth.install()
-    kernel = triton.autotune([triton.Config({"BLOCK": size}) for size in (128, 256)], [])(double_kernel)
-
-    def fn(x):
-        kernel[(1,)](x, out := torch.zeros_like(x), 100)
-        return out
-
-    x, recorder = numbers(device, 100), Recorder("eager")
+    fn, x, recorder = Tuned(), numbers(device, 100), Recorder("eager")
     assert torch.equal(torch.compile(fn, backend=recorder, fullgraph=True)(x), fn(x))
     assert len(recorder.launches) == 1
     tth.uninstall()
-    if wrapper is locking:
-        assert (owner.run, owner.run.__wrapped__) == (theirs, tritons)
+    assert owner.run is theirs and inspect.getclosurevars(theirs).nonlocals["run"] is tritons
+
+
+def test_a_wrapper_that_a_graph_would_skip_breaks_the_graph(monkeypatch, device):
+    tth.uninstall()
+    monkeypatch.setattr(JITFunction, "run", JITFunction.run)
+    tth.install()
+    JITFunction.run = shortening(JITFunction.run)
+    x = torch.ones(100, device=device)
+    with pytest.raises(UnsupportedLaunchError, match="test_install"):
+        torch.compile(Tuned(), backend="eager", fullgraph=True)(x)
+    assert torch.compile(Tuned(), backend="eager")(x).sum() == 100
+    tth.uninstall()
+
+
+def test_export_refuses_to_skip_a_wrapper(monkeypatch, device):
+    tth.uninstall()
+    monkeypatch.setattr(Autotuner, "run", shortening(Autotuner.run))
+    with tth.install(), pytest.raises(UnsupportedLaunchError, match="before that module is imported"):
+        torch.export.export(Tuned(), (numbers(device, 100),), strict=False)

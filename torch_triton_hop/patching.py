@@ -1,6 +1,8 @@
 """Reversible changes to other people's modules and classes."""
 
+import contextlib
 import pkgutil
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -35,19 +37,26 @@ def wrap(target: str, wrapper: Callable[[Any], Any]) -> Undo:
     replacement = replace(owner, name, ours := wrapper(original))
 
     def undo() -> None:
-        if not _unlink(getattr(owner, name), ours, original):
+        if (current := vars(owner).get(name)) is ours:
             replacement.__exit__()
+        else:
+            _unlink(current, ours, original)
 
     return Undo(undo)
 
 
-def _unlink(outer: Any, ours: Any, original: Any) -> bool:
-    """If a library has wrapped our function since, its wrapper stays, and calls the original from now on."""
-    while outer is not ours and (inner := getattr(outer, "__wrapped__", None)) is not None:
-        if inner is ours:
-            cells = [cell for cell in getattr(outer, "__closure__", None) or () if cell.cell_contents is ours]
-            for cell in cells:
-                outer.__wrapped__ = cell.cell_contents = original
-            return bool(cells)
-        outer = inner
-    return False
+def _unlink(outer: Any, ours: Any, original: Any) -> None:
+    """A library has wrapped our function since. Its wrapper stays, and if it can be made to, calls the original."""
+    waiting, seen = [outer], set()
+    while waiting:
+        if not isinstance(function := waiting.pop(), types.FunctionType) or function in seen:
+            continue
+        seen.add(function)
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # not assigned yet
+                if cell.cell_contents is ours:
+                    cell.cell_contents = original
+                    if vars(function).get("__wrapped__") is ours:
+                        vars(function)["__wrapped__"] = original
+                else:
+                    waiting.append(cell.cell_contents)

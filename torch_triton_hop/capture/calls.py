@@ -1,7 +1,7 @@
 """What Dynamo does in place of inlining the few Triton functions that it cannot trace."""
 
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch._dynamo.source import GetItemSource
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, VariableTracker
 from triton.runtime.autotuner import Autotuner
 
-from ..compat.dynamo import break_graph, function_of, type_of
+from ..compat.dynamo import Handler, break_graph, function_of, type_of
 from ..compat.triton_compiler import sharing_ttir
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..description.launch import Call
@@ -26,13 +26,11 @@ from .describe import describe_launch
 from .descriptor_checks import check_descriptor
 from .queries import driver_query
 from .reading import DynamoTracer
-from .run_wrappers import is_tritons_run, passes_on_to_run
+from .run_wrappers import check_kernel_is_unwrapped, is_tritons_run, passes_on_to_run
 from .trackers import refuse_untraced_wrapper
 from .tuned import describe_tuned_launch, run_only_config
 from .tuner_state import check_nothing_is_pending, count_launches, note_launched
 from .values import RUN_IT_EAGERLY
-
-Handler = Callable[..., VariableTracker]
 
 
 def intercepting_calls(original_inline: Handler) -> Handler:
@@ -68,6 +66,7 @@ def _calling(function: Any) -> Handler:
 @sharing_ttir()
 def _run(tx: Any, kernel: VariableTracker, /, *args: VariableTracker, **kwargs: VariableTracker) -> VariableTracker:
     tracer, kernel = DynamoTracer(tx), kernel.realize()
+    check_kernel_is_unwrapped(tracer.read(kernel))
     check_nothing_is_pending(tx, tracer.read(kernel))
     if not issubclass(type_of(kernel), Autotuner):
         launch = describe_launch(tracer, kernel, Call(args, kwargs))

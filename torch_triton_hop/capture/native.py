@@ -29,6 +29,7 @@ from .ahead import start_compiling
 from .describe import describe_launch
 from .descriptor_checks import check_descriptor
 from .native_addresses import AddressOf, as_traced
+from .run_wrappers import check_kernel_is_unwrapped, check_nothing_is_skipped
 from .tuned import describe_tuned_launch, run_only_config
 from .tuner_state import note_launched
 from .values import SYMBOLIC, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, example_of
@@ -41,6 +42,9 @@ def recording_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch._C._len_torch_dispatch_stack() or kwargs.get("warmup") or not _is_tracing():
             return original_run(kernel, *args, **kwargs)
+        with _at_users_line():
+            check_kernel_is_unwrapped(kernel)
+            check_nothing_is_skipped(original_run)
         if isinstance(kernel, Autotuner) and len(kernel.configs) == 1:
             kernel.best_config = kernel.configs[0]
             return run_only_config(kernel, *args, **kwargs)

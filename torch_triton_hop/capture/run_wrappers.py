@@ -4,8 +4,14 @@ import dis
 import types
 from typing import Any
 
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
 from ..description.fingerprint import visible_names
+from ..description.identity import layers
+from ..errors import UnsupportedLaunchError, explained
 from .host_code import LOCKS
+from .values import RUN_IT_EAGERLY
 
 _RUNS = {
     ("triton.runtime.jit", "JITFunction.run"),
@@ -13,6 +19,7 @@ _RUNS = {
     ("triton.runtime.autotuner", "Autotuner.run"),
 }
 _OURS = {f"torch_triton_hop.{module}" for module in ("capture.native", "runtime.eager", "runtime.wrappers")}
+_EXPLAIN = "torch_triton_hop.explaining.watching_eager"
 
 
 def is_tritons_run(function: Any) -> bool:
@@ -24,6 +31,33 @@ def passes_on_to_run(function: Any) -> bool:
     if _home(function) in _OURS:
         return function.__code__.co_name == "run"
     return (function.__module__, function.__qualname__) in _RUNS and _only_takes_lock(function)
+
+
+def check_kernel_is_unwrapped(kernel: Any) -> None:
+    """An autotuner would launch past a wrapper of the jitted function's `run`, and a graph would run it once more."""
+    *_, jitted = layers(kernel)
+    owner = InterpretedFunction if isinstance(jitted, InterpretedFunction) else JITFunction
+    _check_unwrapped(owner.run, RUN_IT_EAGERLY)
+
+
+def check_nothing_is_skipped(run_below: Any) -> None:
+    """For our wrapper, when it records a launch and does not pass it on."""
+    _check_unwrapped(run_below, "Call torch_triton_hop.install() before that module is imported.")
+
+
+def _check_unwrapped(run: Any, remedy: str) -> None:
+    while isinstance(run, types.FunctionType):
+        if is_tritons_run(run):
+            return
+        if passes_on_to_run(run):
+            run = run.__wrapped__  # type: ignore[attr-defined]
+        elif _home(run) == _EXPLAIN:
+            run = visible_names(run)["original_run"]
+        else:
+            break
+    home = _home(run) if isinstance(run, types.FunctionType) else type(run).__module__
+    cause = f"`{home}` has wrapped Triton's `run`, and a graph cannot hold what the wrapper may do to the launch."
+    raise UnsupportedLaunchError(explained(cause, remedy))
 
 
 def _home(function: Any) -> str | None:

@@ -4,6 +4,7 @@ AOTAutograd makes a graph's output again from its base, if that is an input or l
 gradient then goes straight to the base, past the Function's backward.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,11 +20,18 @@ from .dynamo_gaps import HAS_GAPS
 def hiding_views(original_call: Callable[..., Any]) -> Callable[..., Any]:
     def compile_graph(backend: Any, module: Any, inputs: Sequence[Any], **kwargs: Any) -> Any:
         # Compiled autograd hands over a wrapper of its graph, whose outputs are gradients.
-        if isinstance(module, GraphModule) and (exposed := _exposed_outputs(module, inputs)):
-            for node in exposed:
-                _hide(node)
-            module.recompile()
-        return original_call(backend, module, inputs, **kwargs)
+        if not isinstance(module, GraphModule) or not (exposed := _exposed_outputs(module, inputs)):
+            return original_call(backend, module, inputs, **kwargs)
+        outputs = list(module.graph.output_node().args[0])
+        # Each gets a rank of its own. Inductor would return one tensor for two equal views, and join their gradients.
+        highest = max(fake.ndim for fake in map(_differentiable, outputs) if fake is not None)
+        added = {node: _hide(node, rank) for rank, node in enumerate(exposed, highest + 1)}
+        module.recompile()
+        compiled = original_call(backend, module, inputs, **kwargs)
+        dims = [added.get(each) for each in outputs]
+        return lambda *args: [
+            result.squeeze(ones) if ones else result for result, ones in zip(compiled(*args), dims, strict=True)
+        ]
 
     return compile_graph if HAS_GAPS else original_call
 
@@ -41,8 +49,8 @@ def _exposed_outputs(module: GraphModule, inputs: Sequence[Any]) -> list[Node]:
     ]
 
 
-def _differentiable(node: Node) -> FakeTensor | None:
-    fake = node.meta.get("example_value")
+def _differentiable(node: Any) -> FakeTensor | None:
+    fake: Any = node.meta.get("example_value") if isinstance(node, Node) else None
     return fake if type(fake) is FakeTensor and fake.requires_grad and torch._C._has_storage(fake) else None
 
 
@@ -69,11 +77,11 @@ def _is_behind_function(view: torch.Tensor) -> bool:
     return False
 
 
-def _hide(node: Node) -> None:
-    """`_unsafe_view` copies nothing, and autograd does not take its result for a view."""
+def _hide(node: Node, rank: int) -> tuple[int, ...]:
+    """Returns the dimensions that it adds. `_unsafe_view` copies nothing, but is no view to autograd."""
     graph, output, fake = node.graph, node.graph.output_node(), node.meta["example_value"]
     with graph.inserting_before(output):
-        hidden = graph.call_function(torch.ops.aten._unsafe_view.default, (node, graph.call_method("size", (node,))))
-    with fake.fake_mode:
-        hidden.meta["example_value"] = torch.ops.aten._unsafe_view(fake.detach(), fake.shape)
-    output.replace_input_with(node, hidden)
+        padded = graph.call_function(operator.getitem, (node, (None,) * (rank - fake.ndim)))
+        size = graph.call_method("size", (padded,))
+        output.replace_input_with(node, graph.call_function(torch.ops.aten._unsafe_view.default, (padded, size)))
+    return tuple(range(rank - fake.ndim))

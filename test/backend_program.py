@@ -72,6 +72,9 @@ found = {"imported before": "torch_triton_hop" in sys.modules}
 unpatched = OutputGraph.call_user_compiler
 x = torch.ones(16, device=DEVICE, requires_grad=True)
 out = torch.compile(with_a_break, backend="triton_hop")(x)
+graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+torch.compile(with_a_break, backend="triton_hop")(x)
+found["graphs of a second call"] = torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs
 found["another backend gets"] = ops_that_another_backend_gets()
 out.sum().backward()
 found["results"] = [out.unique().tolist(), x.grad.unique().tolist()]

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from support import ROOT, Recorder, double, double_kernel, numbers, run_python
-from triton.runtime import Autotuner, JITFunction
+from triton.runtime import Autotuner, Heuristics, JITFunction
 
 import torch_triton_hop as tth
 from torch_triton_hop import patches
@@ -151,7 +151,8 @@ def test_legacy_names_are_opt_in_and_reversible():
 class Tuned(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.kernel = triton.autotune([triton.Config({"BLOCK": size}) for size in (128, 256)], [])(double_kernel)
+        configs = [triton.Config({"BLOCK": size}) for size in (128, 256)]
+        self.kernel = triton.autotune(configs, [])(triton.heuristics({})(double_kernel))
 
     def forward(self, x):
         self.kernel[(1,)](x, out := torch.zeros_like(x), 100)
@@ -192,11 +193,12 @@ def test_a_library_may_wrap_tritons_run(monkeypatch, device, owner, wrapper, ins
     assert owner.run is theirs and inspect.getclosurevars(theirs).nonlocals["run"] is tritons
 
 
-def test_a_wrapper_that_a_graph_would_skip_breaks_the_graph(monkeypatch, device):
+@pytest.mark.parametrize("owner", [JITFunction, Heuristics])
+def test_a_wrapper_that_a_graph_would_skip_breaks_the_graph(monkeypatch, device, owner):
     tth.uninstall()
-    monkeypatch.setattr(JITFunction, "run", JITFunction.run)
+    monkeypatch.setattr(owner, "run", owner.run)
     tth.install()
-    JITFunction.run = shortening(JITFunction.run)
+    owner.run = shortening(owner.run)
     x = torch.ones(100, device=device)
     with pytest.raises(UnsupportedLaunchError, match="test_install"):
         torch.compile(Tuned(), backend="eager", fullgraph=True)(x)

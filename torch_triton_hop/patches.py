@@ -4,13 +4,9 @@ Each target has our functions, innermost first, that take the original and retur
 imported, because importing them needs the very hooks that are checked first.
 """
 
-# These make the capture ours. `backend="triton_hop"` has them in effect only while it compiles a frame.
+# These make the capture ours. `backend="triton_hop"` has them in effect only while it compiles a frame. So
+# nothing that traced code can see belongs here: Dynamo would guard on it, and compile again on every call.
 CAPTURE = {
-    "triton.runtime.jit:JITFunction.run": "capture.native:recording_when_traced",
-    "triton.runtime.interpreter:InterpretedFunction.run": "capture.native:recording_when_traced",
-    "triton.runtime.autotuner:Autotuner.run": "capture.native:recording_when_traced",
-    "triton.tools.tensor_descriptor:TensorDescriptor.__post_init__": "capture.native:checking_when_traced",
-    "triton.experimental.gluon.nvidia.hopper:TensorDescriptor.__post_init__": "capture.native:checking_when_traced",
     "torch._higher_order_ops.triton_kernel_wrap:TraceableTritonKernelWrapper": "capture.native:without_wrapper",
     "torch._subclasses.fake_tensor:FakeTensor.data_ptr": "capture.native_addresses:following_fake_tensors",
     "torch._subclasses.functional_tensor:FunctionalTensor.data_ptr": "capture.native_addresses:following_fake_tensors",
@@ -69,9 +65,14 @@ CAPTURE = {
 
 # These serve the graphs that we have captured, which may be compiled or run long afterwards, and launches at a break.
 SUPPORT = {
-    "triton.runtime.jit:JITFunction.run": "runtime.eager:interpreting_without_gpu",
+    "triton.runtime.jit:JITFunction.run": "runtime.eager:interpreting_without_gpu capture.native:recording_when_traced",
     "triton.runtime.jit:JITFunction._do_compile": "parallel.compiling:taking_what_is_ready",
-    "triton.runtime.interpreter:InterpretedFunction.run": "runtime.wrappers:refusing_wrappers",
+    "triton.runtime.interpreter:InterpretedFunction.run": (
+        "runtime.wrappers:refusing_wrappers capture.native:recording_when_traced"
+    ),
+    "triton.runtime.autotuner:Autotuner.run": "capture.native:recording_when_traced",
+    "triton.tools.tensor_descriptor:TensorDescriptor.__post_init__": "capture.native:checking_when_traced",
+    "triton.experimental.gluon.nvidia.hopper:TensorDescriptor.__post_init__": "capture.native:checking_when_traced",
     "triton.runtime.autotuner:Autotuner._bench": "runtime.eager:choosing_without_gpu",
     "triton.runtime.autotuner:Autotuner.check_disk_cache": "runtime.eager:caching_only_timings",
     "torch._inductor.fx_passes.joint_graph:remove_no_ops": "inductor.copies:keeping_arithmetic",

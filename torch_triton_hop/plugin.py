@@ -11,7 +11,7 @@ from typing import Any
 from . import patches
 from .compat.hooks import require
 from .errors import PackageNameError, explained
-from .patching import Undo, wrap
+from .patching import Undo, replace, wrap
 from .user_code import is_users
 
 HOOKS = (*patches.SUPPORT, *patches.CAPTURE, *patches.NEVER_COMPILED)
@@ -69,12 +69,19 @@ def _supporting() -> Iterator[Undo]:
         yield _ours(name)()
 
 
+def _capturing() -> Iterator[Undo]:
+    from .capture import native
+
+    yield from _patched(patches.CAPTURE)
+    yield replace(native, "is_on", True)
+
+
 def _ours(name: str) -> Any:
     return pkgutil.resolve_name(f"{__package__}.{name}")
 
 
 SUPPORT = _Changes(_supporting)
-CAPTURE = _Changes(lambda: _patched(patches.CAPTURE))  # only above SUPPORT
+CAPTURE = _Changes(_capturing)  # only above SUPPORT
 
 
 def capturing() -> contextlib.ExitStack:

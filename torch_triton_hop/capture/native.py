@@ -36,11 +36,13 @@ from .values import SYMBOLIC, TracedDescriptor, TracedNumber, TracedTensor, Unse
 
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 
+is_on = False  # the wrappers below stay in place between two frames of `backend="triton_hop"`, and do nothing then
+
 
 def recording_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch._C._len_torch_dispatch_stack() or kwargs.get("warmup") or not _is_tracing():
+        if not _is_tracing() or kwargs.get("warmup"):
             return original_run(kernel, *args, **kwargs)
         with _at_users_line():
             check_kernel_is_unwrapped(kernel)
@@ -60,7 +62,7 @@ def recording_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
 def checking_when_traced(original_post_init: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(original_post_init)
     def __post_init__(descriptor: Any) -> None:
-        if not torch._C._len_torch_dispatch_stack() or type(descriptor.base) is Address or not _is_tracing():
+        if not _is_tracing() or type(descriptor.base) is Address:
             return original_post_init(descriptor)
         with _at_users_line():
             traced = read_traced(descriptor)
@@ -90,7 +92,8 @@ def _at_users_line() -> Iterator[None]:
 
 
 def _is_tracing() -> bool:
-    return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+    has_modes = is_on and torch._C._len_torch_dispatch_stack() > 0  # the quick test, for eager launches
+    return has_modes and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
 def _record(launch: Launch) -> None:

@@ -4,6 +4,7 @@ import dis
 import types
 from typing import Any
 
+from triton.runtime.autotuner import Heuristics
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
@@ -34,10 +35,12 @@ def passes_on_to_run(function: Any) -> bool:
 
 
 def check_kernel_is_unwrapped(kernel: Any) -> None:
-    """An autotuner would launch past a wrapper of the jitted function's `run`, and a graph would run it once more."""
-    *_, jitted = layers(kernel)
+    """An autotuner would launch past a wrapper of a `run` below it, and a graph would run it once more."""
+    *above, jitted = layers(kernel)
     owner = InterpretedFunction if isinstance(jitted, InterpretedFunction) else JITFunction
     _check_unwrapped(owner.run, RUN_IT_EAGERLY)
+    if any(isinstance(each, Heuristics) for each in above) and _home(Heuristics.run) != Heuristics.__module__:
+        _check_unwrapped(Heuristics.run, RUN_IT_EAGERLY)
 
 
 def check_nothing_is_skipped(run_below: Any) -> None:
@@ -55,14 +58,14 @@ def _check_unwrapped(run: Any, remedy: str) -> None:
             run = visible_names(run)["original_run"]
         else:
             break
-    home = _home(run) if isinstance(run, types.FunctionType) else type(run).__module__
-    cause = f"`{home}` has wrapped Triton's `run`, and a graph cannot hold what the wrapper may do to the launch."
+    cause = f"`{_home(run)}` has wrapped Triton's `run`, and a graph cannot hold what that may do to the launch."
     raise UnsupportedLaunchError(explained(cause, remedy))
 
 
 def _home(function: Any) -> str | None:
     """`functools.wraps` copies `__module__`."""
-    return function.__globals__.get("__name__")
+    is_function = isinstance(function, types.FunctionType)
+    return function.__globals__.get("__name__") if is_function else type(function).__module__
 
 
 def _only_takes_lock(wrapper: types.FunctionType) -> bool:

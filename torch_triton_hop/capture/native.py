@@ -29,18 +29,24 @@ from .ahead import start_compiling
 from .describe import describe_launch
 from .descriptor_checks import check_descriptor
 from .native_addresses import AddressOf, as_traced
+from .run_wrappers import check_kernel_is_unwrapped, check_nothing_is_skipped
 from .tuned import describe_tuned_launch, run_only_config
 from .tuner_state import note_launched
 from .values import SYMBOLIC, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, example_of
 
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 
+is_on = False  # the wrappers below stay in place between two frames of `backend="triton_hop"`, and do nothing then
+
 
 def recording_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch._C._len_torch_dispatch_stack() or kwargs.get("warmup") or not _is_tracing():
+        if not _is_tracing() or kwargs.get("warmup"):
             return original_run(kernel, *args, **kwargs)
+        with _at_users_line():
+            check_kernel_is_unwrapped(kernel)
+            check_nothing_is_skipped(original_run)
         if isinstance(kernel, Autotuner) and len(kernel.configs) == 1:
             kernel.best_config = kernel.configs[0]
             return run_only_config(kernel, *args, **kwargs)
@@ -56,7 +62,7 @@ def recording_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
 def checking_when_traced(original_post_init: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(original_post_init)
     def __post_init__(descriptor: Any) -> None:
-        if not torch._C._len_torch_dispatch_stack() or type(descriptor.base) is Address or not _is_tracing():
+        if not _is_tracing() or type(descriptor.base) is Address:
             return original_post_init(descriptor)
         with _at_users_line():
             traced = read_traced(descriptor)
@@ -86,7 +92,8 @@ def _at_users_line() -> Iterator[None]:
 
 
 def _is_tracing() -> bool:
-    return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+    has_modes = is_on and torch._C._len_torch_dispatch_stack() > 0  # the quick test, for eager launches
+    return has_modes and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
 def _record(launch: Launch) -> None:

@@ -4,8 +4,15 @@ import dis
 import types
 from typing import Any
 
+from triton.runtime.autotuner import Heuristics
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
 from ..description.fingerprint import visible_names
+from ..description.identity import layers
+from ..errors import UnsupportedLaunchError, explained
 from .host_code import LOCKS
+from .values import RUN_IT_EAGERLY
 
 _RUNS = {
     ("triton.runtime.jit", "JITFunction.run"),
@@ -13,6 +20,7 @@ _RUNS = {
     ("triton.runtime.autotuner", "Autotuner.run"),
 }
 _OURS = {f"torch_triton_hop.{module}" for module in ("capture.native", "runtime.eager", "runtime.wrappers")}
+_EXPLAIN = "torch_triton_hop.explaining.watching_eager"
 
 
 def is_tritons_run(function: Any) -> bool:
@@ -26,9 +34,38 @@ def passes_on_to_run(function: Any) -> bool:
     return (function.__module__, function.__qualname__) in _RUNS and _only_takes_lock(function)
 
 
+def check_kernel_is_unwrapped(kernel: Any) -> None:
+    """An autotuner would launch past a wrapper of a `run` below it, and a graph would run it once more."""
+    *above, jitted = layers(kernel)
+    owner = InterpretedFunction if isinstance(jitted, InterpretedFunction) else JITFunction
+    _check_unwrapped(owner.run, RUN_IT_EAGERLY)
+    if any(isinstance(each, Heuristics) for each in above) and _home(Heuristics.run) != Heuristics.__module__:
+        _check_unwrapped(Heuristics.run, RUN_IT_EAGERLY)
+
+
+def check_nothing_is_skipped(run_below: Any) -> None:
+    """For our wrapper, when it records a launch and does not pass it on."""
+    _check_unwrapped(run_below, "Call torch_triton_hop.install() before that module is imported.")
+
+
+def _check_unwrapped(run: Any, remedy: str) -> None:
+    while isinstance(run, types.FunctionType):
+        if is_tritons_run(run):
+            return
+        if passes_on_to_run(run):
+            run = run.__wrapped__  # type: ignore[attr-defined]
+        elif _home(run) == _EXPLAIN:
+            run = visible_names(run)["original_run"]
+        else:
+            break
+    cause = f"`{_home(run)}` has wrapped Triton's `run`, and a graph cannot hold what that may do to the launch."
+    raise UnsupportedLaunchError(explained(cause, remedy))
+
+
 def _home(function: Any) -> str | None:
     """`functools.wraps` copies `__module__`."""
-    return function.__globals__.get("__name__")
+    is_function = isinstance(function, types.FunctionType)
+    return function.__globals__.get("__name__") if is_function else type(function).__module__
 
 
 def _only_takes_lock(wrapper: types.FunctionType) -> bool:

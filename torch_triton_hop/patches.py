@@ -31,6 +31,7 @@ CAPTURE = {
     "torch._dynamo.variables.tensor:DataPtrVariable": "capture.trackers:tracking_addresses",
     "torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return": (
         "capture.calls:intercepting_calls capture.lookups:calling_lookups capture.hidden_code:revealing_methods"
+        " compat.autograd_functions:checking_results"
     ),
     "torch._dynamo.variables.functions:SkipFunctionVariable.call_function": "capture.hidden_code:revealing_functions",
     "torch._dynamo.variables.functions:WrapperUserFunctionVariable.call_function": (

@@ -20,14 +20,14 @@ from ..runtime.direct import device_of
 from ..runtime.tuning import caches_of, run_tuned
 from .questions import guarded_answer
 from .rehearsal import Rehearsal
-from .values import SYMBOLIC, TracedNumber, TracedTensor
+from .values import SYMBOLIC, TracedNumber, TracedTensor, example_in_graph, hint_of
 
 _RUN_IT_ONCE = "Run the function once in eager with such inputs before you compile it, or allow a graph break."
 
 
 def chosen_config(tx: Any, tuner: Autotuner, launch: Launch) -> VariableTracker:
     """`launch` holds proxies."""
-    examples = launch.map(lambda each: each.node.meta["example_value"] if isinstance(each, torch.fx.Proxy) else each)
+    examples = launch.map(example_in_graph)
     key, device = Rehearsal(tuner, examples.map(_traced)).key(), device_of(examples)
 
     def config() -> Any:
@@ -60,7 +60,9 @@ def _tune(tuner: Autotuner, examples: Launch) -> None:
     with _disable_current_modes(), unset_fake_temporarily(), torch.no_grad():
         run_tuned(examples.map(_StandIns()))
     # The graph's own launch sets it, and the traced code may have read what it was.
-    vars(tuner).pop("best_config") if earlier is None else vars(tuner).update(best_config=earlier)
+    del tuner.best_config
+    if earlier is not None:
+        tuner.best_config = earlier
 
 
 class _StandIns:
@@ -79,11 +81,9 @@ class _StandIns:
 
 
 def _hint(number: Any) -> Any:
-    if not isinstance(number, SYMBOLIC):
-        return number
-    if number.node.hint is None:
+    if isinstance(number, SYMBOLIC) and number.node.hint is None:
         raise _not_tuned("one of its numbers comes from a tensor")
-    return number.node.pytype(number.node.hint)
+    return hint_of(number)
 
 
 def _not_tuned(reason: str) -> UnsupportedLaunchError:

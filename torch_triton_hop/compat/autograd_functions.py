@@ -1,5 +1,6 @@
 """Faults in how Dynamo traces an `autograd.Function`. No Triton is involved, but libraries of kernels meet them."""
 
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -7,6 +8,7 @@ import torch
 from torch._C import _storage_address
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._functorch.autograd_function import DynamoAutogradFunctionTraceHelper
 
 from ..errors import UnsafeGradientError, explained
 from .dynamo import Handler, break_graph, type_of
@@ -92,7 +94,29 @@ def _requires_grad(variable: Any) -> bool:
 
 
 def _outputs(result: Any) -> list[Any]:
-    return list(result.items) if type_of(result) in (tuple, list) else [result]
+    """As autograd counts them: to it, a list is one output that is no tensor."""
+    return list(result.items) if issubclass(type_of(result), tuple) else [result]
+
+
+def checking_results(original_inline: Handler) -> Handler:
+    """Sees what a forward returns before Dynamo's helper makes a tuple of it, and so gives a list's items gradients."""
+    helper = DynamoAutogradFunctionTraceHelper.fwd_trace_helper.__code__
+    caller_of_forward = next(each for each in helper.co_consts if isinstance(each, types.CodeType))
+
+    def inline(tx: Any, *args: Any, **kwargs: Any) -> VariableTracker:
+        result = original_inline(tx, *args, **kwargs)
+        if tx.f_code is caller_of_forward and any(map(_contains_tensor, _outputs(result))):
+            _refuse("returns tensors in a container that autograd does not look into", "Return one flat tuple.")
+        return result
+
+    return inline if HAS_GAPS else original_inline
+
+
+def _contains_tensor(variable: Any) -> bool:
+    if not issubclass(type_of(variable), tuple | list | dict):
+        return False
+    items = variable.items.values() if isinstance(variable.items, dict) else variable.items
+    return any(each.is_tensor() or _contains_tensor(each) for each in items)
 
 
 def refusing_what_is_miswired(original_trace: Callable[..., Any]) -> Callable[..., Any]:

@@ -39,6 +39,7 @@ REQUIRED = {
     "torch._dynamo.variables.tensor": "NumpyNdarrayVariable SymNodeVariable TensorVariable UnspecializedPythonVariable",
     "torch._functorch._aot_autograd": "graph_compile",
     "torch._functorch._aot_autograd.graph_compile": "collect_bw_donated_buffer_idxs",
+    "torch._functorch.autograd_function": "DynamoAutogradFunctionTraceHelper.fwd_trace_helper",
     "torch._functorch._aot_autograd.schemas": "OutputType",
     "torch._functorch.aot_autograd": "make_boxed_func",
     "torch._functorch.config": "force_non_lazy_backward_lowering",
@@ -60,7 +61,7 @@ REQUIRED = {
         "DonatedBuffer ExternKernel.require_exact_strides ExternKernel.unwrap_storage_for_input MutationOutput "
         "NoneLayout ReinterpretView as_storage_and_layout is_storage_and_layout"
     ),
-    "torch._inductor.lowering": "_local_scalar_dense as_strided clone empty_strided register_lowering",
+    "torch._inductor.lowering": "_local_scalar_dense as_strided clone copy_ empty_strided register_lowering",
     "torch._inductor.package": "package_aoti",
     "torch._inductor.runtime.cache_dir_utils": "cache_dir",
     "torch._inductor.utils": "LineContext",

@@ -1,4 +1,4 @@
-"""35 workloads from Liger-Kernel, flash-linear-attention and cut-cross-entropy, for real_libraries.py."""
+"""For real_libraries.py: 35 workloads from Liger-Kernel, FLA and cut-cross-entropy, and one with no Triton."""
 
 import importlib
 from collections.abc import Callable, Sequence

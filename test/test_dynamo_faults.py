@@ -1,6 +1,7 @@
 """What Dynamo gets wrong or cannot trace in libraries of kernels, with no Triton involved."""
 
 import collections
+import dataclasses
 import os
 
 import pytest
@@ -72,7 +73,6 @@ def test_what_dynamo_would_miswire_breaks_the_graph(outputs):
     assert torch.equal(gradient(torch.compile(loss, backend="eager")), gradient(loss))
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.14", reason="Dynamo refuses it")
 @pytest.mark.parametrize("returned", [lambda y: y.float(), lambda y: y.view(4, 4)], ids=["itself", "a view"])
 def test_a_value_that_the_forward_keeps_is_as_in_eager(returned):
     kept = []
@@ -110,7 +110,6 @@ def applied_after_a_break(x):
     return [IN_PLACE.apply(y).t()]
 
 
-Pair = collections.namedtuple("Pair", "first second")
 IN_PLACE = function(lambda ctx, x: double(x, x))
 WITH_VIEW = function(lambda ctx, x: (y := x * 2, y.t()))
 WITH_MARKED_VIEW = function(lambda ctx, x: (y := x * 2, marked(ctx, y.t())))
@@ -119,19 +118,7 @@ DIRTY_AFTER_NONE = function(lambda ctx, x: (None, dirtied(ctx, x), x * 3))
 MARKS_INPUT = function(lambda ctx, x: (x * 2, marked(ctx, x)))
 USES_A_LIST = function(lambda ctx, x, more: x * more[0])
 OWN_APPLY = function(lambda ctx, x: x * 2, apply=classmethod(lambda cls, x: x * 5))
-IN_A_LIST = function(lambda ctx, x: [x * 2, x * 3])
-NESTED = function(lambda ctx, x: (x * 2, (x * 3,)))
-IN_A_DICT = function(lambda ctx, x: (x * 2, {"more": x * 3}))
-IN_AN_ORDERED_DICT = function(lambda ctx, x: (x * 2, collections.OrderedDict(more=x * 3), x.shape))
-WITH_SIZES = function(lambda ctx, x: (x * 2, x.shape, (1, 2), [None]))
-NAMED = function(lambda ctx, x: Pair(x * 2, x * 3))
 PROGRAMS = {
-    "results in a list": lambda x: [x, *IN_A_LIST.apply(x)],
-    "a result in an inner tuple": lambda x: [(results := NESTED.apply(x))[0], results[1][0]],
-    "a result in a dict": lambda x: [(results := IN_A_DICT.apply(x))[0], results[1]["more"]],
-    "a result in an OrderedDict": lambda x: [(results := IN_AN_ORDERED_DICT.apply(x))[0], results[1]["more"]],
-    "containers of no tensor": lambda x: WITH_SIZES.apply(x)[:1],
-    "results in a named tuple": lambda x: list(NAMED.apply(x)),
     "two halves of one tensor, in place": lambda x: [IN_PLACE.apply((y := x * 1)[:2]), IN_PLACE.apply(y[2:])],
     "a view of a graph's input": applied_after_a_break,
     "input and result reach the next graph": sliced_after_a_break,
@@ -154,7 +141,74 @@ def test_no_gradient_goes_past_a_function(program, device):
     assert torch.equal(gradient(weighted(compiled)), gradient(weighted(PROGRAMS[program])))
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.14", reason="Dynamo refuses it")
+class Row(tuple):
+    pass
+
+
+class Stack(list):
+    def __init__(self, item):
+        self.append(item)
+
+
+class Table(dict):
+    pass
+
+
+@dataclasses.dataclass
+class Box:
+    item: object
+
+
+def first(holder):
+    return holder[0]
+
+
+Pair = collections.namedtuple("Pair", "first second")
+HOLDERS = {
+    "tuple": (lambda item: (item,), first),
+    "list": (lambda item: [item], first),
+    "dict": (lambda item: {0: item}, first),
+    "named tuple": (lambda item: Pair(item, None), first),
+    "tuple subclass": (lambda item: Row((item,)), first),
+    "list subclass": (Stack, first),
+    "dict subclass": (lambda item: Table({0: item}), first),
+    "OrderedDict": (lambda item: collections.OrderedDict({0: item}), first),
+    "deque": (lambda item: collections.deque([item]), first),
+    "dataclass": (Box, lambda box: box.item),
+    "closure": (lambda item: lambda: item, lambda get: get()),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_held_result_has_the_gradient_that_autograd_gives_it(holder):
+    hold, take = HOLDERS[holder]
+    alone = function(lambda ctx, x: hold(x * 3))
+    beside_itself = function(lambda ctx, x: (y := x * 2, hold(y.float())))
+    for loss in (lambda x: (take(alone.apply(x)) * x).sum(), lambda x: beside_itself.apply(x)[0].sum()):
+        assert torch.equal(gradient(torch.compile(loss, backend="aot_eager")), gradient(loss))
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_result_that_holds_no_tensor_is_traced(holder):
+    hold, take = HOLDERS[holder]
+    with_number = function(lambda ctx, x: (x * 2, hold(3), x.shape))
+
+    def loss(x):
+        y, held, _ = with_number.apply(x)
+        return y.sum() * take(held)
+
+    assert gradient(torch.compile(loss, backend="aot_eager", fullgraph=True)).unique().tolist() == [21]
+
+
+@pytest.mark.parametrize("holder", ["named tuple", "tuple subclass"])
+def test_any_tuple_of_results_is_traced(holder):
+    hold, take = HOLDERS[holder]
+    triple = function(lambda ctx, x: hold(x * 3))
+    compiled = torch.compile(lambda x: take(triple.apply(x)).sum(), backend="aot_eager", fullgraph=True)
+    assert gradient(compiled).unique().tolist() == [7]
+    assert compiled(torch.ones(2)).item() == 6
+
+
 def test_an_input_that_the_forward_keeps_is_still_the_input():
     kept = []
     keeping = function(lambda ctx, x: kept.append(x.contiguous()) or x * 2)

@@ -21,14 +21,15 @@ def keeping_outputs_apart(original_collect: Callable[..., list[Any]]) -> Callabl
     """Every value that the forward computes is made one more output, in case it is kept somewhere.
 
     If one shares memory with a real output, autograd can send that output's gradient to it, which is then lost.
+    From torch 2.12 on, Dynamo asks to leave such values out, and fails if one was kept after all.
     """
-    if _FROM_2_14:
+    if not HAS_GAPS:
         return original_collect
 
     def collect_intermediate_outputs(tx: Any, tracer: Any, outputs: Sequence[Any], *rest: Any) -> list[Any]:
-        extras = original_collect(tx, tracer, outputs, *rest)
         if tracer.source_target != "autograd.Function":
-            return extras
+            return original_collect(tx, tracer, outputs, *rest)
+        extras = original_collect(tx, tracer, outputs)
         tensors = [each for each in outputs if each.is_tensor()]
         inputs = {id(outer.node.meta.get("example_value")): outer for outer in tracer.lifted_freevars}
         for extra in extras:
@@ -60,7 +61,7 @@ def _share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def taking_results(original_overwrite: Callable[..., None]) -> Callable[..., None]:
     """Also for a size that a later guard has fixed: it comes back as a constant, which Dynamo refuses."""
-    if _FROM_2_14:
+    if not HAS_GAPS:
         return original_overwrite
 
     def overwrite_tensor_vt_proxy(variables: Sequence[Any], results: Any) -> None:
@@ -95,7 +96,9 @@ def _requires_grad(variable: Any) -> bool:
 
 def _outputs(result: Any) -> list[Any]:
     """As autograd counts them: to it, a list is one output that is no tensor."""
-    return list(result.items) if issubclass(type_of(result), tuple) else [result]
+    if not issubclass(type_of(result), tuple):
+        return [result]
+    return list(getattr(result, "_tuple_vt", result).items)  # where torch 2.11 keeps the items of a subclass
 
 
 def checking_results(original_inline: Handler) -> Handler:
@@ -105,18 +108,26 @@ def checking_results(original_inline: Handler) -> Handler:
 
     def inline(tx: Any, *args: Any, **kwargs: Any) -> VariableTracker:
         result = original_inline(tx, *args, **kwargs)
-        if tx.f_code is caller_of_forward and any(map(_contains_tensor, _outputs(result))):
-            _refuse("returns tensors in a container that autograd does not look into", "Return one flat tuple.")
+        if tx.f_code is caller_of_forward and "outs" not in tx.symbolic_locals:  # its later calls are not the forward
+            _check_containers(tx, result)
         return result
 
     return inline if HAS_GAPS else original_inline
 
 
-def _contains_tensor(variable: Any) -> bool:
-    if not issubclass(type_of(variable), tuple | list | dict):
-        return False
-    items = variable.items.values() if isinstance(variable.items, dict) else variable.items
-    return any(each.is_tensor() or _contains_tensor(each) for each in items)
+def _check_containers(tx: Any, result: VariableTracker) -> None:
+    if not (result.is_tensor() or issubclass(type_of(result), tuple)):
+        _refuse("returns neither a tensor nor a tuple", "Return one flat tuple.")
+    if any(_contains_tensor(tx, each) for each in _outputs(result)):
+        _refuse("returns tensors in an object that autograd does not look into", "Return one flat tuple.")
+
+
+def _contains_tensor(tx: Any, variable: Any) -> bool:
+    """By the walk with which Dynamo finds a subgraph's outputs, whatever the kind of object."""
+    reached: list[VariableTracker] = []
+    stored_attributes = {"side_effects": tx.output.side_effects} if torch.__version__ >= "2.12" else {}
+    VariableTracker.visit(reached.append, variable, **stored_attributes)
+    return not variable.is_tensor() and any(each.is_tensor() for each in reached)
 
 
 def refusing_what_is_miswired(original_trace: Callable[..., Any]) -> Callable[..., Any]:

@@ -223,7 +223,7 @@ def test_nested_tuples_of_tensors_and_symbolic_sizes(device, backend):
     assert graphs_for(fn, backend, [(numbers(device, n),) for n in (5, 16, 30)], dynamic=True) == 1
 
 
-@pytest.mark.skipif(triton.__version__ < "3.8", reason="this Triton's kernels cannot take *args")
+@pytest.mark.skipif(triton.__version__ < "3.9", reason="this Triton's kernels cannot take keywords after *args")
 @pytest.mark.parametrize("count", [0, 2])
 def test_starred_arguments(device, backend, count):
     @triton.jit

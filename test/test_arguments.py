@@ -223,9 +223,12 @@ def test_nested_tuples_of_tensors_and_symbolic_sizes(device, backend):
     assert graphs_for(fn, backend, [(numbers(device, n),) for n in (5, 16, 30)], dynamic=True) == 1
 
 
-@pytest.mark.skipif(triton.__version__ < "3.9", reason="this Triton's kernels cannot take keywords after *args")
+@pytest.mark.skipif(triton.__version__ < "3.8", reason="this Triton's kernels cannot take *args")
 @pytest.mark.parametrize("count", [0, 2])
 def test_starred_arguments(device, backend, count):
+    if count and triton.__version__ < "3.9":
+        pytest.skip("this Triton's kernels cannot read a parameter after *args")
+
     @triton.jit
     def kernel(src, *outs, GAIN: tl.constexpr):
         for index in tl.static_range(len(outs)):

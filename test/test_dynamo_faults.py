@@ -110,6 +110,7 @@ def applied_after_a_break(x):
     return [IN_PLACE.apply(y).t()]
 
 
+Pair = collections.namedtuple("Pair", "first second")
 IN_PLACE = function(lambda ctx, x: double(x, x))
 WITH_VIEW = function(lambda ctx, x: (y := x * 2, y.t()))
 WITH_MARKED_VIEW = function(lambda ctx, x: (y := x * 2, marked(ctx, y.t())))
@@ -118,7 +119,19 @@ DIRTY_AFTER_NONE = function(lambda ctx, x: (None, dirtied(ctx, x), x * 3))
 MARKS_INPUT = function(lambda ctx, x: (x * 2, marked(ctx, x)))
 USES_A_LIST = function(lambda ctx, x, more: x * more[0])
 OWN_APPLY = function(lambda ctx, x: x * 2, apply=classmethod(lambda cls, x: x * 5))
+IN_A_LIST = function(lambda ctx, x: [x * 2, x * 3])
+NESTED = function(lambda ctx, x: (x * 2, (x * 3,)))
+IN_A_DICT = function(lambda ctx, x: (x * 2, {"more": x * 3}))
+IN_AN_ORDERED_DICT = function(lambda ctx, x: (x * 2, collections.OrderedDict(more=x * 3), x.shape))
+WITH_SIZES = function(lambda ctx, x: (x * 2, x.shape, (1, 2), [None]))
+NAMED = function(lambda ctx, x: Pair(x * 2, x * 3))
 PROGRAMS = {
+    "results in a list": lambda x: [x, *IN_A_LIST.apply(x)],
+    "a result in an inner tuple": lambda x: [(results := NESTED.apply(x))[0], results[1][0]],
+    "a result in a dict": lambda x: [(results := IN_A_DICT.apply(x))[0], results[1]["more"]],
+    "a result in an OrderedDict": lambda x: [(results := IN_AN_ORDERED_DICT.apply(x))[0], results[1]["more"]],
+    "containers of no tensor": lambda x: WITH_SIZES.apply(x)[:1],
+    "results in a named tuple": lambda x: list(NAMED.apply(x)),
     "two halves of one tensor, in place": lambda x: [IN_PLACE.apply((y := x * 1)[:2]), IN_PLACE.apply(y[2:])],
     "a view of a graph's input": applied_after_a_break,
     "input and result reach the next graph": sliced_after_a_break,
@@ -163,7 +176,6 @@ def first(holder):
     return holder[0]
 
 
-Pair = collections.namedtuple("Pair", "first second")
 HOLDERS = {
     "tuple": (lambda item: (item,), first),
     "list": (lambda item: [item], first),

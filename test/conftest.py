@@ -8,12 +8,15 @@ import pytest
 import torch
 import torch._inductor.config
 import triton
+from torch._inductor import compile_fx
 from triton.compiler import CompiledKernel
 
 import torch_triton_hop as tth
+from torch_triton_hop import patching
 from torch_triton_hop.analysis import accesses
 from torch_triton_hop.caches import timings
 from torch_triton_hop.caches.store import Store
+from torch_triton_hop.capture import input_guards
 from torch_triton_hop.parallel.pool import Pool
 from torch_triton_hop.sticky import building
 
@@ -63,6 +66,26 @@ def legacy_tma():
 def device():
     """The GPU if there is one. Without one, eager launches run in the interpreter too."""
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def as_on_a_gpu(device, monkeypatch):
+    """Inductor copies misaligned inputs only on a GPU. Where there is none, it is told to do so on the CPU."""
+    if device == "cpu":
+        monkeypatch.setattr(input_guards, "_ALIGNED_DEVICES", ("cpu",))
+        for name in ("get_input_idxs_to_check", "should_assume_input_aligned"):
+            monkeypatch.setattr(compile_fx, name, taking_all_for_gpus(getattr(compile_fx, name)))
+
+
+def taking_all_for_gpus(original):
+    def call(*args):
+        with (
+            patching.replace(compile_fx, "is_gpu", bool),
+            patching.replace(torch._inductor.utils, "is_gpu", bool),
+        ):
+            return original(*args)
+
+    return call
 
 
 @pytest.fixture(scope="session")

@@ -99,6 +99,9 @@ def test_binary_follows_an_edit_and_its_undoing(launches, compilations, tmp_path
     assert [*counts, stores()] == [1, 2, 1]
 
 
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="nests one compilation in another, which only works without a GPU"
+)
 def test_two_versions_that_compile_at_once_get_their_own_binaries(compilations, tmp_path, monkeypatch):
     def stores(keep):
         kernel = load("module", tmp_path, keep).kernel

@@ -1,4 +1,4 @@
-"""Which operands a kernel accesses at an offset that it has loaded."""
+"""Which operands a kernel accesses at an offset that it has loaded or is given."""
 
 import pytest
 import torch
@@ -123,3 +123,51 @@ def test_every_config_counts(last, device):
     (launch,) = graph.find_nodes(op="call_function", target=mutation)
     assert Description.from_text(launch.args[0]).indexed == (("src",) if last else ())
     assert ('"indexed"' in launch.args[0]) == last
+
+
+# body: the operands to whose address it adds `n`
+DISPLACED = {
+    "tl.store(a + n + i, tl.load(b + i))": "a",
+    "tl.store(a + i, tl.load(b - tl.program_id(0) * n))": "b",
+    "tl.store(a + i, tl.load(b + i, i < n, n), i < n)": "",
+    "for j in range(n):\n        tl.store(a + j, 0); tl.store(b, 0); b += n": "b",
+    "clear(a, 1); clear(b, n)": "b",
+    "tl.store(a + either(n, 1, 2), 0); tl.store(b + either(1, n, 2), 0)": "b",
+    "tl.make_tensor_descriptor(a, [n], [1], [8]).store([0], host.load([n]))": "",
+}
+
+
+@pytest.mark.parametrize("body", DISPLACED, ids=lambda body: " ".join(body.split())[:60])
+def test_numbers_that_go_into_offsets(body, tmp_path):
+    kernel = load_source(f"{PRELUDE}    {body}\n", tmp_path).kernel
+    host = TensorDescriptor.from_tensor(torch.zeros(8, dtype=torch.int32), [8])
+    accesses = find_accesses(kernel, Call((*[Address(0, "int32")] * 3, host, 5), {}), HOPPER)
+    assert accesses.offsets == Accesses.decode(accesses.encode()).offsets == {(each, "n") for each in DISPLACED[body]}
+
+
+@triton.jit
+def increment_at_kernel(base, distance, n):
+    i = tl.arange(0, 128)
+    at = base + distance + i
+    tl.store(at, tl.load(at, i < n) + 1, i < n)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_distance_that_the_caller_passes(device, functional_backend, dynamic):
+    def fn(a, b, distance):
+        b.mul_(2)
+        increment_at_kernel[(1,)](a, distance, a.numel())
+        return a + b
+
+    compiled = torch.compile(fn, backend=functional_backend, dynamic=dynamic, fullgraph=True)
+    for order in (1, -1):
+        a, b = [torch.ones(128, device=device) for _ in range(2)][::order]
+        result = compiled(a, b, (b.data_ptr() - a.data_ptr()) // 4)
+        assert [each.unique().tolist() for each in (result, a, b)] == [[4], [1], [3]]
+
+
+def test_an_offset_within_the_tensor_leads_nowhere(device):
+    x = torch.zeros(128, device=device)
+    graph = torch._dynamo.export(lambda x: increment_at_kernel[(1,)](x, 64, 64))(x).graph_module.graph
+    (launch,) = graph.find_nodes(op="call_function", target=mutation)
+    assert Description.from_text(launch.args[0]).indexed == ()

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from torch._inductor import compile_fx
 from torch._inductor.utils import fresh_cache
 
 from torch_triton_hop import patching
@@ -179,26 +178,6 @@ def test_the_guard_is_saved_with_a_function_that_is_compiled_ahead(tmp_path):
         assert each(*views(*"abb")).tolist() == [2] * 4
         with pytest.raises(RuntimeError, match="now shares a storage"):
             each(*views(*"aab"))
-
-
-@pytest.fixture
-def as_on_a_gpu(device, monkeypatch):
-    """Inductor copies misaligned inputs only on a GPU. Where there is none, it is told to do so on the CPU."""
-    if device == "cpu":
-        monkeypatch.setattr(input_guards, "_ALIGNED_DEVICES", ("cpu",))
-        for name in ("get_input_idxs_to_check", "should_assume_input_aligned"):
-            monkeypatch.setattr(compile_fx, name, taking_all_for_gpus(getattr(compile_fx, name)))
-
-
-def taking_all_for_gpus(original):
-    def call(*args):
-        with (
-            patching.replace(compile_fx, "is_gpu", bool),
-            patching.replace(torch._inductor.utils, "is_gpu", bool),
-        ):
-            return original(*args)
-
-    return call
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")

@@ -112,6 +112,7 @@ def bump_and_compare(state, window):
 
 
 @pytest.mark.parametrize("way", [*WAYS[2:], pytest.param("compiled", marks=pytest.mark.once)])
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_written_input_that_overlaps_another(device, deploy, way):
     def views(start):
         return (pool := numbers(device, 4, 12))[:, :4], pool[:, start : start + 4]
@@ -122,14 +123,51 @@ def test_written_input_that_overlaps_another(device, deploy, way):
 
 
 @pytest.mark.once
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_package_takes_the_overlap_of_its_example_unless_it_must_copy(device, deploy):
     def views(start):
         return (pool := numbers(device, 40))[:16].view(4, 4), pool[start : start + 16].view(4, 4)
 
     run, is_refused = deploy("package", bump_and_compare, *views(8))
     torch.testing.assert_close(*(observe(each, lambda: views(4)) for each in (run, bump_and_compare)))
-    if device == "cuda":  # Inductor's kernels for the CPU take any alignment
-        is_refused("overlaps", *views(5))
+    is_refused("overlaps", *views(5))
+
+
+@pytest.mark.once
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("way", ["package", "compiled"])
+def test_alignment_is_checked_on_the_callers_tensor(device, deploy, way):
+    def fn(x):
+        return double(x) + x if x.data_ptr() % 16 == 0 else x * 0
+
+    run, is_refused = deploy(way, fn, (pool := numbers(device, 16))[:8])
+    torch.testing.assert_close(run(pool[4:12]), fn(pool[4:12]))
+    is_refused("looked at a tensor's address", pool[1:9])
+
+
+@triton.jit
+def stencil_kernel(x, out):
+    i = tl.arange(0, 8)
+    tl.store(out + i, tl.load(x + i - 1) + tl.load(x + i + 1))
+
+
+@pytest.mark.once
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("way", ["package", "compiled"])
+def test_halo_of_a_view_that_loses_its_alignment(device, deploy, way):
+    def fn(read, written):
+        written.mul_(2)
+        stencil_kernel[(1,)](read, first := torch.empty_like(read))
+        stencil_kernel[(1,)](written, second := torch.empty_like(read))
+        stencil_kernel[(1,)](read, written)
+        return first + second + read + written
+
+    def views(start):
+        return [numbers(device, 32)[start : start + 8] for _ in range(2)]
+
+    run, _ = deploy(way, fn, *views(4))
+    for start in (4, 5, 8):
+        torch.testing.assert_close(*(observe(each, lambda start=start: views(start)) for each in (run, fn)))
 
 
 @pytest.mark.parametrize("way", WAYS[:4])

@@ -64,6 +64,7 @@ CAPTURE = {
     "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply": "compat.autograd_functions:checking_apply",
     "torch._dynamo.backends.common:AotAutograd.__call__": (
         "compat.function_views:hiding_views ops.in_place.planning:planning_compiled_graphs"
+        " capture.replayed_inputs:guarding_copied_inputs"
     ),
     "torch.export._trace:_export_to_aten_ir": "ops.in_place.planning:planning_exported_graphs",
     "torch._functorch._aot_autograd.runtime_wrappers:compute_overlapping_inputs": (

@@ -20,6 +20,7 @@ from .operations import REPORTING, Access
 from .points_to import find_effects
 from .ttir import Operation, read_module
 
+_OFFSETS = (Access.INDEX, Access.DISPLACE)
 _CACHE_SIZE = 4096
 _cache: collections.OrderedDict[str, "Accesses"] = collections.OrderedDict()
 
@@ -47,20 +48,24 @@ class Reason:
 class Accesses:
     reasons: tuple[Reason, ...]
     operations: tuple[str, ...]  # the name of each TTIR operation
+    offsets: frozenset[tuple[str, str]] = frozenset()  # a tensor operand, and a number that goes into an offset from it
 
     @classmethod
     def union(cls, parts: Iterable["Accesses"]) -> "Accesses":
         parts = list(parts)
         reasons = dict.fromkeys(reason for part in parts for reason in part.reasons)
-        return cls(tuple(reasons), tuple(name for part in parts for name in part.operations))
+        operations = tuple(name for part in parts for name in part.operations)
+        return cls(tuple(reasons), operations, frozenset(pair for part in parts for pair in part.offsets))
 
     def encode(self) -> Any:
-        return [[each.access.value, *dataclasses.astuple(each)[1:]] for each in self.reasons], self.operations
+        reasons = [[each.access.value, *dataclasses.astuple(each)[1:]] for each in self.reasons]
+        return reasons, self.operations, sorted(self.offsets)
 
     @classmethod
     def decode(cls, data: Any) -> "Accesses":
-        reasons, operations = data
-        return cls(tuple(Reason(Access(access), *rest) for access, *rest in reasons), tuple(operations))
+        reasons, operations, offsets = data
+        reasons = tuple(Reason(Access(access), *rest) for access, *rest in reasons)
+        return cls(reasons, tuple(operations), frozenset(map(tuple, offsets)))
 
     def operands(self, access: Access) -> frozenset[str]:
         return frozenset(each.operand for each in self.reasons if each.access is access and each.operand is not None)
@@ -136,7 +141,8 @@ def _constant_key(value: Any) -> Any:
 
 def _analyze(specialization: Specialization, addresses: Collection[str]) -> Accesses:
     module = read_module(specialization.generate_ttir())
-    operands = list(_entry_operands(specialization, addresses))
+    entries = list(_entry_operands(specialization, addresses))
+    operands = [name for name, _ in entries]
     arguments = module.functions[module.entry].regions[0][0].arguments
     assert len(operands) == len(arguments), "Triton passes arguments in an unknown way"
     code = specialization.source.fn.fn.__code__
@@ -145,24 +151,28 @@ def _analyze(specialization: Specialization, addresses: Collection[str]) -> Acce
         location = operation.location or (code.co_filename, code.co_firstlineno)
         return Reason(access, None if argument is None else operands[argument], operation.name, *location)
 
-    effects = find_effects(module, {index for index, name in enumerate(operands) if name is not None})
+    effects = find_effects(module, {index for index, (_, is_address) in enumerate(entries) if is_address})
     # The hardware keeps each offset into a host descriptor within its tensor.
     bounded = {index for index, value in enumerate(arguments) if "tensordesc" in module.types[value]}
-    effects = [each for each in effects if each.access is not Access.INDEX or each.argument not in bounded]
-    reasons = dict.fromkeys(reason(effect.access, effect.argument, effect.operation) for effect in effects)
+    effects = [each for each in effects if each.access not in _OFFSETS or each.argument not in bounded]
+    reasons = dict.fromkeys(
+        reason(each.access, each.argument, each.operation) for each in effects if each.number is None
+    )
+    pairs = ((each.argument, each.number) for each in effects)
+    offsets = frozenset((operands[at], operands[by]) for at, by in pairs if at is not None and by is not None)
     operations = [operation.name for function in module.functions.values() for operation in function.walk()]
-    return Accesses(tuple(reasons), tuple(operations))
+    return Accesses(tuple(reasons), tuple(operations), offsets)
 
 
-def _entry_operands(specialization: Specialization, addresses: Collection[str]) -> Iterator[str | None]:
-    """For each argument of the TTIR function, the operand whose memory it points to, if any."""
+def _entry_operands(specialization: Specialization, addresses: Collection[str]) -> Iterator[tuple[str, bool]]:
+    """For each argument of the TTIR function, its operand, and whether it points to that operand's memory."""
     for parameter, types in specialization.source.signature.items():
         if types == "constexpr":
             continue
         values = leaves(parameter, specialization.arguments[parameter])
         for (name, value), (_, type_name) in zip(values, leaves(parameter, types), strict=True):
             if type_name.startswith("tensordesc"):
-                yield name
-                yield from [None] * (len(value.shape) + len(value.strides))
+                yield name, True
+                yield from [(name, False)] * (len(value.shape) + len(value.strides))
             elif type_name != "constexpr":
-                yield name if hasattr(value, "data_ptr") or name in addresses else None
+                yield name, hasattr(value, "data_ptr") or name in addresses

@@ -14,43 +14,52 @@ class Origins(NamedTuple):
     foreign: bool
     # The value may be computed from one that was loaded from memory. For an address, that means its offset.
     loaded: bool = False
+    # A bit for each parameter that may be a number and go into the value. For an address, that means its offset.
+    numbers: int = 0
 
     @staticmethod
     def union(each: Iterable["Origins"]) -> "Origins":
         return functools.reduce(operator.or_, each, NOTHING)
 
     def __or__(self, other: "Origins") -> "Origins":
-        return Origins(self.addresses | other.addresses, self.foreign or other.foreign, self.loaded or other.loaded)
-
-    def parameters(self) -> Iterator[int]:
-        bits = self.addresses
-        while bits:
-            lowest = bits & -bits
-            yield lowest.bit_length() - 1
-            bits ^= lowest
+        return self._with(other, foreign=self.foreign or other.foreign)
 
     def displaced_by(self, offset: "Origins") -> "Origins":
         """An offset can lead into another tensor only if it was computed from that tensor's address."""
-        return Origins(self.addresses | offset.addresses, self.foreign, self.loaded or offset.loaded)
+        return self._with(offset, foreign=self.foreign)
 
     def plus(self, other: "Origins") -> "Origins":
-        return Origins(self.addresses | other.addresses, self.foreign and other.foreign, self.loaded or other.loaded)
+        return self._with(other, foreign=self.foreign and other.foreign)
 
     def minus(self, other: "Origins") -> "Origins":
         """The distance between two addresses is no address."""
-        return self.displaced_by(other)._replace(foreign=self.foreign or bool(other.addresses))
+        return self._with(other, foreign=self.foreign or bool(other.addresses))
+
+    def _with(self, other: "Origins", foreign: bool) -> "Origins":
+        addresses, numbers = self.addresses | other.addresses, self.numbers | other.numbers
+        return Origins(addresses, foreign, self.loaded or other.loaded, numbers)
 
     def as_bound(self) -> "Origins":
         """A loop's end or a block's shape only limits which offsets are used, and is no part of them."""
-        return self._replace(loaded=False)
+        return self._replace(loaded=False, numbers=0)
 
     def as_parameter(self, index: int) -> "Origins":
         """How a callee sees this argument."""
-        return Origins(bool(self.addresses) << index, self.foreign, self.loaded)
+        return Origins(bool(self.addresses) << index, self.foreign, self.loaded, 1 << index)
 
     def in_caller(self, arguments: Sequence["Origins"]) -> "Origins":
         """How the caller that passed `arguments` sees this value of its callee."""
-        return self._replace(addresses=Origins.union(arguments[index] for index in self.parameters()).addresses)
+        return self._replace(
+            addresses=Origins.union(arguments[index] for index in positions(self.addresses)).addresses,
+            numbers=Origins.union(arguments[index] for index in positions(self.numbers)).numbers,
+        )
+
+
+def positions(bits: int) -> Iterator[int]:
+    while bits:
+        lowest = bits & -bits
+        yield lowest.bit_length() - 1
+        bits ^= lowest
 
 
 NOTHING = Origins(0, False)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from . import operations as known
 from .operations import Access
 from .ordering import Ordering
-from .origins import FOREIGN, LOADED, NOTHING, Origins
+from .origins import FOREIGN, LOADED, NOTHING, Origins, positions
 from .ttir import Block, Module, Operation, Value, exits
 
 # Only a value in registers is an address. A `memdesc` is a place on the chip, whatever its elements are.
@@ -26,6 +26,7 @@ class Effect:
     access: Access
     argument: int | None  # a position among the entry function's arguments; None for an address of unknown origin
     operation: Operation
+    number: int | None = None  # for Access.DISPLACE, the position of the argument that goes into the offset
 
 
 def find_effects(module: Module, pointers: Collection[int]) -> list[Effect]:
@@ -37,11 +38,14 @@ def find_effects(module: Module, pointers: Collection[int]) -> list[Effect]:
     parameters = tuple(Origins(1 << index, False) if index in pointers else FOREIGN for index in range(count))
     effects = []
     for (access, operation), reached in _Program(module).summary(module.entry, parameters).effects.items():
-        arguments = [*reached.parameters(), *([None] if reached.foreign else [])]
-        effects += [Effect(access, argument, operation) for argument in arguments]
+        arguments = [*positions(reached.addresses), *([None] if reached.foreign else [])]
+        numbers = list(positions(reached.numbers & ~reached.addresses)) if access is Access.DISPLACE else [None]
+        effects += [Effect(access, argument, operation, number) for argument in arguments for number in numbers]
+    displacements = [each for each in effects if each.access is Access.DISPLACE and each.argument is not None]
+    effects = [each for each in effects if each.access is not Access.DISPLACE]
     effects += _through_tensor_maps(effects)
     effects += _through_shared_memory(effects)
-    effects += _ordering(module, effects)
+    effects += _ordering(module, effects) + displacements
     # A foreign value that is stored is just data, and an unknown address is no less known for being indexed.
     return [each for each in effects if each.argument is not None or each.access not in (Access.ESCAPE, Access.INDEX)]
 
@@ -123,7 +127,7 @@ def _loaded_if_given_an_address(sources: list[Origins]) -> Origins:
 
 def _compared(sources: list[Origins]) -> Origins:
     """The result holds no address, but can be cast to a number and go into an offset."""
-    return _computed(sources)._replace(addresses=0)
+    return _computed(sources)._replace(addresses=0, numbers=0)
 
 
 def _counted(sources: list[Origins]) -> Origins:
@@ -160,7 +164,9 @@ class _Function:
         for access, operation, values in self._accesses:
             effects[access, operation] |= Origins.union(origins[value] for value in values)
         for operation, values in self._addressings:
-            if (address := _displaced([origins[value] for value in values])).loaded:
+            address = _displaced([origins[value] for value in values])
+            effects[Access.DISPLACE, operation] |= address
+            if address.loaded:
                 effects[Access.INDEX, operation] |= address
         for callee, arguments in self._calls:
             actuals = [origins[value] for value in arguments]

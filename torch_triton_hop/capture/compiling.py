@@ -14,7 +14,8 @@ from ..compat.autograd_functions import read_sizes_from_inputs
 from ..compat.dynamo import end_compilation
 from ..errors import UnsupportedModeError
 from ..ops.addresses import address_table
-from ..ops.definitions import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW, setting
+from ..ops.assumptions import assert_address, assert_apart
+from ..ops.definitions import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW, functional, in_place, setting
 from ..ops.in_place.operators import keep
 from ..ops.in_place.subgraphs import check_subgraphs
 from ..ops.in_place.usage import Usage
@@ -23,6 +24,7 @@ from ..runtime.wrappers import inner_tensors
 from ..user_code import line_of_node
 from .input_guards import guard_memory
 from .kernel_guards import guard_kernels
+from .replayed_inputs import note_launched_on
 from .scope import enter_scope, launch_may_follow
 from .shared_gradients import copy_shared_gradients
 from .tuner_state import check_hooks_change_nothing_traced
@@ -35,6 +37,8 @@ def preparing_for_backend(original_call: Callable[..., Any]) -> Callable[..., An
         is_exported = output.export or torch.compiler.is_exporting()
         with setting(LAUNCH_MAY_FOLLOW, not is_exported and launch_may_follow(output)):
             if (usage := Usage.of(module)) is None:
+                if not is_exported and _runs_exported_program(module):
+                    _guard_inputs(output, Usage(module), inputs)
                 return original_call(output, module, inputs)
             if usage.total.given:  # as through a triton_op
                 enter_scope(output.root_tx)
@@ -85,12 +89,19 @@ def _may_store_addresses(node: Node) -> bool:
     return any(each.description.may_write_anything for each in launches_of(node))
 
 
+def _runs_exported_program(module: GraphModule) -> bool:
+    """Its checks and its functional launches must see the caller's addresses, and not those of aligned copies."""
+    return any(node.target in (assert_address, assert_apart, functional, in_place) for node in all_nodes(module))
+
+
 def _guard_inputs(output: Any, usage: Usage, inputs: Sequence[Any]) -> None:
     given = dict(zip(usage.module.graph.find_nodes(op="placeholder"), inputs, strict=True))
     origins, total = [_origin(output, node, given) for node in usage.inputs], usage.total
     memories = [usage.memory[node] for node in usage.inputs]
     changed = {index for index, each in enumerate(memories) if total.changes(each)}
-    launched_on = {index for index, each in enumerate(memories) if each in total.given or total.uses_addresses}
+    sees_all = total.uses_addresses or _runs_exported_program(usage.module)
+    launched_on = {index for index, each in enumerate(memories) if each in total.given or sees_all}
+    note_launched_on((usage.inputs[index], *origins[index]) for index in sorted(launched_on))
     for node, value in given.items():
         for path, inner in inner_tensors(value):
             source = node.meta["grapharg"].source

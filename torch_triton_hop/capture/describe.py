@@ -1,10 +1,11 @@
 """Normalizes a traced call, once, into a `Launch` with its analysis. Knows nothing of Dynamo."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ..analysis.accesses import Accesses, target_for
 from ..analysis.launches import Varying, covering_accesses
@@ -157,12 +158,25 @@ def finished(launch: Launch, accesses: Accesses, also_writes: Iterable[str] = ()
         writes=in_order({*accesses.operands(Access.WRITE), *also_writes}),
         waits=in_order(accesses.operands(Access.WAIT)),
         signals=in_order(accesses.operands(Access.SIGNAL)),
-        indexed=in_order(accesses.operands(Access.INDEX)),
+        indexed=in_order({*accesses.operands(Access.INDEX), *_led_away(launch, accesses)}),
         reports=accesses.reports,
         untracked=untracked or accesses.untracked,
         untracked_reads_only=not untracked and accesses.untracked_reads_only,
     )
     return dataclasses.replace(launch, description=description).map(lambda value: getattr(value, "proxy", value))
+
+
+def _led_away(launch: Launch, accesses: Accesses) -> Iterator[str]:
+    """The tensors to whose address the kernel adds a number that may be the distance to another tensor."""
+    examples = {name: getattr(each, "example", each) for name, each in launch.operands.items()}
+    sizes = free_symbols([examples[name] for name in launch.description.tensors])
+    for tensor, number in accesses.offsets:
+        value = examples.get(number)  # a config's own numbers are absent
+        if not isinstance(value, int | torch.SymInt):
+            continue
+        is_large = abs(hint_of(value, unknown=0)) >= hint_of(examples[tensor].numel(), unknown=1)
+        if is_large or not free_symbols(value) <= sizes:
+            yield tensor
 
 
 def _with_causes(error: BaseException | None) -> list[BaseException]:

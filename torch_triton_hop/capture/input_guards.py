@@ -58,7 +58,7 @@ def guard_memory(
     inputs = [
         _Input(source.name, groups[storages[index]], index in changed, index in aligned)
         for index, source in enumerate(sources)
-        if (changed or index in aligned) and _comes_from_frame(source)
+        if (changed or index in aligned) and comes_from_frame(source)
     ]
     if aligned or len(inputs) > 1:
         # Only plain data is bound, so that the guard can be saved with the compiled function and built again.
@@ -73,7 +73,7 @@ def _byte_offset(tensor: torch.Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.element_size()
 
 
-def _comes_from_frame(source: Source | None) -> bool:
+def comes_from_frame(source: Source | None) -> bool:
     """Whether the caller provides the tensor. Dynamo makes others anew for each call, as from a float."""
     if source is None or isinstance(source, FloatTensorSource | NumpyTensorSource):
         return False

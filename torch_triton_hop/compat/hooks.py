@@ -99,7 +99,8 @@ REQUIRED = {
         "ProxyTorchDispatchMode disable_proxy_modes_tracing get_proxy_mode get_proxy_slot track_tensor_tree"
     ),
     "torch.fx.experimental.symbolic_shapes": (
-        "DimDynamic GuardOnDataDependentSymNode free_unbacked_symbols guard_or_false statically_known_true sym_eq"
+        "DimDynamic GuardOnDataDependentSymNode free_symbols free_unbacked_symbols guard_or_false "
+        "statically_known_true sym_eq"
     ),
     "torch.fx.passes.split_module": "split_module",
     "torch.overrides": "TorchFunctionMode",

@@ -67,7 +67,7 @@ class Description:
     waits: tuple[str, ...] = ()  # operands through which it may acquire what another stream, device or the host wrote
     signals: tuple[str, ...] = ()  # operands through which it may release what was written before
     untracked_reads_only: bool = False  # it is `untracked` only for plain reads through addresses of unknown origin
-    indexed: tuple[str, ...] = ()  # operands that it may access at a loaded offset, which could lead into other tensors
+    indexed: tuple[str, ...] = ()  # operands to which it adds a loaded or large offset, which may lead to other tensors
 
     def to_text(self) -> str:
         data = {

@@ -11,15 +11,17 @@ from torch._inductor.virtualized import V
 from ..ops import assumptions
 from ..ops.tested_layouts import assert_layout
 from .cpp_text import string_literal
+from .package.writing import include_header
+from .runs import outermost
 
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _CHECK = """\
 {{
-    void* addresses[2] = {{}};
+    int64_t addresses[2] = {{}};
     int64_t count;
     AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_numel({tensor}, &count));
     {reads}
-    int64_t address = reinterpret_cast<int64_t>(addresses[0]) + {offset};
+    int64_t address = addresses[0] + {offset};
     if (count && {broken}) throw std::runtime_error({message});
 }}"""
 
@@ -48,12 +50,16 @@ class Assertion(ir.ExternKernel):
 
 
 def _cpp_check(tensors: list[str], offset: str, modulus: str) -> str:
-    reads = (f"aoti_torch_get_data_ptr({each}, &addresses[{index}])" for index, each in enumerate(tensors))
+    read = "addresses[{index}] = triton_hop::EagerAddress({tensor});"
+    if V.graph.aot_mode:
+        include_header(outermost(V.graph.wrapper_code), V.graph.device_type)
+    else:
+        read = "AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr({tensor}, (void**)&addresses[{index}]));"
     return _CHECK.format(
         tensor=tensors[0],
-        reads=" ".join(f"AOTI_TORCH_ERROR_CODE_CHECK({read});" for read in reads),
+        reads=" ".join(read.format(index=index, tensor=each) for index, each in enumerate(tensors)),
         offset=offset,
-        broken=f"address % {modulus}" if len(tensors) == 1 else "address == int64_t(addresses[1])",
+        broken=f"address % {modulus}" if len(tensors) == 1 else "address == addresses[1]",
         message=string_literal(assumptions.BROKEN_ASSUMPTION),
     )
 

@@ -33,17 +33,16 @@ def checking_inputs(original_declare: Callable[[Any], None]) -> Callable[[Any], 
         if graph.is_const_graph or not (is_asked or has_header(wrapper)):
             return original_declare(wrapper)
         include_header(wrapper, graph.device_type)
-        aligned = {index: graph.graph_input_names[index] for index in graph.inputs_to_check or ()}
-        aligned = {index: name for index, name in aligned.items() if _needs_alignment(name)}
-        mutated = [name for name in aligned.values() if name in graph.mutated_inputs]
-        graph.inputs_to_check = [index for index, name in aligned.items() if name not in mutated]
+        aligned = list(filter(_needs_alignment, (graph.graph_input_names[i] for i in graph.inputs_to_check or ())))
+        graph.inputs_to_check = []  # AOTInductor would copy them before the checks
         original_declare(wrapper)
         with wrapper.prefix.indent():
             wrapper.prefix.writelines([*_checks(), *_stride_checks()])
             if not is_asked:  # a sticky cache has a finer test
-                wrapper.prefix.writelines(list(_overlap_check(aligned.values())))
-            for name in mutated:
-                wrapper.prefix.writeline(f"triton_hop::AlignedInput aligned_{name}({name});")
+                wrapper.prefix.writelines(list(_overlap_check(aligned)))
+            for name in aligned:
+                is_written = int(name in graph.mutated_inputs)
+                wrapper.prefix.writeline(f"triton_hop::AlignedInput aligned_{name}({name}, {is_written});")
                 wrapper.writeline(f"aligned_{name}.write_back();")
 
     return write_wrapper_decl

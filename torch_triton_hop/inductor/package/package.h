@@ -9,10 +9,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <exception>
 #include <initializer_list>
 #include <mutex>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -116,25 +118,68 @@ inline void check_apart(const std::vector<Place>& inputs) {
     }
 }
 
-// Inductor's kernels need aligned inputs. AOTInductor would write to an aligned copy, and drop it.
+// Inductor's kernels need aligned inputs, so they get a copy. AOTInductor's own would drop what is written to it.
 class AlignedInput {
  public:
-  explicit AlignedInput(RAIIAtenTensorHandle& input) {
+  AlignedInput(RAIIAtenTensorHandle& input, bool is_written) : is_written_(is_written) {
     if (address_of(input) % 16 == 0) return;
     AtenTensorHandle copy, alias;
     AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_clone_preserve_strides(input, &copy));
     copy_ = RAIIAtenTensorHandle(copy);
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(copy, &bytes_));
     AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(copy, &alias));
     original_ = std::move(input);
     input = RAIIAtenTensorHandle(alias);
+    previous_ = std::exchange(last(), this);
   }
 
-  void write_back() {
-    if (original_.get() != nullptr) AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(original_, copy_, 0));
+  ~AlignedInput() {
+    if (copy_.get() != nullptr) last() = previous_;
   }
+
+  // The one whose copy holds the address, in this thread's run.
+  static AlignedInput* holding(int64_t address) {
+    AlignedInput* each = last();
+    while (each != nullptr && uint64_t(address - address_of(each->copy_)) >= uint64_t(each->bytes_)) each = each->previous_;
+    return each;
+  }
+
+  int64_t to_original() const { return address_of(original_) - address_of(copy_); }
+  void write_back() { update(original_, copy_); }
+  void read_again() { update(copy_, original_); }
 
  private:
+  static AlignedInput*& last() {
+    static thread_local AlignedInput* input = nullptr;
+    return input;
+  }
+
+  void update(AtenTensorHandle target, AtenTensorHandle source) const {
+    if (is_written_ && target != nullptr) AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(target, source, 0));
+  }
+
   RAIIAtenTensorHandle original_, copy_;
+  AlignedInput* previous_ = nullptr;
+  int64_t bytes_ = 0;
+  bool is_written_;
+};
+
+// A tensor's address as eager has it, for one statement. A kernel may step out of a view, so it never gets a copy.
+class EagerAddress {
+ public:
+  explicit EagerAddress(AtenTensorHandle tensor) : address_(address_of(tensor)), input_(AlignedInput::holding(address_)) {
+    if (input_ != nullptr) input_->write_back();
+  }
+
+  ~EagerAddress() noexcept(false) {
+    if (input_ != nullptr && !std::uncaught_exceptions()) input_->read_again();
+  }
+
+  operator int64_t() const { return input_ == nullptr ? address_ : address_ + input_->to_original(); }
+
+ private:
+  int64_t address_;
+  AlignedInput* input_;
 };
 
 // ---- Numbers, converted as Triton's own launch does ----

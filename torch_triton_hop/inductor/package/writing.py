@@ -86,7 +86,7 @@ def _start(tensor: ir.IRNode) -> sympy.Expr:
 
 def _address(tensor: ir.IRNode) -> str:
     is_displaced = isinstance(tensor, ir.ReinterpretView) and tensor.get_layout().offset != 0
-    return f"triton_hop::address_of({tensor.codegen_reference() if is_displaced else tensor.get_name()})"
+    return f"triton_hop::EagerAddress({tensor.codegen_reference() if is_displaced else tensor.get_name()})"
 
 
 def _type(role: str, value: Any) -> str:

@@ -32,7 +32,7 @@ class Effects:
     given: set[Memory] = dataclasses.field(default_factory=set)  # to a launch
     written: set[Memory] = dataclasses.field(default_factory=set)  # by a launch
     flags: set[Memory] = dataclasses.field(default_factory=set)  # a launch waits on it or signals through it
-    indexed: set[Memory] = dataclasses.field(default_factory=set)  # a launch adds a loaded offset to its address
+    indexed: set[Memory] = dataclasses.field(default_factory=set)  # a launch adds a loaded or large offset to it
     mutated: set[Memory] = dataclasses.field(default_factory=set)  # by an ordinary op
     uses_addresses: bool = False  # it builds a table of them, or a launch is untracked
     reports: bool = False

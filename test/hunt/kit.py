@@ -53,6 +53,14 @@ def launch(op, dst, src):
     combine_kernel[(1,)](dst, src, *dst.shape, *dst.stride(), *src.stride(), op)
 
 
+def launch_by_ops(op, dst, src):
+    """What PyTorch alone makes of the same reads and writes."""
+    dst, src = dst.detach(), src.detach()
+    formulas = {"scramble": lambda: (src * 3 + 1) % 7, "update": lambda: (src + dst * 2 + 1) % 7}
+    formulas |= {"multiply": lambda: src * dst, "accumulate": lambda: src + dst, "copy": src.clone}
+    dst.copy_(formulas[op]())
+
+
 def launch_new(op, src):
     out = src.new_zeros(src.shape) if op == "accumulate" else src.new_empty(src.shape)
     launch(op, out, src)

@@ -9,6 +9,7 @@ import random
 import re
 import sys
 import types
+from unittest import mock
 
 import torch
 import torch._functorch.config
@@ -43,9 +44,19 @@ def hunt_one(seed, backend, device, features=programs.FEATURES, shrink_steps=0):
         return outcome
     program, outcome = _shrunk(program, outcome, lambda each: judge(each.source(), backend, device), shrink_steps)
     # Only a shrunken program shows that its launches do not matter. A larger one may have two faults.
-    if shrink_steps and _is_alike(judge(program.without_launches().source(), backend, device), outcome):
+    if shrink_steps and _fails_in_pytorch_alone(program, outcome, backend, device):
         return dataclasses.replace(outcome, kind="upstream", cause=f"{outcome.kind}: {outcome.cause}")
     return outcome
+
+
+def _fails_in_pytorch_alone(program, outcome, backend, device):
+    """A launch may raise what in-place ops in its place raise. It may not be wrong where they are."""
+    if _is_alike(judge(program.without_launches().source(), backend, device), outcome):
+        return True
+    if outcome.kind != "error" or "table" in program.source():
+        return False
+    with mock.patch.object(kit, "launch", kit.launch_by_ops):
+        return _is_alike(judge(program.source(), backend, device), outcome)
 
 
 def _is_alike(outcome, other):

@@ -14,7 +14,7 @@ from torch._guards import Guard, Source, TracingContext
 from torch._inductor import config as inductor_config
 from torch.fx import Node
 
-from ..ops.layouts import is_part_of_storage
+from ..ops.layouts import owns_storage
 from .input_guards import comes_from_frame
 
 _log = logging.getLogger("torch_triton_hop.capture")
@@ -23,7 +23,7 @@ _log = logging.getLogger("torch_triton_hop.capture")
 def note_launched_on(inputs: Iterable[tuple[Node, Source, torch.Tensor]]) -> None:
     """Only the backend knows whether it uses CUDA graphs, so the guards wait for it."""
     TracingContext.get().triton_hop_copied = [
-        (source, is_part_of_storage(tensor))
+        (source, not owns_storage(tensor))
         for node, source, tensor in inputs
         if comes_from_frame(source) and not node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     ]
@@ -50,4 +50,4 @@ def WHOLE_STORAGE(builder: Any, guard: Guard) -> None:
 
 
 def _is_whole(value: Any) -> bool:
-    return not isinstance(value, torch.Tensor) or value.untyped_storage().nbytes() <= value.nbytes
+    return not isinstance(value, torch.Tensor) or owns_storage(value)

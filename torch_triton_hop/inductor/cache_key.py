@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from ..caches.store import versions
 from ..ops.definitions import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW
 from ..ops.launch_nodes import hides_launches
-from ..ops.layouts import is_part_of_storage
+from ..ops.layouts import owns_storage
 
 
 def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:
@@ -25,7 +25,7 @@ def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:
         details.triton_hop = (
             versions(),
             _shared_storages(example_inputs),
-            config.triton.cudagraphs and [_has_storage(each) and is_part_of_storage(each) for each in example_inputs],
+            config.triton.cudagraphs and [_has_storage(each) and owns_storage(each) for each in example_inputs],
             COMPILING_LAUNCHES.get(),
             LAUNCH_MAY_FOLLOW.get(),
         )

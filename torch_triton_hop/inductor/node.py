@@ -15,7 +15,7 @@ from torch._inductor.virtualized import V
 from ..description.launch import Launch
 from ..errors import UnsupportedModeError, explained
 from ..ops.definitions import COMPILING_LAUNCHES
-from ..ops.layouts import is_part_of_storage, is_strided_fake
+from ..ops.layouts import is_strided_fake, owns_storage
 from ..runtime import site
 from ..runtime.direct import choose_device
 from ..runtime.plan import Slot
@@ -110,7 +110,7 @@ def _is_given_copied_view(kernel: ir.ExternKernel) -> bool:
         static = set(context.fw_metadata.static_input_indices if context and context.fw_metadata else ())
         inputs = enumerate(graph.graph.find_nodes(op="placeholder"))
         fakes = {node.name: node.meta.get("val") for index, node in inputs if index not in static}
-        views = {name for name, fake in fakes.items() if is_strided_fake(fake) and is_part_of_storage(fake)}
+        views = {name for name, fake in fakes.items() if is_strided_fake(fake) and not owns_storage(fake)}
         graph.triton_hop_copied_views = views
     return any(each.maybe_get_name() in graph.triton_hop_copied_views for each in kernel.inputs)
 

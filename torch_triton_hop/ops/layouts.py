@@ -15,12 +15,6 @@ def is_strided_fake(value: Any) -> bool:
     return isinstance(value, FakeTensor) and value.layout is torch.strided
 
 
-def is_part_of_storage(tensor: torch.Tensor) -> bool:
-    """Whether its storage holds more than its elements, in the example."""
-    spare = tensor.untyped_storage().nbytes() - tensor.numel() * tensor.element_size()
-    return ((spare.node.hint or 0) if isinstance(spare, torch.SymInt) else spare) > 0
-
-
 def has_strides(tensor: torch.Tensor, strides: Sequence[Any]) -> bool:
     dimensions = zip(tensor.shape, tensor.stride(), strides, strict=True)
     return all(statically_known_true(has == wanted) or statically_known_true(n <= 1) for n, has, wanted in dimensions)
@@ -35,8 +29,9 @@ def same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def owns_storage(tensor: torch.Tensor) -> bool:
-    """For a real tensor: whether its storage holds its elements and nothing else."""
-    return tensor.untyped_storage().nbytes() <= tensor.nbytes
+    """Whether its storage holds its elements and nothing else. Symbolic sizes count with their examples, unguarded."""
+    spare = tensor.untyped_storage().nbytes() - tensor.numel() * tensor.element_size()
+    return ((spare.node.hint or 0) if isinstance(spare, torch.SymInt) else spare) <= 0
 
 
 def is_whole(tensor: torch.Tensor) -> bool:

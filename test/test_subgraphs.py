@@ -254,3 +254,28 @@ def test_a_checkpoints_result_is_changed_inside_a_branch(device, functional_back
         return torch.cond(x.sum() > 0, body, torch.clone, (x,)) if torch.compiler.is_compiling() else body(x)
 
     assert_matches_eager(fn, lambda: [(numbers(device, 4) + 1).requires_grad_()], functional_backend)
+
+
+def test_scan_trains_with_a_computed_size_beside_a_launch(device):
+    def step(carry, row):
+        carry = torch.cat([carry, carry])[1 : 1 + len(carry)] + double(row.detach())
+        return carry, carry * 2
+
+    def fn(x, rows):
+        if torch.compiler.is_compiling():
+            return scan(step, x, rows)[0]
+        return step(step(x, rows[0])[0], rows[1])[0]
+
+    inputs = numbers(device, 16).requires_grad_(), numbers(device, 2, 16)
+    results = [each(*inputs) for each in (fn, torch.compile(fn, backend="aot_eager", dynamic=True, fullgraph=True))]
+    torch.testing.assert_close(*((each, torch.autograd.grad(each.sum(), inputs[0])) for each in results))
+
+
+def test_a_checkpoints_result_is_changed_in_a_scan_with_dynamic_sizes(device):
+    def step(carry, row):
+        carry = checkpoint(lambda x: x * 3, row, use_reentrant=False).add_(1) + double(carry)
+        return carry, carry * 2
+
+    x, rows = numbers(device, 16), numbers(device, 2, 16)
+    compiled = torch.compile(lambda x, rows: scan(step, x, rows)[0], backend="aot_eager", dynamic=True, fullgraph=True)
+    torch.testing.assert_close(compiled(x, rows), step(step(x, rows[0])[0], rows[1])[0])

@@ -104,5 +104,6 @@ def _is_forward_only(node: Node, node_info: Any) -> bool:
     """Even if only the backward uses it, so that the partitioner would move it. A size is, to spare its tensor."""
     source = node.args[0] if node.target is operator.getitem else node
     if node_info.is_required_fw(source) and isinstance(node.meta.get("val"), torch.SymInt):
-        return True
+        # `scan` can save only a plain symbol, and tags the others. A checkpoint's tags come with its number.
+        return node.meta.get("recompute") != CheckpointPolicy.MUST_RECOMPUTE or "ac_graph_id" in node.meta
     return bool(source.meta.get(_FORWARD_ONLY)) and (is_forward(source) or node_info.is_required_fw(source))

@@ -154,6 +154,7 @@ def test_an_alignment_test_is_answered_and_checked(device, trace):
     def fn(x):
         out = torch.empty_like(x)
         is_aligned = (x.data_ptr() | out.data_ptr()) % 16 == 0 and x[1:].data_ptr() & 7 == 4 and x.data_ptr() != 0
+        is_aligned = is_aligned and int(out.data_ptr()) % 16 == 0 and int(x[1:].data_ptr()) & 7 == 4
         return double(x, out) + is_aligned
 
     for traced in trace(fn, numbers(device, 8)):
@@ -175,7 +176,11 @@ def test_a_comparison_of_addresses_is_answered_and_checked(device, trace):
 
 
 @pytest.mark.parametrize(
-    "use", [int, hash, lambda at: at // 16, lambda at: at % 3, lambda at: at > 5, lambda at: at == 5]
+    "use",
+    [
+        *(int, hash, lambda at: at // 16, lambda at: at % 3, lambda at: at > 5, lambda at: at == 5),
+        *(lambda at: int(at) % 3, lambda at: abs(int(at) - 5) % 16, lambda at: max(map(int, [at, at + 20])) % 16),
+    ],
 )
 @pytest.mark.parametrize("mode", ["real", "fake"])
 def test_the_value_of_an_address_is_refused_with_its_line(device, mode, use):

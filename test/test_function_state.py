@@ -85,6 +85,16 @@ def set_item(owner, value):
     owner["scale" if isinstance(owner, dict) else 0] = value
 
 
+def replace_key(owner, value):
+    owner.clear()
+    owner[value] = None
+
+
+def replace_member(owner, value):
+    owner.clear()
+    owner.add(int(value))
+
+
 STATES = {
     "global": lambda: (lambda ctx: SCALE, set_global),
     "closure": in_closure,
@@ -96,6 +106,16 @@ STATES = {
         collections.OrderedDict(), lambda owner, key="scale": owner.get(key), set_item
     ),
     "whole list": lambda: held_by([0], lambda owner: sum(owner), set_item),
+    "values": lambda: held_by({}, lambda owner: sum(owner.values()), set_item),
+    "loop over keys": lambda: held_by({}, lambda owner: max(key for key in owner), replace_key),
+    "member of a set": lambda: held_by(set(), lambda owner: sum(n for n in range(9) if n in owner), replace_member),
+    "dtype as a key": lambda: held_by({}, lambda owner: owner[torch.half], lambda to, n: to.update({torch.half: n})),
+    "slice": lambda: held_by([0], lambda owner: owner[:1][0], set_item),
+    "spread": lambda: held_by({}, lambda owner: (lambda scale: scale)(**owner), set_item),
+    "argument of an op": lambda: held_by([0], lambda owner: torch.tensor(owner).sum(), set_item),
+    "by torch's own code": lambda: held_by(
+        torch.nn.Hardtanh(), lambda owner: owner(torch.tensor(9.0)), lambda owner, n: setattr(owner, "max_val", n)
+    ),
     "list": lambda: held_by([0], lambda owner: owner[0], set_item),
 }
 
@@ -139,6 +159,29 @@ def test_a_second_backward_finds_what_the_first_left_in_the_context(device):
     counting = function_of(backward=backward)
     result = compiled(lambda x: counting.apply(x))(x := leaf(device)).sum()
     assert [torch.autograd.grad(result, x, retain_graph=True)[0][0].item() for _ in range(2)] == [1, 2]
+
+
+@pytest.mark.parametrize("asks", [lambda ctx: ctx.extra is None, lambda ctx: not ctx.extra])
+def test_a_second_backward_finds_what_the_first_freed(device, asks):
+    def forward(ctx, x):
+        ctx.extra = [x + 1]
+        return double(x)
+
+    def backward(ctx, grad):
+        is_second, ctx.extra = asks(ctx), None
+        return grad * (1 + is_second)
+
+    freeing = function_of(forward, backward)
+    result = compiled(lambda x: freeing.apply(x))(x := leaf(device)).sum()
+    assert [torch.autograd.grad(result, x, retain_graph=True)[0][0].item() for _ in range(2)] == [1, 2]
+
+
+def test_a_helper_may_be_given_a_dict_whose_other_items_change(device):
+    options = {"scale": 3, "step": 0}
+    scaling = function_of(backward=lambda ctx, grad: grad * (lambda given: given["scale"])(options))
+    result = compiled(lambda x: scaling.apply(x), fullgraph=True)(x := leaf(device))
+    options["step"] = 1
+    assert torch.autograd.grad(result.sum(), x)[0].tolist() == [3] * 4
 
 
 def test_a_backward_that_frees_or_overwrites_what_was_saved_stays_whole(device):
@@ -185,7 +228,11 @@ def test_compiled_autograd_takes_a_watched_backward(device):
     set_global(2.0)
     scaling = function_of(backward=lambda ctx, grad: grad * SCALE)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
-        assert gradients(compiled(lambda x: scaling.apply(x)), device) == [2]
+        assert gradients(fn := compiled(lambda x: scaling.apply(x)), device) == [2]
+        result = fn(leaf(device))
+        set_global(3.0)
+        with pytest.raises(UnsafeGradientError, match="`SCALE`"):
+            result.sum().backward()
 
 
 def reading(owner_of):

@@ -258,7 +258,7 @@ def test_a_checkpoints_result_is_changed_inside_a_branch(device, functional_back
 
 def test_scan_trains_with_a_computed_size_beside_a_launch(device):
     def step(carry, row):
-        carry = torch.cat([carry, carry])[1 : 1 + len(carry)] + double(row.detach())
+        carry = torch.cat([carry, carry])[1 : 1 + len(carry)] + row * 3 + double(row.detach())
         return carry, carry * 2
 
     def fn(x, rows):
@@ -266,14 +266,14 @@ def test_scan_trains_with_a_computed_size_beside_a_launch(device):
             return scan(step, x, rows)[0]
         return step(step(x, rows[0])[0], rows[1])[0]
 
-    inputs = numbers(device, 16).requires_grad_(), numbers(device, 2, 16)
+    inputs = numbers(device, 16).requires_grad_(), numbers(device, 2, 16).requires_grad_()
     results = [each(*inputs) for each in (fn, torch.compile(fn, backend="aot_eager", dynamic=True, fullgraph=True))]
     torch.testing.assert_close(*((each, torch.autograd.grad(each.sum(), inputs[0])) for each in results))
 
 
 def test_a_checkpoints_result_is_changed_in_a_scan_with_dynamic_sizes(device):
     def step(carry, row):
-        carry = checkpoint(lambda x: x * 3, row, use_reentrant=False).add_(1) + double(carry)
+        carry = checkpoint(lambda x: x * 3, row + 1, use_reentrant=False).add_(1) + double(carry)
         return carry, carry * 2
 
     x, rows = numbers(device, 16), numbers(device, 2, 16)

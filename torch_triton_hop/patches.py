@@ -109,6 +109,9 @@ SUPPORT = {
     "triton.experimental.gluon.nvidia.hopper:TensorDescriptor.__post_init__": "capture.native:checking_when_traced",
     "triton.runtime.autotuner:Autotuner._bench": "runtime.eager:choosing_without_gpu",
     "triton.runtime.autotuner:Autotuner.check_disk_cache": "runtime.eager:caching_only_timings",
+    "torch._dynamo.compiled_autograd:AutogradCompilerInstance.end_capture": (
+        "runtime.backward_state:checking_before_compiled_backward"
+    ),
     "torch.fx.node:Node.is_impure": "ops.in_place.subgraphs:seeing_launches_in_subgraphs",
     "torch._inductor.fx_passes.joint_graph:remove_no_ops": "inductor.copies:keeping_arithmetic",
     "torch._inductor.fx_passes.post_grad:remove_noop_ops": "inductor.copies:keeping_copies",

@@ -11,14 +11,17 @@ import torch
 from torch._dynamo.bytecode_transformation import create_instruction
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.variables.misc import DeletedVariable
 
+from ..compat.autograd_backward import attributes_of
+from ..compat.autograd_functions import refuse
 from ..compat.dynamo import type_of
 from ..errors import UnsafeGradientError, explained
 from ..patching import replace
 from ..runtime.backward_state import ATTRIBUTE, CONTENTS, GLOBAL, watch_until_backward
 from .late_breaks import Place, break_at, place_of
 from .scope import is_in_scope
-from .state_reads import Read, next_reads
+from .state_reads import Read, next_reads, next_tested, users_line_in
 
 
 class _Noted(NamedTuple):
@@ -31,20 +34,33 @@ def noting_reads(original_trace: Callable[..., Any]) -> Callable[..., Any]:
     def trace_backward_graph(variable: Any, tx: Any, ctx: Any, *args: Any) -> Any:
         if not is_in_scope():
             return original_trace(variable, tx, ctx, *args)
-        place, step, lines = place_of(tx), InstructionTranslatorBase.step, {}
+        place, step, lines, tested = place_of(tx), InstructionTranslatorBase.step, {}, []
+        saved = dict(attributes_of(tx, ctx))
 
         def noting_step(frame: Any) -> Any:
-            lines.update(dict.fromkeys(next_reads(frame), f"{frame.f_code.co_filename}:{frame.lineno}"))
+            lines.update(dict.fromkeys(next_reads(frame), users_line_in(frame)))
+            tested.extend(next_tested(frame))
+            if not {"getattr", "hasattr"}.isdisjoint(frame.f_code.co_names):
+                tested.extend(saved.values())
             return step(frame)
 
         with replace(InstructionTranslatorBase, "step", noting_step):
             traced = original_trace(variable, tx, ctx, *args)
+        _check_context(saved, attributes_of(tx, ctx), set(map(id, tested)))
         for read, line in lines.items():  # by now the backward is done with the objects that it has made itself
             if read.owner is not ctx:
                 _noted(tx.output).setdefault(read, _Noted(place, line, _stored(tx.output, read)))
         return traced
 
     return trace_backward_graph
+
+
+def _check_context(before: dict[str, Any], after: dict[str, Any], tested: set[int]) -> None:
+    """A backward may free what it has used, as by `ctx.buffer = None`, unless it asks whether it has done so."""
+    for name, value in after.items():
+        is_freed = isinstance(value, DeletedVariable) or (isinstance(value, ConstantVariable) and value.value is None)
+        if value is not before.get(name) and (not is_freed or id(before.get(name)) in tested):
+            refuse(f"sets `ctx.{name}` in its backward, for a second backward to find", "Use a local variable.")
 
 
 def _noted(output: Any) -> dict[Read, _Noted]:
@@ -60,14 +76,18 @@ def _stored(output: Any, read: Read) -> list[VariableTracker]:
         owners = (each for each in stores if each is read.owner or vars(each).get("value") is type_of(read.owner))
         found = [stores[each][read.key] for each in owners if read.key in stores[each]]
         return found + _in_module(output, read)
-    if type_of(read.owner) is list:
-        return list(read.owner.items) if read.kind == CONTENTS else read.owner.items[read.key :][:1]
-    return _entries(read.owner, read.key)
+    if read.kind == CONTENTS:
+        items = _items(read.owner)
+        return [*(key.vt for key in items), *items.values()] if isinstance(items, dict) else list(items)
+    return read.owner.items[read.key :][:1] if type_of(read.owner) is list else _entries(read.owner, read.key)
+
+
+def _items(container: Any) -> Any:
+    return vars(vars(container).get("_dict_vt") or vars(container).get("_base_vt") or container).get("items", {})
 
 
 def _entries(mapping: Any, name: Any) -> list[VariableTracker]:
-    entries = vars(vars(mapping).get("_dict_vt") or vars(mapping).get("_base_vt") or mapping).get("items", {})
-    return [each for key, each in entries.items() if vars(key.vt).get("value") == name]
+    return [each for key, each in _items(mapping).items() if vars(key.vt).get("value") == name]
 
 
 def _in_module(output: Any, read: Read) -> list[VariableTracker]:

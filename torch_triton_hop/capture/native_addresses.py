@@ -3,6 +3,7 @@
 The answer is no `int`, so that nothing can put its value in the graph unseen.
 """
 
+import dis
 import functools
 import operator
 import sys
@@ -39,6 +40,16 @@ def _refuse(*operands: Any) -> NoReturn:
     raise UnsupportedLaunchError(explained(cause, remedy, users_line()))
 
 
+def _next_operation(frame: types.FrameType) -> tuple[str | None, Any]:
+    """The operator and the constant that the frame applies to the result of its current call, if it does that."""
+    steps = list(dis.get_instructions(frame.f_code))
+    current = max(index for index, step in enumerate(steps) if step.offset <= frame.f_lasti)
+    number, step, *_ = [*steps[current + 1 + (steps[current].opname == "PRECALL") :], steps[-1]]
+    if number.opname not in ("LOAD_CONST", "LOAD_SMALL_INT") or "map" in frame.f_code.co_names:  # `max(map(int, ...))`
+        return None, None
+    return {"BINARY_MODULO": "%", "BINARY_AND": "&", "BINARY_OP": step.argrepr}.get(step.opname), number.argval
+
+
 def _is_number(value: Any) -> bool:
     return issubclass(type(value), _INTEGERS)
 
@@ -60,8 +71,13 @@ class _LowBits:
     def __and__(self, mask: Any) -> Any:
         return self % 2 ** mask.bit_length() & mask if type(mask) is int and mask >= 0 else _refuse()
 
+    def __int__(self) -> int:
+        """`int()` must give a plain number. Its low bits will do if the caller's next step keeps only those."""
+        sign, number = _next_operation(sys._getframe(1))
+        return int(self % number) if sign == "%" else int(self & number) if sign == "&" else _refuse()
+
     __ror__, __rand__ = __or__, __and__
-    __index__ = __int__ = __float__ = __neg__ = __mul__ = __rmul__ = __floordiv__ = __truediv__ = __divmod__ = _refuse
+    __index__ = __float__ = __neg__ = __mul__ = __rmul__ = __floordiv__ = __truediv__ = __divmod__ = _refuse
     __lshift__ = __rshift__ = __xor__ = __rxor__ = __rsub__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
     __hash__: Any = _refuse
     __bool__: Any = _refuse

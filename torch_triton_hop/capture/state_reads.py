@@ -1,5 +1,6 @@
 """What Python state the instruction reads that Dynamo is about to trace."""
 
+import collections
 import inspect
 import sys
 import types
@@ -8,12 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables.functions import BaseUserFunctionVariable
 
 from ..compat.dynamo import type_of
 from ..runtime.backward_state import ATTRIBUTE, CONTENTS, GLOBAL, ITEM
 from ..runtime.host_code import is_library
 
-_READ_WHOLE_LISTS = (all, any, enumerate, len, list, max, min, sorted, sum, tuple, zip)
+_CONTAINERS = (list, dict, set, collections.deque)
+# These only move the values that they take from the stack. Any other instruction may look into a container.
+_MOVING = (
+    *("LOAD_", "STORE_", "PUSH_", "COPY", "DUP_", "SWAP", "ROT_", "POP_TOP", "RETURN_", "IS_OP", "JUMP_", "BUILD_"),
+    *("PRECALL", "KW_NAMES", "MAKE_", "NOP", "NOT_TAKEN", "EXTENDED_ARG", "FOR_ITER"),
+)
+_TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")
 _SUBSCRIPTS = (("BINARY_SUBSCR", None), ("BINARY_OP", 26))  # the second from Python 3.14 on
 
 
@@ -24,13 +32,15 @@ class Read(NamedTuple):
 
 
 def next_reads(frame: Any) -> Iterator[Read]:
-    """Leaves out functions, classes and modules, and all that a library's code reads."""
-    module = sys.modules.get(frame.f_globals.get("__name__"))
-    if frame.instruction_pointer is None or is_library(module):
+    """Leaves out functions, classes and modules. Of a library's code, it takes only what that reads from objects."""
+    if frame.instruction_pointer is None:
         return
+    module = sys.modules.get(frame.f_globals.get("__name__"))
     instruction, stack = frame.instructions[frame.instruction_pointer], frame.stack
     operation, name = instruction.opname, instruction.argval
-    if operation == "LOAD_GLOBAL":
+    if is_library(module):
+        yield from _attribute(stack[-1], name) if operation == "LOAD_ATTR" else ()
+    elif operation == "LOAD_GLOBAL":
         if module is not None and vars(module) is frame.f_globals and _is_data(frame.f_globals.get(name, len)):
             yield Read(GLOBAL, module.__name__, name)
     elif operation == "LOAD_DEREF" and name in frame.f_code.co_freevars:
@@ -38,24 +48,52 @@ def next_reads(frame: Any) -> Iterator[Read]:
     elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
         if name == "get":  # the method takes two places on the stack, and the key will follow
             vars(frame).setdefault("triton_hop_lookups", {})[len(stack) + 1] = stack[-1]
-        yield from _attribute(stack[-1], name)
+        yield from _attribute(stack[-1], name) if name == "get" else _attribute_or_contents(stack[-1], name)
     elif (operation, instruction.arg) in _SUBSCRIPTS:
         yield from _item(stack[-2], stack[-1])
-    elif operation in ("GET_ITER", "UNPACK_SEQUENCE", "CONTAINS_OP"):
-        yield from _contents(stack[-1])
-    elif operation.startswith("CALL"):
-        yield from _read_by_call(stack, vars(frame).get("triton_hop_lookups", {}))
+    elif operation.startswith("CALL") and not operation.startswith("CALL_INTRINSIC"):
+        yield from _read_by_call(frame, operation, instruction.arg or 0)
+    elif operation.startswith(_TESTS) or not operation.startswith(_MOVING):
+        taken = 2 if operation.startswith(("BINARY_", "INPLACE_", "COMPARE_")) else 1
+        yield from _contents(*stack[-3:-2] if operation == "BINARY_SLICE" else stack[-taken:])
 
 
-def _read_by_call(stack: list[Any], lookups: dict[int, Any]) -> Iterator[Read]:
-    for position in [each for each in lookups if each < len(stack) and stack[each].is_python_constant()]:
+def users_line_in(frame: Any) -> str:
+    while is_library(sys.modules.get(frame.f_globals.get("__name__"))) and getattr(frame, "parent", None) is not None:
+        frame = frame.parent
+    return f"{frame.f_code.co_filename}:{frame.lineno}"
+
+
+def next_tested(frame: Any) -> list[Any]:
+    """The trackers whose truth or identity the instruction tests."""
+    operation = "" if frame.instruction_pointer is None else frame.instructions[frame.instruction_pointer].opname
+    return frame.stack[-2:] if operation == "IS_OP" else frame.stack[-1:] if operation.startswith(_TESTS) else []
+
+
+def _read_by_call(frame: Any, operation: str, count: int) -> Iterator[Read]:
+    stack, lookups = frame.stack, vars(frame).get("triton_hop_lookups", {})
+    for position in [each for each in lookups if each < len(stack)]:
         yield from _item(lookups.pop(position), stack[position])
-    for position, builtin in enumerate(map(_builtin, stack)):
-        arguments = [each for each in stack[position + 1 :] if type(each).__name__ != "NullVariable"]
-        if builtin is getattr and len(arguments) > 1 and arguments[1].is_python_constant():
-            yield from _attribute(arguments[0], arguments[1].as_python_constant())
-        elif arguments and any(builtin is each for each in _READ_WHOLE_LISTS):
-            yield from _contents(arguments[-1])
+    # The callee lies below its arguments, with up to two more places: for `self` or a null, and for keywords.
+    count += 1 + ("FUNCTION" not in operation) + operation.endswith(("_KW", "_EX"))
+    operands = [each for each in stack[-count:] if not _is_null(each)]
+    for position, builtin in enumerate(map(_builtin, operands[:-2])):
+        if builtin in (getattr, hasattr) and operands[position + 2].is_python_constant():
+            yield from _attribute(operands[position + 1], operands[position + 2].as_python_constant())
+    is_inlined = any(isinstance(each.realize(), BaseUserFunctionVariable) for each in operands[:1])
+    if operation.endswith("_EX") or not is_inlined:
+        yield from _contents(*operands)
+
+
+def _is_null(variable: Any) -> bool:
+    return type(variable).__name__ == "NullVariable"
+
+
+def _attribute_or_contents(owner: Any, name: str) -> Iterator[Read]:
+    """A container's method may read all of it."""
+    yield from _attribute(owner, name)
+    if any(hasattr(each, name) for each in _CONTAINERS):
+        yield from _contents(owner)
 
 
 def _builtin(variable: Any) -> Any:
@@ -83,11 +121,14 @@ def _item(owner: Any, key: Any) -> Iterator[Read]:
     is_container = type_of(owner := owner.realize()) is list or issubclass(type_of(owner), dict)
     if is_container and key.is_python_constant() and isinstance(key.as_python_constant(), int | str):
         yield Read(ITEM, owner, key.as_python_constant())
+    else:
+        yield from _contents(owner)
 
 
-def _contents(owner: Any) -> Iterator[Read]:
-    if type_of(owner := owner.realize()) is list:
-        yield Read(CONTENTS, owner)
+def _contents(*owners: Any) -> Iterator[Read]:
+    for owner in owners:
+        if issubclass(type_of(owner) if owner.is_realized() else type(owner.peek_value()), _CONTAINERS):
+            yield Read(CONTENTS, owner.realize())
 
 
 def _is_data(value: Any) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._dynamo.variables import ConstantVariable, VariableTracker
-from torch._dynamo.variables.misc import DeletedVariable
 
 from ..patching import replace
 from .autograd_functions import fake_of, outputs_of, refuse
@@ -12,7 +11,7 @@ from .autograd_functions import fake_of, outputs_of, refuse
 
 def checking_backward(original_trace: Callable[..., Any]) -> Callable[..., Any]:
     def trace_backward_graph(variable: Any, tx: Any, ctx: Any, tracer: Any, result: Any, *rest: Any) -> Any:
-        outputs, before = outputs_of(result), dict(_attributes(tx, ctx))
+        outputs, before = outputs_of(result), attributes_of(tx, ctx)
         differentiable = [each for each in outputs if _is_differentiable(each, ctx)]
         is_materialized = "materialize_grads" not in before or before["materialize_grads"].as_python_constant()
         if not is_materialized and len(differentiable) > 1:
@@ -21,16 +20,12 @@ def checking_backward(original_trace: Callable[..., Any]) -> Callable[..., Any]:
             each.requires_grad = True
         absent = [not is_materialized and not any(each is other for other in differentiable) for each in outputs]
         with replace(tx, "inline_user_function_return", _calling_backward(tx.inline_user_function_return, absent)):
-            traced = original_trace(variable, tx, ctx, tracer, result, *rest)
-        for name, value in _attributes(tx, ctx).items():
-            if value is not before.get(name) and not _is_released(value):
-                refuse(f"sets `ctx.{name}` in its backward, for a second backward to find", "Use a local variable.")
-        return traced
+            return original_trace(variable, tx, ctx, tracer, result, *rest)
 
     return trace_backward_graph
 
 
-def _attributes(tx: Any, ctx: Any) -> dict[str, Any]:
+def attributes_of(tx: Any, ctx: Any) -> dict[str, Any]:
     return tx.output.side_effects.store_attr_mutations.get(ctx, {})
 
 
@@ -38,11 +33,6 @@ def _is_differentiable(output: Any, ctx: Any) -> bool:
     if not output.is_tensor() or any(output.as_proxy() is each for each in ctx.non_differentiable or ()):
         return False
     return fake_of(output).is_floating_point() or fake_of(output).is_complex()
-
-
-def _is_released(value: VariableTracker) -> bool:
-    """As by `ctx.buffer = None`, to free memory. Such a backward is not meant to run again."""
-    return isinstance(value, DeletedVariable) or (isinstance(value, ConstantVariable) and value.value is None)
 
 
 def _calling_backward(inline: Callable[..., VariableTracker], absent: list[bool]) -> Callable[..., VariableTracker]:

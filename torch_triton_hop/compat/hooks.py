@@ -42,6 +42,7 @@ REQUIRED = {
     ),
     "torch._dynamo.symbolic_convert": "InstructionTranslator InstructionTranslatorBase.step TensorifyState",
     "torch._dynamo.utils": "GmWrapper get_current_node orig_code_map proxy_args_kwargs",
+    "torch._dynamo.variables.functions": "BaseUserFunctionVariable",
     "torch._dynamo.variables.misc": "DeletedVariable",
     "torch._dynamo.variables": (
         "ConstantVariable NestedUserFunctionVariable SkipFunctionVariable SymNodeVariable "

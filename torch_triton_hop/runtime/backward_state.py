@@ -12,7 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from ..compat.frames import never_compiled
 from ..errors import UnsafeGradientError, explained
 
-GLOBAL, ATTRIBUTE, ITEM, CONTENTS = "global", "attribute", "item", "list"
+GLOBAL, ATTRIBUTE, ITEM, CONTENTS = "global", "attribute", "item", "contents"
 _ABSENT = object()
 
 
@@ -32,7 +32,7 @@ class _Watch:
         for each in self._values:
             if self._differs(each.owner, each, len(self._values)):
                 name = "a variable of its closure" if each.key == "cell_contents" else f"the {each.kind} `{each.key}`"
-                name = "a list" if each.kind == CONTENTS else name
+                name = f"a {type(each.owner).__name__}" if each.kind == CONTENTS else name
                 cause = f"The backward of an autograd.Function reads {name}, which has changed since the forward."
                 remedy = "Keep it in a tensor that you change in place, or put `apply` under `torch.compiler.disable`."
                 raise UnsafeGradientError(explained(cause, remedy, each.line))
@@ -76,14 +76,34 @@ def _checking(watch: Callable[[], _Watch | None]) -> Callable[[Any], None]:
         if not torch.compiler.is_compiling() and (alive := watch()) is not None:  # compiled autograd would trace it
             alive.check()
 
+    check.triton_hop_checks_state = True  # type: ignore[attr-defined]
     return check
+
+
+def checking_before_compiled_backward(original_end: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled autograd traces the checks away, but each of its runs is handed the hooks."""
+
+    def end_capture(*args: Any, **kwargs: Any) -> Any:
+        original_run, compiled = original_end(*args, **kwargs)
+
+        def run(compiled: Any, inputs: Any, sizes: Any, scalars: Any, hooks: Any, *rest: Any) -> Any:
+            for hook in hooks:
+                if hasattr(hook, "triton_hop_checks_state"):
+                    hook(None)
+            return original_run(compiled, inputs, sizes, scalars, hooks, *rest)
+
+        return run, compiled
+
+    return end_capture
 
 
 def _read(owner: Any, kind: str, key: Any) -> Any:
     try:
         if kind == ITEM:
             return owner.get(key, _ABSENT) if isinstance(owner, dict) else owner[key]
-        return list(owner) if kind == CONTENTS else getattr(sys.modules[owner] if kind == GLOBAL else owner, key)
+        if kind == CONTENTS:
+            return list(owner.items() if isinstance(owner, dict) else owner)
+        return getattr(sys.modules[owner] if kind == GLOBAL else owner, key)
     except (AttributeError, LookupError, ValueError):
         return _ABSENT
 

@@ -10,6 +10,7 @@ import logging
 import os
 import pathlib
 import queue
+import random
 import threading
 import types
 import weakref
@@ -58,6 +59,9 @@ HIDDEN = {
     "`load` of `torch": lambda: torch.load("table.pt"),
     "`getpid`": lambda: os.getpid(),
     "`now` of `datetime`": lambda: datetime.datetime.now().year,
+    "`urandom` of `os`": lambda: random.Random().random() < 2,
+    "urandom` of `os": lambda: np.random.default_rng().random() < 2,
+    "`urandom`": lambda: random.SystemRandom().randint(1, 1),
     "`print`": lambda: print("step"),
     "a logger": lambda: LOG.warning("step"),
     "`manual_seed`": lambda: torch.manual_seed(0),
@@ -264,3 +268,31 @@ def test_the_settings_of_a_held_context_count(sticky):
     for dtype in torch.bfloat16, torch.float16:
         held.context = torch.autocast("cpu", dtype)
         assert cached(torch.ones(2, 2)).dtype == dtype
+
+
+def test_a_generator_with_a_seed_only_computes(sticky):
+    def fn(x):
+        return x * random.Random(0).randint(2, 9) * int(np.random.default_rng(0).integers(2, 9))
+
+    assert torch.equal(sticky.wrap(fn, "auto")(x := torch.ones(2)), fn(x))
+
+
+def test_the_text_of_a_size_counts_unless_it_is_a_message(sticky):
+    class Notes:
+        def info(self, text):
+            self.length = len(text)
+
+    def noting(x):
+        notes = Notes()
+        notes.info(f"{x.shape[0]}")
+        return x * notes.length
+
+    def logging_only(x):
+        LOG.debug(f"{x.shape[0]}")
+        return x * 2
+
+    for fn, builds in (noting, 2), (logging_only, 3):
+        cached = sticky.wrap(fn, "auto")
+        for x in torch.ones(5), torch.ones(1000):
+            assert torch.equal(cached(x), fn(x))
+        assert sticky.builds == builds

@@ -5,6 +5,7 @@ import functools
 import gc
 import logging
 import os
+import random
 import sys
 import traceback
 import types
@@ -80,6 +81,12 @@ class Discovery:
         code, namespace = frame.f_code, frame.f_globals
         if code is _LOGS and id(_caller(frame).f_code) in self._users:
             self.logged_at = users_line()
+        if namespace is vars(random) and _takes_entropy(frame):
+            while frame.f_globals is namespace and frame.f_back is not None:
+                frame = frame.f_back
+            if id(frame.f_code) in self._users:
+                self._judge(frame, "os", "urandom")
+            return
         if code is _READS_ENVIRONMENT:
             if runs_users_code(_reader(frame)) and not self._is_on_errand():
                 self._pending.append(Place(ENVIRONMENT, frame.f_locals["key"]))
@@ -245,3 +252,11 @@ def _reader(frame: Any) -> types.FrameType:
     while frame.f_code in _LEADS_TO_ENVIRONMENT:
         frame = frame.f_back
     return frame
+
+
+def _takes_entropy(frame: types.FrameType) -> bool:
+    """For a frame of `random`. NumPy's generators get their seeds there too, if they are given none."""
+    values = frame.f_locals
+    return isinstance(values.get("self"), random.SystemRandom) or (
+        frame.f_code.co_name == "seed" and values["a"] is None
+    )

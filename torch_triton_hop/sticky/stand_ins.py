@@ -1,10 +1,14 @@
 """What the traced function finds in the place of real tensors and sizes. Other threads go on seeing the real ones."""
 
 import contextlib
+import inspect
 import linecache
+import logging
 import operator
 import re
 import sys
+import types
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -22,7 +26,10 @@ from ..patching import replace, wrap
 from ..user_code import runs_users_code, users_line
 
 _PLAIN_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_IS_MESSAGE = re.compile(r"\s*(assert\b|raise\b|[\w.]*\.(debug|info|warn|warning|error|_check|_assert)\()").match
+_MESSAGE = re.compile(
+    r"\s*(?:raise\b|assert\b[^\"']*, *f?[\"']|([\w.]+)\.(?:debug|info|warn|warning|error|_check|_assert)\()"
+)
+_MESSENGERS = (logging, torch, warnings)
 _CHANGE_THE_OBJECT = {"grad", "requires_grad", "requires_grad_", "detach_", "register_hook", "retain_grad"}
 _CHANGE_THE_OBJECT |= {"as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "t_", "transpose_", "unsqueeze_"}
 _OF_A_FAKE = {*FakeTensor.__annotations__, "constant", "fake_device", "fake_mode", "real_tensor"}
@@ -140,8 +147,7 @@ def sizes_as_text() -> Iterator[None]:
     def fixing(kind: type, original: Callable[..., Any], convert: Callable[..., Any]) -> Callable[..., Any]:
         def method(number: Any, *args: Any) -> Any:
             frame = sys._getframe(1)
-            line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-            is_asked = runs_users_code(frame) and not _IS_MESSAGE(line)
+            is_asked = runs_users_code(frame) and not _writes_message(frame)
             return convert(_PLAIN_TYPES[kind](number), *args) if is_asked else original(number, *args)
 
         return method
@@ -151,3 +157,16 @@ def sizes_as_text() -> Iterator[None]:
             for name, convert in ("__repr__", repr), ("__format__", format):
                 stack.enter_context(replace(kind, name, fixing(kind, getattr(kind, name), convert)))
         yield
+
+
+def _writes_message(frame: types.FrameType) -> bool:
+    """Whether its line makes the text of an error, a warning or a log record."""
+    if not (found := _MESSAGE.match(linecache.getline(frame.f_code.co_filename, frame.f_lineno))):
+        return False
+    if found[1] is None:
+        return True
+    name, *attributes = found[1].split(".")
+    owner = frame.f_locals.get(name, frame.f_globals.get(name))
+    for attribute in attributes:
+        owner = inspect.getattr_static(owner, attribute, None)
+    return isinstance(owner, logging.Logger | logging.LoggerAdapter) or any(owner is each for each in _MESSENGERS)

@@ -1,6 +1,7 @@
 """What the backward of a Function with a launch is given, and the state that it reads."""
 
 import collections
+import functools
 import gc
 import types
 import weakref
@@ -116,6 +117,9 @@ STATES = {
     "by torch's own code": lambda: held_by(
         torch.nn.Hardtanh(), lambda owner: owner(torch.tensor(9.0)), lambda owner, n: setattr(owner, "max_val", n)
     ),
+    "mapping": lambda: held_by(collections.UserDict(), lambda owner: owner["scale"], lambda to, n: to.update(scale=n)),
+    "nested list": lambda: held_by([[0]], lambda owner: sum(sum(owner, [])), lambda to, n: set_item(to[0], n)),  # noqa: RUF017
+    "of a tensor": lambda: held_by(torch.ones(1), lambda owner: owner.scale, set_attribute),
     "list": lambda: held_by([0], lambda owner: owner[0], set_item),
 }
 
@@ -176,9 +180,19 @@ def test_a_second_backward_finds_what_the_first_freed(device, asks):
     assert [torch.autograd.grad(result, x, retain_graph=True)[0][0].item() for _ in range(2)] == [1, 2]
 
 
-def test_a_helper_may_be_given_a_dict_whose_other_items_change(device):
-    options = {"scale": 3, "step": 0}
-    scaling = function_of(backward=lambda ctx, grad: grad * (lambda given: given["scale"])(options))
+PARTIAL_READS = {
+    "helper": lambda options: (lambda given: given["scale"])(options),
+    "partial": lambda options: functools.partial(lambda given: given["scale"])(options),
+    "member": lambda options: options["scale"] if "scale" in options and "absent" not in options else 0,
+    "type and truth": lambda options: 3 if isinstance(options, dict) and options else 0,
+    "tuple as a key": lambda options: options[4, torch.half] + options.get(torch.half, 0),
+}
+
+
+@pytest.mark.parametrize("read", PARTIAL_READS.values(), ids=PARTIAL_READS)
+def test_the_other_items_of_a_dict_may_change(device, read):
+    options = {"scale": 3, "step": 0, (4, torch.half): 3}
+    scaling = function_of(backward=lambda ctx, grad: grad * read(options))
     result = compiled(lambda x: scaling.apply(x), fullgraph=True)(x := leaf(device))
     options["step"] = 1
     assert torch.autograd.grad(result.sum(), x)[0].tolist() == [3] * 4
@@ -191,7 +205,7 @@ def test_a_backward_that_frees_or_overwrites_what_was_saved_stays_whole(device):
         return y
 
     def backward(ctx, grad):
-        buffer, ctx.buffer = ctx.buffer, None
+        buffer, ctx.buffer = ctx.buffer * getattr(ctx, "scale", 1), None
         return buffer.mul_(grad) + ctx.saved_tensors[0].requires_grad
 
     freeing = function_of(forward, backward)
@@ -228,7 +242,8 @@ def test_compiled_autograd_takes_a_watched_backward(device):
     set_global(2.0)
     scaling = function_of(backward=lambda ctx, grad: grad * SCALE)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
-        assert gradients(fn := compiled(lambda x: scaling.apply(x)), device) == [2]
+        fn = compiled(lambda x: scaling.apply(x))
+        assert gradients(fn, device) == [2]
         result = fn(leaf(device))
         set_global(3.0)
         with pytest.raises(UnsafeGradientError, match="`SCALE`"):
@@ -266,6 +281,17 @@ def test_an_owner_that_is_popped_replaced_or_holds_the_result(device):
     del owner
     gc.collect()
     assert x.grad.tolist() == [3] * 4 and alive() is None
+
+
+@pytest.mark.parametrize("make", [lambda: {"scale": 2.0}, lambda: [2.0]], ids=["dict", "list"])
+def test_an_owner_that_the_traced_code_makes_and_hands_out(device, make):
+    scaling = reading(lambda owner: owner["scale" if isinstance(owner, dict) else 0])
+    fn = compiled(lambda x: (scaling.apply(x, owner := make()), owner), fullgraph=True)
+    assert gradients(lambda x: fn(x)[0], device) == [2]
+    result, owner = fn(leaf(device))
+    set_item(owner, 5.0)
+    with pytest.raises(UnsafeGradientError, match="changed since the forward"):
+        result.sum().backward()
 
 
 def test_a_result_that_leaves_through_an_input(device):

@@ -18,10 +18,10 @@ from ..compat.autograd_functions import refuse
 from ..compat.dynamo import type_of
 from ..errors import UnsafeGradientError, explained
 from ..patching import replace
-from ..runtime.backward_state import ATTRIBUTE, CONTENTS, GLOBAL, watch_until_backward
+from ..runtime.backward_state import ATTRIBUTE, GLOBAL, ITEM, watch_until_backward
 from .late_breaks import Place, break_at, place_of
 from .scope import is_in_scope
-from .state_reads import Read, next_reads, next_tested, users_line_in
+from .state_reads import Read, items_of, next_reads, next_tested, users_line_in
 
 
 class _Noted(NamedTuple):
@@ -38,15 +38,14 @@ def noting_reads(original_trace: Callable[..., Any]) -> Callable[..., Any]:
         saved = dict(attributes_of(tx, ctx))
 
         def noting_step(frame: Any) -> Any:
-            lines.update(dict.fromkeys(next_reads(frame), users_line_in(frame)))
-            tested.extend(next_tested(frame))
-            if not {"getattr", "hasattr"}.isdisjoint(frame.f_code.co_names):
-                tested.extend(saved.values())
+            if frame.instruction_pointer is not None:
+                lines.update(dict.fromkeys(next_reads(frame), users_line_in(frame)))
+                tested.extend(next_tested(frame))
             return step(frame)
 
         with replace(InstructionTranslatorBase, "step", noting_step):
             traced = original_trace(variable, tx, ctx, *args)
-        _check_context(saved, attributes_of(tx, ctx), set(map(id, tested)))
+        _check_context(saved, attributes_of(tx, ctx), tested)
         for read, line in lines.items():  # by now the backward is done with the objects that it has made itself
             if read.owner is not ctx:
                 _noted(tx.output).setdefault(read, _Noted(place, line, _stored(tx.output, read)))
@@ -55,11 +54,14 @@ def noting_reads(original_trace: Callable[..., Any]) -> Callable[..., Any]:
     return trace_backward_graph
 
 
-def _check_context(before: dict[str, Any], after: dict[str, Any], tested: set[int]) -> None:
+def _check_context(before: dict[str, Any], after: dict[str, Any], tested: list[Any]) -> None:
     """A backward may free what it has used, as by `ctx.buffer = None`, unless it asks whether it has done so."""
     for name, value in after.items():
-        is_freed = isinstance(value, DeletedVariable) or (isinstance(value, ConstantVariable) and value.value is None)
-        if value is not before.get(name) and (not is_freed or id(before.get(name)) in tested):
+        is_none = isinstance(value, ConstantVariable) and value.value is None
+        is_asked = any(
+            each == name if isinstance(each, str) else is_none and each is before.get(name) for each in tested
+        )
+        if value is not before.get(name) and (is_asked or not (is_none or isinstance(value, DeletedVariable))):
             refuse(f"sets `ctx.{name}` in its backward, for a second backward to find", "Use a local variable.")
 
 
@@ -76,18 +78,15 @@ def _stored(output: Any, read: Read) -> list[VariableTracker]:
         owners = (each for each in stores if each is read.owner or vars(each).get("value") is type_of(read.owner))
         found = [stores[each][read.key] for each in owners if read.key in stores[each]]
         return found + _in_module(output, read)
-    if read.kind == CONTENTS:
-        items = _items(read.owner)
+    if read.kind != ITEM:
+        items = items_of(read.owner)
         return [*(key.vt for key in items), *items.values()] if isinstance(items, dict) else list(items)
     return read.owner.items[read.key :][:1] if type_of(read.owner) is list else _entries(read.owner, read.key)
 
 
-def _items(container: Any) -> Any:
-    return vars(vars(container).get("_dict_vt") or vars(container).get("_base_vt") or container).get("items", {})
-
-
 def _entries(mapping: Any, name: Any) -> list[VariableTracker]:
-    return [each for key, each in _items(mapping).items() if vars(key.vt).get("value") == name]
+    entries = ((key.vt, each) for key, each in dict(items_of(mapping)).items())
+    return [each for key, each in entries if key.is_python_constant() and key.as_python_constant() == name]
 
 
 def _in_module(output: Any, read: Read) -> list[VariableTracker]:
@@ -106,11 +105,12 @@ def watching_reads(original_compile: Callable[..., Any]) -> Callable[..., Any]:
                 cause = f"The backward of an autograd.Function reads state at {line} that is set after its forward."
                 error = UnsafeGradientError(explained(cause, "Set it before `apply`. Or allow a graph break."))
                 break_at(output.root_tx, place, error)
-        if not (watched := {read: each for read, each in noted.items() if _is_from_outside(read)}):
+        if not noted:
             return original_compile(output, *args, **kwargs)
         effects = output.side_effects
-        replay = _then_watching(effects.codegen_update_mutated, watched, _written_inputs(output))
-        with replace(effects, "is_empty", lambda: False), replace(effects, "codegen_update_mutated", replay):
+        is_empty = effects.is_empty if not any(map(_is_from_outside, noted)) else lambda: False
+        replay = _then_watching(effects.codegen_update_mutated, noted, _written_inputs(output))
+        with replace(effects, "is_empty", is_empty), replace(effects, "codegen_update_mutated", replay):
             return original_compile(output, *args, **kwargs)
 
     return compile_subgraph
@@ -122,29 +122,33 @@ def _is_from_outside(read: Read) -> bool:
     )
 
 
-def _then_watching(replay: Callable[..., None], watched: dict[Read, _Noted], written: list[Any]) -> Callable[..., None]:
+def _then_watching(replay: Callable[..., None], noted: dict[Read, _Noted], written: list[Any]) -> Callable[..., None]:
     """Adds a call after the replay of side effects. Dynamo generates the code twice, and keeps the second."""
-    passes = []
+    passes, outside, function = [], list(filter(_is_from_outside, noted)), watch_until_backward
+
+    def escaped() -> list[Read]:
+        """Those from objects that the traced code has made and hands out."""
+        return [read for read in noted if not _is_from_outside(read) and read.owner in passes[0].uses]
 
     def codegen_update_mutated(codegen: Any, *args: Any, **kwargs: Any) -> None:
         passes.append(codegen)
-        if not passes[0].graph_outputs and not written:
-            return replay(codegen, *args, **kwargs)
-        function = watch_until_backward
-        codegen.add_push_null(lambda: codegen.load_import_from(function.__module__, function.__name__))
-        for read in watched:  # before the replay, which may change the way to them
-            codegen(ConstantVariable.create(read.owner) if read.kind == GLOBAL else read.owner.source)
-        codegen.append_output(create_instruction("BUILD_TUPLE", arg=len(watched)))
-        codegen.append_output(
-            codegen.create_load_const(tuple((read.kind, read.key, each.line) for read, each in watched.items()))
-        )
         has_outputs = passes[0].graph_outputs
+        if not (has_outputs or written) or (codegen is not passes[0] and not (outside or escaped())):
+            return replay(codegen, *args, **kwargs)
+        codegen.add_push_null(lambda: codegen.load_import_from(function.__module__, function.__name__))
         codegen.append_output(
             codegen.create_load(codegen.graph_output_var) if has_outputs else codegen.create_load_const(())
         )
         codegen.foreach(written)
+        codegen.append_output(create_instruction("BUILD_TUPLE", arg=len(written)))
+        for read in outside:  # before the replay, which may change the way to them
+            codegen(ConstantVariable.create(read.owner) if read.kind == GLOBAL else read.owner.source)
         replay(codegen, *args, **kwargs)
-        codegen.call_function(3 + len(written), False)
+        codegen.foreach([read.owner for read in escaped()])
+        reads = tuple((read.kind, read.key, noted[read].line) for read in (*outside, *escaped()))
+        codegen.append_output(create_instruction("BUILD_LIST", arg=len(reads)))
+        codegen.append_output(codegen.create_load_const_unchecked(reads))
+        codegen.call_function(4, False)
         codegen.pop_top()
 
     return codegen_update_mutated

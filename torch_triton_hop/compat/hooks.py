@@ -46,7 +46,8 @@ REQUIRED = {
     "torch._dynamo.variables.misc": "DeletedVariable",
     "torch._dynamo.variables": (
         "ConstantVariable NestedUserFunctionVariable SkipFunctionVariable SymNodeVariable "
-        "TensorVariable UserDefinedObjectVariable UserFunctionVariable UserMethodVariable VariableTracker.build tensor"
+        "TensorVariable TupleVariable UserDefinedObjectVariable UserFunctionVariable UserMethodVariable "
+        "VariableTracker.build tensor"
     ),
     "torch._dynamo.variables.builder": "VariableBuilder.wrap_symint wrap_fx_proxy",
     "torch._dynamo.variables.tensor": "NumpyNdarrayVariable SymNodeVariable TensorVariable UnspecializedPythonVariable",

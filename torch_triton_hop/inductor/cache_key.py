@@ -1,4 +1,4 @@
-"""Adds to the keys of PyTorch's two graph caches what they leave out: our own code, and the storages of inputs."""
+"""Adds to the keys of PyTorch's two graph caches what they leave out: our own code, and aliasing among inputs."""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 from torch._C import _storage_address
-from torch._inductor import config
 from torch._inductor.codecache import BypassFxGraphCache
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ..caches.store import versions
 from ..ops.definitions import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW
 from ..ops.launch_nodes import hides_launches
-from ..ops.layouts import owns_storage
 
 
 def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:
@@ -25,7 +23,6 @@ def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:
         details.triton_hop = (
             versions(),
             _shared_storages(example_inputs),
-            config.triton.cudagraphs and [_has_storage(each) and owns_storage(each) for each in example_inputs],
             COMPILING_LAUNCHES.get(),
             LAUNCH_MAY_FOLLOW.get(),
         )
@@ -40,10 +37,6 @@ def _shared_storages(inputs: Sequence[Any]) -> list[list[tuple[int, str]]]:
     """
     groups = collections.defaultdict(list)
     for index, each in enumerate(inputs):
-        if _has_storage(each):
+        if type(each) in (torch.Tensor, torch.nn.Parameter, FakeTensor) and torch._C._has_storage(each):
             groups[_storage_address(each)].append((index, str(each.storage_offset())))
     return [group for group in groups.values() if len(group) > 1]
-
-
-def _has_storage(value: Any) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter, FakeTensor) and torch._C._has_storage(value)

@@ -8,14 +8,11 @@ from typing import Any
 
 import sympy
 from sympy.logic.boolalg import BooleanAtom
-from torch._guards import TracingContext
 from torch._inductor import config, ir
 from torch._inductor.virtualized import V
 
 from ..description.launch import Launch
 from ..errors import UnsupportedModeError, explained
-from ..ops.definitions import COMPILING_LAUNCHES
-from ..ops.layouts import is_strided_fake, owns_storage
 from ..runtime import site
 from ..runtime.direct import choose_device
 from ..runtime.plan import Slot
@@ -25,8 +22,6 @@ from .package import writing
 from .remaining_copies import RemainingCopy, copies_around
 
 _log = logging.getLogger(__name__)
-
-_COPIED_VIEW = "a Triton launch on an input that is a part of a larger storage, and whose address is not static"
 
 
 class TritonLaunch(OrderedKernel):
@@ -76,8 +71,6 @@ class TritonLaunch(OrderedKernel):
         """Why it must stay out of CUDA graphs. One is recorded again for each new integer, but cannot take a float."""
         if (tuning := self.template.description.tuning) is not None and tuning.hooks_have_state:
             return "a Triton launch whose config has a hook with state"
-        if _is_given_copied_view(self):
-            return _COPIED_VIEW
         takes_float = not all(symbol.is_integer for symbol in self.constant_args)
         return "a Triton launch with a float that changes" if takes_float else None
 
@@ -101,27 +94,9 @@ class TritonLaunch(OrderedKernel):
             runs.write_launch(wrapper, name, self.template, self.slots, site.only_gpu(self.devices))
 
 
-def _is_given_copied_view(kernel: ir.ExternKernel) -> bool:
-    """A replay would hand it a copy of the view, without the memory around it. A backward's saved inputs are static."""
-    graph, context = V.graph, TracingContext.try_get()
-    if not config.triton.cudagraphs or graph.is_backward or hasattr(graph, "parent"):
-        return False
-    if "triton_hop_copied_views" not in vars(graph):
-        static = set(context.fw_metadata.static_input_indices if context and context.fw_metadata else ())
-        inputs = enumerate(graph.graph.find_nodes(op="placeholder"))
-        fakes = {node.name: node.meta.get("val") for index, node in inputs if index not in static}
-        views = {name for name, fake in fakes.items() if is_strided_fake(fake) and not owns_storage(fake)}
-        graph.triton_hop_copied_views = views
-    return any(each.maybe_get_name() in graph.triton_hop_copied_views for each in kernel.inputs)
-
-
 def outside_cuda_graphs(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:
     def should_partition(scheduler: Any, node: Any, *args: Any, **kwargs: Any) -> str | None:
         reason = original_should_partition(scheduler, node, *args, **kwargs)
-        if reason is None and isinstance(node.node, TritonLaunch):
-            return node.node.why_not_replayed()
-        if reason is None and isinstance(node.node, ir.InvokeSubgraph) and COMPILING_LAUNCHES.get():
-            return _COPIED_VIEW if _is_given_copied_view(node.node) else None
-        return reason
+        return node.node.why_not_replayed() if reason is None and isinstance(node.node, TritonLaunch) else reason
 
     return should_partition

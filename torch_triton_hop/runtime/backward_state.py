@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from torch.autograd.function import BackwardCFunction
 from ..compat.frames import never_compiled
 from ..errors import UnsafeGradientError, explained
 
-GLOBAL, ATTRIBUTE, ITEM, CONTENTS = "global", "attribute", "item", "contents"
+GLOBAL, ATTRIBUTE, ITEM = "global", "attribute", "item"
+SIZE, CONTENTS = "size", "contents"  # of a container
 _ABSENT = object()
 
 
@@ -32,7 +33,7 @@ class _Watch:
         for each in self._values:
             if self._differs(each.owner, each, len(self._values)):
                 name = "a variable of its closure" if each.key == "cell_contents" else f"the {each.kind} `{each.key}`"
-                name = f"a {type(each.owner).__name__}" if each.kind == CONTENTS else name
+                name = f"a {type(each.owner).__name__}" if each.kind in (SIZE, CONTENTS) else name
                 cause = f"The backward of an autograd.Function reads {name}, which has changed since the forward."
                 remedy = "Keep it in a tensor that you change in place, or put `apply` under `torch.compiler.disable`."
                 raise UnsafeGradientError(explained(cause, remedy, each.line))
@@ -47,7 +48,9 @@ class _Watch:
 
 
 @never_compiled
-def watch_until_backward(owners: Sequence[Any], reads: Sequence[Any], outputs: Sequence[Any], *written: Any) -> None:
+def watch_until_backward(
+    outputs: Sequence[Any], written: Sequence[Any], owners: list[Any], reads: Sequence[Any]
+) -> None:
     """Compiled code calls it after a graph. Each read has a kind, a key and the user's line, and one of the owners."""
     pairs = zip(owners, reads, strict=True)
     watch = _Watch([_Value(owner, kind, key, line, _read(owner, kind, key)) for owner, (kind, key, line) in pairs])
@@ -99,10 +102,12 @@ def checking_before_compiled_backward(original_end: Callable[..., Any]) -> Calla
 
 def _read(owner: Any, kind: str, key: Any) -> Any:
     try:
+        if kind == ITEM and isinstance(owner, set):
+            return key in owner
         if kind == ITEM:
-            return owner.get(key, _ABSENT) if isinstance(owner, dict) else owner[key]
-        if kind == CONTENTS:
-            return list(owner.items() if isinstance(owner, dict) else owner)
+            return owner.get(key, _ABSENT) if isinstance(owner, Mapping) else owner[key]
+        if kind in (SIZE, CONTENTS):
+            return len(owner) if kind == SIZE else list(owner.items() if isinstance(owner, Mapping) else owner)
         return getattr(sys.modules[owner] if kind == GLOBAL else owner, key)
     except (AttributeError, LookupError, ValueError):
         return _ABSENT

@@ -154,6 +154,18 @@ def test_ordinary_write_that_bumps_no_fake_version(device, write):
     torch.testing.assert_close(observe(compiled, make_inputs), observe(fn, make_inputs))
 
 
+def test_custom_op_that_writes_a_retyped_part_of_a_launchs_operand(device, functional_backend):
+    def fn(bits, other):
+        change_both((floats := bits.view(torch.float32))[4:], other)
+        return double(floats)
+
+    def make_inputs():
+        return numbers(device, 20)[4:].view(torch.int32), numbers(device, 16)
+
+    compiled = torch.compile(fn, backend=functional_backend, fullgraph=True)
+    torch.testing.assert_close(observe(compiled, make_inputs), observe(fn, make_inputs))
+
+
 @torch.library.custom_op("test_in_place::write_then_read", mutates_args=["x", "out"])
 def write_then_read(x: torch.Tensor, y: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     x.mul_(3)

@@ -272,6 +272,7 @@ def test_the_settings_of_a_held_context_count(sticky):
 
 def test_a_generator_with_a_seed_only_computes(sticky):
     def fn(x):
+        x = x * int(np.random.RandomState(0).randint(2, 9))
         return x * random.Random(0).randint(2, 9) * int(np.random.default_rng(0).integers(2, 9))
 
     assert torch.equal(sticky.wrap(fn, "auto")(x := torch.ones(2)), fn(x))

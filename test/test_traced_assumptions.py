@@ -170,6 +170,23 @@ def test_halo_of_a_view_that_loses_its_alignment(device, deploy, way):
         torch.testing.assert_close(*(observe(each, lambda start=start: views(start)) for each in (run, fn)))
 
 
+@pytest.mark.once
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("way", ["package", "compiled"])
+def test_halo_that_lies_in_another_input(device, deploy, way):
+    def fn(left, right):
+        right.mul_(2)
+        stencil_kernel[(1,)](left, out := torch.empty_like(left))
+        return out + right
+
+    def views(start):
+        return numbers(device, 40)[start : start + 16].split(8)
+
+    run, _ = deploy(way, fn, *views(4))
+    for start in (4, 5):
+        torch.testing.assert_close(*(observe(each, lambda start=start: views(start)) for each in (run, fn)))
+
+
 @pytest.mark.parametrize("way", WAYS[:4])
 def test_reinterpreted_tensor_of_another_dtype(device, deploy, way):
     def fn(x):

@@ -119,9 +119,13 @@ SUPPORT = {
     "torch._inductor.compile_fx:post_grad_passes": "inductor.write_backs:after_post_grad_passes",
     "torch._inductor.compile_fx:should_assume_input_aligned": "capture.input_guards:doubting_alignment",
     "torch._inductor.graph:should_assume_input_aligned": "capture.input_guards:doubting_alignment",
-    "torch._inductor.graph:GraphLowering.placeholder": "compat.inductor:taking_saved_bools",
+    "torch._inductor.graph:GraphLowering.placeholder": (
+        "compat.inductor:taking_saved_bools capture.replayed_inputs:noting_copied_views"
+    ),
     "torch._inductor.scheduler:Scheduler.fusable_weak_dep": "compat.inductor:seeing_earlier_mutations",
-    "torch._inductor.scheduler:Scheduler.should_partition": "inductor.node:outside_cuda_graphs",
+    "torch._inductor.scheduler:Scheduler.should_partition": (
+        "inductor.node:outside_cuda_graphs capture.replayed_inputs:keeping_views_out"
+    ),
     "torch._inductor.compile_fx:aot_export_module": (
         "ops.in_place.planning:planning_exported_graphs aot.building:preparing_launches"
     ),
@@ -131,6 +135,7 @@ SUPPORT = {
     "torch._export.serde.serialize:ExportedProgramDeserializer.deserialize": "aot.loading:noting_guards",
     "torch._inductor.codecache:FxGraphHashDetails.__init__": (
         "inductor.cache_key:keyed_by_plugin capture.input_guards:keyed_by_alignment"
+        " capture.replayed_inputs:keyed_by_views"
     ),
     "torch.compiler._cache:CacheArtifactManager.serialize": "caches.binaries:saving_binaries",
 }

@@ -61,6 +61,11 @@ def launch_by_ops(op, dst, src):
     dst.copy_(formulas[op]())
 
 
+def after_a_break(value):
+    torch._dynamo.graph_break()
+    return value
+
+
 def launch_new(op, src):
     out = src.new_zeros(src.shape) if op == "accumulate" else src.new_empty(src.shape)
     launch(op, out, src)

@@ -56,7 +56,8 @@ def _fails_in_pytorch_alone(program, outcome, backend, device):
     if outcome.kind != "error" or "table" in program.source():
         return False
     with mock.patch.object(kit, "launch", kit.launch_by_ops):
-        return _is_alike(judge(program.source(), backend, device), outcome)
+        source = program.source().replace("LaunchInPlace.", "after_a_break(LaunchInPlace).")  # as we break for it
+        return _is_alike(judge(source, backend, device), outcome)
 
 
 def _is_alike(outcome, other):
@@ -82,7 +83,7 @@ def _shrunk(program, outcome, judge_program, steps):
 def judge(source, backend, device):
     module = _load(source)
     try:
-        is_one_graph = "graph_break" not in source and "InPlace" not in source  # Dynamo may break at `mark_dirty`
+        is_one_graph = "_break" not in source and "InPlace" not in source  # Dynamo may break at `mark_dirty`
         return dataclasses.replace(_judge(module, is_one_graph, backend, device), source=source)
     finally:
         torch._dynamo.reset()

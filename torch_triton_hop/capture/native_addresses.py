@@ -5,6 +5,7 @@ The answer is no `int`, so that nothing can put its value in the graph unseen.
 
 import dis
 import functools
+import itertools
 import operator
 import sys
 import types
@@ -45,7 +46,9 @@ def _next_operation(frame: types.FrameType) -> tuple[str | None, Any]:
     steps = list(dis.get_instructions(frame.f_code))
     current = max(index for index, step in enumerate(steps) if step.offset <= frame.f_lasti)
     number, step, *_ = [*steps[current + 1 + (steps[current].opname == "PRECALL") :], steps[-1]]
-    if number.opname not in ("LOAD_CONST", "LOAD_SMALL_INT") or "map" in frame.f_code.co_names:  # `max(map(int, ...))`
+    statement = itertools.takewhile(lambda each: not each.opname.startswith(("STORE_", "POP_")), steps[current::-1])
+    is_mapped = any(each.argval == "map" for each in statement)  # as in `max(map(int, addresses)) % 16`
+    if is_mapped or number.opname not in ("LOAD_CONST", "LOAD_SMALL_INT"):
         return None, None
     return {"BINARY_MODULO": "%", "BINARY_AND": "&", "BINARY_OP": step.argrepr}.get(step.opname), number.argval
 

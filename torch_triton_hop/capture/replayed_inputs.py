@@ -1,44 +1,68 @@
 """CUDA graphs replay on a copy of each input that is not static. A kernel that steps out of a view needs the original.
 
-So a launch on an input that is only a part of its storage runs between the replays (see inductor/node.py). This guards
-that the other inputs stay whole.
+So if a launch is given an input that is only a part of its storage, all that reads such an input runs between the
+replays: a replay hands its copy on to the rest of the graph, and to the backward. A guard keeps the other inputs whole.
 """
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.guards import install_guard
 from torch._guards import Guard, Source, TracingContext
 from torch._inductor import config as inductor_config
+from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from ..ops.layouts import owns_storage
+from ..ops.launch_nodes import launches_in
+from ..ops.layouts import is_strided_fake, owns_storage
 from .input_guards import comes_from_frame
 
 _log = logging.getLogger("torch_triton_hop.capture")
 
+_REASON = "a Triton launch is given an input that is a part of a larger storage, and whose address is not static"
+
+
+class _Note(NamedTuple):
+    """Of the launches' inputs that are not static. It is on the tracing context, which the backward has too."""
+
+    whole: Sequence[Source] = ()
+    has_view: bool = False
+    is_guarded: bool = True
+
 
 def note_launched_on(inputs: Iterable[tuple[Node, Source, torch.Tensor]]) -> None:
     """Only the backend knows whether it uses CUDA graphs, so the guards wait for it."""
-    TracingContext.get().triton_hop_copied = [
-        (source, not owns_storage(tensor))
+    copied = [
+        (source, owns_storage(tensor))
         for node, source, tensor in inputs
         if comes_from_frame(source) and not node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     ]
+    whole = [source for source, is_whole in copied if is_whole]
+    TracingContext.get().triton_hop_copied = _Note(whole, len(whole) < len(copied))
+
+
+def _note() -> _Note:
+    return getattr(TracingContext.try_get(), "triton_hop_copied", _Note())
 
 
 def guarding_copied_inputs(original_call: Callable[..., Any]) -> Callable[..., Any]:
     def compile_graph(backend: Any, module: Any, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        copied = getattr(TracingContext.try_get(), "triton_hop_copied", ())
         replays_whole = getattr(backend.kwargs.get("fw_compiler"), "__module__", "").endswith("backends.cudagraphs")
-        if replays_whole and any(is_part for _, is_part in copied):
-            _log.info("Running a graph without its backend, which would copy a view that a launch is given")
+        if not (replays_whole or inductor_config.triton.cudagraphs) or (context := TracingContext.try_get()) is None:
+            return original_call(backend, module, inputs, **kwargs)
+        if (
+            "triton_hop_copied" not in vars(context)
+            and isinstance(module, torch.fx.GraphModule)
+            and launches_in(module)
+        ):
+            context.triton_hop_copied = _Note(has_view=True, is_guarded=False)  # `aot_compile` has built its guards
+        if replays_whole and _note().has_view:
+            _log.info("Running a graph without its backend: %s", _REASON)
             return module.forward
-        if replays_whole or inductor_config.triton.cudagraphs:
-            for source in (source for source, is_part in copied if not is_part):
-                install_guard(source.make_guard(WHOLE_STORAGE))
+        for source in _note().whole:
+            install_guard(source.make_guard(WHOLE_STORAGE))
         return original_call(backend, module, inputs, **kwargs)
 
     return compile_graph
@@ -51,3 +75,43 @@ def WHOLE_STORAGE(builder: Any, guard: Guard) -> None:
 
 def _is_whole(value: Any) -> bool:
     return not isinstance(value, torch.Tensor) or owns_storage(value)
+
+
+def _may_be_view(example: Any) -> bool:
+    is_tensor = isinstance(example, torch.Tensor) and (is_strided_fake(example) or torch._C._has_storage(example))
+    return is_tensor and not (_note().is_guarded and owns_storage(example))
+
+
+def _has_view() -> bool:
+    return inductor_config.triton.cudagraphs and _note().has_view
+
+
+def keyed_by_views(original_init: Callable[..., None]) -> Callable[..., None]:
+    def init(details: Any, module: Any, examples: Sequence[Any], *args: Any, **kwargs: Any) -> None:
+        original_init(details, module, examples, *args, **kwargs)
+        details.triton_hop_views = _has_view() and list(map(_may_be_view, examples))
+
+    return init
+
+
+def noting_copied_views(original_placeholder: Callable[..., Any]) -> Callable[..., Any]:
+    def placeholder(graph: Any, target: str, *args: Any, **kwargs: Any) -> Any:
+        if _has_view() and not hasattr(graph, "parent") and _may_be_view(graph.current_node.meta.get("val")):
+            metadata = TracingContext.get().fw_metadata
+            if graph.is_backward or len(graph.graph_input_names) not in metadata.static_input_indices:
+                vars(graph).setdefault("triton_hop_copied_views", set()).add(target)
+                if not inductor_config.graph_partition:
+                    graph.disable_cudagraphs_reason = _REASON
+        return original_placeholder(graph, target, *args, **kwargs)
+
+    return placeholder
+
+
+def keeping_views_out(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:
+    def should_partition(scheduler: Any, node: Any, *args: Any, **kwargs: Any) -> str | None:
+        views = getattr(V.graph, "triton_hop_copied_views", ())
+        if views and any(each.name in views for each in node.read_writes.reads):
+            return _REASON
+        return original_should_partition(scheduler, node, *args, **kwargs)
+
+    return should_partition

@@ -1,6 +1,7 @@
 """Questions about strides and storages that hold for real, fake and symbolic tensors alike."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -30,8 +31,13 @@ def same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def owns_storage(tensor: torch.Tensor) -> bool:
     """Whether its storage holds its elements and nothing else. Symbolic sizes count with their examples, unguarded."""
-    spare = tensor.untyped_storage().nbytes() - tensor.numel() * tensor.element_size()
-    return ((spare.node.hint or 0) if isinstance(spare, torch.SymInt) else spare) <= 0
+    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if _example(stride) != 0)
+    spare = _example(tensor.untyped_storage().nbytes() - math.prod(sizes) * tensor.element_size())
+    return spare is not None and spare <= 0
+
+
+def _example(number: Any) -> int | None:
+    return number.node.hint if isinstance(number, torch.SymInt) else number
 
 
 def is_whole(tensor: torch.Tensor) -> bool:

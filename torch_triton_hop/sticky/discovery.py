@@ -84,7 +84,8 @@ class Discovery:
         if namespace is vars(random) and _takes_entropy(frame):
             while frame.f_globals is namespace and frame.f_back is not None:
                 frame = frame.f_back
-            if id(frame.f_code) in self._users:
+            # These replace the first seed. If they take none, the two traces of a build differ.
+            if id(frame.f_code) in self._users and {"seed", "RandomState"}.isdisjoint(frame.f_code.co_names):
                 self._judge(frame, "os", "urandom")
             return
         if code is _READS_ENVIRONMENT:

@@ -137,18 +137,12 @@ class AlignedInput {
     if (copy_.get() != nullptr) last() = previous_;
   }
 
-  // The one whose copy holds the address, in this thread's run.
-  static AlignedInput* holding(int64_t address) {
-    AlignedInput* each = last();
-    while (each != nullptr && uint64_t(address - address_of(each->copy_)) >= uint64_t(each->bytes_)) each = each->previous_;
-    return each;
-  }
-
-  int64_t to_original() const { return address_of(original_) - address_of(copy_); }
-  void write_back() { update(original_, copy_); }
-  void read_again() { update(copy_, original_); }
+  void write_back() const { update(original_, copy_); }
 
  private:
+  friend class EagerAddress;
+
+  // Those of this thread's run that have made a copy form a list.
   static AlignedInput*& last() {
     static thread_local AlignedInput* input = nullptr;
     return input;
@@ -160,26 +154,31 @@ class AlignedInput {
 
   RAIIAtenTensorHandle original_, copy_;
   AlignedInput* previous_ = nullptr;
-  int64_t bytes_ = 0;
+  int64_t bytes_ = 0, borrowers_ = 0;
   bool is_written_;
 };
 
-// A tensor's address as eager has it, for one statement. A kernel may step out of a view, so it never gets a copy.
+// A tensor's address as eager has it. A kernel may step out of a view, also into another input, so until the end of
+// the statement the callers' tensors are up to date, and not their copies.
 class EagerAddress {
  public:
-  explicit EagerAddress(AtenTensorHandle tensor) : address_(address_of(tensor)), input_(AlignedInput::holding(address_)) {
-    if (input_ != nullptr) input_->write_back();
+  explicit EagerAddress(AtenTensorHandle tensor) : address_(address_of(tensor)) {
+    for (AlignedInput* each = AlignedInput::last(); each != nullptr; each = each->previous_) {
+      if (each->borrowers_++ == 0) each->write_back();
+      int64_t offset = address_ - address_of(each->copy_);
+      if (0 <= offset && offset < each->bytes_) address_ = address_of(each->original_) + offset;
+    }
   }
 
   ~EagerAddress() noexcept(false) {
-    if (input_ != nullptr && !std::uncaught_exceptions()) input_->read_again();
+    for (AlignedInput* each = AlignedInput::last(); each != nullptr; each = each->previous_)
+      if (--each->borrowers_ == 0 && !std::uncaught_exceptions()) each->update(each->copy_, each->original_);
   }
 
-  operator int64_t() const { return input_ == nullptr ? address_ : address_ + input_->to_original(); }
+  operator int64_t() const { return address_; }
 
  private:
   int64_t address_;
-  AlignedInput* input_;
 };
 
 // ---- Numbers, converted as Triton's own launch does ----

@@ -136,7 +136,7 @@ def writing_in_place(original_dispatch: Callable[..., Any]) -> Callable[..., Any
         written = _written_by(op, args, kwargs or {})
         if not (kept := [each for each in written if is_kept(find_base(each))]):
             return run(args, kwargs)
-        if _may_see_overlap(op, (args, kwargs), kept):
+        if _needs_real_views(op, (args, kwargs), kept):
             return _call_on_homes(PythonFunctionalizeAPI(mode), op, args, kwargs or {}, written)
         return _run_and_store(PythonFunctionalizeAPI(mode), run, (args, kwargs), kept)
 
@@ -164,17 +164,18 @@ def _written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[to
     return list({id(each): each for each in written if isinstance(each, FunctionalTensor)}.values())
 
 
-def _may_see_overlap(op: Any, arguments: Any, written: list[torch.Tensor]) -> bool:
+def _needs_real_views(op: Any, arguments: Any, written: list[torch.Tensor]) -> bool:
     """Whether the op writes a storage that another of its operands lies in. No guard says where in it they lie.
 
-    An op that returns what it writes, such as `add_`, allows no partial overlap.
+    An op that returns what it writes, such as `add_`, allows no partial overlap. For any other op, PyTorch also
+    misplaces a written view whose dtype is not that of its base.
     """
     if any(each.alias_info for each in op._schema.returns):
         return False
     bases = {id(each): base for each in pytree.tree_leaves(arguments) if is_kept(base := find_base(each))}
     storages = {key: _storage_address(getattr(base, _HOME)) for key, base in bases.items()}
     counts = collections.Counter(storages.values())
-    return any(counts[storages[id(each)]] > 1 for each in written)
+    return any(counts[storages[id(each)]] > 1 or each.dtype != bases[id(each)].dtype for each in written)
 
 
 def _call_on_homes(ctx: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:

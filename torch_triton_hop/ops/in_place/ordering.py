@@ -52,11 +52,30 @@ def ordering_traced_graphs(original_create: Callable[..., GraphModule]) -> Calla
     return create_graph
 
 
+def _unlink(graph: Graph) -> None:
+    """Takes out the chain that a decomposed program brings along. Its fences would take the new loads for homes."""
+    fences = _calls(graph, fence)
+    homes = dict.fromkeys(home for each in fences for home in each.args[0])
+    if not all(home.op in ("placeholder", "get_attr") or home.target is claim for home in homes):
+        return  # the caller has computed its inputs, so they are no homes of this graph
+    for home in homes:
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(keep, ([home],))
+    for node in reversed(graph.nodes):
+        if node.target in (load, claim):
+            node.replace_all_uses_with(node.args[0])
+        if node.target in (load, claim, fence, finish):
+            graph.erase_node(node)
+        elif _is_linked(node):
+            node.kwargs = {name: value for name, value in node.kwargs.items() if name != "after"}
+
+
 def _order(module: GraphModule) -> None:
+    _unlink(module.graph)
     nodes = list(module.graph.nodes)
     tangents = [node for node in nodes if node.op == "placeholder" and node.name.startswith("tangents")]
     # AOTAutograd looks for the write-backs of inputs at the very end.
-    while nodes[-1].op == "output" or nodes[-1].target is aten.copy_.default:
+    while nodes[-1].op == "output" or nodes[-1].target in (aten.copy_.default, keep):
         end = nodes.pop()
     body = [node for node in nodes if node.op != "placeholder"]
     forward = list(itertools.takewhile(is_forward, body)) if tangents else body

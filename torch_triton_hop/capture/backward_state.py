@@ -124,7 +124,8 @@ def _is_from_outside(read: Read) -> bool:
 
 def _then_watching(replay: Callable[..., None], noted: dict[Read, _Noted], written: list[Any]) -> Callable[..., None]:
     """Adds a call after the replay of side effects. Dynamo generates the code twice, and keeps the second."""
-    passes, outside, function = [], list(filter(_is_from_outside, noted)), watch_until_backward
+    passes: list[Any] = []
+    outside, function = list(filter(_is_from_outside, noted)), watch_until_backward
 
     def escaped() -> list[Read]:
         """Those from objects that the traced code has made and hands out."""

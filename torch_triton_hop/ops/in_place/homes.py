@@ -175,7 +175,7 @@ def _needs_real_views(op: Any, arguments: Any, written: list[torch.Tensor]) -> b
     bases = {id(each): base for each in pytree.tree_leaves(arguments) if is_kept(base := find_base(each))}
     storages = {key: _storage_address(getattr(base, _HOME)) for key, base in bases.items()}
     counts = collections.Counter(storages.values())
-    return any(counts[storages[id(each)]] > 1 or each.dtype != bases[id(each)].dtype for each in written)
+    return any(counts[storages[id(each)]] > 1 or each.dtype != base_of(each).dtype for each in written)
 
 
 def _call_on_homes(ctx: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:

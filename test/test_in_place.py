@@ -222,12 +222,21 @@ def test_op_on_two_views_of_a_pool_sees_whether_they_overlap(device, functional_
 
 
 @pytest.mark.once
-def test_op_on_two_views_of_a_pool_is_exported(device, tmp_path):
-    fn = around_a_launch("reads_what_it_wrote")
+@pytest.mark.parametrize("op", ["reads_what_it_wrote", "writes_both"])
+def test_op_on_two_views_of_a_pool_is_exported(device, tmp_path, op):
+    fn = around_a_launch(op)
     torch.export.save(export(fn, *PLACES[0](numbers(device, 64))).run_decompositions(), tmp_path / "program.pt2")
     loaded = torch.export.load(tmp_path / "program.pt2").module()
     for run in (loaded, torch.compile(loaded, fullgraph=True)):
         assert_right_wherever_the_views_lie(run, fn, device)
+
+
+@pytest.mark.once
+def test_op_without_a_result_survives_a_second_trace(device):
+    fn = around_a_launch("writes_both")
+    program = export(fn, *PLACES[0](numbers(device, 64))).run_decompositions()
+    again = torch.export.export(program.module(), PLACES[0](numbers(device, 64))).run_decompositions()
+    assert_right_wherever_the_views_lie(again.module(), fn, device)
 
 
 @pytest.mark.once

@@ -182,7 +182,7 @@ def _settings(random):
         sizes = random.choice([3, 5, 6]), layout, random.choice(list(GRADIENT_LAYOUTS))
         return Call(*sizes, random.choice([0, 0, 1, 4]), random.randint(1, 2))
 
-    way = random.choice(["compile"] * 13 + ["export", "strict export", "decomposed export"])
+    way = random.choice(["compile"] * 12 + ["export", "strict export", "decomposed export", "compiled export"])
     first, other, buffers = call(), call(), random.choice(list(BUFFER_LAYOUTS))
     # A change of layout or size costs a compilation, so most second calls change only the data.
     fields = ["rows", "layout", "layout", "gradient_layout", "skew", *["turns"] * 5] if way == "compile" else ["turns"]

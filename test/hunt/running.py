@@ -141,8 +141,9 @@ def _build(settings, is_one_graph, backend, model, make_inputs):
         return torch.compile(model, backend=backend, fullgraph=is_one_graph, dynamic=settings.dynamic)
     examples = tuple(each.detach() for each in make_inputs())  # PyTorch cannot decompose with guards on a `_base`
     exported = torch.export.export(model, examples, strict=settings.way == "strict export")
-    exported = exported.run_decompositions() if settings.way == "decomposed export" else exported
-    return exported.module()
+    is_decomposed = settings.way in ("decomposed export", "compiled export")
+    module = (exported.run_decompositions() if is_decomposed else exported).module()
+    return torch.compile(module, backend=backend) if settings.way == "compiled export" else module
 
 
 class _Data:

@@ -101,7 +101,7 @@ def _lower_call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     for view, given in zip(written_by(op, args, kwargs), written_by(op, *placed), strict=True):
         if memory_of(given) != memory_of(view):  # Inductor has not found the view's strides
             lowering.copy_(view, given)
-    return pytree.tree_map_only(ir.IRNode, ir.TensorBox.create, result)
+    return pytree.tree_map_only(ir.IRNode, ir.TensorBox.create, result) if op._schema.returns else None
 
 
 def _with_traced_strides(operand: Any, node: Any) -> Any:

@@ -185,7 +185,7 @@ def _call_on_homes(ctx: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any
     result = redispatch(ctx, call, str(op), *args, **kwargs)
     for base in map(base_of, written):
         update(ctx, base, getattr(base, _HOME), is_hidden=False)
-    return ctx.wrap_tensors(result)
+    return ctx.wrap_tensors(result) if op._schema.returns else None
 
 
 def _run_and_store(ctx: Any, run: Callable[..., Any], arguments: Any, written: list[torch.Tensor]) -> Any:

@@ -77,9 +77,13 @@ def _store(view: torch.Tensor, value: torch.Tensor, after: Any = None) -> torch.
 
 
 def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs an ordinary op as it is, on loads. So it writes their homes, and finds its operands overlap as in eager."""
+    """Runs an ordinary op as it is, on loads. So it writes their homes, and finds its operands overlap as in eager.
+
+    For an op without a result it returns a token. A tracer would drop a call that nothing can depend on.
+    """
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda each: each.data, (args, kwargs))  # as in `store`
-    return op_named(name)(*args, **kwargs)
+    result = op_named(name)(*args, **kwargs)
+    return result if op_named(name)._schema.returns else new_token()
 
 
 def op_named(name: str) -> torch._ops.OpOverload:

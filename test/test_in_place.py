@@ -154,6 +154,17 @@ def test_ordinary_write_that_bumps_no_fake_version(device, write):
     torch.testing.assert_close(observe(compiled, make_inputs), observe(fn, make_inputs))
 
 
+@pytest.mark.once
+def test_accumulating_into_a_retyped_view_beside_a_launch(device):
+    def fn(bits, x):
+        floats = (bits ^ 0).view(torch.float32)
+        y = double(x - floats.sum())
+        floats.index_put_((torch.arange(2, device=device) * 2,), floats[:2] + 1, accumulate=True)
+        return y, floats * 2
+
+    assert_matches_eager(fn, lambda: (numbers(device, 16).view(torch.int32), numbers(device, 16)), "inductor")
+
+
 def test_custom_op_that_writes_a_retyped_part_of_a_launchs_operand(device, functional_backend):
     def fn(bits, other):
         change_both((floats := bits.view(torch.float32))[4:], other)

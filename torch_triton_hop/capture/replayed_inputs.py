@@ -12,6 +12,7 @@ import torch
 from torch._dynamo.guards import install_guard
 from torch._guards import Guard, Source, TracingContext
 from torch._inductor import config as inductor_config
+from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
@@ -109,9 +110,10 @@ def noting_copied_views(original_placeholder: Callable[..., Any]) -> Callable[..
 
 def keeping_views_out(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:
     def should_partition(scheduler: Any, node: Any, *args: Any, **kwargs: Any) -> str | None:
-        views = getattr(V.graph, "triton_hop_copied_views", ())
-        if views and any(each.name in views for each in node.read_writes.reads):
-            return _REASON
+        if views := getattr(V.graph, "triton_hop_copied_views", ()):
+            reads = node.node.inputs[0].get_reads() if isinstance(node.node, ir.MultiOutput) else node.read_writes.reads
+            if any(each.name in views for each in reads):  # an op's results stay with it
+                return _REASON
         return original_should_partition(scheduler, node, *args, **kwargs)
 
     return should_partition

@@ -70,12 +70,12 @@ REQUIRED = {
     "torch._inductor.dependencies": "MemoryDep WeakDep",
     "torch._inductor.fx_passes": "reinplace",
     "torch._inductor.fx_passes.post_grad": "noop_registry",
-    "torch._inductor.fx_passes.reinplace": "_generalized_scatter _inplace_generalized_scatter",
+    "torch._inductor.fx_passes.reinplace": "_generalized_scatter _inplace_generalized_scatter inplaceable_ops",
     "torch._inductor.fx_utils": "get_node_storage",
     "torch._inductor.graph": "GraphLowering.try_get_buffer",
     "torch._inductor.ir": (
-        "DonatedBuffer ExternKernel.require_exact_strides ExternKernel.unwrap_storage_for_input MutationOutput "
-        "NoneLayout ReinterpretView as_storage_and_layout is_storage_and_layout"
+        "DonatedBuffer ExternKernel.require_exact_strides ExternKernel.unwrap_storage_for_input MultiOutput "
+        "MutationOutput NoneLayout ReinterpretView as_storage_and_layout is_storage_and_layout"
     ),
     "torch._inductor.lowering": "_local_scalar_dense as_strided clone copy_ empty_strided register_lowering",
     "torch._inductor.package": "package_aoti",

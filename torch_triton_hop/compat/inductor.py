@@ -1,5 +1,7 @@
 """Faults of Inductor that launches would expose, and what differs between its versions."""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +9,27 @@ import sympy
 import torch
 from sympy.logic.boolalg import Boolean
 from torch._inductor.dependencies import MemoryDep, WeakDep
+from torch._inductor.fx_passes import reinplace
+
+from ..patching import replace
 
 
 def builds_twice(graph: Any) -> bool:
     """Whether AOTInductor also builds the C++ as a Python extension, to tune its kernels. It can from 2.14 on."""
     return getattr(graph, "is_dual_wrapper_mode", False)
+
+
+def indexing_retyped_views_out_of_place() -> contextlib.AbstractContextManager[None]:
+    """Inductor would make an `index_put` in place even on a view of another dtype, and add in the base's dtype."""
+    op, rules = torch.ops.aten.index_put.default, reinplace.inplaceable_ops
+
+    def check(node: torch.fx.Node) -> bool:
+        view = node.args[0]
+        while view.target is not torch.ops.aten.view.dtype and getattr(view.target, "is_view", False):
+            view = view.args[0]
+        return view.target is not torch.ops.aten.view.dtype and rules[op].extra_check(node)
+
+    return replace(reinplace, "inplaceable_ops", {**rules, op: dataclasses.replace(rules[op], extra_check=check)})
 
 
 def seeing_earlier_mutations(original_fusable: Callable[..., bool]) -> Callable[..., bool]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,30 @@ def indexing_retyped_views_out_of_place() -> contextlib.AbstractContextManager[N
         return view.target is not torch.ops.aten.view.dtype and rules[op].extra_check(node)
 
     return replace(reinplace, "inplaceable_ops", {**rules, op: dataclasses.replace(rules[op], extra_check=check)})
+
+
+def separate_results_of_regions(module: torch.fx.GraphModule) -> None:
+    """A partitioned region may return what it was given, to save it. Inductor would reuse that memory meanwhile."""
+    for call in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph):
+        region = getattr(module, call.args[0].target).graph
+        inputs = region.find_nodes(op="placeholder")
+        given = dict(zip(inputs, call.args[2:], strict=True))
+        for user in [each for each in call.users if each.target is operator.getitem]:
+            result = region.output_node().args[0][user.args[1]]
+            if _viewed(result) in given and isinstance(result.meta.get("val"), torch.Tensor):
+                with module.graph.inserting_before(user):
+                    user.replace_all_uses_with(_in_caller(module.graph, result, given))
+                module.graph.erase_node(user)
+
+
+def _viewed(node: Any) -> Any:
+    while getattr(getattr(node, "target", None), "is_view", False):
+        node = node.args[0]
+    return node
+
+
+def _in_caller(graph: torch.fx.Graph, node: torch.fx.Node, given: dict[torch.fx.Node, Any]) -> Any:
+    return given[node] if node in given else graph.node_copy(node, lambda each: _in_caller(graph, each, given))
 
 
 def seeing_earlier_mutations(original_fusable: Callable[..., bool]) -> Callable[..., bool]:

@@ -17,7 +17,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Graph, GraphModule, Node
 
-from ..compat.inductor import indexing_retyped_views_out_of_place
+from ..compat.inductor import indexing_retyped_views_out_of_place, separate_results_of_regions
 from ..ops.definitions import LaunchOperator
 from ..ops.in_place.operators import claim, keeps_in_place
 from ..ops.launch_nodes import holds_launches, is_launch_result, subgraphs_of
@@ -32,6 +32,7 @@ def after_post_grad_passes(original: Callable[..., Any]) -> Callable[..., Any]:
     def post_grad_passes(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if not (holds_launches(module) or keeps_in_place(module.graph)):
             return original(module, *args, **kwargs)
+        separate_results_of_regions(module)
         # That pass moves reads of a tensor below the launch that overwrites it, which then needs a copy.
         with torch._inductor.config.patch(reorder_for_locality=False), indexing_retyped_views_out_of_place():
             result = original(module, *args, **kwargs)

@@ -18,7 +18,7 @@ from torch.fx import Node
 
 from ...compat.higher_order_ops import tagging_nested_subgraphs
 from ...runtime.wrappers import inner_tensors
-from ..definitions import PLANNED, setting
+from ..definitions import LAUNCH_MAY_FOLLOW, PLANNED, setting
 from .editing import Edits
 from .layout_checks import check_inputs_are_apart, check_inputs_instead, drop_layout_checks
 from .operators import keep, release
@@ -71,6 +71,8 @@ def _planned(usage: Usage, inputs_may_be_constants: bool, keeps_all_written: boo
     with Edits() as edits, setting(PLANNED, True), tagging_nested_subgraphs():
         needs_grad = not torch.compiler.is_exporting() and any(example_of(each).requires_grad for each in usage.inputs)
         groups = usage.inputs_by_memory
+        if LAUNCH_MAY_FOLLOW.get():
+            usage.expose_inputs_and_outputs()
         kept = _inputs_to_keep(usage, groups, needs_grad or keeps_all_written) | (
             mark_nodes(usage, edits) & groups.keys()
         )

@@ -17,6 +17,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Graph, Node
 
 from ..bases import base_of
+from ..definitions import LAUNCH_MAY_FOLLOW
 from ..layouts import allocate_like, is_whole, owns_storage
 from .editing import Edits
 from .operators import keep, load
@@ -99,7 +100,7 @@ class _Moved(torch.autograd.Function):
 
 
 def mark_control_flow(usage: Usage, call: Node, edits: Edits) -> None:
-    operands = usage.written_after(call, call.all_input_nodes)
+    operands = usage.may_be_written_after(call, call.all_input_nodes)
     copies = {operand: edits.before(call, snapshot, operand) for operand in operands}
     edits.replace_call(call, call.target, torch.fx.map_arg(call.args, lambda each: copies.get(each, each)))
 
@@ -117,10 +118,13 @@ def _requiring_grad(value: Any) -> Any:
 
 
 def remove_snapshots(graph: Graph) -> None:
-    """For a functional graph that has been ordered. Only what is loaded from a home can change there."""
-    homes = set(map(get_node_storage, graph.find_nodes(op="call_function", target=load)))
+    """For a functional graph that has been ordered. Only a home can change there, and what later launches can get at."""
+    changing = graph.find_nodes(op="call_function", target=load)
+    if LAUNCH_MAY_FOLLOW.get():
+        changing += [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
+    storages = set(map(get_node_storage, changing))
     for node in graph.find_nodes(op="call_function", target=snapshot):
         source = node.args[0]
-        if get_node_storage(source) not in homes and is_whole(example_of(source)):
+        if get_node_storage(source) not in storages and is_whole(example_of(source)):
             node.replace_all_uses_with(source)
             graph.erase_node(node)

@@ -75,7 +75,7 @@ def _must_inline(usage: Usage, call: Node) -> bool:
         return True
     changes_state = _changed_operands(usage, call) or region.is_ordered or region.total.overwrites_saved
     return _needs_gradient(call) and bool(
-        changes_state or usage.written_after(call, [*call.all_input_nodes, *call.users])
+        changes_state or usage.may_be_written_after(call, [*call.all_input_nodes, *call.users])
     )
 
 
@@ -85,6 +85,8 @@ def _mark_inlined_call(usage: Usage, call: Node, edits: Edits, is_nested: bool) 
         for each, outer in usage.operands(call, subgraph):
             if usage.written_after(call, [outer]):
                 subgraph.note_written_by_caller(each)
+            if usage.memory[outer] in usage.exposed:
+                subgraph.exposed.add(subgraph.memory[each])
         inner = mark_nodes(subgraph, edits, is_nested)
         needed |= {
             usage.memory[outer] for each, outer in usage.operands(call, subgraph) if subgraph.memory[each] in inner

@@ -71,6 +71,7 @@ class Usage:
         self.memory: dict[Node, Memory] = {}
         self.effects: dict[Node, Effects] = {}
         self.subgraphs: dict[Node, list[Usage]] = {}
+        self.exposed: set[Memory] = set()  # to launches that follow the graph
         analysed: dict[GraphModule, Usage] = {}
         for node in module.graph.nodes:
             if (memory := self._memory_of(node)) is not None:
@@ -111,6 +112,13 @@ class Usage:
         """Those of the tensors that a launch may write before the call's backward runs."""
         return [each for each in tensors if self._last_writers.get(self.memory.get(each), call) > call]
 
+    def may_be_written_after(self, call: Node, tensors: Iterable[Node]) -> list[Node]:
+        """As `written_after`, with those that a launch after a graph break can get at."""
+        return [each for each in tensors if self.memory.get(each) in self.exposed or self.written_after(call, [each])]
+
+    def expose_inputs_and_outputs(self) -> None:
+        self.exposed |= self._memories([*self.inputs, *self.module.graph.output_node().all_input_nodes])
+
     def note_written_by_caller(self, tensor: Node) -> None:
         self._last_writers[self.memory[tensor]] = self.module.graph.output_node()
 
@@ -118,8 +126,11 @@ class Usage:
     def _last_writers(self) -> dict[Memory, Node]:
         last, inputs = self.module.graph.output_node(), {self.memory[node] for node in self.inputs}
         writers = {memory: node for node, effects in self.effects.items() for memory in effects.written}
-        for effects in self.effects.values():  # at any time, through its address
-            writers.update(dict.fromkeys(effects.given if effects.uses_addresses else (), last))
+        for node, effects in self.effects.items():
+            if effects.uses_addresses:  # at any time, through its address
+                writers.update(dict.fromkeys(effects.given, last))
+            if effects.overwrites_saved:  # in an earlier backward pass. A result's fake is not the one that was saved.
+                writers.update(dict.fromkeys(effects.written | self._memories(node.users), last))
         return writers | dict.fromkeys(inputs & writers.keys(), last)  # in the next call
 
     @functools.cached_property

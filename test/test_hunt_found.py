@@ -1,0 +1,50 @@
+"""Programs that the hunt has found to be wrong, shrunk."""
+
+import pytest
+from hunt import running
+
+PROGRAMS = {
+    "a loop's operand is written after a break": """
+def program(self, x, a, b, bits, pool, turns):
+    def body(carry):
+        return dense(carry + LaunchProduct.apply(carry + 1, a + 1))
+    result = while_loop(turns, body, dense(x))
+    torch._dynamo.graph_break()
+    launch("update", a[::2], x[::2])
+    return result,
+""",
+    "a region's operand is written after a break": """
+@torch.compiler.nested_compile_region
+def region(x, a):
+    return dense(map_sum(lambda row: LaunchProduct.apply(row + 1, a + 1), torch.stack([x, x])) + x * (a + 1))
+
+def program(self, x, a, b, bits, pool, turns):
+    result = region(x, a)
+    torch._dynamo.graph_break()
+    launch("scramble", a, b)
+    return result,
+""",
+    "a loop's operand is written by the first backward": """
+def program(self, x, a, b, bits, pool, turns):
+    spent = LaunchSpendingResult.apply(x)
+    return while_loop(turns, lambda carry: dense(carry * (spent + 1)), dense(x)) * 2, spent
+""",
+    "a region that is recomputed saves its operand": """
+@torch.compiler.nested_compile_region
+def region(first, second):
+    return dense(first + second + LaunchProduct.apply(first + 1, first + 1))
+
+def program(self, x, a, b, bits, pool, turns):
+    first = LaunchProduct.apply(x, x + 1)
+    result = region(first, first * self.weight[:3])
+    return map_sum(lambda row: dense(row + LaunchSavingResult.apply(result)), torch.stack([result, a])),
+""",
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_program(name, device, functional_backend):
+    budget = 0.0 if "recomputed" in name else 1.0
+    settings = f"Settings('compile', (Call(3, 'separate', 'whole', 0, 2),), 2, dynamic=False, memory_budget={budget})"
+    outcome = running.judge(f"{PROGRAMS[name]}\nSETTINGS = {settings}\n", functional_backend, device)
+    assert outcome.kind == "ok", outcome.detail

@@ -32,12 +32,31 @@ def program(self, x, a, b, bits, pool, turns):
     "a region that is recomputed saves its operand": """
 @torch.compiler.nested_compile_region
 def region(first, second):
-    return dense(first + second + LaunchProduct.apply(first + 1, first + 1))
+    product = LaunchProduct.apply(first + 1, first + 1)
+    return dense(first + second + product)
 
 def program(self, x, a, b, bits, pool, turns):
+    weight = self.weight[: x.shape[0]]
     first = LaunchProduct.apply(x, x + 1)
-    result = region(first, first * self.weight[:3])
-    return map_sum(lambda row: dense(row + LaunchSavingResult.apply(result)), torch.stack([result, a])),
+    result = region(first, first * weight)
+    def body(row):
+        scrambled = LaunchSavingResult.apply(result)
+        return dense(row + scrambled)
+    return map_sum(body, torch.stack([result, a])), weight * 2
+""",
+    "the backward of an earlier graph writes a loop's operand": """
+def program(self, x, a, b, bits, pool, turns):
+    spent = LaunchSpendingResult.apply(x)
+    torch._dynamo.graph_break()
+    return map_sum(lambda row: dense(row * (spent + 1)), torch.stack([x, x])) + spent,
+""",
+    "a Function is given what a while_loop carries": """
+def program(self, x, a, b, bits, pool, turns):
+    return while_loop(turns, lambda carry: dense(x + LaunchSavingResult.apply(carry)), dense(a)),
+""",
+    "a Function is given what a scan carries": """
+def program(self, x, a, b, bits, pool, turns):
+    return scan(lambda carry, row: dense(row * 2 + LaunchSavingResult.apply(carry)), dense(a), torch.stack([x, x])),
 """,
 }
 

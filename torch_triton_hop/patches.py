@@ -33,6 +33,12 @@ CAPTURE = {
     "torch._dynamo.variables.higher_order_ops:TorchHigherOrderOperatorVariable.make": (
         "capture.recorded:tracking_operators"
     ),
+    "torch._dynamo.variables.higher_order_ops:ScanHigherOrderVariable._call_function": (
+        "capture.loop_carries:tracking_carried_gradients"
+    ),
+    "torch._dynamo.variables.higher_order_ops:WhileLoopHigherOrderVariable._call_function": (
+        "capture.loop_carries:tracking_carried_gradients"
+    ),
     "torch._dynamo.side_effects:SideEffects.get_variable_cls": "capture.trackers:tracking_new_objects",
     "torch._dynamo.variables.tensor:DataPtrVariable": "capture.trackers:tracking_addresses",
     "torch._dynamo.symbolic_convert:InstructionTranslator.run": "capture.trackers:retrying_with_our_addresses",

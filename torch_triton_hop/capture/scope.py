@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._dynamo.exc import RestartAnalysis
-from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import orig_code_map
 
@@ -25,7 +24,7 @@ def is_in_scope() -> bool:
         return False
     log = vars(tx.speculation_log)  # it outlives a restart
     if "triton_hop_in_scope" not in log:
-        log["triton_hop_in_scope"] = frames_reach_kernel([_frame_of(tx), *(each for each, _ in _callers(tx.f_code))])
+        log["triton_hop_in_scope"] = frames_reach_kernel([_frame_of(tx), *_callers()])
     return bool(log["triton_hop_in_scope"])
 
 
@@ -45,8 +44,8 @@ def only_in_scope(wrapper: Callable[[Any], Any], original: Callable[..., Any]) -
 
 
 def launch_may_follow(output: Any) -> bool:
-    """Whether one may come after a graph break, before the backward of the graph that is being compiled."""
-    frames = [frame for frame, goes_on in _callers(output.root_tx.f_code) if goes_on]
+    """Whether one may run before a backward of this graph: after a graph break, or in an earlier part's backward."""
+    frames = list(_callers())
     if output.compile_subgraph_reason.graph_break:
         frames.append(_frame_of(output.root_tx))
     return frames_reach_kernel(frames)
@@ -56,12 +55,10 @@ def _frame_of(tx: Any) -> Frame:
     return tx.f_code, tx.f_globals, tx.f_locals
 
 
-def _callers(callee: types.CodeType) -> Iterator[tuple[Frame, bool]]:
-    """The compiled callers, and whether each goes on. One that has called the rest of itself only returns."""
+def _callers() -> Iterator[Frame]:
+    """The compiled ones. After a graph break, a function calls the rest of itself."""
     frame: types.FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_code in orig_code_map:
-            goes_on = not callee.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
-            yield (orig_code_map[frame.f_code], frame.f_globals, frame.f_locals), goes_on
-            callee = frame.f_code
+            yield orig_code_map[frame.f_code], frame.f_globals, frame.f_locals
         frame = frame.f_back

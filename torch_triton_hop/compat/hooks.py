@@ -32,7 +32,6 @@ REQUIRED = {
     "torch._dynamo.eval_frame": "innermost_fn",
     "torch._dynamo.exc": "RestartAnalysis TensorifyScalarRestartAnalysis TorchRuntimeError Unsupported",
     "torch._dynamo.guards": "GuardBuilder _get_closure_vars install_guard",
-    "torch._dynamo.resume_execution": "TORCH_DYNAMO_RESUME_IN_PREFIX",
     "torch._dynamo.side_effects": (
         "SideEffects.codegen_update_mutated SideEffects.is_empty SideEffects.track_object_existing"
     ),

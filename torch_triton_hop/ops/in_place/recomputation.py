@@ -105,20 +105,8 @@ def mark_control_flow(usage: Usage, call: Node, edits: Edits) -> None:
     edits.replace_call(call, call.target, torch.fx.map_arg(call.args, lambda each: copies.get(each, each)))
 
 
-def track_carried_gradients(loop: Node, edits: Edits) -> None:
-    """`while_loop` passes a gradient from one turn to the one before only if the initial value needs one."""
-    condition, body, carried, captured = loop.args
-    tracked = tuple(edits.before(loop, _requiring_grad, each) for each in carried)
-    edits.replace_call(loop, loop.target, (condition, body, tracked, captured))
-
-
-def _requiring_grad(value: Any) -> Any:
-    is_untracked = isinstance(value, torch.Tensor) and value.is_floating_point() and not value.requires_grad
-    return value.detach().requires_grad_() if is_untracked else value
-
-
 def remove_snapshots(graph: Graph) -> None:
-    """For a functional graph that has been ordered. Only a home can change there, and what later launches can get at."""
+    """For a functional graph that has been ordered. Only homes can change, and what later launches can get at."""
     changing = graph.find_nodes(op="call_function", target=load)
     if LAUNCH_MAY_FOLLOW.get():
         changing += [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]

@@ -18,7 +18,7 @@ from ..definitions import mutation
 from ..launch_nodes import all_nodes, subgraphs_of
 from .editing import Edits
 from .operators import keep, release, settle
-from .recomputation import mark_checkpoint, mark_control_flow, track_carried_gradients
+from .recomputation import mark_checkpoint, mark_control_flow
 from .schemas import name_of
 from .usage import Memory, Usage, example_of
 
@@ -127,8 +127,6 @@ def _mark_opaque_call(usage: Usage, call: Node, edits: Edits) -> set[Memory]:
     mutated = (each for each in call.all_input_nodes if usage.memory.get(each) in usage.effects[call].mutated)
     if operands := list(mutated):  # by an ordinary op, which PyTorch functionalizes in its own way
         edits.before(call.next, settle, operands)
-    if name_of(call) == "while_loop" and _needs_gradient(call):
-        track_carried_gradients(call, edits)
     return {usage.memory[operand] for operand in changed}
 
 

@@ -56,8 +56,9 @@ def _fails_in_pytorch_alone(program, outcome, backend, device):
     if outcome.kind != "error" or "table" in program.source():
         return False
     with mock.patch.object(kit, "launch", kit.launch_by_ops):
-        source = program.source().replace("LaunchInPlace.", "after_a_break(LaunchInPlace).")  # as we break for it
-        return _is_alike(judge(source, backend, device), outcome)
+        broken = program.source().replace("LaunchInPlace.", "after_a_break(LaunchInPlace).")  # as we may break for it
+        sources = dict.fromkeys((program.source(), broken))
+        return any(_is_alike(judge(source, backend, device), outcome) for source in sources)
 
 
 def _is_alike(outcome, other):

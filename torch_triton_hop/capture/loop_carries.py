@@ -1,7 +1,7 @@
 """What a loop carries needs gradients from the second turn on, if anything in the loop does.
 
-Dynamo traces the body for the first turn, where an autograd.Function gives an initial value none. And `while_loop` passes
-a gradient from one turn to the one before only if the initial value needs one. So the initial values are made to.
+Dynamo traces the body for the first turn, where an autograd.Function gives an initial value none. And `while_loop`
+passes a gradient between turns only if the initial value needs one. So the initial values are made to need one.
 """
 
 from collections.abc import Callable, Sequence

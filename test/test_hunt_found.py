@@ -67,3 +67,15 @@ def test_program(name, device, functional_backend):
     settings = f"Settings('compile', (Call(3, 'separate', 'whole', 0, 2),), 2, dynamic=False, memory_budget={budget})"
     outcome = running.judge(f"{PROGRAMS[name]}\nSETTINGS = {settings}\n", functional_backend, device)
     assert outcome.kind == "ok", outcome.detail
+
+
+def test_a_stride_that_an_op_fixes_is_passed_to_a_launch(device):
+    source = """
+def program(self, x, a, b, bits, pool, turns):
+    a.index_put_((two_rows(a),), a[:2] + 1, accumulate=True)
+    launch("update", x, a)
+    return x * 2,
+
+SETTINGS = Settings("compile", (Call(5, "interleaved", "whole", 0, 1), Call(5, "separate", "whole", 0, 1)))
+"""
+    assert running.judge(source, "aot_eager", device).kind == "ok"

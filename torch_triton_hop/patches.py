@@ -96,7 +96,8 @@ CAPTURE = {
     ),
     "torch._dynamo.variables.tensor:SymNodeVariable.call_obj_hasattr": "compat.dynamo_gaps:answering_hasattr",
     "torch._dynamo.variables.tensor:TensorVariable.call_method": (
-        "compat.dynamo_gaps:answering_is_inference capture.stride_tests:noting_queries"
+        "compat.dynamo_gaps:answering_is_inference compat.dynamo_gaps:answering_fixed_strides"
+        " capture.stride_tests:noting_queries"
     ),
 }
 

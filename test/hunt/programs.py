@@ -212,6 +212,7 @@ class _Maker:
         self.frozen = {_WEIGHT}  # storages that a recomputation reads. No one can say what a write to them should do.
         self.in_tables = set()
         self.must_return = []  # or eager would skip a backward that a graph runs with zeros
+        self.spent = set()  # storages that a backward may write, so that a checkpoint finds other values there
 
     def body(self, scope, count):
         statements = []
@@ -339,7 +340,8 @@ class _Maker:
         calls = [f"LaunchReusingSaved.apply({p})", f"LaunchSpendingResult.apply({p})"]
         calls += [f"LaunchKeepingTally.apply({p}, {tally})"] if tally else []
         statement = self.define(scope, self.random.choice(calls), p)
-        self.must_return.append(statement.text.split()[0])
+        self.must_return.append(name := statement.text.split()[0])
+        self.spent.add(scope.storages[name])
         return statement
 
     def graph_break(self, scope):
@@ -424,7 +426,7 @@ class _Maker:
 
     def checkpoint(self, scope):
         p = self.differentiable(scope)
-        can_last = scope.depth == 0 and scope.storages[p] not in {_STATE, *self.in_tables}
+        can_last = scope.depth == 0 and scope.storages[p] not in {_STATE, *self.in_tables, *self.spent}
         if can_last:
             self.frozen.add(scope.storages[p])
         captured = [name for name, storage in scope.storages.items() if storage == _WEIGHT]

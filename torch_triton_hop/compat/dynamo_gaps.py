@@ -45,6 +45,17 @@ def answering_is_inference(original_call: Handler) -> Handler:
     return call_method
 
 
+def answering_fixed_strides(original_call: Handler) -> Handler:
+    """An in-place op can fix a dynamic stride. Dynamo then notes the symbolic integer, and fails when it is asked for."""
+
+    def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        if name == "stride" and tensor.stride is not None:
+            tensor.stride = tuple(map(int, tensor.stride))
+        return original_call(tensor, tx, name, args, kwargs)
+
+    return call_method
+
+
 def _real_tensor(tensor: Any, tx: Any) -> torch.Tensor | None:
     graph_input = tx.output.input_source_to_var.get(tensor.source) if tensor.source else None
     return None if graph_input is None else getattr(graph_input.proxy.node.meta.get("grapharg"), "example", None)

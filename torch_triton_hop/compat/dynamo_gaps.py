@@ -46,7 +46,7 @@ def answering_is_inference(original_call: Handler) -> Handler:
 
 
 def answering_fixed_strides(original_call: Handler) -> Handler:
-    """An in-place op can fix a dynamic stride. Dynamo then notes the symbolic integer, and fails when it is asked for."""
+    """An in-place op can fix a dynamic stride. Dynamo notes the symbolic integer, and fails when asked for it."""
 
     def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
         if name == "stride" and tensor.stride is not None:

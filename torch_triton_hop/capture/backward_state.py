@@ -145,8 +145,9 @@ def _then_watching(replay: Callable[..., None], noted: dict[Read, _Noted], writt
         for read in outside:  # before the replay, which may change the way to them
             codegen(ConstantVariable.create(read.owner) if read.kind == GLOBAL else read.owner.source)
         replay(codegen, *args, **kwargs)
-        codegen.foreach([read.owner for read in escaped()])
-        reads = tuple((read.kind, read.key, noted[read].line) for read in (*outside, *escaped()))
+        handed_out = escaped()
+        codegen.foreach([read.owner for read in handed_out])
+        reads = tuple((read.kind, read.key, noted[read].line) for read in (*outside, *handed_out))
         codegen.append_output(create_instruction("BUILD_LIST", arg=len(reads)))
         codegen.append_output(codegen.create_load_const_unchecked(reads))
         codegen.call_function(4, False)

@@ -71,10 +71,10 @@ def guarding_copied_inputs(original_call: Callable[..., Any]) -> Callable[..., A
 
 def WHOLE_STORAGE(builder: Any, guard: Guard) -> None:
     summary = f"{guard.name}, which CUDA graphs copy for a Triton launch, fills its storage"
-    builder.get_guard_manager(guard).add_lambda_guard(_is_whole, [summary], None)
+    builder.get_guard_manager(guard).add_lambda_guard(_fills_its_storage, [summary], None)
 
 
-def _is_whole(value: Any) -> bool:
+def _fills_its_storage(value: Any) -> bool:
     return not isinstance(value, torch.Tensor) or owns_storage(value)
 
 

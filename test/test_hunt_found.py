@@ -79,3 +79,45 @@ def program(self, x, a, b, bits, pool, turns):
 SETTINGS = Settings("compile", (Call(5, "interleaved", "whole", 0, 1), Call(5, "separate", "whole", 0, 1)))
 """
     assert running.judge(source, "aot_eager", device).kind == "ok"
+
+
+FOUND_UNDER_INDUCTOR = {
+    "a loop in the backward overwrites an input": """
+def program(self, x, a, b, bits, pool, turns):
+    n, floats = x.shape[0], bits.view(torch.float32)
+    def body(row):
+        return dense(row + LaunchProduct.apply(row + 1, floats + 1) + (floats + 1))
+    first = map_sum(body, torch.stack([self.weight[:n], self.keys[:n]]))
+    second = map_sum(lambda row: dense(row + (first + 1)), pool.view(3, n, 4))
+    return a * LaunchSavingResult.apply(second), floats * 2
+""",
+    "a fused loop reads a launch's result before the launch": """
+def program(self, x, a, b, bits, pool, turns):
+    weight = self.weight[: x.shape[0]]
+    def inner(value):
+        return dense(value + LaunchProduct.apply(weight, weight + 1)).repeat(1, 2)[:, 2:6]
+    def outer(value):
+        return dense(value + checkpoint("recompute", inner, LaunchSavingResult.apply(weight) + 1))
+    return (checkpoint("full", outer, weight) + 1) * 2,
+""",
+    "a region without a launch in a region with one": """
+@torch.compiler.nested_compile_region
+def inner(first, second):
+    return dense(first + second + (second + 1))
+
+@torch.compiler.nested_compile_region
+def outer(first, second):
+    return dense(first + second + inner(inner(LaunchSavingResult.apply(first), second), second))
+
+def program(self, x, a, b, bits, pool, turns):
+    return outer(outer(x, pool[5:11]), pool[5:11]) * 2,
+""",
+}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", FOUND_UNDER_INDUCTOR)
+def test_program_under_inductor(name, device):
+    settings = "Settings('compile', (Call(6, 'separate', 'whole', 0, 1),), 1, dynamic=False)"
+    outcome = running.judge(f"{FOUND_UNDER_INDUCTOR[name]}\nSETTINGS = {settings}\n", "inductor", device)
+    assert outcome.kind == "ok", outcome.detail

@@ -129,6 +129,8 @@ SUPPORT = {
     "torch._inductor.graph:GraphLowering.placeholder": (
         "compat.inductor:taking_saved_bools capture.replayed_inputs:noting_copied_views"
     ),
+    "torch._inductor.graph:SubgraphLowering.__init__": "compat.inductor:donating_nothing_to_subgraphs",
+    "torch._inductor.scheduler:SchedulerNode.recompute_size_and_body": "compat.inductor:keeping_dependencies",
     "torch._inductor.scheduler:Scheduler.fusable_weak_dep": "compat.inductor:seeing_earlier_mutations",
     "torch._inductor.scheduler:Scheduler.should_partition": (
         "inductor.node:outside_cuda_graphs capture.replayed_inputs:keeping_views_out"
@@ -141,8 +143,7 @@ SUPPORT = {
     ),
     "torch._export.serde.serialize:ExportedProgramDeserializer.deserialize": "aot.loading:noting_guards",
     "torch._inductor.codecache:FxGraphHashDetails.__init__": (
-        "inductor.cache_key:keyed_by_plugin capture.input_guards:keyed_by_alignment"
-        " capture.replayed_inputs:keyed_by_views"
+        "inductor.cache_key:keyed_by_plugin capture.replayed_inputs:keyed_by_views"
     ),
     "torch.compiler._cache:CacheArtifactManager.serialize": "caches.binaries:saving_binaries",
 }

@@ -11,6 +11,7 @@ from torch._dynamo.source import AttrSource, GetItemSource
 from torch.fx import GraphModule, Node
 
 from ..compat.autograd_functions import read_sizes_from_inputs
+from ..compat.compile_notes import compile_notes
 from ..compat.dynamo import end_compilation
 from ..errors import UnsupportedModeError
 from ..ops.addresses import address_table
@@ -95,6 +96,7 @@ def _runs_exported_program(module: GraphModule) -> bool:
 
 
 def _guard_inputs(output: Any, usage: Usage, inputs: Sequence[Any]) -> None:
+    compile_notes().has_launches = True
     given = dict(zip(usage.module.graph.find_nodes(op="placeholder"), inputs, strict=True))
     origins, total = [_origin(output, node, given) for node in usage.inputs], usage.total
     memories = [usage.memory[node] for node in usage.inputs]

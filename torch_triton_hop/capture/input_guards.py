@@ -15,10 +15,11 @@ import torch
 from torch._C import _storage_address
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.source import FloatTensorSource, GlobalStateSource, NumpyTensorSource
-from torch._guards import Guard, GuardSource, Source, TracingContext
+from torch._guards import Guard, GuardSource, Source
 from torch._inductor import config as inductor_config
 from torch._subclasses.fake_tensor import is_fake
 
+from ..compat.compile_notes import compile_notes
 from ..runtime.native import memory_guard
 
 _ALIGNMENT = 16  # what Inductor assumes of an input
@@ -31,13 +32,6 @@ class _Input(NamedTuple):
     group: int  # equal for the inputs that shared a storage in the example
     is_changed: bool
     must_be_aligned: bool
-
-
-class _Misaligned(NamedTuple):
-    """The inputs that Inductor must not copy, though they are not aligned."""
-
-    positions: tuple[int, ...] = ()
-    look_aligned: bool = False  # to Inductor, for at least one of them
 
 
 def guard_memory(
@@ -122,31 +116,16 @@ class _Paths:
 
 
 def _note_misaligned(tensors: dict[int, torch.Tensor]) -> None:
-    """The note is on the tracing context, which is also that of a backward graph that is compiled later."""
     # Inductor judges by the offset in the storage, and a storage from DLPack may start anywhere.
     always = inductor_config.assume_aligned_inputs
     fooled = (always or _byte_offset(each) % _ALIGNMENT == 0 for each in tensors.values())
-    TracingContext.get().triton_hop_misaligned = _Misaligned(tuple(tensors), any(fooled))
-
-
-def _misaligned() -> _Misaligned:
-    return getattr(TracingContext.try_get(), "triton_hop_misaligned", _Misaligned())
+    compile_notes().misaligned, compile_notes().looks_aligned = tuple(tensors), any(fooled)
 
 
 def doubting_alignment(original: Callable[[torch.Tensor], bool]) -> Callable[[torch.Tensor], bool]:
     """Has Inductor assume no alignment in a graph with a misaligned input that it would take for aligned, and copy."""
 
     def should_assume_input_aligned(example: torch.Tensor) -> bool:
-        return not _misaligned().look_aligned and original(example)
+        return not compile_notes().looks_aligned and original(example)
 
     return should_assume_input_aligned
-
-
-def keyed_by_alignment(original_init: Callable[..., None]) -> Callable[..., None]:
-    """Keeps AOTAutograd's cache, whose key has no offsets, from answering a recompilation with the aligned graph."""
-
-    def init(details: Any, *args: Any, **kwargs: Any) -> None:
-        original_init(details, *args, **kwargs)
-        details.triton_hop_misaligned = tuple(_misaligned())
-
-    return init

@@ -6,7 +6,7 @@ replays: a replay hands its copy on to the rest of the graph, and to the backwar
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._dynamo.guards import install_guard
@@ -16,6 +16,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from ..compat.compile_notes import compile_notes
 from ..ops.launch_nodes import launches_in
 from ..ops.layouts import is_strided_fake, owns_storage
 from .input_guards import comes_from_frame
@@ -25,14 +26,6 @@ _log = logging.getLogger("torch_triton_hop.capture")
 _REASON = "a Triton launch is given an input that is a part of a larger storage, and whose address is not static"
 
 
-class _Note(NamedTuple):
-    """Of the launches' inputs that are not static. It is on the tracing context, which the backward has too."""
-
-    whole: Sequence[Source] = ()
-    has_view: bool = False
-    is_guarded: bool = True
-
-
 def note_launched_on(inputs: Iterable[tuple[Node, Source, torch.Tensor]]) -> None:
     """Only the backend knows whether it uses CUDA graphs, so the guards wait for it."""
     copied = [
@@ -40,29 +33,23 @@ def note_launched_on(inputs: Iterable[tuple[Node, Source, torch.Tensor]]) -> Non
         for node, source, tensor in inputs
         if comes_from_frame(source) and not node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     ]
-    whole = [source for source, is_whole in copied if is_whole]
-    TracingContext.get().triton_hop_copied = _Note(whole, len(whole) < len(copied))
-
-
-def _note() -> _Note:
-    return getattr(TracingContext.try_get(), "triton_hop_copied", _Note())
+    notes = compile_notes()
+    notes.whole_inputs = [source for source, is_whole in copied if is_whole]
+    notes.copies_view = len(notes.whole_inputs) < len(copied)
 
 
 def guarding_copied_inputs(original_call: Callable[..., Any]) -> Callable[..., Any]:
     def compile_graph(backend: Any, module: Any, inputs: Sequence[Any], **kwargs: Any) -> Any:
         replays_whole = getattr(backend.kwargs.get("fw_compiler"), "__module__", "").endswith("backends.cudagraphs")
-        if not (replays_whole or inductor_config.triton.cudagraphs) or (context := TracingContext.try_get()) is None:
+        if not (replays_whole or inductor_config.triton.cudagraphs):
             return original_call(backend, module, inputs, **kwargs)
-        if (
-            "triton_hop_copied" not in vars(context)
-            and isinstance(module, torch.fx.GraphModule)
-            and launches_in(module)
-        ):
-            context.triton_hop_copied = _Note(has_view=True, is_guarded=False)  # `aot_compile` has built its guards
-        if replays_whole and _note().has_view:
+        notes = compile_notes()
+        if not notes.has_launches and isinstance(module, torch.fx.GraphModule) and launches_in(module):
+            notes.copies_view, notes.is_guarded = True, False  # `aot_compile` has built its guards
+        if replays_whole and notes.copies_view:
             _log.info("Running a graph without its backend: %s", _REASON)
             return module.forward
-        for source in _note().whole:
+        for source in notes.whole_inputs:
             install_guard(source.make_guard(WHOLE_STORAGE))
         return original_call(backend, module, inputs, **kwargs)
 
@@ -80,11 +67,11 @@ def _fills_its_storage(value: Any) -> bool:
 
 def _may_be_view(example: Any) -> bool:
     is_tensor = isinstance(example, torch.Tensor) and (is_strided_fake(example) or torch._C._has_storage(example))
-    return is_tensor and not (_note().is_guarded and owns_storage(example))
+    return is_tensor and not (compile_notes().is_guarded and owns_storage(example))
 
 
 def _has_view() -> bool:
-    return inductor_config.triton.cudagraphs and _note().has_view
+    return inductor_config.triton.cudagraphs and compile_notes().copies_view
 
 
 def keyed_by_views(original_init: Callable[..., None]) -> Callable[..., None]:

@@ -66,7 +66,7 @@ REQUIRED = {
     "torch._inductor.codegen.cpp_utils": "cexpr",
     "torch._inductor.codegen.cpp_wrapper_cpu": "CppWrapperCpu.generate_scoped_gil_acquire",
     "torch._inductor.codegen.wrapper": "CommentLine FreeIfNotReusedLine PythonWrapperCodegen.codegen_sizevar",
-    "torch._inductor.dependencies": "MemoryDep WeakDep",
+    "torch._inductor.dependencies": "MemoryDep StarDep WeakDep",
     "torch._inductor.fx_passes": "reinplace",
     "torch._inductor.fx_passes.post_grad": "noop_registry",
     "torch._inductor.fx_passes.reinplace": "_generalized_scatter _inplace_generalized_scatter inplaceable_ops",

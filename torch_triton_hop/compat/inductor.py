@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import sympy
 import torch
 from sympy.logic.boolalg import Boolean
-from torch._inductor.dependencies import MemoryDep, WeakDep
+from torch._inductor.dependencies import MemoryDep, StarDep, WeakDep
 from torch._inductor.fx_passes import reinplace
 
 from ..patching import replace
+from .compile_notes import compile_notes
 
 
 def builds_twice(graph: Any) -> bool:
@@ -96,3 +98,31 @@ def taking_saved_bools(original_placeholder: Callable[..., Any]) -> Callable[...
         return value
 
     return placeholder
+
+
+def donating_nothing_to_subgraphs(original_init: Callable[..., None]) -> Callable[..., None]:
+    """A backward may overwrite some of its inputs. Before 2.15 a subgraph takes their positions for its own inputs'."""
+    if torch.__version__ >= "2.15":
+        return original_init
+
+    def init(graph: Any, *args: Any, **kwargs: Any) -> None:
+        original_init(graph, *args, **kwargs)
+        if compile_notes().has_launches:
+            graph.bw_donated_idxs = None
+
+    return init
+
+
+def keeping_dependencies(original_recompute: Callable[..., None]) -> Callable[..., None]:
+    """The CPU backend reshapes a loop to fuse it. Before 2.14 the loop then forgets the writes that it must follow."""
+    if torch.__version__ >= "2.14":
+        return original_recompute
+
+    def recompute_size_and_body(node: Any, *args: Any, **kwargs: Any) -> None:
+        added = [each for each in node.read_writes.reads if isinstance(each, StarDep | WeakDep)]
+        original_recompute(node, *args, **kwargs)
+        if added or node.mutation_renames:
+            reads = functools.reduce(type(node.read_writes).with_read, added, node.read_writes)
+            node.set_read_writes(reads.rename(node.mutation_renames))
+
+    return recompute_size_and_body

@@ -10,6 +10,7 @@ from torch._inductor.codecache import BypassFxGraphCache
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ..caches.store import versions
+from ..compat.compile_notes import compile_notes
 from ..ops.definitions import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW
 from ..ops.launch_nodes import hides_launches
 
@@ -20,11 +21,14 @@ def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:
             # Neither the kernels nor the op's backward show in such a graph. Inductor's cache sees them.
             raise BypassFxGraphCache("the graph holds a torch.library.triton_op")
         original_init(details, gm, example_inputs, *args, **kwargs)
+        notes = compile_notes()
         details.triton_hop = (
             versions(),
             _shared_storages(example_inputs),
             COMPILING_LAUNCHES.get(),
             LAUNCH_MAY_FOLLOW.get(),
+            # AOTAutograd's key has no offsets, so it would answer a recompilation with the graph for aligned inputs.
+            (notes.has_launches, notes.misaligned, notes.looks_aligned),
         )
 
     return init

@@ -45,9 +45,7 @@ def mark_nodes(usage: Usage, edits: Edits, is_nested: bool = False) -> set[Memor
     for call in usage.subgraphs:
         if name_of(call) == "tag_activation_checkpoint":
             needed |= mark_checkpoint(usage, call, edits)
-        if name_of(call) == "invoke_subgraph" and (
-            (is_nested and usage.effects[call].given) or _must_inline(usage, call)
-        ):
+        if name_of(call) == "invoke_subgraph" and (is_nested or _must_inline(usage, call)):
             edits.inline_region(call)
         if name_of(call) in _INLINED:
             needed |= _mark_inlined_call(usage, call, edits, is_nested)

@@ -1,0 +1,26 @@
+"""What the capture tells the later stages about the graph that is being compiled.
+
+The notes are on PyTorch's tracing context, which a backward graph still has when it is compiled on its first run.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from torch._guards import Source, TracingContext
+
+
+@dataclasses.dataclass
+class CompileNotes:
+    has_launches: bool = False
+    misaligned: tuple[int, ...] = ()  # the positions of the inputs that Inductor must not replace by aligned copies
+    looks_aligned: bool = False  # Inductor would take one of those for aligned
+    # Of the launches' inputs that CUDA graphs copy:
+    whole_inputs: Sequence[Source] = ()  # those that fill their storage
+    copies_view: bool = False  # one does not
+    is_guarded: bool = True  # a guard can keep the whole ones so
+
+
+def compile_notes() -> CompileNotes:
+    """Outside of a compilation they are blank."""
+    context = TracingContext.try_get()
+    return CompileNotes() if context is None else vars(context).setdefault("triton_hop_notes", CompileNotes())

@@ -96,7 +96,17 @@ def replace_member(owner, value):
     owner.add(int(value))
 
 
+def helper():
+    return 1.0
+
+
+def replace_helper(value):
+    global helper
+    helper = lambda: value  # noqa: E731
+
+
 STATES = {
+    "function": lambda: (lambda ctx: helper(), replace_helper),
     "global": lambda: (lambda ctx: SCALE, set_global),
     "closure": in_closure,
     "attribute": lambda: held_by(Settings(), lambda owner: owner.scale, set_attribute),
@@ -138,6 +148,16 @@ def test_state_that_is_set_after_the_forward(device, state):
         result.sum().backward()
     assert gradients(compiled(lambda x: (scaling.apply(x), assign(5.0))[0]), device) == [5]
     assert gradients(compiled(lambda x: (assign(6.0), scaling.apply(x))[1], fullgraph=True), device) == [6]
+
+
+def test_a_method_that_is_replaced_after_the_forward(device):
+    owner = type("Scale", (), {"value": lambda self: 2})()
+    scaling = function_of(backward=lambda ctx, grad: grad * owner.value())
+    whole = compiled(lambda x: scaling.apply(x), fullgraph=True)
+    assert gradients(whole, device) == [2]
+    result, type(owner).value = whole(leaf(device)), lambda self: 3
+    with pytest.raises(UnsafeGradientError, match="`value`"):
+        result.sum().backward()
 
 
 def test_each_call_watches_its_own_objects_and_not_what_the_forward_saved(device):

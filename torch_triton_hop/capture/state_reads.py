@@ -25,6 +25,7 @@ _MOVING = (
 )
 _TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")
 _SUBSCRIPTS = (("BINARY_SUBSCR", None), ("BINARY_OP", 26))  # the second from Python 3.14 on
+_PLAIN_DESCRIPTORS = (types.MemberDescriptorType, types.FunctionType, staticmethod, classmethod)
 _UNKNOWN = object()
 
 
@@ -35,7 +36,7 @@ class Read(NamedTuple):
 
 
 def next_reads(frame: Any) -> Iterator[Read]:
-    """Leaves out the variables of torch and Python themselves, and those that hold functions, classes or modules."""
+    """Leaves out the variables of torch, Triton and Python themselves, and those that hold their code."""
     instruction, stack = frame.instructions[frame.instruction_pointer], frame.stack
     operation, name = instruction.opname, instruction.argval
     if operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
@@ -82,8 +83,8 @@ def _variable(frame: Any, operation: str, name: str) -> Iterator[Read]:
     if operation == "LOAD_DEREF":
         if name in frame.f_code.co_freevars:
             yield Read(ATTRIBUTE, frame.symbolic_locals[name], "cell_contents")
-    elif module is not None and vars(module) is frame.f_globals and _is_data(frame.f_globals.get(name, len)):
-        yield Read(GLOBAL, module.__name__, name)
+    elif module is not None and vars(module) is frame.f_globals and name in frame.f_globals:
+        yield from () if is_library(frame.f_globals[name]) else [Read(GLOBAL, module.__name__, name)]
 
 
 def _callee_and_arguments(frame: Any) -> list[Any]:
@@ -155,7 +156,8 @@ def _is_stored(owner: Any, name: str) -> bool:
     if (found := inspect.getattr_static(owner, name, None)) is None:  # a `__getattr__` may compute it anew each time
         return isinstance(owner, torch.nn.Module) or not hasattr(type(owner), "__getattr__")
     is_own = not isinstance(owner, type | types.ModuleType) and name in getattr(owner, "__dict__", ())
-    return is_own or isinstance(found, types.MemberDescriptorType) or _is_data(found)
+    is_computed = hasattr(type(found), "__get__") and not isinstance(found, _PLAIN_DESCRIPTORS)
+    return is_own or not (is_computed or is_library(found))
 
 
 def _item(owner: Any, key: Any) -> Iterator[Read]:
@@ -182,7 +184,3 @@ def _nested(values: Sequence[Any]) -> Iterator[Read]:
 def items_of(container: Any) -> Any:
     """The trackers in a container's tracker: a list, or a dict whose keys each have a `vt`."""
     return vars(vars(container).get("_dict_vt") or vars(container).get("_base_vt") or container).get("items", {})
-
-
-def _is_data(value: Any) -> bool:
-    return not (callable(value) or isinstance(value, types.ModuleType) or hasattr(type(value), "__get__"))

@@ -9,7 +9,7 @@ import timeit
 import torch
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
-from torch_triton_hop.capture.input_guards import guard_memory
+from torch_triton_hop.capture.guards.input_memory import guard_memory
 
 
 class Layer(torch.nn.Module):

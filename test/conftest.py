@@ -1,4 +1,5 @@
 import json
+import re
 import uuid
 
 import hypothesis
@@ -12,18 +13,18 @@ from torch._inductor import compile_fx
 from triton.compiler import CompiledKernel
 
 import torch_triton_hop as tth
-from torch_triton_hop import patching
 from torch_triton_hop.analysis import accesses
 from torch_triton_hop.caches import timings
 from torch_triton_hop.caches.store import Store
-from torch_triton_hop.capture import input_guards
+from torch_triton_hop.capture.guards import input_memory
 from torch_triton_hop.parallel.pool import Pool
 from torch_triton_hop.sticky import building
+from torch_triton_hop.utils import patching
 
 hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
 
-collect_ignore = ["triton_3_2"]  # .ci/run gives it an environment of its own
+collect_ignore = ["analysis/triton_3_2"]  # .ci/run gives it an environment of its own
 
 HAS_TMA = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (9, 0)
 
@@ -31,14 +32,14 @@ torch._inductor.config.compile_threads = 1  # the tests run in parallel already
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long-hunt", action="store_true", help="generate 5,000 kernels and 1,000 programs")
+    parser.addoption("--long-fuzz", action="store_true", help="generate 5,000 kernels and 1,000 programs")
 
 
 def pytest_generate_tests(metafunc):
     """A long hunt runs as ten parts with different seeds, so that it spreads over the workers."""
     if "part" in metafunc.fixturenames:
-        long_hunt = metafunc.config.getoption("--long-hunt")
-        metafunc.parametrize(("long_hunt", "part"), [(long_hunt, part) for part in range(10 if long_hunt else 1)])
+        long_fuzz = metafunc.config.getoption("--long-fuzz")
+        metafunc.parametrize(("long_fuzz", "part"), [(long_fuzz, part) for part in range(10 if long_fuzz else 1)])
 
 
 def pytest_collection_modifyitems(items):
@@ -72,7 +73,7 @@ def device():
 def as_on_a_gpu(device, monkeypatch):
     """Inductor copies misaligned inputs only on a GPU. Where there is none, it is told to do so on the CPU."""
     if device == "cpu":
-        monkeypatch.setattr(input_guards, "_ALIGNED_DEVICES", ("cpu",))
+        monkeypatch.setattr(input_memory, "_ALIGNED_DEVICES", ("cpu",))
         for name in ("get_input_idxs_to_check", "should_assume_input_aligned"):
             monkeypatch.setattr(compile_fx, name, taking_all_for_gpus(getattr(compile_fx, name)))
 
@@ -160,6 +161,28 @@ class Sticky:
 @pytest.fixture
 def sticky(tmp_path_factory, monkeypatch):
     return Sticky(tmp_path_factory.mktemp("sticky"), monkeypatch)
+
+
+@pytest.fixture
+def package(gpu, tmp_path):
+    def build(program, **configs):
+        path = str(tmp_path / "model.pt2")
+        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
+        return torch._inductor.aoti_load_package(path)
+
+    return build
+
+
+@pytest.fixture
+def refused(capfd):
+    """AOTInductor's runner raises a message of its own; some versions only print the package's."""
+
+    def check(pattern, call, *args):
+        with pytest.raises(RuntimeError) as caught:
+            call(*args)
+        assert re.search(pattern, str(caught.value) + capfd.readouterr().err)
+
+    return check
 
 
 INDUCTOR = pytest.param("inductor", marks=pytest.mark.once)  # each graph takes a C++ build

@@ -7,7 +7,7 @@ from support import ROOT, run_python
 
 
 def test_the_backend_needs_no_import_and_leaves_other_compilations_alone():
-    assert json.loads(run_python(ROOT / "test" / "backend_program.py")) == {
+    assert json.loads(run_python(ROOT / "test/common/backend_program.py")) == {
         "imported before": False,
         "graphs of a second call": 0,
         "another backend gets": ["triton_kernel_wrapper_mutation"] * torch.cuda.is_available(),  # stock needs a GPU

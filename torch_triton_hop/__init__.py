@@ -11,13 +11,13 @@ from .errors import TritonHopError
 
 if TYPE_CHECKING:  # type checkers and editors cannot follow `__getattr__`
     from . import testing
-    from .analysis.report import analyze
-    from .explaining.api import explain
-    from .fast.decorator import fast_launch
+    from .analysis.api import analyze
+    from .diagnostics.explain.api import explain
+    from .fast.api import fast_launch
     from .legacy_tma import create_1d_tma_descriptor, create_2d_tma_descriptor, enable_legacy_tma
+    from .parallel.api import precompile, warmup
     from .plugin import install, uninstall
-    from .precompiling import precompile, warmup
-    from .sticky.decorator import sticky_cache
+    from .sticky.api import sticky_cache
 
 __all__ = [
     "TritonHopError",
@@ -36,17 +36,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "analyze": ".analysis.report",
+    "analyze": ".analysis.api",
     "create_1d_tma_descriptor": ".legacy_tma",
     "create_2d_tma_descriptor": ".legacy_tma",
     "enable_legacy_tma": ".legacy_tma",
-    "explain": ".explaining.api",
-    "fast_launch": ".fast.decorator",
+    "explain": ".diagnostics.explain.api",
+    "fast_launch": ".fast.api",
     "install": ".plugin",
-    "precompile": ".precompiling",
-    "sticky_cache": ".sticky.decorator",
+    "precompile": ".parallel.api",
+    "sticky_cache": ".sticky.api",
     "uninstall": ".plugin",
-    "warmup": ".precompiling",
+    "warmup": ".parallel.api",
 }
 
 # Like torch's loggers, ours do not follow the root logger. TORCH_LOGS finds them by their modules' names, and has set a

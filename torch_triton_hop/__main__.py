@@ -16,11 +16,11 @@ def main() -> int:
     sticky.add_argument("--remove-older-than", type=float, metavar="DAYS", help="remove those built before then")
     options = parser.parse_args()
     if options.command == "sticky":
-        from .sticky.listing import list_variants
+        from .sticky.cli import list_variants
 
         return 0 if list_variants(options.directory, options.remove, options.remove_older_than) else 1
     if options.command == "doctor":
-        from .doctor.run import run_doctor
+        from .diagnostics.doctor.run import run_doctor
 
         return 0 if run_doctor() else 1
     from .demo.run import run_demo

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch._dynamo.convert_frame import compile_lock
 
-from .compat.compilations import FRAME_CONVERSION
 from .compat.hooks import require
+from .compat.recompile import FRAME_CONVERSION
 from .errors import NotInstalledError, explained
-from .patching import wrap
 from .plugin import CAPTURE, HOOKS, SUPPORT
+from .utils.patching import wrap
 
 
 class _Backend:

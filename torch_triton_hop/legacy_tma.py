@@ -18,7 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .description.address import Address
 from .errors import InterpreterLimitError, explained
-from .patching import Undo, replace
+from .utils.patching import Undo, replace
 
 _INTEGER_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MODULE_NAME = "triton.tools.experimental_descriptor"

@@ -12,8 +12,8 @@ from typing import Any
 from . import patches
 from .compat.hooks import require
 from .errors import PackageNameError, explained
-from .patching import Undo, replace, wrap
-from .user_code import is_users
+from .utils.patching import Undo, replace, wrap
+from .utils.user_code import is_users
 
 HOOKS = (*patches.SUPPORT, *patches.CAPTURE, *patches.NEVER_COMPILED)
 
@@ -49,7 +49,7 @@ def _entered(changes: Iterable[Undo]) -> contextlib.ExitStack:
 
 
 def _patched(table: Mapping[str, str]) -> Iterator[Undo]:
-    from .capture.scope import only_in_scope
+    from .capture.dynamo.scope import only_in_scope
 
     wrappers = [(target, name, _ours(name)) for target, names in table.items() for name in names.split()]
     for target, name, wrapper in wrappers:
@@ -75,10 +75,10 @@ def _supporting() -> Iterator[Undo]:
 
 
 def _capturing() -> Iterator[Undo]:
-    from .capture import native
+    from .capture.nonstrict import tracer
 
     yield from _patched(patches.CAPTURE)
-    yield replace(native, "is_on", True)
+    yield replace(tracer, "is_on", True)
 
 
 def _ours(name: str) -> Any:
@@ -139,7 +139,7 @@ def _checked(packages: Iterable[str]) -> set[str]:
 
 
 def _traced_through() -> set[str]:
-    from .capture.hidden_code import PACKAGES
+    from .capture.trace_through.disable import PACKAGES
 
     return PACKAGES
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .own_frame import own_frame
-from .patching import wrap
 from .plugin import capturing
+from .utils.own_frame import own_frame
+from .utils.patching import wrap
 
 __all__ = ["captured_graphs"]
 

@@ -15,8 +15,8 @@ import torch_triton_hop as tth
 from torch_triton_hop.caches import store
 from torch_triton_hop.caches.binaries import Entry
 from torch_triton_hop.compat.triton_compiler import specialize
-from torch_triton_hop.sticky import running
-from torch_triton_hop.sticky.store import Manifest
+from torch_triton_hop.sticky import runner
+from torch_triton_hop.sticky.manifest import Manifest
 from torch_triton_hop.sticky.variant import environment
 
 
@@ -45,7 +45,7 @@ def test_exported_program(release, name):
 def test_sticky_folder(release, sticky):
     manifest = Manifest(release / "sticky")
     (variant,) = manifest.variants()
-    run = running.load(variant, manifest.read(variant.artifact))
+    run = runner.load(variant, manifest.read(variant.artifact))
     assert_runs_the_model(lambda x: run([x]))
 
     fits = variant.environment == environment(torch.device("cpu"))

@@ -12,11 +12,11 @@ from triton.runtime.driver import driver
 
 from ..compat.triton_compiler import HOPPER, Specialization, specialize
 from ..description import constants
-from ..description.fingerprint import Survey
-from ..description.identity import KernelId
+from ..description.kernel_id import KernelId
 from ..description.launch import Call
 from ..description.parameters import leaves
-from .operations import REPORTING, Access
+from ..description.source_hash import Survey
+from .op_effects import REPORTING, Access
 from .points_to import find_effects
 from .ttir import Operation, read_module
 

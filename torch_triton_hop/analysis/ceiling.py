@@ -14,9 +14,9 @@ import triton.language as tl
 from triton.runtime.jit import ConstexprFunction, JITFunction
 
 from ..compat.triton_language import compilable
-from ..description.fingerprint import is_tritons, visible_names
 from ..description.parameters import Descriptor, Operand, Pointer, Scalar, parameter_name
-from .operations import Access
+from ..description.source_hash import is_tritons, visible_names
+from .op_effects import Access
 
 Roots = frozenset[str]  # the tensor parameters whose address, or pointer type, a value may hold
 _NONE: Roots = frozenset()
@@ -211,7 +211,7 @@ class _Body:
         return kwargs.get("offsets", _NONE).union(*args[: 2 if has_offsets else 1]) >= _LOADED
 
     def _is_plain_sum(self, call: ast.Call, name: str, args: list[Roots]) -> bool:
-        """Whether the source shows that an atomic neither waits nor signals, by the rule in `ordering.py`."""
+        """Whether the source shows that an atomic neither waits nor signals, by the rule in `memory_order.py`."""
         if call not in self._discarded or not 0 < len(args) <= 3 or name not in _SUMS:
             return False
         semantics = _literal(call, "sem", "acq_rel")

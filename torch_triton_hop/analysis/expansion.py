@@ -7,10 +7,10 @@ from typing import Any
 from triton.runtime.autotuner import Autotuner, Config, Heuristics
 
 from ..compat.triton_language import KERNEL_TYPES
-from ..description.identity import layers
+from ..description.kernel_id import layers
 from ..description.launch import Call
 from ..errors import NotAKernelError, explained
-from ..user_code import users_line
+from ..utils.user_code import users_line
 
 Configs = Callable[[Autotuner, Call], Iterable[Config]]
 

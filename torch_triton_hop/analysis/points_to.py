@@ -10,9 +10,9 @@ import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from . import operations as known
-from .operations import Access
-from .ordering import Ordering
+from . import op_effects as known
+from .memory_order import Ordering
+from .op_effects import Access
 from .origins import FOREIGN, LOADED, NOTHING, Origins, positions
 from .ttir import Block, Module, Operation, Value, exits
 

@@ -20,8 +20,8 @@ from triton.runtime.cache import _base32, get_cache_key, get_cache_manager
 
 from ..compat.triton_compiler import Specialization
 from ..compat.triton_language import LANGUAGE_LOCK, compilable, compiling
-from ..description.fingerprint import Survey
-from ..description.identity import known_kernels, was_edited
+from ..description.kernel_id import known_kernels, was_edited
+from ..description.source_hash import Survey
 from .settings import cache_folder, caches_are_off, inductor_is_loaded
 from .store import FORMAT_VERSION, Store
 

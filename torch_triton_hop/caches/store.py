@@ -16,7 +16,7 @@ from torch.compiler._cache import CacheArtifactManager
 from triton._C import libtriton
 
 from ..analysis import accesses
-from ..patching import Undo, replace
+from ..utils.patching import Undo, replace
 from .settings import cache_folder, caches_are_off
 
 FORMAT_VERSION = 1

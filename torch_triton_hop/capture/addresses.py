@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.wrappers import NullAddress
+from ..runtime.subclasses import NullAddress
 
 
 def plain_address(tensor: torch.Tensor, offset: int) -> int:

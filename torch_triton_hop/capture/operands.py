@@ -19,7 +19,7 @@ from ..description.parameters import (
     item_name,
 )
 from ..errors import UnsupportedLaunchError, explained
-from ..ops.floats import note_floats
+from ..ops.symfloat import note_floats
 from .values import RUN_IT_EAGERLY, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, is_traced, specialized
 
 # Each one doubles what the analysis may have to cover. Further ones are guarded.

@@ -8,10 +8,10 @@ from triton.runtime.autotuner import Heuristics
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from ..description.fingerprint import visible_names
-from ..description.identity import layers
+from ..description.kernel_id import layers
+from ..description.source_hash import visible_names
 from ..errors import UnsupportedLaunchError, explained
-from ..runtime.host_code import LOCKS
+from ..runtime.bytecode import LOCKS
 from .values import RUN_IT_EAGERLY
 
 _RUNS = {
@@ -19,8 +19,10 @@ _RUNS = {
     ("triton.runtime.interpreter", "InterpretedFunction.run"),
     ("triton.runtime.autotuner", "Autotuner.run"),
 }
-_OURS = {f"torch_triton_hop.{module}" for module in ("capture.native", "runtime.eager", "runtime.wrappers")}
-_EXPLAIN = "torch_triton_hop.explaining.watching_eager"
+_OURS = {
+    f"torch_triton_hop.{module}" for module in ("capture.nonstrict.tracer", "runtime.no_gpu", "runtime.subclasses")
+}
+_EXPLAIN = "torch_triton_hop.diagnostics.explain.eager_listener"
 
 
 def is_tritons_run(function: Any) -> bool:

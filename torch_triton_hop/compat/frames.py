@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
-from ..patching import Undo
+from ..utils.patching import Undo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -11,7 +11,7 @@ from torch._higher_order_ops.scan import scan_op
 from torch._higher_order_ops.wrap import TagActivationCheckpoint
 from torch.fx import GraphModule, Node
 
-from ..patching import wrap
+from ..utils.patching import wrap
 
 
 def never_eliminate(op: Any) -> None:

@@ -12,16 +12,22 @@ from typing import Any
 
 import triton
 from triton._C.libtriton import ir
+from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.driver import driver
+from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import create_function_from_signature
 
-from ..patching import replace
+from ..utils.patching import replace
 from .triton_language import compilable, compiling
 
 # Stands in for the GPU when the tensors are on none.
 HOPPER = GPUTarget("cuda", 90, 32)
+
+# An autotuner passes over a config that raises one of these.
+UNFIT_CONFIG_ERRORS = (CompileTimeAssertionFailure, OutOfResources, PTXASError)
 
 # Triton's launch adds these of `knobs.compilation` to the options. 3.9 has the second.
 OPTION_KNOBS = [
@@ -130,3 +136,13 @@ def _source_type(function: Any) -> Any:
     from triton.experimental.gluon._runtime import GluonASTSource  # spares other kernels the import of Gluon
 
     return GluonASTSource
+
+
+def has_driver() -> bool:
+    """Whether Triton has a GPU to launch on."""
+    return driver._active is not None or _has_gpu()
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    return any(backend.driver.is_active() for backend in backends.values())

@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from ..patching import replace
+from ..utils.patching import replace
 
 # The interpreter patches `triton.language` for the whole process while it runs.
 LANGUAGE_LOCK = threading.RLock()

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from ..description.launch import Description
-from ..ops.definitions import mutation
+from ..ops.hop import mutation
 from ..plugin import install
 from ..testing import stable_text
 from .mlp import MLP, plain_mlp

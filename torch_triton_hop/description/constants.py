@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.runtime.jit import JITCallable
 
 from ..compat.triton_language import KERNEL_TYPES
-from .identity import KernelId, import_object
+from .kernel_id import KernelId, import_object
 
 # A class that is defined in a function cannot be imported. Equal names are told apart by a number.
 _classes: dict[str, list[type]] = {}

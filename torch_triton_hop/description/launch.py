@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..errors import DescriptionFormatError, explained
 from . import constants
-from .identity import KernelId
+from .kernel_id import KernelId
 from .parameters import (
     Operand,
     Parameter,

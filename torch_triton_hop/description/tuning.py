@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from . import constants
-from .identity import TunerId
+from .kernel_id import TunerId
 from .parameters import Parameter, decode_parameters, encode_parameters
 
 

@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from ..caches.store import versions
 from ..compat.compile_notes import compile_notes
-from ..ops.definitions import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW
-from ..ops.launch_nodes import hides_launches
+from ..ops.graph_utils import hides_launches
+from ..ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW
 
 
 def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:

@@ -7,8 +7,9 @@ from typing import Any
 import sympy
 from torch._inductor.codegen.cpp_utils import cexpr
 
-from ..runtime import launching, site
-from .cpp_text import string_literal
+from ..runtime import entry
+from ..runtime.launcher import call_site
+from .cpp_literals import string_literal
 
 # A Python error is already set when this returns early, and the wrapper's caller raises it.
 _CALL = """\
@@ -26,8 +27,8 @@ if (!result) return;"""
 def call_code(wrapper: Any, site_arguments: Sequence[Any], codes: Sequence[tuple[str, str]]) -> str:
     formats, operands = zip(*codes, strict=True)
     call = _CALL.format(
-        module=launching.__name__,
-        factory=launching.launch_site_for_cpp.__name__,
+        module=entry.__name__,
+        factory=entry.launch_site_for_cpp.__name__,
         arguments=string_literal(json.dumps(site_arguments)),
         formats="".join(formats),
         operands=", ".join(operands),
@@ -37,7 +38,7 @@ def call_code(wrapper: Any, site_arguments: Sequence[Any], codes: Sequence[tuple
 
 def operand_code(role: str, value: Any) -> tuple[str, str]:
     """The format for Py_BuildValue, and the C++ expression."""
-    if role == site.TENSOR:
+    if role == call_site.TENSOR:
         return "L", f"reinterpret_cast<long long>(static_cast<AtenTensorHandle>({value.codegen_reference()}))"
     if not isinstance(value, sympy.Expr):
         return "N", f"PyBool_FromLong({cexpr(value)})"

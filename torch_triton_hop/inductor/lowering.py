@@ -10,14 +10,14 @@ from torch._inductor.virtualized import V
 
 from ..description.launch import Launch
 from ..description.parameters import Descriptor
-from ..ops.definitions import Base, functional, in_place, read_bases, read_launch
 from ..ops.distances import byte_distance
-from ..ops.floats import float_in
+from ..ops.hop import Base, functional, in_place, read_bases, read_launch
 from ..ops.in_place.operators import claim
-from .liveness import is_input, memory_of, realize_readers_of, why_input_is_kept, why_not_overwrite
-from .memory import before_write
-from .node import TritonLaunch
-from .remaining_copies import RemainingCopy, copies_for_home, name_of, note_copy
+from ..ops.symfloat import float_in
+from .in_place import before_write
+from .launch_ir import TritonLaunch
+from .reinplace.liveness import is_input, memory_of, realize_readers_of, why_input_is_kept, why_not_overwrite
+from .reinplace.report import RemainingCopy, copies_for_home, name_of, note_copy
 from .strides import expression, with_strides
 
 aten = torch.ops.aten

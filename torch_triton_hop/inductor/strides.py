@@ -6,7 +6,7 @@ import sympy
 import torch
 from torch._inductor import ir
 
-from .liveness import memory_of
+from .reinplace.liveness import memory_of
 
 
 def with_strides(tensor: ir.TensorBox, strides: Any) -> ir.TensorBox:

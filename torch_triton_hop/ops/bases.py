@@ -14,7 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from ..errors import NotInstalledError, explained
 from .distances import byte_distance, fixed_distance
-from .layouts import has_strides
+from .strides import has_strides
 
 _bases: "weakref.WeakValueDictionary[int, FunctionalTensor]" = weakref.WeakValueDictionary()
 

@@ -17,11 +17,11 @@ from ..description.launch import Description
 from ..description.parameters import dtype_name
 from ..errors import UnsupportedModeError, explained
 from .bases import base_of, byte_offset, functionalizing, restore_eager_strides, update
-from .definitions import CONFIGURING, PLANNED, functional, in_place, mutation, redispatch, written_bases
-from .in_place.editing import Edits
-from .in_place.homes import bring_home, is_given_to_this_backward, is_kept, keep_in_place
-from .launch_nodes import all_nodes
-from .traced_layouts import laid_out_as_traced
+from .checks.launch_layouts import laid_out_as_traced
+from .graph_utils import all_nodes
+from .hop import CONFIGURING, PLANNED, functional, in_place, mutation, redispatch, written_bases
+from .in_place.functionalize import bring_home, is_given_to_this_backward, is_kept, keep_in_place
+from .in_place.graph_edits import Edits
 
 
 @mutation.py_functionalize_impl

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 
-from ..runtime.launching import run_launch
+from ..runtime.entry import run_launch
 from ..runtime.storages import as_bytes, wait_for_pinned
-from .definitions import functional, read_bases, read_launch
-from .layouts import allocate_like, has_strides, owns_storage
-from .traced_layouts import check_dtype
+from .checks.launch_layouts import check_dtype
+from .hop import functional, read_bases, read_launch
+from .strides import allocate_like, has_strides, owns_storage
 
 
 @functional.py_impl(DispatchKey.CompositeExplicitAutograd)

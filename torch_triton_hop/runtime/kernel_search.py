@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.runtime.jit import KernelInterface
 
-from ..user_code import is_users
+from ..utils.user_code import is_users
 
 Frame = tuple[types.CodeType, dict[str, Any], dict[str, Any]]  # its code, globals and locals
 

@@ -11,7 +11,7 @@ from triton.runtime.autotuner import Autotuner
 
 from ..compat.frames import never_compiled
 from ..description.address import Address
-from .direct import choose_device
+from .triton_launch import choose_device
 
 
 class LazyKernel(CompiledKernel):

@@ -14,14 +14,14 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ..errors import UncacheableError, UnsupportedModeError, explained
-from ..inductor.package.inputs import CHECKS_INPUTS
-from ..ops.launch_nodes import all_nodes
-from ..ops.size_conditions import size_conditions
-from ..patching import replace
+from ..inductor.aoti.input_checks import CHECKS_INPUTS
+from ..ops.checks.shape_guards import size_conditions
+from ..ops.graph_utils import all_nodes
 from ..plugin import capturing
-from .circumstances import Circumstances
-from .sizes import BLANKS, OPERATORS, Sizes
-from .tracing import Tracing, inputs_of, without_autograd
+from ..utils.patching import replace
+from .guards.shapes import BLANKS, OPERATORS, Sizes
+from .guards.state import Circumstances
+from .trace.export import Tracing, inputs_of, without_autograd
 from .variant import Artifact, Variant, environment, name_of
 
 
@@ -152,7 +152,7 @@ def _conditions(shape_env: Any, symbols: dict[sympy.Symbol, int]) -> Iterator[An
 
 
 def _encode(expression: Any, symbols: dict[sympy.Symbol, int]) -> Any:
-    """The expression as sizes.py stores it. Raises KeyError for an unknown operator or symbol."""
+    """The expression as sticky/guards/shapes.py stores it. Raises KeyError for an unknown operator or symbol."""
     if expression.is_Integer:
         return int(expression)
     if expression.is_Float:

@@ -23,11 +23,12 @@ from ..errors import (
     explained,
 )
 from ..plugin import capturing
-from . import parts, results, running
-from .circumstances import Circumstances
-from .flattening import Flattener
-from .running import Tensors
-from .store import Store
+from . import results, runner
+from .guards import walk
+from .guards.flatten import Flattener
+from .guards.state import Circumstances
+from .manifest import Store
+from .runner import Tensors
 from .variant import Variant, name_of
 
 _log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class _Answers:
 
 def _kinds(tensors: Tensors) -> Any:
     kinds = [
-        (type(each), each.dtype, each.device, each.ndim, each.requires_grad, parts.is_plain_memory(each))
+        (type(each), each.dtype, each.device, each.ndim, each.requires_grad, walk.is_plain_memory(each))
         for each in tensors
     ]
     return torch.is_inference_mode_enabled(), *kinds  # the guards would miss for ever after a change of that mode
@@ -83,7 +84,7 @@ def _kinds(tensors: Tensors) -> Any:
 class Cache:
     def __init__(self, function: Callable[..., Any], name: str, directory: Path | None, mode: str) -> None:
         self._function, self._name, self._mode, self._store = function, name, mode, Store(directory, name)
-        self._loaded: list[tuple[Variant, running.Run]] = []
+        self._loaded: list[tuple[Variant, runner.Run]] = []
         self._flattener = Flattener(function, [])  # with all the globals that the loaded variants read
         self._answers: dict[Any, _Answers] = {}
 
@@ -116,7 +117,7 @@ class Cache:
         positions = [indices[id(seen.tensors[path])] for path in variant.sizes.layouts]
         call = self._call_of(variant, run, seen, positions)
         answers = self._answers.get(structure) or _remember(self._answers, structure, _Answers())
-        answers.keeps_alive.extend(filter(None, map(parts.named_by_id, seen.values)))
+        answers.keeps_alive.extend(filter(None, map(walk.named_by_id, seen.values)))
         answers.add(tensors, variant, positions, call)
         return call, tensors
 
@@ -128,9 +129,9 @@ class Cache:
     def _refuse_gradients(self, seen: Circumstances) -> None:
         for path, tensor in seen.tensors.items():
             if path in seen.passed and tensor.requires_grad and torch.is_grad_enabled():
-                raise running.no_gradients(self._name, path)
+                raise runner.no_gradients(self._name, path)
 
-    def _call_of(self, variant: Variant, run: running.Run, seen: Circumstances, positions: list[int]) -> Call:
+    def _call_of(self, variant: Variant, run: runner.Run, seen: Circumstances, positions: list[int]) -> Call:
         rebuild = results.rebuilder(variant.results, lambda path: seen.classes.get(path) or pkgutil.resolve_name(path))
         paths = list(variant.sizes.layouts)
         requiring_grad = (index for index, path in enumerate(paths) if seen.tensors[path].requires_grad)
@@ -138,19 +139,19 @@ class Cache:
         name = self._name
         written = [paths[index] for index in variant.mutated if paths[index] in seen.passed]
         if weight is not None and any(seen.tensors[path].is_floating_point() for path in written):
-            raise running.no_gradients(name, paths[weight])  # eager would tie those arguments to it
+            raise runner.no_gradients(name, paths[weight])  # eager would tie those arguments to it
         in_order = positions == list(range(len(positions)))
 
         def call(tensors: Tensors) -> Any:
             inputs = tensors if in_order and len(tensors) == len(positions) else [tensors[index] for index in positions]
             outputs = run(inputs)
             if weight is not None:
-                outputs = running.WithoutGradients.apply((name, paths[weight]), inputs[weight], outputs)
+                outputs = runner.WithoutGradients.apply((name, paths[weight]), inputs[weight], outputs)
             return rebuild(outputs, inputs)
 
         return call
 
-    def _find(self, call: inspect.BoundArguments) -> tuple[Variant, running.Run]:
+    def _find(self, call: inspect.BoundArguments) -> tuple[Variant, runner.Run]:
         for variant, run in self._loaded:
             if not self._misfits(variant, call.arguments):
                 return variant, run
@@ -158,7 +159,7 @@ class Cache:
         self._loaded.append(stored or self._build(call))
         return self._loaded[-1]
 
-    def _load_if_possible(self, arguments: Mapping[str, Any]) -> tuple[Variant, running.Run] | None:
+    def _load_if_possible(self, arguments: Mapping[str, Any]) -> tuple[Variant, runner.Run] | None:
         """The stored variant that fits. If none does, returns None, or raises in the `runtime` mode."""
         try:
             found = self._load(arguments)
@@ -172,7 +173,7 @@ class Cache:
         _log.info("Loaded the sticky cache `%s` from %s", self._name, self._store.folder)
         return found
 
-    def _load(self, arguments: Mapping[str, Any]) -> tuple[Variant, running.Run]:
+    def _load(self, arguments: Mapping[str, Any]) -> tuple[Variant, runner.Run]:
         """The stored variant that fits. If none does, raises what speaks against the one that comes nearest."""
         variants, misfits = self._store.variants(), []
         for variant, manifest in variants:
@@ -180,7 +181,7 @@ class Cache:
                 misfits.append(reasons)
                 continue
             try:
-                return variant, running.load(variant, manifest.read(variant.artifact))
+                return variant, runner.load(variant, manifest.read(variant.artifact))
             except DamagedArtifactError as damage:
                 if self._store.variants() != variants:  # another process has just replaced it
                     return self._load(arguments)
@@ -193,7 +194,7 @@ class Cache:
             return [reason]
         return variant.misfits(variant.circumstances(self._function, arguments))
 
-    def _build(self, call: inspect.BoundArguments) -> tuple[Variant, running.Run]:
+    def _build(self, call: inspect.BoundArguments) -> tuple[Variant, runner.Run]:
         from .building import build  # it imports the compiler, which a process that only loads must not
 
         self._store.check_writable()
@@ -205,7 +206,7 @@ class Cache:
         if reasons := self._misfits(variant, call.arguments):  # or each call would build again
             cause = f"What was just built {reasons[0]}."
             raise UncacheableError(explained(cause, "Keep that fixed, or out of the function."))
-        run = running.load(variant, data)
+        run = runner.load(variant, data)
         self._store.add(variant, data)
         seconds = time.perf_counter() - start
         _log.info("Built the sticky cache `%s` in %s, in %.1f s", self._name, self._store.folder, seconds)

@@ -29,7 +29,7 @@ _COMPUTING = {
     *("sys", "textwrap", "thread", "traceback", "types", "typing", "unicodedata", "warnings", "weakref"),
     *("builtins", "platform", "weakrefset", "zlib"),
 }
-_OF_ENVIRONMENT = ("getenv", "__getitem__")  # discovery.py follows these
+_OF_ENVIRONMENT = ("getenv", "__getitem__")  # sticky/trace/find_globals.py follows these
 _EXCEPTIONS = {  # to the verdict on a module
     "builtins": ("breakpoint", "input", "open", "print"),
     "configparser": ("read", "read_file", "write"),

@@ -12,7 +12,7 @@ from torch._C import _storage_address
 
 from ..description import constants
 from ..errors import UncacheableError, explained
-from .parts import is_plain_memory
+from .guards.walk import is_plain_memory
 
 Rebuild = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any]  # from the outputs and the inputs
 

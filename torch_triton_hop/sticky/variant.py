@@ -9,9 +9,9 @@ import torch
 import triton
 
 from ..errors import ArtifactError, ArtifactMismatchError, ForeignArtifactError, StaleArtifactError
-from .circumstances import Circumstances, Place, is_within
-from .parts import STATE
-from .sizes import Sizes
+from .guards.shapes import Sizes
+from .guards.state import Circumstances, Place, is_within
+from .guards.walk import STATE
 
 
 def name_of(function: Any) -> str:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...user_code import line_of_node
-from ..assumptions import assert_apart
-from ..launch_nodes import all_nodes
-from ..tested_layouts import assert_layout, layout_of
-from .editing import Edits
-from .usage import Usage, example_of
+from ...utils.user_code import line_of_node
+from ..checks.assert_layout import assert_layout, layout_of
+from ..checks.assertions import assert_apart
+from ..graph_utils import all_nodes
+from .effects import Usage, example_of
+from .graph_edits import Edits
 
 aten = torch.ops.aten
 

@@ -16,8 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
 from ...compat.higher_order_ops import never_eliminate
-from ..definitions import PluginOperator, new_token, redispatch, trace_call
-from ..layouts import allocate_like
+from ..hop import PluginOperator, new_token, redispatch, trace_call
+from ..strides import allocate_like
 
 
 def _define(implementation: Callable[..., Any], fake: Callable[..., Any] | None = None) -> PluginOperator:

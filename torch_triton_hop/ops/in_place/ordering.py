@@ -17,10 +17,10 @@ from torch._C import _storage_address
 from torch.fx import Graph, GraphModule, Node
 
 from ...description.launch import Description
-from ..addresses import address_table
-from ..definitions import in_place
-from ..launch_nodes import all_nodes, reads_only_metadata, subgraphs_of
-from ..layouts import is_strided_fake
+from ..address_table import address_table
+from ..graph_utils import all_nodes, reads_only_metadata, subgraphs_of
+from ..hop import in_place
+from ..strides import is_strided_fake
 from .operators import borrow, call, claim, fence, finish, keep, load, op_named, store
 from .partitioning import (
     IS_READ_AGAIN,

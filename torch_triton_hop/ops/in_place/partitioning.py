@@ -14,8 +14,8 @@ from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..definitions import LAUNCH_MAY_FOLLOW, functional
-from ..launch_nodes import functional_launches, reads_only_metadata
+from ..graph_utils import functional_launches, reads_only_metadata
+from ..hop import LAUNCH_MAY_FOLLOW, functional
 from .operators import claim, keeps_in_place
 
 RECOMPUTED = (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)

@@ -17,14 +17,14 @@ from torch._inductor import config as inductor_config
 from torch.fx import Node
 
 from ...compat.higher_order_ops import tagging_nested_subgraphs
-from ...runtime.wrappers import inner_tensors
-from ..definitions import LAUNCH_MAY_FOLLOW, PLANNED, setting
-from .editing import Edits
+from ...runtime.subclasses import inner_tensors
+from ..hop import LAUNCH_MAY_FOLLOW, PLANNED, setting
+from .effects import Memory, Usage, example_of, is_plain
+from .graph_edits import Edits
 from .layout_checks import check_inputs_are_apart, check_inputs_instead, drop_layout_checks
 from .operators import keep, release
 from .schemas import name_of
 from .subgraphs import mark_nodes
-from .usage import Memory, Usage, example_of, is_plain
 
 _log = logging.getLogger("torch_triton_hop.capture")
 

@@ -17,11 +17,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Graph, Node
 
 from ..bases import base_of
-from ..definitions import LAUNCH_MAY_FOLLOW
-from ..layouts import allocate_like, is_whole, owns_storage
-from .editing import Edits
+from ..hop import LAUNCH_MAY_FOLLOW
+from ..strides import allocate_like, is_whole, owns_storage
+from .effects import Memory, Usage, example_of
+from .graph_edits import Edits
 from .operators import keep, load
-from .usage import Memory, Usage, example_of
 
 
 @torch.library.custom_op("triton_hop::snapshot", mutates_args=())

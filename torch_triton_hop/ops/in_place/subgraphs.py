@@ -13,14 +13,14 @@ from torch.fx import Node
 
 from ...compat.higher_order_ops import scan_repeats_first_step
 from ...errors import UnsupportedModeError, explained
-from ...user_code import line_of_node
-from ..definitions import mutation
-from ..launch_nodes import all_nodes, subgraphs_of
-from .editing import Edits
+from ...utils.user_code import line_of_node
+from ..graph_utils import all_nodes, subgraphs_of
+from ..hop import mutation
+from .effects import Memory, Usage, example_of
+from .graph_edits import Edits
 from .operators import keep, release, settle
 from .recomputation import mark_checkpoint, mark_control_flow
 from .schemas import name_of
-from .usage import Memory, Usage, example_of
 
 _CONTROL_FLOW = {"cond", "map_impl", "scan", "switch", "while_loop"}
 # AOTAutograd traces through these, so that their launches are those of the calling graph.

@@ -11,7 +11,7 @@ from triton.runtime.interpreter import TensorHandle
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from ...compat.triton_interpreter import addressed, load, store
-from ...patching import replace
+from ...utils.patching import replace
 
 _binary_op = builder.binary_op
 

@@ -16,8 +16,8 @@ from ...compat.triton_language import KERNEL_TYPES, LANGUAGE_LOCK, compilable, j
 from ...description.constants import make_tuple
 from ...description.launch import Call
 from ...errors import InterpreterLimitError, explained
-from ...patching import replace
-from ..observers import announced
+from ...utils.patching import replace
+from ..launch_hooks import announced
 from . import arithmetic, narrow_floats
 from .functions import Functions, scalar
 

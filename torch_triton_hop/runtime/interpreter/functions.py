@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from ...compat.triton_language import compilable
-from ...description.fingerprint import visible_names
+from ...description.source_hash import visible_names
 
 
 class Functions:

@@ -17,7 +17,7 @@ from triton.runtime.interpreter import ReduceOps, ScanOps, TensorHandle, _get_np
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from ...compat.triton_interpreter import ABSENT_METHODS, addressed, load, store
-from ...patching import replace
+from ...utils.patching import replace
 
 _TORCH_TYPES = {
     "bf16": torch.bfloat16,

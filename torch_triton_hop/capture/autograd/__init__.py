@@ -1,0 +1,1 @@
+"""Keeps the gradients of code with launches as they are in eager."""

@@ -1,0 +1,163 @@
+"""Dynamo traces a Function's backward right after its forward, so it reads Python state too early.
+
+The reads are noted. If the traced code goes on to change one, the Function runs in eager. If the caller does, the
+backward raises.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo.bytecode_transformation import create_instruction
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.variables.misc import DeletedVariable
+
+from ...compat.dynamo import type_of
+from ...compat.workarounds.autograd_backward import attributes_of
+from ...compat.workarounds.autograd_function import refuse
+from ...errors import UnsafeGradientError, explained
+from ...runtime.backward_check import ATTRIBUTE, GLOBAL, ITEM, watch_until_backward
+from ...utils.patching import replace
+from ..dynamo.restart import Place, break_at, place_of
+from ..dynamo.scope import is_in_scope
+from .state_reads import Read, items_of, next_reads, next_tested, users_line_in
+
+
+class _Noted(NamedTuple):
+    place: Place  # of `apply`
+    line: str
+    stored: list[VariableTracker]  # there, by the traced code
+
+
+def noting_reads(original_trace: Callable[..., Any]) -> Callable[..., Any]:
+    def trace_backward_graph(variable: Any, tx: Any, ctx: Any, *args: Any) -> Any:
+        if not is_in_scope():
+            return original_trace(variable, tx, ctx, *args)
+        place, step, lines, tested = place_of(tx), InstructionTranslatorBase.step, {}, []
+        saved = dict(attributes_of(tx, ctx))
+
+        def noting_step(frame: Any) -> Any:
+            if frame.instruction_pointer is not None:
+                lines.update(dict.fromkeys(next_reads(frame), users_line_in(frame)))
+                tested.extend(next_tested(frame))
+            return step(frame)
+
+        with replace(InstructionTranslatorBase, "step", noting_step):
+            traced = original_trace(variable, tx, ctx, *args)
+        _check_context(saved, attributes_of(tx, ctx), tested)
+        for read, line in lines.items():  # by now the backward is done with the objects that it has made itself
+            if read.owner is not ctx:
+                _noted(tx.output).setdefault(read, _Noted(place, line, _stored(tx.output, read)))
+        return traced
+
+    return trace_backward_graph
+
+
+def _check_context(before: dict[str, Any], after: dict[str, Any], tested: list[Any]) -> None:
+    """A backward may free what it has used, as by `ctx.buffer = None`, unless it asks whether it has done so."""
+    for name, value in after.items():
+        is_none = isinstance(value, ConstantVariable) and value.value is None
+        is_asked = any(
+            each == name if isinstance(each, str) else is_none and each is before.get(name) for each in tested
+        )
+        if value is not before.get(name) and (is_asked or not (is_none or isinstance(value, DeletedVariable))):
+            refuse(f"sets `ctx.{name}` in its backward, for a second backward to find", "Use a local variable.")
+
+
+def _noted(output: Any) -> dict[Read, _Noted]:
+    return vars(output).setdefault("triton_hop_backward_reads", {})
+
+
+def _stored(output: Any, read: Read) -> list[VariableTracker]:
+    """The trackers that the traced code has put there."""
+    stores = output.side_effects.store_attr_mutations
+    if read.kind == GLOBAL:
+        return [each[read.key] for each in stores.values() if read.key in each]
+    if read.kind == ATTRIBUTE:
+        owners = (each for each in stores if each is read.owner or vars(each).get("value") is type_of(read.owner))
+        found = [stores[each][read.key] for each in owners if read.key in stores[each]]
+        return found + _in_module(output, read)
+    if read.kind != ITEM:
+        items = items_of(read.owner)
+        return [*(key.vt for key in items), *items.values()] if isinstance(items, dict) else list(items)
+    return read.owner.items[read.key :][:1] if type_of(read.owner) is list else _entries(read.owner, read.key)
+
+
+def _entries(mapping: Any, name: Any) -> list[VariableTracker]:
+    entries = ((key.vt, each) for key, each in dict(items_of(mapping)).items())
+    return [each for key, each in entries if key.is_python_constant() and key.as_python_constant() == name]
+
+
+def _in_module(output: Any, read: Read) -> list[VariableTracker]:
+    """A module keeps its tensors and submodules in dicts of its own."""
+    if not isinstance(module := vars(read.owner).get("value"), torch.nn.Module):
+        return []
+    tracked = (output.side_effects.id_to_variable.get(id(each)) for each in (module._parameters, module._buffers))
+    return [each for mapping in tracked if mapping is not None for each in _entries(mapping, read.key)]
+
+
+def watching_reads(original_compile: Callable[..., Any]) -> Callable[..., Any]:
+    def compile_subgraph(output: Any, *args: Any, **kwargs: Any) -> Any:
+        noted = {} if output.export else _noted(output)
+        for read, (place, line, stored) in noted.items():
+            if list(map(id, _stored(output, read))) != list(map(id, stored)):
+                cause = f"The backward of an autograd.Function reads state at {line} that is set after its forward."
+                error = UnsafeGradientError(explained(cause, "Set it before `apply`. Or allow a graph break."))
+                break_at(output.root_tx, place, error)
+        if not noted:
+            return original_compile(output, *args, **kwargs)
+        effects = output.side_effects
+        is_empty = effects.is_empty if not any(map(_is_from_outside, noted)) else lambda: False
+        replay = _then_watching(effects.codegen_update_mutated, noted, _written_inputs(output))
+        with replace(effects, "is_empty", is_empty), replace(effects, "codegen_update_mutated", replay):
+            return original_compile(output, *args, **kwargs)
+
+    return compile_subgraph
+
+
+def _is_from_outside(read: Read) -> bool:
+    return read.kind == GLOBAL or (
+        read.owner.source is not None and "New" not in type(read.owner.mutation_type).__name__
+    )
+
+
+def _then_watching(replay: Callable[..., None], noted: dict[Read, _Noted], written: list[Any]) -> Callable[..., None]:
+    """Adds a call after the replay of side effects. Dynamo generates the code twice, and keeps the second."""
+    passes: list[Any] = []
+    outside, function = list(filter(_is_from_outside, noted)), watch_until_backward
+
+    def escaped() -> list[Read]:
+        """Those from objects that the traced code has made and hands out."""
+        return [read for read in noted if not _is_from_outside(read) and read.owner in passes[0].uses]
+
+    def codegen_update_mutated(codegen: Any, *args: Any, **kwargs: Any) -> None:
+        passes.append(codegen)
+        has_outputs = passes[0].graph_outputs
+        if not (has_outputs or written) or (codegen is not passes[0] and not (outside or escaped())):
+            return replay(codegen, *args, **kwargs)
+        codegen.add_push_null(lambda: codegen.load_import_from(function.__module__, function.__name__))
+        codegen.append_output(
+            codegen.create_load(codegen.graph_output_var) if has_outputs else codegen.create_load_const(())
+        )
+        codegen.foreach(written)
+        codegen.append_output(create_instruction("BUILD_TUPLE", arg=len(written)))
+        for read in outside:  # before the replay, which may change the way to them
+            codegen(ConstantVariable.create(read.owner) if read.kind == GLOBAL else read.owner.source)
+        replay(codegen, *args, **kwargs)
+        handed_out = escaped()
+        codegen.foreach([read.owner for read in handed_out])
+        reads = tuple((read.kind, read.key, noted[read].line) for read in (*outside, *handed_out))
+        codegen.append_output(create_instruction("BUILD_LIST", arg=len(reads)))
+        codegen.append_output(codegen.create_load_const_unchecked(reads))
+        codegen.call_function(4, False)
+        codegen.pop_top()
+
+    return codegen_update_mutated
+
+
+def _written_inputs(output: Any) -> list[Any]:
+    """The sources of the inputs that the graph has given a history, as `total.add_(result)` does."""
+    inputs = ((node, node.meta.get("example_value")) for node in output.graph.find_nodes(op="placeholder"))
+    changed = (node for node, fake in inputs if isinstance(fake, torch.Tensor) and fake.requires_grad and fake._version)
+    return [node.meta["grapharg"].source for node in changed if "grapharg" in node.meta]

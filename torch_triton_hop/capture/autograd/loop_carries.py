@@ -1,0 +1,56 @@
+"""What a loop carries needs gradients from the second turn on, if anything in the loop does.
+
+Dynamo traces the body for the first turn, where an autograd.Function gives an initial value none. And `while_loop`
+passes a gradient between turns only if the initial value needs one. So the initial values are made to need one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.variables import TupleVariable, VariableTracker
+from torch._dynamo.variables.builder import wrap_fx_proxy
+
+from ...compat.workarounds.autograd_function import fake_of
+from ..dynamo.restart import place_of
+from ..dynamo.scope import is_in_scope
+
+
+def tracking_carried_gradients(original_call: Callable[..., Any]) -> Callable[..., Any]:
+    def _call_function(loop: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        if not (torch.is_grad_enabled() and is_in_scope()):
+            return original_call(loop, tx, args, kwargs)
+        position = 1 if loop.value is torch.ops.higher_order.scan else 2
+        carried = [each.realize() for each in args[position].unpack_var_sequence(tx)]
+        place, trained = place_of(tx), vars(tx.speculation_log).setdefault("triton_hop_trained_loops", set())
+        if place in trained:
+            tracked = TupleVariable([_tracked(tx, each) if _lacks_gradient(each) else each for each in carried])
+            return original_call(loop, tx, [*args[:position], tracked, *args[position + 1 :]], kwargs)
+        result = original_call(loop, tx, args, kwargs)
+        if any(map(_lacks_gradient, carried)) and _needs_gradient(result):
+            trained.add(place)
+            tx.speculation_log.clear()
+            raise RestartAnalysis(restart_reason="a loop turns out to need gradients")
+        return result
+
+    return _call_function
+
+
+def _lacks_gradient(value: Any) -> bool:
+    return bool(value.is_tensor() and fake_of(value).is_floating_point() and not fake_of(value).requires_grad)
+
+
+def _needs_gradient(result: Any) -> bool:
+    if result.is_tensor():
+        return bool(fake_of(result).requires_grad)
+    return any(map(_needs_gradient, getattr(result, "items", ())))
+
+
+def _tracked(tx: Any, value: Any) -> VariableTracker:
+    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", _requiring_grad, (value.as_proxy(),), {}))
+
+
+def _requiring_grad(value: torch.Tensor) -> torch.Tensor:
+    """The loop around this one may have given it a gradient since."""
+    return value if value.requires_grad else value.detach().requires_grad_()

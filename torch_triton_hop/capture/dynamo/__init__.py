@@ -1,0 +1,1 @@
+"""Captures launches, addresses and descriptors in code that Dynamo traces."""

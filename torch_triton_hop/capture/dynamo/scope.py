@@ -1,0 +1,64 @@
+"""Whether the function that Dynamo is compiling has to do with Triton. If not, the plugin leaves it to PyTorch.
+
+Code after a graph break has not been traced yet, so this goes by the names that the function and its callers use.
+"""
+
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import orig_code_map
+
+from ...runtime.kernel_search import Frame, frames_reach_kernel
+
+
+def is_in_scope() -> bool:
+    try:
+        tx = InstructionTranslator.current_tx()
+    except AttributeError:  # Dynamo has not run in this thread
+        return False
+    if tx is None:
+        return False
+    log = vars(tx.speculation_log)  # it outlives a restart
+    if "triton_hop_in_scope" not in log:
+        log["triton_hop_in_scope"] = frames_reach_kernel([_frame_of(tx), *_callers()])
+    return bool(log["triton_hop_in_scope"])
+
+
+def enter_scope(tx: Any) -> None:
+    """For a kernel that the names did not lead to. If something was left to PyTorch by then, tracing starts again."""
+    was_in_scope, tx.speculation_log.triton_hop_in_scope = vars(tx.speculation_log).get("triton_hop_in_scope"), True
+    if was_in_scope is False:
+        tx.speculation_log.clear()
+        raise RestartAnalysis(restart_reason="the function turns out to launch a Triton kernel")
+
+
+def only_in_scope(wrapper: Callable[[Any], Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Applies one of the wrappers in patches.py, for functions that are in scope."""
+    if (ours := wrapper(original)) is original:
+        return original
+    return lambda *args, **kwargs: (ours if is_in_scope() else original)(*args, **kwargs)
+
+
+def launch_may_follow(output: Any) -> bool:
+    """Whether one may run before a backward of this graph: after a graph break, or in an earlier part's backward."""
+    frames = list(_callers())
+    if output.compile_subgraph_reason.graph_break:
+        frames.append(_frame_of(output.root_tx))
+    return frames_reach_kernel(frames)
+
+
+def _frame_of(tx: Any) -> Frame:
+    return tx.f_code, tx.f_globals, tx.f_locals
+
+
+def _callers() -> Iterator[Frame]:
+    """The compiled ones. After a graph break, a function calls the rest of itself."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code in orig_code_map:
+            yield orig_code_map[frame.f_code], frame.f_globals, frame.f_locals
+        frame = frame.f_back

@@ -1,0 +1,223 @@
+"""One tracker for each link of `t.data_ptr() -> create descriptor -> kernel[grid](descriptor)`.
+
+They only mark their values. Dynamo's usual handling of functions and objects does the rest, so that attribute
+writes, guards and reconstruction at a graph break work as they do for any other Python.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+from torch._dynamo.exc import RestartAnalysis, Unsupported
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable, UserFunctionVariable, VariableTracker
+from torch._dynamo.variables import tensor as tensor_variables
+from triton.runtime.jit import KernelInterface
+
+from ...compat.dynamo import UnknownInteger, before_attribute_reads, break_graph, reconstruct_call
+from ...compat.triton_descriptors import DESCRIPTOR_TYPES
+from ...legacy_tma import create_1d_tma_descriptor, create_2d_tma_descriptor
+from ...runtime.subclasses import NullAddress, is_wrapper, refusal
+from ...runtime.tuning import field_as_tuned
+from ..addresses import TensorAddress, plain_address
+from ..tuning.state import left_by_tuning
+from .live_locals import kept_at_break
+from .scope import enter_scope, is_in_scope
+
+DESCRIPTOR_FACTORIES = (
+    *(each.from_tensor for each in DESCRIPTOR_TYPES.values()),
+    create_1d_tma_descriptor,
+    create_2d_tma_descriptor,
+)
+_RETRIED = "triton_hop_retried_addresses"
+_DESCRIPTORS = tuple(DESCRIPTOR_TYPES.values())
+
+
+class DataPtrVariable(UnknownInteger, tensor_variables.DataPtrVariable):
+    """The address of `from_tensor`, plus `offset` bytes. data_ptr.py computes with it."""
+
+    in_descriptor = False
+
+    def __init__(self, *args: Any, offset: VariableTracker | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.offset = ConstantVariable.create(0) if offset is None else offset
+        _note_address()
+
+    def python_type(self) -> type:
+        return int
+
+    def reconstruct(self, codegen: Any) -> None:
+        # If the function is returning it, the caller expects a plain int.
+        keeps_tensor = self.in_descriptor or codegen.tx.output.compile_subgraph_reason.graph_break
+        reconstruct_call(codegen, TensorAddress if keeps_tensor else plain_address, self.from_tensor, self.offset)
+
+
+def takes_addresses(tx: Any) -> bool:
+    """Whether the function that is being compiled has called `data_ptr()`."""
+    return getattr(tx.speculation_log, "takes_addresses", False)
+
+
+def refuse_untraced_wrapper(variable: VariableTracker) -> None:
+    """Breaks the graph for a wrapper tensor without `__tensor_flatten__`, which Dynamo holds as a plain object."""
+    value = variable.realize().value if isinstance(variable.realize(), UserDefinedObjectVariable) else None
+    if isinstance(value, torch.Tensor) and is_wrapper(value):
+        break_graph(refusal(type(value)))
+
+
+class CreateTMADescriptorVariable(UserFunctionVariable):
+    """One of DESCRIPTOR_FACTORIES."""
+
+    def call_function(
+        self, tx: Any, args: Sequence[VariableTracker], kwargs: dict[str, VariableTracker]
+    ) -> VariableTracker:
+        argument = args[0] if args else kwargs.get("ptr")
+        if argument is not None:
+            refuse_untraced_wrapper(argument)
+            if isinstance(argument.realize(), DataPtrVariable):
+                argument.realize().in_descriptor = True  # wherever the descriptor goes, its tensor goes too
+        return super().call_function(tx, args, kwargs)
+
+
+class TMADescriptorVariable(UserDefinedObjectVariable):
+    """A TensorDescriptor, made in the traced code or passed into it."""
+
+
+class UnsettledFieldVariable(VariableTracker):
+    """A field of a descriptor that autotuning will set. Any use breaks the graph, and then it is known."""
+
+    def __init__(self, example: Any, place: tuple[str, str, str], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.example, self.place = example, place
+
+    def reconstruct(self, codegen: Any) -> None:
+        reconstruct_call(codegen, field_as_tuned, *map(ConstantVariable.create, self.place))
+
+
+class KernelVariable(UserDefinedObjectVariable):
+    """A jitted function, or an autotuner or heuristics around one."""
+
+
+before_attribute_reads(KernelVariable, left_by_tuning)
+
+
+def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+    """Gives our trackers to the kernels, descriptors and addresses that come from outside the traced code."""
+
+    def wrap(builder: Any, value: Any) -> VariableTracker:
+        if issubclass(type(value), KernelInterface):
+            enter_scope(builder.tx)
+            builder.install_guards(GuardBuilder.ID_MATCH)
+            builder.tx.speculation_log.names_kernels = True  # so a call that breaks the graph may be a launch
+            kernel = KernelVariable(value, source=builder.source)
+            return builder.tx.output.side_effects.track_object_existing(value, kernel)
+        if type(value).__module__ == "triton_hop_launcher":  # in a `kernel[grid]` that `fast_launch` has made
+            builder.install_guards(GuardBuilder.ID_MATCH)
+            return VariableTracker.build(builder.tx, value.traced, AttrSource(builder.source, "traced")).realize()
+        if value is triton.set_allocator:  # calls.py takes it from here
+            return UserFunctionVariable(value, source=builder.source)
+        if issubclass(type(value), _DESCRIPTORS):
+            builder.install_guards(GuardBuilder.TYPE_MATCH)
+            descriptor = TMADescriptorVariable(value, source=builder.source)
+            return builder.tx.output.side_effects.track_object_existing(value, descriptor)
+        if any(value is factory for factory in DESCRIPTOR_FACTORIES):
+            enter_scope(builder.tx)
+            builder.install_guards(GuardBuilder.CLOSURE_MATCH)
+            return CreateTMADescriptorVariable(value, source=builder.source)
+        if type(value) is NullAddress:
+            break_graph(refusal(value.kind))
+        if type(value) is TensorAddress and value.tensor is not None:
+            enter_scope(builder.tx)
+            builder.install_guards(GuardBuilder.TYPE_MATCH)
+            tensor = VariableTracker.build(builder.tx, value.tensor, AttrSource(builder.source, "tensor"))
+            offset = VariableTracker.build(builder.tx, value.offset, AttrSource(builder.source, "offset"))
+            return DataPtrVariable(tensor.realize(), offset=offset.realize(), source=builder.source)
+        return original_wrap(builder, value)
+
+    return wrap
+
+
+def tracking_new_objects(original_get_variable_cls: Callable[..., type]) -> Callable[..., type]:
+    """Gives our tracker to the descriptors that the traced code constructs."""
+
+    def get_variable_cls(side_effects: Any, user_cls: type) -> type:
+        if issubclass(user_cls, _DESCRIPTORS):
+            return TMADescriptorVariable
+        return original_get_variable_cls(side_effects, user_cls)
+
+    return get_variable_cls
+
+
+def tracking_addresses(original_class: type) -> type:
+    """Gives our tracker to the result of `Tensor.data_ptr()`, in a function that has to do with Triton."""
+
+    class EitherTracker(type):
+        def __instancecheck__(cls, variable: Any) -> bool:
+            return isinstance(variable, original_class)
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            _note_address()  # also for a kernel after a graph break that no name leads to
+            is_ours = is_in_scope() or _RETRIED in vars(InstructionTranslator.current_tx().speculation_log)
+            return (DataPtrVariable if is_ours else original_class)(*args, **kwargs)
+
+        create = __call__
+
+    return EitherTracker("DataPtrVariable", (), {})
+
+
+def retrying_with_our_addresses(original_run: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Where no graph break is allowed and PyTorch's own tracker fails, as it does for almost any use."""
+
+    def run(tx: Any) -> None:
+        try:
+            original_run(tx)
+        except (Unsupported, NotImplementedError):
+            log = vars(tx.speculation_log)
+            if not (takes_addresses(tx) and (tx.one_graph or tx.export)) or _RETRIED in log or is_in_scope():
+                raise
+            log[_RETRIED] = True
+            tx.speculation_log.clear()
+            raise RestartAnalysis(restart_reason="PyTorch cannot trace this use of data_ptr()") from None
+
+    return run
+
+
+def _note_address() -> None:
+    """The log outlives the restart with which Dynamo goes back to place a graph break."""
+    InstructionTranslator.current_tx().speculation_log.takes_addresses = True
+
+
+def keeping_locals(original_live_variables: Callable[..., set[str]]) -> Callable[..., set[str]]:
+    """Counts as live the locals that an address may lead to. live_locals.py says which they are."""
+
+    def livevars_analysis(instructions: Any, instruction: Any) -> set[str]:
+        live, root = original_live_variables(instructions, instruction), InstructionTranslator.current_tx()
+        if instructions is root.instructions and instruction is instructions[0]:
+            return live  # torch 2.16 asks which arguments are ever read
+        tx = root.output.current_tx
+        while tx is not None and tx.instructions is not instructions:  # an inlined one, with `nested_graph_breaks`
+            tx = tx.parent
+        if tx is None or root.current_instruction.opname.startswith("RETURN"):
+            return live
+        if instruction is tx.current_instruction:  # Dynamo asks again for the next one, when the call's stack is gone
+            tx.triton_hop_kept = kept_at_break(tx, takes_addresses(root))
+        return live | getattr(tx, "triton_hop_kept", set())
+
+    return livevars_analysis
+
+
+def seeing_hidden_tensors(original_has_tensor: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Has Dynamo compile a frame whose tensors are all behind descriptors or addresses, which it would skip."""
+
+    def has_tensor_in_frame(frame: Any) -> bool:
+        return original_has_tensor(frame) or any(_hides_tensor(value, depth=3) for value in frame.f_locals.values())
+
+    return has_tensor_in_frame
+
+
+def _hides_tensor(value: Any, depth: int) -> bool:
+    if depth and issubclass(type(value), list | tuple | dict):  # the limit ends cycles
+        return any(_hides_tensor(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
+    return issubclass(type(value), (TensorAddress, *_DESCRIPTORS))

@@ -1,0 +1,1 @@
+"""What a captured graph has assumed, as Dynamo guards or as checks in an exported graph."""

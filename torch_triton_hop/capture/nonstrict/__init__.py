@@ -1,0 +1,1 @@
+"""Captures launches in code that runs as plain Python while it is traced."""

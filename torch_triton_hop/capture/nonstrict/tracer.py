@@ -1,0 +1,181 @@
+"""Captures launches that run as plain Python on fake or traced tensors: export, `make_fx`, a `triton_op`'s body."""
+
+import contextlib
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import get_current_node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import TensorWrapper
+
+from ...compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
+from ...description.address import Address
+from ...description.constants import make_tuple
+from ...description.launch import Call, Launch
+from ...errors import UnsupportedLaunchError, explained, located
+from ...legacy_tma import UntypedMemory
+from ...ops.distances import start_in_bytes
+from ...ops.graph_utils import note_hidden_launch
+from ...ops.hop import mutation, op_values
+from ...runtime.subclasses import NullAddress, is_wrapper, refusal
+from ...utils.user_code import users_line
+from ..async_compile import start_compiling
+from ..descriptor_checks import check_descriptor
+from ..dynamo.launch_result import UnknownKernel, returns_kernel
+from ..launch import describe_launch
+from ..run_wrappers import check_kernel_is_unwrapped, check_nothing_is_skipped
+from ..tuning.state import note_launched
+from ..tuning.variants import describe_tuned_launch, run_only_config
+from ..values import SYMBOLIC, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, example_of, specialized
+from .data_ptr import AddressOf, as_traced, check_no_address_is_lost
+
+_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
+
+# By the id of a real tensor that the traced code holds: the fake that stands for it.
+STAND_INS: ContextVar[Mapping[int, torch.Tensor]] = ContextVar("stand_ins", default=types.MappingProxyType({}))
+
+is_on = False  # the wrappers below stay in place between two frames of `backend="triton_hop"`, and do nothing then
+
+
+def recording_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original_run)
+    def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _is_tracing() or kwargs.get("warmup"):
+            return original_run(kernel, *args, **kwargs)
+        with _at_users_line():
+            check_kernel_is_unwrapped(kernel)
+            check_nothing_is_skipped(original_run)
+            check_no_address_is_lost()
+        if isinstance(kernel, Autotuner) and len(kernel.configs) == 1:
+            kernel.best_config = kernel.configs[0]
+            return run_only_config(kernel, *args, **kwargs)
+        if isinstance(kernel, Autotuner) and get_current_node() is not None:
+            note_launched(InstructionTranslator.current_tx(), kernel)
+        with _at_users_line():
+            _record(launch := _describe(kernel, Call(args, kwargs)))
+        return UnknownKernel() if returns_kernel(launch) else None
+
+    return run
+
+
+def checking_when_traced(original_post_init: Callable[[Any], None]) -> Callable[[Any], None]:
+    @functools.wraps(original_post_init)
+    def __post_init__(descriptor: Any) -> None:
+        if not _is_tracing() or type(descriptor.base) is Address:
+            return original_post_init(descriptor)
+        with _at_users_line():
+            traced = read_traced(descriptor)
+            start = start_in_bytes(traced.base.example) + example_of(traced.base.offset)
+            check_descriptor(traced, guard_or_false(start % 16 != 0))
+
+    return __post_init__
+
+
+def without_wrapper(original_class: type) -> Callable[..., Any]:
+    """`wrap_triton` would hand the kernel to PyTorch's own capture."""
+    return lambda kernel, *_: kernel
+
+
+def read_traced(value: Any) -> Any:
+    return _NativeTracer().read(value)
+
+
+@contextlib.contextmanager
+def _at_users_line() -> Iterator[None]:
+    """Dynamo adds it to the errors that it passes on. Nothing else would."""
+    try:
+        yield
+    except UnsupportedLaunchError as error:
+        error.args = (located(str(error), users_line()),)
+        raise
+
+
+def _is_tracing() -> bool:
+    has_modes = is_on and torch._C._len_torch_dispatch_stack() > 0  # the quick test, for eager launches
+    return has_modes and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+
+
+def _describe(kernel: Any, call: Call) -> Launch:
+    if isinstance(kernel, Autotuner):
+        return describe_tuned_launch(_NativeTracer(), kernel, call)[0]
+    return describe_launch(_NativeTracer(), kernel, call)
+
+
+def _record(launch: Launch) -> None:
+    if (node := get_current_node()) is not None:  # Dynamo is running an op on fakes, to learn its outputs
+        note_hidden_launch(node, launch)
+        start_compiling(launch)
+    mutation(launch.description.to_text(), **op_values(launch))
+
+
+def _read_tensor(tensor: torch.Tensor, dtype: Any, offset: Any = 0) -> TracedTensor:
+    if is_wrapper(tensor := STAND_INS.get().get(id(tensor), tensor)):
+        raise refusal(type(tensor))
+    return TracedTensor(tensor, tensor, dtype, offset)
+
+
+class _NativeTracer:
+    own_scratch = True  # a call of triton.set_allocator in the traced function will not be repeated
+
+    def read(self, value: Any) -> Any:
+        value = as_traced(value)
+        if isinstance(value, SYMBOLIC):
+            return TracedNumber(value, value)
+        if isinstance(value, tl.constexpr):
+            return tl.constexpr(specialized(self.read(value.value)))
+        if isinstance(value, torch.Tensor):
+            return _read_tensor(value, value.dtype)
+        if isinstance(value, TensorWrapper):
+            return _read_tensor(value.base, value.dtype)
+        if isinstance(value, AddressOf):
+            return _read_tensor(value.tensor, None, self.read(value.offset))
+        if isinstance(value, NullAddress):
+            raise refusal(value.kind)
+        if isinstance(value, UntypedMemory) and isinstance(as_traced(value.address), AddressOf | NullAddress):
+            return dataclasses.replace(self.read(value.address), dtype=value.dtype, untyped=True)
+        if isinstance(value, tuple | list):
+            items = [self.read(item) for item in value]
+            return items if isinstance(value, list) else make_tuple(items, getattr(value, "_fields", None))
+        kind = descriptor_kind(type(value))
+        return value if kind is None else self._read_descriptor(value, kind)
+
+    def _read_descriptor(self, descriptor: Any, kind: str) -> TracedDescriptor:
+        fields = {name: self.read(getattr(descriptor, name)) for name in DESCRIPTOR_TYPES[kind].__dataclass_fields__}
+        base = fields.pop("base")
+        if not isinstance(base, TracedTensor) or base.dtype is None:
+            cause = "A TMA descriptor was made from an address whose tensor is not known."
+            remedy = "Call `tensor.data_ptr()` inside the traced code."
+            raise UnsupportedLaunchError(explained(cause, remedy))
+        return TracedDescriptor(base, fields, kind)
+
+    def constant(self, value: Any) -> Any:
+        return value
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        return getattr(owner, name, None)
+
+    def assign(self, owner: Any, name: str, value: Any) -> None:
+        setattr(owner, name, value)
+
+    def items(self, value: Any) -> list[Any] | None:
+        return list(value) if isinstance(value, tuple | list) else None
+
+    def entry(self, mapping: Any, key: str) -> Any:
+        return mapping[key]
+
+    def call(self, function: Any, arguments: Mapping[str, Any]) -> Any:
+        return function(dict(arguments))
+
+    def code(self, function: Any) -> types.CodeType | None:
+        return function.__code__ if isinstance(function, types.FunctionType) else None
+
+    def unsettled(self, example: Any, place: tuple[str, str, str]) -> Unsettled:
+        return Unsettled(example)

@@ -1,0 +1,169 @@
+"""Undoes what a hook, a pruning function or a lookup does to Python objects when it is tried during tracing."""
+
+import builtins
+import collections
+import enum
+import functools
+import os
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..runtime.bytecode import instructions_of, is_library, module_name, reach_of
+
+_HOLD_NOTHING = (int, float, str, bytes, tuple, frozenset, range, type(None), enum.Enum, functools.partial)
+_HOLD_NOTHING += (types.MethodType, staticmethod, classmethod, property, type(functools.cache(id)), type(os.environ))  # type: ignore[assignment]
+_HOLD_NOTHING += (torch.Tensor, torch.dtype, torch.device)  # type: ignore[assignment]
+_BUILTINS_WITH_EFFECTS = ("breakpoint", "eval", "exec", "globals", "input", "open", "print")
+_HARMLESS_PACKAGES = (
+    "builtins",
+    "collections",
+    "dataclasses",
+    "functools",
+    "itertools",
+    "math",
+    "operator",
+    "torch",
+    "triton",
+)
+_CHANGE_CONTAINERS = {
+    "add",
+    "append",
+    "appendleft",
+    "clear",
+    "extend",
+    "insert",
+    "pop",
+    "popleft",
+    "remove",
+    "setdefault",
+    "update",
+}
+_CONTAINERS = (list, set, collections.deque)
+
+
+class Snapshot:
+    """The contents of the objects, cells and globals that a function can reach without its arguments.
+
+    `is_complete` is False if it can reach state that cannot be put back, such as an iterator, a file or `random`.
+    """
+
+    def __init__(self, function: Any) -> None:
+        reach = reach_of(function)
+        objects = [
+            each for each in reach.objects.values() if each is not os or reach.names.isdisjoint(("environ", "getenv"))
+        ]
+        objects += {base for each in objects for base in type(each).__mro__ if not is_library(base)}
+        self._saved = [(each, contents) for each in objects if (contents := _contents(each)) is not None]
+        self._globals = [(space, name, space.get(name, _Absent)) for each in objects for space, name in _rebound(each)]
+        self.is_complete = all(map(_can_be_restored, objects))
+        # What some call may change, though the one during tracing need not.
+        may_write = not reach.names.isdisjoint(_CHANGE_CONTAINERS) or any(map(_stores, objects))
+        holders = (each for each in objects if _holds_state(each))
+        self.changed_objects = {id(each) for each in holders if may_write or not _can_be_restored(each)}
+        self.changed_globals = {name for _, name, _ in self._globals}
+        self.was_restored = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: Any) -> None:
+        self.restore()
+
+    def restore(self) -> None:
+        """Puts back what has changed, and notes it in `changed_objects`."""
+        for owner, contents in self._saved:
+            if list(map(id, _contents(owner) or ())) != list(map(id, contents)):
+                self.changed_objects.add(id(owner))
+                _put_back(owner, contents)
+                self.was_restored = True
+        for space, name, value in self._globals:
+            self.was_restored |= space.get(name, _Absent) is not value
+            space.pop(name, None) if value is _Absent else space.update({name: value})
+
+    @property
+    def may_have_changed(self) -> bool:
+        return not self.is_complete or self.was_restored or bool(self.changed_globals)
+
+
+class _Absent:
+    pass
+
+
+def _can_be_restored(value: Any) -> bool:
+    if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, types.ModuleType | type | None):
+        return False
+    if isinstance(value, types.ModuleType | types.FunctionType | types.BuiltinFunctionType | type):
+        if (module_name(value) or "").partition(".")[0] in _HARMLESS_PACKAGES:
+            return True
+        if isinstance(value, types.FunctionType) and not is_library(value):
+            return all(map(functools.partial(_is_harmless, value), instructions_of(value.__code__)))
+    is_tritons = type(value).__module__.startswith("triton.")
+    return is_tritons or isinstance(value, _HOLD_NOTHING) or _contents(value) is not None
+
+
+def _holds_state(value: Any) -> bool:
+    return not (is_library(value) or isinstance(value, (*_HOLD_NOTHING, types.CellType, types.FunctionType)))
+
+
+def _stores(value: Any) -> bool:
+    """Whether it is a function that assigns to an item, or to another attribute than a descriptor's."""
+    is_users = isinstance(value, types.FunctionType) and not is_library(value)
+    steps = instructions_of(value.__code__) if is_users else ()
+    return any(each.opname in ("STORE_ATTR", "STORE_SUBSCR") and each.argval != "block_shape" for each in steps)
+
+
+def _is_harmless(function: types.FunctionType, instruction: Any) -> bool:
+    name = instruction.argval
+    if instruction.opname != "LOAD_GLOBAL" or name in function.__globals__ or not hasattr(builtins, name):
+        return instruction.opname != "IMPORT_NAME" or name.partition(".")[0] in _HARMLESS_PACKAGES
+    return name not in _BUILTINS_WITH_EFFECTS
+
+
+def _rebound(value: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    if isinstance(value, types.FunctionType) and not is_library(value):
+        stores = (each for each in instructions_of(value.__code__) if each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"))
+        yield from ((value.__globals__, each.argval) for each in stores)
+
+
+def _contents(value: Any) -> list[Any] | None:
+    """A mapping's are its keys and values in turn. None if the value is of no kind that we can put back."""
+    if isinstance(value, types.CellType):
+        return [] if value == types.CellType() else [value.cell_contents]
+    if isinstance(value, _CONTAINERS):
+        return list(value)
+    mapping = value if isinstance(value, dict) else vars(value) if _is_plain_object(value) else None
+    return None if mapping is None else [each for item in mapping.items() for each in item]
+
+
+def _is_plain_object(value: Any) -> bool:
+    if isinstance(value, types.ModuleType | types.FunctionType | type):
+        return not is_library(value)
+    is_users = not is_library(type(value)) and not isinstance(value, torch.Tensor) and hasattr(value, "__dict__")
+    return is_users or type(value) is types.SimpleNamespace
+
+
+def _put_back(owner: Any, contents: list[Any]) -> None:
+    if isinstance(owner, types.CellType):
+        setattr(owner, "cell_contents", contents[0]) if contents else delattr(owner, "cell_contents")
+    elif isinstance(owner, _CONTAINERS):
+        owner.clear()
+        (owner.update if isinstance(owner, set) else owner.extend)(contents)
+    elif isinstance(owner, type):
+        _restore_items(vars(owner), contents, functools.partial(setattr, owner), functools.partial(delattr, owner))
+    else:
+        mapping = owner if isinstance(owner, dict) else vars(owner)
+        _restore_items(mapping, contents, mapping.__setitem__, mapping.pop)
+        for key in contents[::2] if list(mapping) != contents[::2] else ():  # their order
+            mapping[key] = mapping.pop(key)
+
+
+def _restore_items(now: Any, contents: list[Any], assign: Callable[..., Any], delete: Callable[..., Any]) -> None:
+    before = dict(zip(contents[::2], contents[1::2], strict=True))
+    for key in now.keys() - before.keys():
+        delete(key)
+    for key, value in before.items():
+        if now.get(key, _Absent) is not value:
+            assign(key, value)

@@ -1,0 +1,1 @@
+"""`install(trace_through=...)`: traces what a library hides from the compiler."""

@@ -1,0 +1,92 @@
+"""Judges from a function's bytecode whether it does harm to call it once more, as the guards do with a lookup."""
+
+import dis
+import itertools
+import os
+import types
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ...runtime.bytecode import Reach, instructions_of, reach_of
+from .disable import is_traced_through
+
+_ARITHMETIC = ("BINARY_OP", "BINARY_ADD", "BINARY_SUBTRACT", "INPLACE_")
+# Code that names one of these may give another answer each time, or do something on the way.
+_UNREPEATABLE = {"next", "pop", "popleft", "popitem", "send", "read", "write", "print", "time", "uuid", "secrets"}
+_UNREPEATABLE |= {"remove", "rotate", "reverse", "clear", "discard"}
+_TENSOR_MAKERS = {"random", "tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint", "item"}
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR")
+_MUTATORS = frozenset(("add", "append", "extend", "insert", "setattr", "update"))
+_NEVER_FALL_THROUGH = ("JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_FORWARD", "RAISE_VARARGS", "RERAISE")
+
+
+def reach_below_cache(function: Any) -> Reach:
+    return reach_of(function.__wrapped__ if hasattr(function, "cache_info") else function, os.environ)
+
+
+def may_make_tensor(function: Any) -> bool:
+    return not reach_below_cache(function).names.isdisjoint(_TENSOR_MAKERS)
+
+
+def is_repeatable(function: Any) -> bool:
+    """Whether it is called for its answer alone, and no tensor is involved."""
+    reach = reach_below_cache(function)
+    reached = reach.objects.values()
+    codes = [each.__code__ for each in reached if isinstance(each, types.FunctionType) and is_traced_through(each)]
+    writers = _MUTATORS | {code.co_name for code in codes if _always_writes(code, _MUTATORS)}
+    return (
+        _returns_value(function.__code__)
+        and not _always_writes(function.__code__, writers)
+        and not reach.names & (_UNREPEATABLE | _TENSOR_MAKERS)
+        and not any(isinstance(each, torch.Tensor) for each in reached)
+        and not any(map(_counts, codes))
+    )
+
+
+def _always_writes(code: types.CodeType, writers: Collection[str]) -> bool:
+    """Whether each way to a `return` stores something or names a writer. To fill a memo, it would do so only once."""
+    instructions = list(dis.get_instructions(code))
+    index_at = {each.offset: index for index, each in enumerate(instructions)}
+    waiting, seen = {0}, set()
+    while waiting:
+        seen.add(index := waiting.pop())
+        each = instructions[index]
+        if each.opname in ("RETURN_VALUE", "RETURN_CONST"):
+            return False
+        if _stores(each, code) or (each.opcode in dis.hasname and each.argval in writers):
+            continue
+        if each.opcode in (*dis.hasjrel, *dis.hasjabs) and not each.opname.startswith("SETUP_"):  # not to a handler
+            waiting.add(index_at[each.argval])
+        if not each.opname.startswith(_NEVER_FALL_THROUGH):
+            waiting.add(index + 1)
+        waiting -= seen
+    return True
+
+
+def _stores(instruction: dis.Instruction, code: types.CodeType) -> bool:
+    """Anywhere but in a local variable."""
+    is_nonlocal = instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars
+    return is_nonlocal or instruction.opname in _STORES
+
+
+def _returns_value(code: types.CodeType) -> bool:
+    """A function that returns nothing is called for its effect."""
+    return any(
+        (each.opname == "RETURN_CONST" and each.argval is not None)
+        or (each.opname == "RETURN_VALUE" and (before.opname, before.argval) != ("LOAD_CONST", None))
+        for before, each in itertools.pairwise(dis.get_instructions(code))
+    )
+
+
+def _counts(code: types.CodeType) -> bool:
+    """Whether it stores the result of arithmetic, as `self.calls += 1` does."""
+    has_computed = False
+    for each in instructions_of(code):
+        if each.opname.startswith(("STORE_", "RETURN_", "POP_")):
+            if has_computed and each.opname in (*_STORES, "STORE_DEREF"):
+                return True
+            has_computed = False
+        has_computed |= each.opname.startswith(_ARITHMETIC) and each.argrepr != "[]"
+    return False

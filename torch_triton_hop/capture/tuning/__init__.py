@@ -1,0 +1,1 @@
+"""Captures the call of an autotuner."""

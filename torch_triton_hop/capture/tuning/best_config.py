@@ -1,0 +1,91 @@
+"""`kernel.best_config`, read after an autotuned launch: the choice is made while the graph is traced, and guarded.
+
+A key that the autotuner has not seen is tuned on random stand-ins, since the launch's own tensors do not exist yet.
+"""
+
+from typing import Any
+
+import torch
+from torch._C import _storage_address
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables import VariableTracker
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
+from triton.runtime.autotuner import Autotuner
+
+from ...description.launch import Launch
+from ...description.parameters import DataPtr
+from ...errors import UnsupportedLaunchError, explained
+from ...runtime.triton_launch import device_of
+from ...runtime.tuning import caches_of, run_tuned
+from ..guards.calls import guarded_answer
+from ..values import SYMBOLIC, TracedNumber, TracedTensor, example_in_graph, hint_of
+from .dry_run import Rehearsal
+
+_RUN_IT_ONCE = "Run the function once in eager with such inputs before you compile it, or allow a graph break."
+
+
+def chosen_config(tx: Any, tuner: Autotuner, launch: Launch) -> VariableTracker:
+    """`launch` holds proxies."""
+    examples = launch.map(example_in_graph)
+    key, device = Rehearsal(tuner, examples.map(_traced)).key(), device_of(examples)
+
+    def config() -> Any:
+        return next((cache[key] for cache in caches_of(tuner, device) if key in cache), None)
+
+    if config() is None:
+        if any(id(each) in tx.output.side_effects.id_to_variable for each in caches_of(tuner, device)):
+            raise _not_tuned("the traced code has read its cache")
+        _tune(tuner, examples)
+    answer = guarded_answer(tx, config)
+    install_guard(answer.source.make_guard(GuardBuilder.ID_MATCH))
+    return answer
+
+
+def _traced(example: Any) -> Any:
+    if isinstance(example, torch.Tensor):
+        return TracedTensor(None, example, example.dtype)
+    return TracedNumber(None, example) if isinstance(example, SYMBOLIC) else example
+
+
+def _tune(tuner: Autotuner, examples: Launch) -> None:
+    """Stand-ins for indices could send the kernel anywhere, so only floats will do."""
+    description = examples.description
+    for name in description.tensors:
+        if not examples.operands[name].is_floating_point() or isinstance(description.operands[name], DataPtr):
+            raise _not_tuned(f"random numbers cannot stand in for `{name}`")
+    if description.untracked or description.reports:
+        raise _not_tuned("its kernel or its hooks may do more than write its arguments")
+    earlier = vars(tuner).get("best_config")
+    with _disable_current_modes(), unset_fake_temporarily(), torch.no_grad():
+        run_tuned(examples.map(_StandIns()))
+    # The graph's own launch sets it, and the traced code may have read what it was.
+    del tuner.best_config
+    if earlier is not None:
+        tuner.best_config = earlier
+
+
+class _StandIns:
+    def __init__(self) -> None:
+        self._storages: dict[int, torch.UntypedStorage] = {}
+
+    def __call__(self, example: Any) -> Any:
+        if not isinstance(example, torch.Tensor):
+            return _hint(example)
+        if (storage := self._storages.get(_storage_address(example))) is None:
+            count = -(-_hint(example.untyped_storage().nbytes()) // example.element_size())
+            noise = torch.rand(count, device=example.device, generator=torch.Generator(example.device))
+            storage = self._storages[_storage_address(example)] = noise.to(example.dtype).untyped_storage()
+        layout = _hint(example.storage_offset()), [*map(_hint, example.shape)], [*map(_hint, example.stride())]
+        return torch.empty(0, dtype=example.dtype, device=example.device).set_(storage, *layout)
+
+
+def _hint(number: Any) -> Any:
+    if isinstance(number, SYMBOLIC) and number.node.hint is None:
+        raise _not_tuned("one of its numbers comes from a tensor")
+    return hint_of(number)
+
+
+def _not_tuned(reason: str) -> UnsupportedLaunchError:
+    cause = f"`best_config` is read after a launch with a new key, which cannot be tuned ahead because {reason}."
+    return UnsupportedLaunchError(explained(cause, _RUN_IT_ONCE))

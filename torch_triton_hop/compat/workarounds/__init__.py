@@ -1,0 +1,1 @@
+"""Workarounds for faults of PyTorch that code with launches meets."""

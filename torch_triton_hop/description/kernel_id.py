@@ -1,0 +1,211 @@
+"""Names a kernel by content, so that a graph means the same in every process."""
+
+import copy
+import dataclasses
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITCallable, KernelInterface
+
+from ..compat.triton_language import KERNEL_TYPES, compilable
+from ..errors import KernelChangedError, KernelNotFoundError, explained
+from .source_hash import Survey, fingerprint
+
+# Closures and notebook cells cannot be imported, so they are only ever found here. The references are
+# strong because a backward graph can run after the user has dropped the kernel.
+_registry: dict["KernelId", "_Named"] = {}
+_latest: dict[int, "_Named"] = {}  # by the id of the kernel
+_tuners: dict[str, list[Autotuner]] = {}  # by digest
+_DIGEST, _WAS_EDITED = "triton_hop_digest", "triton_hop_was_edited"
+
+
+class _Named:
+    """A kernel, and a quick test that the globals and attributes which it reads are still the same objects."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel, self._survey = kernel, Survey(kernel)
+
+    @property
+    def can_change(self) -> bool:
+        return bool(self._survey.lookups)
+
+    def digest(self) -> str:
+        """As the kernel is now. Triton's binaries in memory are then those of this version."""
+        for look_up, value in self._survey.lookups:
+            if look_up() is not value:
+                self._survey = Survey(self.kernel)
+                break
+        note_version(self.kernel, self._survey.digest)
+        return self._survey.digest
+
+
+def current_digest(kernel: Any) -> str:
+    """That of `KernelId.of`, but quick while nothing that the kernel reads has changed."""
+    if (named := _latest.get(id(kernel))) is None:
+        named = _latest[id(kernel)] = _Named(kernel)
+    return named.digest()
+
+
+def note_version(kernel: Any, digest: str) -> None:
+    """Triton misses a change of `module.NAME`. So this empties its caches in memory, also those of callers."""
+    state = vars(kernel)
+    if state.setdefault(_DIGEST, digest) != digest:
+        state.update({_DIGEST: digest, _WAS_EDITED: True})
+        for each in (kernel, *known_kernels()):
+            for binaries, *_ in list(getattr(compilable(each), "device_caches", {}).values()):
+                binaries.clear()
+
+
+def was_edited(kernel: Any) -> bool:
+    """Triton's own key is then out of date, since it is computed once."""
+    return _WAS_EDITED in vars(kernel)
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelId:
+    module: str
+    name: str  # qualified
+    digest: str
+
+    @classmethod
+    def of(cls, kernel: Any) -> "KernelId":
+        """Names a jitted function, and remembers it so that `resolve` finds it in this process."""
+        named = _Named(kernel)
+        identity = cls(kernel.fn.__module__ or "", kernel.fn.__qualname__, named.digest())
+        _registry[identity] = named
+        return identity
+
+    @classmethod
+    def parse(cls, text: str) -> "KernelId":
+        module, _, rest = text.partition(":")
+        name, _, digest = rest.rpartition("#")
+        return cls(module, name, digest)
+
+    def __str__(self) -> str:
+        return f"{self.module}:{self.name}#{self.digest}"
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    def location(self) -> str:
+        code = self._named().kernel.fn.__code__
+        return f"{code.co_filename}:{code.co_firstlineno}"
+
+    def resolve(self) -> Any:
+        """The jitted function: one that this process has named before, or else the one that it can import."""
+        if (named := self._named()).digest() != self.digest:
+            cause = f"The source of {self.module}:{self.name}, or of something it uses, has changed."
+            raise KernelChangedError(explained(cause, "Capture the graph again, or restore the source."))
+        return named.kernel
+
+    def guard(self) -> Callable[[], bool] | None:
+        """A test that the kernel is unchanged. None if it reads nothing that could change."""
+        named = self._named()
+        return (lambda: named.digest() == self.digest) if named.can_change else None
+
+    def _named(self) -> _Named:
+        if (named := _registry.get(self)) is None:
+            kernel = self._known_by_another_module()
+            named = _Named(self._import() if kernel is None else kernel)
+            if named.digest() == self.digest:
+                _registry[self] = named
+        return named
+
+    def _known_by_another_module(self) -> Any:
+        """What was a script in the process that traced the graph may be an ordinary module in this one."""
+        if self.module not in ("__main__", "__mp_main__"):
+            return None
+        twins = (
+            named.kernel for known, named in _registry.items() if (known.name, known.digest) == (self.name, self.digest)
+        )
+        return next(twins, None)
+
+    def _import(self) -> Any:
+        cause = f"The graph launches {self.module}:{self.name}, which is not an importable Triton kernel."
+        remedy = "Define the kernel at the top level of a module that this process can import."
+        try:
+            *_, found = layers(import_object(self.module, self.name))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise KernelNotFoundError(explained(f"{cause} ({error})", remedy)) from error
+        if not isinstance(found, (JITCallable, *KERNEL_TYPES)):
+            raise KernelNotFoundError(explained(cause, remedy))
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class TunerId:
+    """Names an autotuner by a hash of its kernel, key and configs.
+
+    An autotuner has state and hooks of its own, so equal ones are numbered in the order in which they are traced.
+    """
+
+    digest: str
+    ordinal: int
+
+    @classmethod
+    def of(cls, tuner: Autotuner) -> "TunerId":
+        digest = _tuner_digest(tuner)
+        equals = _tuners.setdefault(digest, [])
+        if _state(tuner) not in map(_state, equals):
+            equals.append(tuner)
+        return cls(digest, [*map(_state, equals)].index(_state(tuner)))
+
+    @classmethod
+    def parse(cls, text: str) -> "TunerId":
+        digest, _, ordinal = text.partition(".")
+        return cls(digest, int(ordinal))
+
+    def __str__(self) -> str:
+        return f"{self.digest}.{self.ordinal}"
+
+    def resolve(self, kernel: KernelId) -> Autotuner:
+        """The autotuner: one that this process has traced, or else the only such one in the kernel's module."""
+        if self.ordinal < len(_tuners.get(self.digest, ())):
+            return _tuners[self.digest][self.ordinal]
+        neighbours = kernel.resolve().fn.__globals__.values()
+        tuners = (each for value in neighbours for each in layers(value) if issubclass(type(each), Autotuner))
+        found = [tuner for tuner in tuners if _tuner_digest(tuner) == self.digest] or _tuners.get(self.digest, [])
+        equals = list({_state(tuner): tuner for tuner in found}.values())
+        if len(equals) != 1:
+            cause = f"The graph autotunes {kernel.name}, but {kernel.module} has {len(equals)} such autotuners."
+            remedy = "Restore its configs, define it beside the kernel, or capture the graph again."
+            raise KernelNotFoundError(explained(cause, remedy))
+        return equals.pop()
+
+
+def same_configs(tuner: Autotuner) -> Callable[..., bool]:
+    """A test that the autotuner's key and configs are as they are now. One comparison of lists keeps it quick."""
+    keys, configs = copy.copy(tuner.keys), [{**vars(each), "kwargs": dict(each.kwargs)} for each in tuner.configs]
+    return lambda *_: list(map(vars, tuner.configs)) == configs and tuner.keys == keys
+
+
+def known_kernels() -> list[Any]:
+    return [each.kernel for each in _registry.values()]
+
+
+def layers(kernel: Any) -> Iterator[Any]:
+    """Yields each triton.autotune and triton.heuristics, from the outermost, and last the jitted function."""
+    yield kernel
+    while issubclass(type(kernel), KernelInterface) and not issubclass(type(kernel), KERNEL_TYPES):
+        kernel = kernel.fn
+        yield kernel
+
+
+def import_object(module: str, qualified_name: str) -> Any:
+    found: Any = importlib.import_module(module)
+    for attribute in qualified_name.split("."):
+        found = getattr(found, attribute)
+    return found
+
+
+def _state(tuner: Autotuner) -> int:
+    """Identifies an autotuner by its attributes, which its twin from `fast_launch` shares."""
+    return id(vars(tuner))
+
+
+def _tuner_digest(tuner: Autotuner) -> str:
+    *_, kernel = layers(tuner)
+    return fingerprint([kernel, list(tuner.keys), [list(config.all_kwargs().items()) for config in tuner.configs]])

@@ -1,0 +1,183 @@
+"""Learns from Triton's own launch of a jitted function how to repeat it in C. csrc/eager.h is the other half."""
+
+import functools
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import triton.language as tl
+from torch._ops import mode_stack_state_for_pre_dispatch
+from triton import knobs
+from triton.compiler import CompiledKernel
+from triton.runtime.driver import driver
+
+from ..compat.frames import never_compiled
+from ..compat.triton_compiler import OPTION_KNOBS, star_position
+from ..compat.triton_descriptors import DESCRIPTOR_TYPES
+from ..description.launch import Call
+from ..description.parameters import leaves
+from ..runtime.launch_hooks import profiled, while_unhooked
+from ..runtime.launcher import extension
+from ..runtime.launcher.dispatch_cache import Route, Watch, remember, same_attributes, same_entries, same_size
+from ..runtime.launcher.packing import Layout, NotCovered, Slot
+from ..runtime.scratch import from_allocator
+
+_ARGUMENT, _CONSTANT = "a", "c"
+_UNREADABLE = "it cannot read these arguments, or a dispatch mode is on"
+
+_log = logging.getLogger(__name__)
+
+
+def can_be_learned(kernel: Any) -> bool:
+    """False for a kernel with `*args`, or with a parameter named like a keyword that Triton's launch overwrites."""
+    return star_position(kernel) is None and {"debug", *OPTION_KNOBS}.isdisjoint(kernel.arg_names)
+
+
+class KernelLearner:
+    """The Python half of a jitted function's router. `slow` launches through Triton."""
+
+    def __init__(self, kernel: Any, slow: Callable[..., Any]) -> None:
+        self._kernel, self._slow = kernel, slow
+        self._routes: dict[Any, Route] = {}
+        self._logged: set[str] = set()
+
+    def router(self) -> Any:
+        roles = "".join(_CONSTANT if each.is_constexpr else _ARGUMENT for each in self._kernel.params)
+        places = {each.name: each.num for each in self._kernel.params}
+        return extension.launcher().kernel_router(roles.encode(), self._routes, self.learn, places, self._slow)
+
+    @never_compiled
+    def learn(self, key: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Launches through Triton, and stores a route for `key`, which is None if the launch cannot be repeated."""
+        kernel = self._kernel
+        unhooked = None if key is None or kernel.pre_run_hooks else while_unhooked()
+        if unhooked is None:
+            binary = self._launch_through_triton(grid, args, kwargs)
+            self.fall_back(_UNREADABLE if key is None else "a launch hook or a pre-run hook is set")
+            return binary
+        watches, operands = [*unhooked, *_same_settings(kernel)], _Operands(kernel, Call(args, kwargs))
+        binary = self._launch_through_triton(grid, args, kwargs)
+        device = driver.active.get_current_device()
+        if isinstance(binary, CompiledKernel) and (cached := _still_cached(kernel, device, binary)):
+            watches += [*cached, *_same_globals(kernel)]
+            self.keep(key, Route(self._plans(operands, binary, device), tuple(watches), (), self._details(binary)))
+        return binary
+
+    def keep(self, key: Any, route: Route) -> None:
+        remember(self._routes, key, route)
+
+    def fall_back(self, reason: str) -> None:
+        if reason not in self._logged:
+            self._logged.add(reason)
+            _log.info("The C launcher does not launch `%s`: %s", self._kernel.__name__, reason)
+
+    def _plans(self, operands: "_Operands", binary: Any, device: int) -> tuple[Any] | None:
+        """The target of the binary's route, which is None if only Triton can launch it."""
+        try:
+            plan = operands.plan(binary, device)
+        except NotCovered as need:
+            self.fall_back(str(need))
+            return None
+        _log.debug("New plan for `%s`", self._kernel.__name__)
+        return (plan,)
+
+    def _launch_through_triton(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with profiled(self._kernel.__name__):
+            return self._slow(grid, *args, **kwargs)
+
+    def _details(self, binary: Any) -> tuple[Any, ...]:
+        defaults = {each.name: each.default for each in self._kernel.params}
+        return binary, tuple(defaults), defaults, _call_grid, functools.partial(_launch_binary, binary)
+
+
+class _Operands:
+    """The operands of one call, with the slots into which csrc/key.h reads them."""
+
+    def __init__(self, kernel: Any, call: Call) -> None:
+        self._slots = map(Slot, itertools.count())
+        self._values: dict[str, tuple[Any, Any]] = {}  # by operand: its example, and its slot or constant
+        self._descriptors: dict[str, dict[str, Any]] = {}
+        parameters = {each.name: each for each in kernel.params if not each.is_constexpr}
+        passed = call.by_name(kernel)
+        for name in (name for name in passed if name in parameters):
+            for operand, value in leaves(name, passed[name]):
+                self._take(operand, value)
+        for name in parameters.keys() - passed.keys():
+            numbers = (leaf for leaf in leaves(name, parameters[name].default) if isinstance(leaf[1], int | float))
+            self._values.update({operand: (value, value) for operand, value in numbers})
+        self._grid = list(itertools.islice(self._slots, 3))
+
+    def _take(self, operand: str, value: Any) -> None:
+        self._values[operand] = value, next(self._slots)
+        if type(value) in DESCRIPTOR_TYPES.values():
+            shape = [next(self._slots) for _ in value.shape]
+            strides = [next(self._slots) for _ in value.strides]
+            self._descriptors[operand] = {**vars(value), "shape": shape, "strides": strides}
+
+    def plan(self, binary: Any, device: int) -> Any:
+        layout = Layout(binary)
+        for name, type_name in layout.types.items():
+            if type_name != "constexpr":
+                self._add(layout, name, type_name)
+        return layout.plan(self._grid, device, from_allocator)
+
+    def _add(self, layout: Layout, name: str, type_name: str) -> None:
+        if name not in self._values:
+            raise NotCovered(f"the default of `{name}` is no number")
+        example, value = self._values[name]
+        if name in self._descriptors:
+            layout.add_descriptor(self._descriptors[name], value)
+        elif type_name.startswith("*") and hasattr(example, "data_ptr") and not isinstance(example, int | float):
+            layout.add_pointer(value)
+        else:
+            layout.add_number(name, value, example)
+
+
+@never_compiled
+def _call_grid(function: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
+    return function(arguments)
+
+
+@never_compiled
+def _launch_binary(binary: Any, grid: Any, arguments: dict[str, Any]) -> Any:
+    with profiled(binary.name):
+        binary[(grid[0], *grid[1:], 1, 1)](*arguments.values())
+    return binary
+
+
+def _same_settings(kernel: Any) -> Iterator[Watch]:
+    """Watches on all that decides, beside the arguments, what Triton's launch does."""
+    yield _early_tracers(), 0, None
+    yield same_size(kernel.pre_run_hooks)
+    yield from same_attributes(kernel, "pre_run_hooks", "debug", "device_caches")
+    yield from same_attributes(knobs.runtime, "debug", "add_stages_inspection_hook")
+    yield from same_attributes(knobs.compilation, *OPTION_KNOBS)
+    variables = [knobs.compilation.knob_descriptors[name].key for name in OPTION_KNOBS]
+    yield from same_entries(os.environ._data, map(os.fsencode, variables))  # type: ignore[attr-defined]
+
+
+def _early_tracers() -> list[Any]:
+    """The list that starts with the mode of `make_fx(pre_dispatch=True)`, which the launcher would not see."""
+    return mode_stack_state_for_pre_dispatch()._ModeStackStateForPreDispatch__infra_modes
+
+
+def _still_cached(kernel: Any, device: int, binary: Any) -> list[Watch]:
+    """Watches that the binary stays in the kernel's cache, which people clear to have it compiled again.
+
+    Empty if the cache cannot vouch for it.
+    """
+    if knobs.runtime.add_stages_inspection_hook is not None or device not in kernel.device_caches:
+        return []  # from Triton 3.7 on, what that hook returns is part of each launch's key
+    binaries = kernel.device_caches[device][0]
+    keys = [key for key, each in binaries.copy().items() if each is binary]
+    return [*same_entries(kernel.device_caches, [device]), *same_entries(binaries, keys)] if keys else []
+
+
+def _same_globals(kernel: Any) -> Iterator[Watch]:
+    """Watches on the globals that the kernel reads. Triton refuses to launch it once they have changed."""
+    for (name, _), (_, scope) in kernel.used_global_vals.items():
+        yield from same_entries(scope, [name])
+        if isinstance(scope.get(name), tl.constexpr):
+            yield from same_attributes(scope[name], "value")

@@ -1,0 +1,166 @@
+"""Chooses and compiles the binaries of one launch in a package.
+
+Eager compiles a binary whenever an integer changes its width, becomes 1 or stops being a multiple of 16, or an address
+changes its alignment. A package cannot, so it holds eager's binaries for a few likely sizes, and general ones that
+assume only what always holds. Each is launched only when all that it assumes is true.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.virtualized import V
+from triton.backends.compiler import GPUTarget
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from ...analysis.accesses import target_for
+from ...analysis.symbolic import specialization_of
+from ...compat.triton_binary import check_resources
+from ...compat.triton_compiler import Specialization
+from ...description.launch import Launch
+from ...description.parameters import Scalar
+from ...errors import KernelCompilationError, UnsupportedModeError, explained
+from ...parallel.compiler import compile_here, compile_together
+
+# Likely to be aligned, but an input or what a custom op returns need not be.
+BUFFER_ADDRESS = sympy.Symbol("buffer_address", integer=True)
+
+_INT32 = range(-(2**31), 2**31)
+_SOME_SIZE, _SOME_FLOAT = 64, 0.5
+_MOST_SIZES_VARIED = 3
+_MOST_WIDTHS_VARIED = 2
+_MOST_GENERAL_BINARIES = 16
+
+Sample = dict[str, Any]  # a value for each operand; for a tensor, the low bits of its address
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    target: GPUTarget
+    shared_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary:
+    compiled: Any
+    sample: Sample  # what it was compiled for
+
+
+def gpu_of(device: torch.device) -> Gpu | None:
+    """The GPU that the device is, or None if a package cannot launch there."""
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    with torch.cuda.device(device):
+        return Gpu(target_for(device), torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+
+
+def compile_binaries(launch: Launch, gpu: Gpu) -> list[Binary]:
+    """The binaries that a package holds for a launch. Raises KernelCompilationError if none compiles.
+
+    `launch` holds plain numbers and sympy expressions, and for each tensor its address.
+    """
+    chosen: dict[str, tuple[Specialization, Sample]] = {}
+    for sample in (*_likely_samples(launch), *_general_samples(launch)):
+        specialization = specialization_of(dataclasses.replace(launch, operands=sample, offsets={}), gpu.target)
+        source = specialization.source
+        chosen.setdefault(repr((source.signature, source.constants, source.attrs)), (specialization, sample))
+    compile_together(specialization for specialization, _ in chosen.values())
+    binaries, failures = [], []
+    for specialization, sample in chosen.values():
+        try:
+            binaries.append(Binary(_compile(specialization, gpu), sample))
+        except (CompilationError, OutOfResources, PTXASError, RuntimeError) as failure:  # eager would raise there too
+            failures.append(failure)
+    if not binaries:
+        kernel = launch.description.kernel
+        cause = f"Triton cannot compile `{kernel.short_name}` for the package: {failures[0]}"
+        raise KernelCompilationError(explained(cause, "Mend the kernel.", kernel.location())) from failures[0]
+    return binaries
+
+
+def cannot_package(launch: Launch, why: str, remedy: str) -> UnsupportedModeError:
+    kernel = launch.description.kernel
+    cause = f"The launch of `{kernel.short_name}` cannot be part of a package: {why}."
+    return UnsupportedModeError(explained(cause, remedy, kernel.location()))
+
+
+def _compile(specialization: Specialization, gpu: Gpu) -> Any:
+    compiled = compile_here(specialization)
+    check_resources(compiled.metadata, gpu.shared_bytes)
+    return compiled
+
+
+def _likely_samples(launch: Launch) -> Iterator[Sample]:
+    """The operands at the example's sizes; with all multiples of 16; with each in turn odd; with all odd."""
+    example = _example_symbols(launch)
+    sizes = sorted((symbol for symbol in example.keys() - {BUFFER_ADDRESS} if example[symbol] > 1), key=str)
+    round_sizes = {symbol: (example[symbol] + 15) // 16 * 16 for symbol in sizes}
+    odd_sizes = {symbol: example[symbol] | 1 for symbol in sizes}
+    one_odd = [{symbol: odd_sizes[symbol]} for symbol in sizes[:_MOST_SIZES_VARIED]]
+    for changes in ({}, round_sizes, *one_odd, odd_sizes):
+        with contextlib.suppress(ArithmeticError, TypeError):  # the program divides by zero at these sizes
+            yield {name: _evaluated(value, {**example, **changes}) for name, value in launch.operands.items()}
+
+
+def _general_samples(launch: Launch) -> Iterator[Sample]:
+    """Operands that show only what always holds, for each value of the bools and some widths of the integers."""
+    symbolic = {name: value for name, value in launch.operands.items() if _is_symbolic(value)}
+    fixed = {name: _evaluated(value, {}) for name, value in launch.operands.items() if name not in symbolic}
+    flags = list(dict.fromkeys(value for value in symbolic.values() if not isinstance(value, sympy.Expr)))
+    examples = _examples_of_unbounded_integers(launch)
+    # The likeliest to change their width: a number from a tensor, such as a seed, and then the largest.
+    varied = sorted(examples, key=lambda value: (_has_hint(value), -abs(examples[value])))[:_MOST_WIDTHS_VARIED]
+    count = 0
+    for flips in itertools.product((False, True), repeat=len(varied)):
+        flipped = set(itertools.compress(varied, flips))
+        wide = {value for value, example in examples.items() if (example not in _INT32) != (value in flipped)}
+        for truths in itertools.product((False, True), repeat=len(flags)):
+            known = dict(zip(flags, truths, strict=True))
+            general = {name: known.get(value, _general(value, value in wide)) for name, value in symbolic.items()}
+            yield {**fixed, **general}
+        count += 2 ** len(flags)
+        if count >= _MOST_GENERAL_BINARIES:
+            return
+
+
+def _general(value: Any, is_wide: bool) -> int | float:
+    if not (isinstance(value, sympy.Expr) and value.is_integer):
+        return _SOME_FLOAT
+    multiple_of_16 = 2**32 if is_wide else 16
+    return multiple_of_16 if V.graph.sizevars.statically_known_multiple_of(value, 16) else multiple_of_16 + 1
+
+
+def _examples_of_unbounded_integers(launch: Launch) -> dict[sympy.Expr, int]:
+    symbols, is_known = _example_symbols(launch), V.graph.sizevars.statically_known_true
+    numbers = (launch.operands[name] for name, each in launch.description.operands.items() if isinstance(each, Scalar))
+    integers = (each for each in numbers if _is_symbolic(each) and isinstance(each, sympy.Expr) and each.is_integer)
+    unbounded = (each for each in integers if not (is_known(each >= _INT32.start) and is_known(each < _INT32.stop)))
+    return {each: _evaluated(each, symbols) if _has_hint(each) else _SOME_SIZE for each in unbounded}
+
+
+def _example_symbols(launch: Launch) -> dict[sympy.Symbol, Any]:
+    hints = V.graph.sizevars.backed_var_to_val
+    symbols = {symbol for value in launch.operands.values() if _is_symbolic(value) for symbol in value.free_symbols}
+    return {each: int(hints.get(each, _SOME_SIZE)) if each.is_integer else _SOME_FLOAT for each in symbols}
+
+
+def _is_symbolic(value: Any) -> bool:
+    return isinstance(value, sympy.Basic) and bool(value.free_symbols)
+
+
+def _has_hint(value: sympy.Expr) -> bool:
+    return all(symbol in V.graph.sizevars.backed_var_to_val for symbol in value.free_symbols)
+
+
+def _evaluated(value: Any, symbols: Mapping[sympy.Symbol, Any]) -> Any:
+    if not isinstance(value, sympy.Basic):
+        return value
+    result = value.xreplace({symbol: sympy.sympify(number) for symbol, number in symbols.items()})
+    if not isinstance(value, sympy.Expr):
+        return bool(result)
+    return int(result) if value.is_integer else float(result)

@@ -1,0 +1,143 @@
+"""The C++ function that makes one launch: it picks a binary, converts the operands, and calls the driver."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from ...compat.triton_binary import launch_settings, missing_from_packages, operand_types, tensor_map_format
+from ...description.launch import Launch
+from ...description.parameters import Descriptor, Scalar
+from ...runtime.launcher.packing import Slot
+from ..cpp_literals import string_literal
+from .binaries import Binary, cannot_package
+
+_CONVERSIONS = {
+    **{f"i{bits}": f"launch.narrow<int{bits}_t>" for bits in (8, 16, 32)},
+    **{f"u{bits}": f"uint{bits}_t" for bits in (8, 16, 32, 64)},
+    "i1": "uint8_t",
+    "u1": "uint8_t",
+    "i64": "int64_t",
+    "fp16": "to_float16",
+    "bf16": "to_bfloat16",
+    "fp32": "float",
+    "fp64": "double",
+}
+_LARGEST_SCRATCH_ALIGNMENT = 512  # what torch's allocator gives
+
+
+def binary_name(binary: Binary) -> str:
+    """A C++ name from the binary's content, since specializations often come to the same cubin."""
+    content = binary.compiled.kernel + _launch_settings(binary.compiled.metadata).encode()
+    return f"binary_{hashlib.sha256(content).hexdigest()[:16]}"
+
+
+def binary_definition(binary: Binary) -> str:
+    name, cubin = binary_name(binary), binary.compiled.kernel
+    lines = "\n".join(string_literal(cubin[start : start + 1024]) for start in range(0, len(cubin), 1024))
+    settings = _launch_settings(binary.compiled.metadata)
+    return f"alignas(16) const char {name}_cubin[] =\n{lines};\nBinary {name} = {{{name}_cubin, {settings}, {{}}}};"
+
+
+def _launch_settings(metadata: Any) -> str:
+    return f'{string_literal(metadata.name)}, "sm_{metadata.target.arch}", {_braced(launch_settings(metadata))}'
+
+
+def launch_definition(template: Launch, types: Sequence[str], binaries: list[Binary]) -> str:
+    """What follows the function's name. `types` are the C++ types of the slots; a tensor is given as its address."""
+    kernel = template.description.kernel
+    parameters = "".join(f", {each} v{index}" for index, each in enumerate(types))
+    lines = [
+        f"const int64_t grid[] = {_braced(template.grid)};",
+        "if (grid[0] <= 0 || grid[1] <= 0 || grid[2] <= 0) return;",
+        f"Launch launch({string_literal(f'the Triton kernel `{kernel.name}`')}, device, stream);",
+    ]
+    branches = [(_assumptions(template, binary), binary) for binary in binaries]
+    branches.sort(key=lambda branch: -sum("==" in each for each in branch[0]))  # the most specialized first
+    for number, (assumptions, binary) in enumerate(branches):
+        lines += [f"if ({' && '.join(assumptions) or 'true'})", f"  {_launch_of(template, binary, number)}"]
+    lines.append(_refusal(template, types))
+    body = "".join(f"  {line}\n" for line in lines)
+    return f"(int device, void* stream, CachedMap* maps{parameters}) {{\n{body}}}"
+
+
+def _assumptions(template: Launch, binary: Binary) -> list[str]:
+    """The C++ conditions under which the binary may be launched. They are read from it, so none is missed."""
+    conditions = []
+    for name, known in operand_types(binary.compiled.src).items():
+        if isinstance(template.operands.get(name), Slot):
+            value, example = _operand(template, name), binary.sample[name]
+            is_integer = isinstance(template.description.operands[name], Scalar) and type(example) is int
+            if known.name == "constexpr":
+                conditions.append(f"{value} == {int(example)}")
+            elif is_integer and not known.is_annotated:
+                conditions.append(f"{'' if known.name == 'i32' else '!'}fits<int32_t>({value})")
+            if known.is_multiple_of_16:
+                conditions.append(f"{value} % 16 == 0")
+    return conditions
+
+
+def _launch_of(template: Launch, binary: Binary, number: int) -> str:
+    metadata, types = binary.compiled.metadata, operand_types(binary.compiled.src)
+    if missing := missing_from_packages(metadata, _LARGEST_SCRATCH_ALIGNMENT):
+        raise cannot_package(template, f"it needs {missing}", "Use torch.compile.")
+    parameters: list[str] = []
+    first_map = number * len(template.descriptors)  # each binary has its own, because it fixes their format
+    maps = 0
+    for name, operand in template.description.operands.items():
+        if isinstance(operand, Descriptor):
+            parameters += _descriptor(template, name, metadata, maps, first_map)
+            maps += 1
+        elif not isinstance(operand, Scalar):
+            parameters.append(f"int64_t({_operand(template, name)})")
+        elif name in types and types[name].name != "constexpr":
+            parameters.append(_number(template, name, types[name].name, binary.sample[name]))
+    return f"return launch.run({', '.join([binary_name(binary), 'grid', *parameters])});"
+
+
+def _descriptor(template: Launch, name: str, metadata: Any, index: int, first_map: int) -> list[str]:
+    fields = template.descriptors[name]
+    shape, strides, layout = fields["shape"], fields["strides"], tensor_map_format(metadata, index, fields)
+    if layout is None:
+        why = f"`{name}` is no ordinary tiled tensor map: it is im2col or padded fp4, or the GPU is older than Hopper"
+        raise cannot_package(template, why, "Pass a pointer and make the descriptor in the kernel.")
+    format_ = f"{{{', '.join(map(str, layout.head))}, {_braced(layout.box)}}}"
+    key = f"{{{_operand(template, name)}, {_braced(shape)}, {_braced(strides)}}}"
+    sizes = [f"launch.narrow<int32_t>({_value(size)})" for size in shape]
+    tensor_map = f"launch.map(maps[{first_map + index}], {format_}, {key})"
+    return [tensor_map, *sizes, *(f"int64_t({_value(each)})" for each in strides)]
+
+
+def _number(template: Launch, name: str, type_name: str, example: Any) -> str:
+    conversion = "int64_t" if type_name.startswith("*") else _CONVERSIONS.get(type_name)
+    if conversion is None or (isinstance(example, float) and "int" in conversion):
+        why = f"`{name}` is a {type(example).__name__} where the kernel takes {type_name}"
+        raise cannot_package(template, why, "Match the parameter's annotation.")
+    return f"{conversion}({_operand(template, name)})"
+
+
+def _refusal(template: Launch, types: Sequence[str]) -> str:
+    slots = {name: value for name, value in template.operands.items() if isinstance(value, Slot)}
+    names = [name for name, slot in slots.items() if types[slot.index] != "double"]
+    why = string_literal(f"the package has no binary for [{', '.join(names)}] being ")
+    remedy = string_literal(". Either the kernel does not compile for them, or it must be exported with such inputs.")
+    return f"launch.refuse({why} + listed({{{', '.join(_operand(template, name) for name in names)}}}) + {remedy});"
+
+
+def _operand(template: Launch, name: str) -> str:
+    value = _value(template.operands[name])
+    return f"({value} + {_value(template.offsets[name])})" if name in template.offsets else value
+
+
+def _braced(values: Sequence[Any]) -> str:
+    return f"{{{', '.join(map(_value, values))}}}"
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, Slot):
+        return f"v{value.index}"
+    if not isinstance(value, int):  # as bits, because C++ has no literal for infinity
+        return f"same_bits<double>({struct.unpack('Q', struct.pack('d', float(value)))[0]:#x}ull)"
+    if abs(value) < 2**63:
+        return str(int(value))
+    return f"{value}ull" if value > 0 else "INT64_MIN"

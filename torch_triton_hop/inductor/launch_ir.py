@@ -1,0 +1,104 @@
+"""A launch in Inductor's IR, and the code that it becomes."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+from sympy.logic.boolalg import BooleanAtom
+from torch._inductor import config, ir
+from torch._inductor.virtualized import V
+
+from ..description.launch import Launch
+from ..errors import UnsupportedModeError, explained
+from ..runtime.launcher import call_site
+from ..runtime.launcher.packing import Slot
+from ..runtime.triton_launch import choose_device
+from .aoti import codegen as aoti
+from .codegen import outermost, write_launch
+from .ordered_ir import OrderedKernel
+from .reinplace.report import RemainingCopy, copies_around
+
+_log = logging.getLogger(__name__)
+
+
+class TritonLaunch(OrderedKernel):
+    """The IR node of a launch. `launch` holds realized tensors, and sympy expressions or plain numbers."""
+
+    def __init__(
+        self, launch: Launch, written: Iterable[ir.IRNode], copies: Iterable[RemainingCopy], is_ordered: bool = False
+    ) -> None:
+        self._copied_operands, self._fx_launch = list(copies), V.graph.current_node
+        self.slots: list[tuple[str, Any]] = []  # the role and the value of each run-time operand
+        self.template = self._template(launch)
+        tensors = [value for role, value in self.slots if role == call_site.TENSOR]
+        # Inductor orders a node after the symbols that it uses, but does not look for them in a comparison.
+        numbers = [symbol for role, value in self.slots if role != call_site.TENSOR for symbol in value.free_symbols]
+        self.devices = {tensor.get_device() for tensor in tensors}
+        layout = ir.NoneLayout(device=choose_device(tensor.get_device() for tensor in tensors))
+        super().__init__(None, layout, tensors, tuple(numbers))
+        self.register(written, is_ordered)
+        if not config.graph_partition and (reason := self.why_not_replayed()):
+            V.graph.disable_cudagraphs_reason = reason
+
+    def _template(self, launch: Launch) -> Launch:
+        """The launch with a Slot for each value that is known only at run time. Fills `self.slots`."""
+        operands = {name: self._in_template(call_site.SCALAR, value) for name, value in launch.operands.items()}
+        offsets = {
+            name: self._in_template(call_site.OFFSET, value) for name, value in launch.offsets.items() if value != 0
+        }
+        with_slots = dataclasses.replace(launch, operands=operands, offsets=offsets)
+        return with_slots.map(lambda value: self._in_template(call_site.SIZE, value))
+
+    def _in_template(self, role: str, value: Any) -> Any:
+        """A plain constant, or a Slot. `role` is for a symbolic number."""
+        if isinstance(value, sympy.Integer):
+            return int(value)
+        if isinstance(value, BooleanAtom):
+            return bool(value)
+        if isinstance(value, ir.IRNode):
+            return self._slot(call_site.TENSOR, self.unwrap_storage_for_input(value))
+        return self._slot(role, value) if isinstance(value, sympy.Basic) else value
+
+    def _slot(self, role: str, value: Any) -> Slot:
+        for index, (known_role, known) in enumerate(self.slots):
+            if known_role == role and (known is value or (role != call_site.TENSOR and known == value)):
+                return Slot(index)
+        self.slots.append((role, value))
+        return Slot(len(self.slots) - 1)
+
+    def why_not_replayed(self) -> str | None:
+        """Why it must stay out of CUDA graphs. One is recorded again for each new integer, but cannot take a float."""
+        if (tuning := self.template.description.tuning) is not None and tuning.hooks_have_state:
+            return "a Triton launch whose config has a hook with state"
+        takes_float = not all(symbol.is_integer for symbol in self.constant_args)
+        return "a Triton launch with a float that changes" if takes_float else None
+
+    def remaining_copies(self) -> list[RemainingCopy]:
+        """The copies that are made for this launch. Call it only while code is generated."""
+        return [*self._copied_operands, *copies_around(self._fx_launch)]
+
+    def codegen(self, wrapper: Any) -> None:
+        kernel = self.template.description.kernel
+        if V.graph.fx_wrapper:
+            cause = f"The launch of `{kernel.name}` cannot be part of the graph that `fx_wrapper` makes."
+            raise UnsupportedModeError(explained(cause, "Leave that option off.", kernel.location()))
+        if _log.isEnabledFor(logging.INFO):
+            for copy in self.remaining_copies():
+                _log.info("Copy of `%s` for `%s`: %s", copy.operand, kernel.short_name, copy.reason)
+        self.codegen_comment(wrapper)
+        if V.graph.cpp_wrapper and V.graph.aot_mode:
+            aoti.write_launch(outermost(wrapper), self.template, self.slots)
+        else:
+            name = re.sub(r"\W", "_", f"launch_{kernel.short_name}_{self.get_operation_name()}", flags=re.ASCII)
+            write_launch(wrapper, name, self.template, self.slots, call_site.only_gpu(self.devices))
+
+
+def outside_cuda_graphs(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:
+    def should_partition(scheduler: Any, node: Any, *args: Any, **kwargs: Any) -> str | None:
+        reason = original_should_partition(scheduler, node, *args, **kwargs)
+        return node.node.why_not_replayed() if reason is None and isinstance(node.node, TritonLaunch) else reason
+
+    return should_partition

@@ -1,0 +1,1 @@
+"""Lets a functional launch overwrite its tensors, unless their old values are still needed."""

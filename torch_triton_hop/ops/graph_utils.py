@@ -1,0 +1,88 @@
+"""Finds the launches in an FX graph. In one of Dynamo's, that includes those inside a `torch.library.triton_op`."""
+
+import dataclasses
+import operator
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch._C import _storage_address
+from torch.fx import Graph, GraphModule, Node
+
+from ..description.launch import Description, Launch
+from .distances import byte_distance
+from .hop import LaunchOperator, functional, mutation
+
+aten = torch.ops.aten
+
+_HIDDEN = "triton_hop_hidden_launches"
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedLaunch:
+    description: Description
+    fakes: dict[str, torch.Tensor]  # by operand
+
+    def __deepcopy__(self, memo: object) -> "TracedLaunch":
+        return self
+
+
+def note_hidden_launch(node: Node, launch: Launch) -> None:
+    """Records a launch on fake tensors that is inside the `triton_op` of `node`. AOTAutograd will inline it."""
+    fakes = {name: launch.operands[name] for name in launch.description.tensors}
+    node.meta.setdefault(_HIDDEN, []).append(TracedLaunch(launch.description, fakes))
+
+
+def launches_of(node: Node) -> list[TracedLaunch]:
+    """The launches that a node of Dynamo's graph makes: it is one, it hides some, or it has none."""
+    if node.target is not mutation:
+        return node.meta.get(_HIDDEN, [])
+    description, operands = Description.from_text(node.args[0]), node.kwargs["arguments"]
+    return [TracedLaunch(description, {name: operands[name].meta["example_value"] for name in description.tensors})]
+
+
+def launches_in(module: GraphModule) -> list[TracedLaunch]:
+    return [launch for node in all_nodes(module) for launch in launches_of(node)]
+
+
+def storages_given(launches: Iterable[TracedLaunch]) -> set[int]:
+    """The identities of the fake storages behind all their tensors."""
+    return {_storage_address(fake) for launch in launches for fake in launch.fakes.values()}
+
+
+def storages_written(launches: Iterable[TracedLaunch]) -> set[int]:
+    return {_storage_address(launch.fakes[name]) for launch in launches for name in launch.description.writes}
+
+
+def functional_launches(graph: Graph) -> list[Node]:
+    return graph.find_nodes(op="call_function", target=functional)
+
+
+def is_launch_result(node: Node) -> bool:
+    """Whether the node is the new value of a base that the functional op writes."""
+    return node.target is operator.getitem and node.args[0].target is functional
+
+
+def holds_launches(module: GraphModule) -> bool:
+    return any(isinstance(node.target, LaunchOperator) for node in all_nodes(module))
+
+
+def hides_launches(module: GraphModule) -> bool:
+    return any(_HIDDEN in node.meta for node in all_nodes(module))
+
+
+def all_nodes(module: GraphModule) -> Iterator[Node]:
+    """The nodes of a graph and of all its subgraphs."""
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            yield from each.graph.nodes
+
+
+def subgraphs_of(module: GraphModule, node: Node) -> list[GraphModule]:
+    """The subgraphs that a node of `module` runs."""
+    attributes = (operator.attrgetter(each.target)(module) for each in node.all_input_nodes if each.op == "get_attr")
+    return [each for each in attributes if isinstance(each, GraphModule)]
+
+
+def reads_only_metadata(node: Node) -> bool:
+    metadata = aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default
+    return node.target in metadata or node.target is byte_distance

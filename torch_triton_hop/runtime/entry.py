@@ -1,0 +1,52 @@
+"""The two ways in: the ops call `run_launch`, and generated code calls what `launch_site` returns."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+
+from ..description.launch import Description, Launch
+from .launcher.call_site import HANDLE, TENSOR, make_site
+from .launcher.packing import Slot
+from .triton_launch import run_directly
+from .tuning import run_tuned
+from .tuning.call_site import TunedLaunch
+
+
+def run_launch(launch: Launch) -> None:
+    if launch.description.tuning is None:
+        run_directly(launch)
+    else:
+        run_tuned(launch)
+
+
+def dump_template(template: Launch) -> str:
+    """The template's values as JSON, for generated code.
+
+    Only text reaches that code, so no name or constant of the user's is ever evaluated there.
+    """
+    return json.dumps(template.values(), default=lambda slot: {"$slot": slot.index})
+
+
+def launch_site(launches: Sequence[Sequence[str]], roles: str, gpu: int | None) -> Callable[..., None]:
+    """A function of the operands of `launches`, each a description and a template.
+
+    `gpu` is the CUDA device that holds all their tensors, if one does.
+    """
+
+    @functools.cache  # so that equal launches are one object, and share a plan
+    def member(description: str, template: str) -> "Launch | TunedLaunch":
+        launch = _load_template(description, template)
+        return launch if launch.description.tuning is None else TunedLaunch(launch, roles, gpu)
+
+    return make_site([member(*each) for each in launches], roles, gpu)
+
+
+def launch_site_for_cpp(arguments: str) -> Callable[..., None]:
+    """`arguments` are those of `launch_site`, as JSON. The site is given each tensor as its handle."""
+    launches, roles, gpu = json.loads(arguments)
+    return launch_site(launches, roles.replace(TENSOR, HANDLE), gpu)
+
+
+def _load_template(description: str, template: str) -> Launch:
+    values = json.loads(template, object_hook=lambda data: Slot(data["$slot"]) if "$slot" in data else data)
+    return Launch(Description.from_text(description), **values)

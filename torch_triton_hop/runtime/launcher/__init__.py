@@ -1,0 +1,1 @@
+"""The C launcher, and the Python that teaches it a launch."""

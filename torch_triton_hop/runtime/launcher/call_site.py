@@ -1,0 +1,207 @@
+"""Consecutive launches in generated code, on the fastest path that covers them."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from triton.runtime.jit import JITFunction
+
+from ...compat.triton_binary import awaited
+from ...description.launch import Launch
+from ...description.parameters import DataPtr, Descriptor, Scalar
+from ..launch_hooks import while_unhooked
+from ..scratch import from_allocator, from_torch
+from ..triton_launch import call_arguments, run_directly
+from ..write_check import checking_is_on
+from . import extension
+from .dispatch_cache import Note, Route, Watch, remember
+from .packing import Layout, NotCovered, Slot, filled
+
+# The roles of a site's operands, as csrc/site.h knows them. A handle is the address of a C++ tensor.
+TENSOR, HANDLE, OFFSET, SCALAR, SIZE = "t", "h", "o", "s", "n"
+
+_HOOKED = "a launch hook is set"
+
+_log = logging.getLogger(__name__)
+
+
+class Settled(NamedTuple):
+    """The launch that an autotuned one has come to for a key. It holds for as long as the watches do."""
+
+    template: Launch | None  # None if a hook must run before each launch
+    watches: tuple[Watch, ...] = ()
+    notes: tuple[Note, ...] = ()
+
+
+class Tuned(Protocol):
+    """An autotuned member of a site. runtime/tuning/call_site.py has the implementation."""
+
+    template: Launch
+    key_positions: Sequence[int]  # of the operands on which the choice depends
+
+    def run(self, *operands: Any) -> None:
+        """Makes the launch, and tunes first if it must."""
+
+    def settled(self, operands: Sequence[Any]) -> Settled | None:
+        """What it comes to for these operands, or None until it has run with their key."""
+
+
+def make_site(members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> Callable[..., None]:
+    """A function of the launches' operands. `gpu` is the CUDA device that holds all their tensors, if one does."""
+    return site_of(Planner(members, roles, gpu))
+
+
+def site_of(planner: "Planner") -> Callable[..., None]:
+    """The second half of `make_site`, which `explain` replaces to get at the planner."""
+    members, roles = planner.members, planner.roles
+    if reason := planner.why_no_router():
+        planner.log_fallback(reason)
+        return planner.run_directly
+    keyed = {position for each in members if not isinstance(each, Launch) for position in each.key_positions}
+    marked = "".join(role.upper() if position in keyed else role for position, role in enumerate(roles))
+    return extension.launcher().site(marked.encode(), planner.routes, planner.learn)
+
+
+def bound_site(launch: Launch) -> Callable[[], None]:
+    """A function without arguments that makes this launch, for making it many times."""
+    names = launch.description.tensors
+    gpu = only_gpu({launch.operands[name].device for name in names})
+    slots = {name: Slot(index) for index, name in enumerate(names)}
+    site = make_site([dataclasses.replace(launch, operands={**launch.operands, **slots})], TENSOR * len(names), gpu)
+    return functools.partial(site, *(launch.operands[name] for name in names))
+
+
+def only_gpu(devices: set[torch.device]) -> int | None:
+    """The index of the CUDA device, if that is all that `devices` holds."""
+    if len(devices) != 1:
+        return None
+    (device,) = devices
+    return device.index if device.type == "cuda" else None
+
+
+def with_tensors(roles: str, operands: Sequence[Any]) -> list[Any]:
+    """The operands with a tensor in place of each handle."""
+    return [
+        extension.tensor_behind(each) if role == HANDLE else each for role, each in zip(roles, operands, strict=True)
+    ]
+
+
+class Planner:
+    """The Python half of a site. The C router calls `learn` whenever the operands have a new key."""
+
+    def __init__(self, members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> None:
+        self.members, self.roles, self.gpu = members, roles, gpu
+        self._distinct = {id(each): each for each in members}
+        self._logged: set[str] = set()
+        self.routes: dict[Any, Route] = {}
+
+    def why_no_router(self) -> str | None:
+        """What keeps the C launcher from this site, whatever its operands. None if nothing does."""
+        if self.gpu is None:
+            return "its tensors are not all on one CUDA device"
+        if torch.version.hip:
+            return "the GPU is not NVIDIA's"
+        if checking_is_on():
+            return "TRITON_HOP_CHECK is set"
+        most = extension.launcher().MAX_OPERANDS
+        return f"it has over {most} operands" if len(self.roles) > most else None
+
+    def why_not_in_c(self, template: Launch, values: Sequence[Any]) -> str | None:
+        """What keeps the C launcher from one member, or from an autotuned one with its config. For `explain`."""
+        if reason := self.why_no_router():
+            return reason
+        if while_unhooked() is None:
+            return _HOOKED
+        try:
+            self._plans([template], values)
+        except NotCovered as need:
+            return str(need)
+        return None
+
+    def log_fallback(self, reason: str) -> None:
+        if reason not in self._logged:
+            self._logged.add(reason)
+            _log.info("The C launcher does not launch %s: %s", self._names(), reason)
+
+    def _names(self) -> str:
+        templates = (each if isinstance(each, Launch) else each.template for each in self.members)
+        return ", ".join(dict.fromkeys(f"`{each.description.kernel.short_name}`" for each in templates))
+
+    def run_directly(self, *operands: Any) -> None:
+        values = with_tensors(self.roles, operands)
+        for each in self.members:
+            if isinstance(each, Launch):
+                run_directly(filled(each, values))
+            else:
+                each.run(*operands)
+
+    def learn(self, key: Any, *operands: Any) -> Route:
+        """The route for this call. It is stored under `key` unless a launch hook is set or tuning is to come."""
+        if (unhooked := while_unhooked()) is None:
+            self.log_fallback(_HOOKED)
+            return Route(self.run_directly)
+        separately = Route(self.run_directly if len(self.members) == 1 else self._one_by_one)
+        settled = {}
+        for identity, each in self._distinct.items():
+            found = Settled(each) if isinstance(each, Launch) else each.settled(operands)
+            if found is None:
+                return separately  # a launch is tuned on what those before it have written
+            settled[identity] = found
+        try:
+            route = self._route(settled, with_tensors(self.roles, operands), unhooked)
+            _log.debug("New plan for %s", self._names())
+        except NotCovered as need:
+            route = separately
+            if len(self.members) == 1 and all(each.template for each in settled.values()):  # or other sites will tell
+                self.log_fallback(str(need))
+        remember(self.routes, key, route)
+        return route
+
+    def _route(self, settled: Mapping[int, Settled], values: Sequence[Any], unhooked: list[Watch]) -> Route:
+        plans = dict(zip(settled, self._plans([each.template for each in settled.values()], values), strict=True))
+        watches = (*unhooked, *(watch for each in settled.values() for watch in each.watches))
+        notes = {(id(note[0]), note[1]): note for each in self.members for note in settled[id(each)].notes}
+        return Route(tuple(plans[id(each)] for each in self.members), watches, tuple(notes.values()))
+
+    def _plans(self, templates: Sequence[Launch | None], values: Sequence[Any]) -> list[Any]:
+        assert self.gpu is not None
+        with torch.cuda.device(self.gpu):
+            return [_plan(each, values, self.gpu) for each in templates]
+
+    def _one_by_one(self, *operands: Any) -> None:
+        for each in self.members:
+            self._single_sites[id(each)](*operands)
+
+    @functools.cached_property
+    def _single_sites(self) -> dict[int, Callable[..., None]]:
+        return {identity: make_site([each], self.roles, self.gpu) for identity, each in self._distinct.items()}
+
+
+def _plan(template: Launch | None, values: Sequence[Any], gpu: int) -> Any:
+    if template is None:
+        raise NotCovered("the config's pre_hook must run first")
+    example = filled(template, values)
+    layout = Layout(compiled_binary(example))
+    for name, operand in template.description.operands.items():
+        value, offset = template.operands[name], template.offsets.get(name, 0)
+        if isinstance(operand, Scalar):
+            layout.add_number(name, value, example.operands[name])
+        elif isinstance(operand, Descriptor):
+            layout.add_descriptor(template.descriptors[name], value, offset)
+        elif isinstance(operand, DataPtr) and layout.types[name] not in ("i64", "u64"):
+            raise NotCovered(f"`{name}` is a null address")
+        else:
+            layout.add_pointer(value, offset)
+    return layout.plan(template.grid, gpu, from_torch if template.description.own_scratch else from_allocator)
+
+
+def compiled_binary(launch: Launch) -> Any:
+    """The very binary that an eager launch on the current device would use, from the kernel's own cache."""
+    kernel, call = launch.description.kernel.resolve(), call_arguments(launch)
+    binary = kernel.run(*call.args, grid=None, warmup=True, **call.kwargs) if isinstance(kernel, JITFunction) else None
+    if binary is None:
+        raise NotCovered("it has no binary: TRITON_INTERPRET is set, or a jit_cache_hook has vetoed it")
+    return awaited(binary)

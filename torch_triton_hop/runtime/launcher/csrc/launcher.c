@@ -1,0 +1,59 @@
+/* One launcher for every kernel: the Python module that extension.py builds. Each header needs those before it. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stddef.h>
+#include <structmember.h>
+
+#include "driver.h"
+#include "host.h"
+#include "plan.h"
+#include "launch.h"
+#include "key.h"
+#include "router.h"
+#include "site.h"
+#include "eager.h"
+
+static PyObject* open_driver(PyObject* module, PyObject* args) {
+  PyObject *path, *error_type;
+  if (!PyArg_ParseTuple(args, "UO", &path, &error_type)) return NULL;
+  Py_XSETREF(driver_error, Py_NewRef(error_type));
+  const char* text = PyUnicode_AsUTF8(path);
+  if (text == NULL) return NULL;
+  if (!bind_driver(text)) return PyErr_Format(driver_error, "cannot load the CUDA driver: %s", dlerror());
+  if (CALL(path, cuDriverGetVersion, &driver.version) < 0) return NULL;
+  Py_RETURN_NONE;
+}
+
+static PyObject* open_torch(PyObject* module, PyObject* args) {
+  if (!PyArg_ParseTuple(args, "(KKKKK)iOOOOOO", &torch.get.data_ptr, &torch.get.dtype, &torch.get.device_type,
+                        &torch.get.device_index, &torch.get.current_stream, &torch.cuda, &torch.tensor_type,
+                        &torch.parameter_type, &torch.profiler_globals, &torch.range_type,
+                        &torch.count_dispatch_modes, &torch.descriptor_fields))
+    return NULL;
+  Py_INCREF(args); /* keeps them all */
+  Py_RETURN_NONE;
+}
+
+static PyObject* site(PyObject* module, PyObject* args) { return new_router(args, call_site); }
+static PyObject* kernel_router(PyObject* module, PyObject* args) { return new_router(args, call_kernel); }
+static PyObject* tuner_router(PyObject* module, PyObject* args) { return new_router(args, call_tuner); }
+
+#define METHOD(name) {#name, name, METH_VARARGS, NULL}
+static PyMethodDef methods[] = {METHOD(open_driver),   METHOD(open_torch),   METHOD(site),
+                                METHOD(kernel_router), METHOD(tuner_router), {NULL}};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "triton_hop_launcher", NULL, -1, methods};
+
+#define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
+
+PyMODINIT_FUNC PyInit_triton_hop_launcher(void) {
+  if (!(INTERN(base) && INTERN(data_ptr) && INTERN(dtype) && INTERN(shape) && INTERN(strides) &&
+        INTERN(_is_profiler_enabled)))
+    return NULL;
+  PyObject* module = PyModule_Create(&definition);
+  if (module == NULL) return NULL;
+  if (PyModule_AddType(module, &PlanType) < 0 || PyModule_AddType(module, &RouterType) < 0 ||
+      PyModule_AddIntMacro(module, MAX_OPERANDS) < 0 || PyModule_AddIntMacro(module, MAX_PARAMETERS) < 0 ||
+      PyModule_AddIntMacro(module, MAX_MAPS) < 0)
+    Py_CLEAR(module);
+  return module;
+}

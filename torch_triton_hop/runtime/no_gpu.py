@@ -1,0 +1,98 @@
+"""Launches that no graph holds.
+
+On a machine with no GPU, Triton's own launch can only raise, so a graph break at a launch would end the program.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..analysis.accesses import find_accesses, target_for
+from ..compat.triton_compiler import UNFIT_CONFIG_ERRORS, has_driver
+from ..description.launch import Call
+from ..errors import InterpreterLimitError, explained
+from .interpreter.execute import interpret
+from .subclasses import refuse_wrappers
+
+
+def interpreting_without_gpu(original_run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original_run)
+    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        try:
+            if has_driver():
+                return original_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            return _launch(kernel, grid, warmup, Call(args, kwargs))
+        except Exception:  # Triton's C code puts errors of its own in the place of a wrapper's refusal
+            refuse_wrappers((*args, *kwargs.values()))
+            raise
+
+    return run
+
+
+def choosing_without_gpu(original_bench: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original_bench)
+    def bench(tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
+        if has_driver():
+            return original_bench(tuner, *args, config=config, **kwargs)
+        return untimed(compiles(lambda: _compile_config(tuner, config, Call(args, kwargs))))
+
+    return bench
+
+
+def caching_only_timings(original_check: Callable[..., bool]) -> Callable[..., bool]:
+    """Without a GPU, skips an autotuner's cache on disk, whose key names the GPU."""
+
+    def check_disk_cache(tuner: Any, key: Any, configs: Any, benchmark: Callable[[], None]) -> bool:
+        if has_driver():
+            return original_check(tuner, key, configs, benchmark)
+        benchmark()
+        return False
+
+    return check_disk_cache
+
+
+def compiles(compile_config: Callable[[], object]) -> bool:
+    """Makes the call. False if that raises an error for which an autotuner passes over a config."""
+    try:
+        compile_config()
+    except UNFIT_CONFIG_ERRORS:
+        return False
+    return True
+
+
+def untimed(is_usable: bool) -> list[float]:
+    """A timing for a config that has not run. Of equal ones an autotuner picks the first, so the first usable one."""
+    return [0.0 if is_usable else math.inf]
+
+
+def _compile_config(tuner: Any, config: Any, call: Call) -> None:
+    call = Call(call.args, dict(**call.kwargs, **config.all_kwargs()))
+    if config.pre_hook is not None:
+        config.pre_hook(call.by_name(tuner))
+    tuner.fn.run(*call.args, **{**call.kwargs, "warmup": True})
+
+
+def _launch(kernel: Any, grid: Any, warmup: bool, call: Call) -> None:
+    for hook in kernel.pre_run_hooks:
+        hook(*call.args, **call.kwargs)
+    refuse_wrappers((*call.args, *call.kwargs.values()))
+    find_accesses(kernel, call, target_for(None))  # raises what a GPU's compiler would
+    if warmup:
+        return
+    _require_real_memory(call)
+    if callable(grid):
+        defaults = {each.name: each.default for each in kernel.params if each.has_default}
+        grid = grid({**defaults, **call.by_name(kernel)})
+    interpret(kernel, grid, call)
+
+
+def _require_real_memory(call: Call) -> None:
+    """Fake, meta and freed tensors have a null address, and the interpreter would follow it."""
+    for value in call.flattened():
+        tensor = getattr(value, "base", value)
+        if isinstance(tensor, torch.Tensor) and tensor.numel() and not (tensor.is_cpu and tensor.data_ptr()):
+            cause = f"A kernel was launched on a {type(tensor).__name__} that has no memory."
+            raise InterpreterLimitError(explained(cause, "Pass real tensors, or launch under torch.compile."))

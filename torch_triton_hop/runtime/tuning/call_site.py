@@ -1,0 +1,104 @@
+"""An autotuned launch in generated code. Once a key has its config, a site treats it as any other launch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...description.configs import configured
+from ...description.launch import Call, Launch, tuning_of
+from ..bytecode import is_self_contained
+from ..launcher.call_site import Settled, make_site, with_tensors
+from ..launcher.dispatch_cache import Note, remember
+from ..launcher.packing import Slot, filled
+from ..triton_launch import call_arguments, device_for, device_of
+from . import (
+    LATEST_VARIANTS,
+    Choice,
+    calls_hook,
+    check_descriptors,
+    key_values,
+    run_tuned,
+    tuner_of,
+    unforeseen,
+    with_views,
+)
+from .proxies import Grid
+
+Site = Callable[..., None]
+
+
+class TunedLaunch:
+    """Implements `site.Tuned`. It goes through the autotuner only for a key that has no config yet."""
+
+    def __init__(self, template: Launch, roles: str, gpu: int | None) -> None:
+        self.template, self._roles, self._gpu = template, roles, gpu
+        self._tuner, self._tuning = tuner_of(template), tuning_of(template.description)
+        self.key_positions: Sequence[int] = [each.index for each in key_values(template) if isinstance(each, Slot)]
+        self._tensor_names = template.description.tensors
+        self._choices: dict[Any, Choice] = {}
+        self._sites: dict[Any, Site] = {}  # by config
+
+    def run(self, *operands: Any) -> None:
+        if (choice := self._choice(operands)) is None:
+            if (choice := run_tuned(filled(self.template, with_tensors(self._roles, operands)))) is not None:
+                remember(self._choices, self._key(operands), choice)
+            return
+        for owner, name, value in self._notes(choice):
+            owner[name] = value
+        if (site := self._sites.get(choice.config)) is None:
+            site = self._site_for(choice)
+            remember(self._sites, choice.config, site)
+        site(*operands)
+
+    def settled(self, operands: Sequence[Any]) -> Settled | None:
+        if (choice := self._choice(operands)) is None:
+            return None
+        template = None if self._calls_hook(choice) else self._configured(choice)
+        return Settled(template, ((choice.cache, choice.key, choice.config),), self._notes(choice))
+
+    def config_for(self, operands: Sequence[Any]) -> tuple[Launch, dict[str, Any]] | None:
+        """The template with the chosen config, and that config's values. None until it has run with this key."""
+        choice = self._choice(operands)
+        return None if choice is None else (self._configured(choice), choice.config.all_kwargs())
+
+    def _key(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        key = tuple(operands[position] for position in self.key_positions)
+        if self._gpu is not None:
+            return key
+        # The same graph may be interpreted in one call, where no config is timed, and have pinned tensors in the next.
+        values = with_tensors(self._roles, operands)
+        return *key, device_for([values[self.template.operands[name].index] for name in self._tensor_names])
+
+    def _choice(self, operands: Sequence[Any]) -> Choice | None:
+        choice = self._choices.get(self._key(operands))
+        return choice if choice is not None and choice.cache.get(choice.key) is choice.config else None
+
+    def _notes(self, choice: Choice) -> tuple[Note, ...]:
+        variants = LATEST_VARIANTS[self._tuning.tuner]
+        return (vars(self._tuner), "best_config", choice.config), (variants, self._tuning.number, choice.variant)
+
+    def _calls_hook(self, choice: Choice) -> bool:
+        return calls_hook(self._tuning, self._tuner, choice.config)
+
+    def _configured(self, choice: Choice) -> Launch:
+        return configured(self.template, choice.variant, choice.config.all_kwargs())
+
+    def _site_for(self, choice: Choice) -> Site:
+        site = make_site([self._configured(choice)], self._roles, self._gpu)
+        if not self._calls_hook(choice):
+            return site
+        template, tuner, roles, values = self.template, self._tuner, self._roles, choice.config.all_kwargs()
+        may_be_replayed = self._tuning.hooks_have_state or is_self_contained(choice.config.pre_hook)
+
+        def after_hook(*operands: Any) -> None:
+            launch = with_views(filled(template, with_tensors(roles, operands)))
+            if not may_be_replayed and device_of(launch).type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise unforeseen(launch, "pruning has brought in a hook with state, which a CUDA graph cannot replay")
+            args, kwargs = call_arguments(launch)
+            call = Call(args, {"grid": Grid.of(launch), "warmup": False, **kwargs, **values})
+            choice.config.pre_hook(call.by_name(tuner))
+            check_descriptors(launch, choice.variant, call)
+            site(*operands)
+
+        return after_hook

@@ -1,0 +1,60 @@
+"""`@sticky_cache`, and its modes."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+
+from ..errors import StickyModeError, explained
+from .cache import Cache
+from .manifest import folder_name
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+MODE_VARIABLE = "TORCH_COMPILE_STICKY_CACHE"
+_MODES = ("fallback", "compile", "runtime", "auto")
+_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
+
+
+def sticky_cache(name: str, directory: str | os.PathLike[str] | None = None) -> Callable[[Function], Function]:
+    """Compiles a function, or a module's `forward`, ahead of time once, so that later processes only load it.
+
+    TORCH_COMPILE_STICKY_CACHE is read on each call. `fallback`, the default, runs the function itself; `compile`
+    builds and stores; `runtime` only loads; `auto` loads what fits, and else builds.
+    """
+    folder_name(name)  # raises now for a name that no folder can have
+    home = None if directory is None else Path(directory).expanduser().absolute()
+
+    def decorate(function: Function) -> Function:
+        cache_for = functools.cache(lambda mode: Cache(function, name, home, mode))
+
+        @functools.wraps(function, updated=())
+        def cached(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return function(*args, **kwargs)
+            mode = mode_named(os.environ.get(MODE_VARIABLE, ""))
+            if mode == "fallback" or _is_transformed():
+                return function(*args, **kwargs)
+            return cache_for(mode).run(args, kwargs)
+
+        return cast(Function, cached)
+
+    return decorate
+
+
+@functools.lru_cache(maxsize=16)
+def mode_named(setting: str) -> str:
+    mode = setting.strip().lower() or "fallback"
+    if mode not in _MODES:
+        raise StickyModeError(explained(f"{MODE_VARIABLE} is {setting!r}.", f"Set it to one of {', '.join(_MODES)}."))
+    return mode
+
+
+def _is_transformed() -> bool:
+    """Whether something is tracing the call, such as another sticky cache's build, and needs the function itself."""
+    if torch._C._len_torch_dispatch_stack() and any(torch._C._get_dispatch_mode(key) for key in _TRACING_MODES):
+        return True
+    return torch._C._are_functorch_transforms_active()

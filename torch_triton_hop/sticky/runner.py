@@ -1,0 +1,99 @@
+"""Loads an artifact and calls it. For a package this imports neither Dynamo nor Inductor."""
+
+import importlib
+import io
+import itertools
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._C import _storage_address
+
+from ..errors import ArtifactMismatchError, UncacheableError, explained
+from ..runtime.storages import overlap
+from .variant import Variant
+
+Tensors = Sequence[torch.Tensor]
+Run = Callable[[Tensors], Tensors]
+
+
+def load(variant: Variant, data: bytes) -> Run:
+    """Loads the artifact from the bytes that were checked: another process may replace the file at any time."""
+    return _load_program(data) if variant.artifact.kind == "program" else _load_package(variant, data)
+
+
+def _load_package(variant: Variant, data: bytes) -> Run:
+    index = torch.device(variant.device).index
+    with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
+        Path(file.name).write_bytes(data)
+        # A runner for one thread records no CUDA event, which would take as long as a launch.
+        package = torch._C._aoti.AOTIModelPackageLoader(file.name, "model", True, 1, -1 if index is None else index)
+    lock = threading.Lock()
+    check = _OverlapCheck(variant) if variant.mutated else None
+
+    def run(inputs: Tensors) -> Tensors:
+        if check is not None:
+            check(inputs)
+            # So that a backward which needs the old value notices.
+            torch._C._increment_version([inputs[index] for index in variant.mutated])
+        with lock:
+            return package.run(inputs)
+
+    return run
+
+
+def _load_program(data: bytes) -> Run:
+    for ops in ("..ops.checks.assertions", "..ops.hop"):  # registers the ops that a program may name
+        importlib.import_module(ops, __package__)
+    module = torch.export.load(io.BytesIO(data)).module()
+
+    def run(inputs: Tensors) -> Tensors:
+        with torch.no_grad():
+            return module.forward(*inputs)  # without the hook that would check each input's sizes again
+
+    return run
+
+
+class _OverlapCheck:
+    """Refuses inputs of which a written one overlaps another. A package orders its accesses as if none did."""
+
+    def __init__(self, variant: Variant) -> None:
+        self._paths, self._mutated = list(variant.sizes.layouts), set(variant.mutated)
+        self._known_apart: Any = None
+
+    def __call__(self, inputs: Tensors) -> None:
+        storages = list(map(_storage_address, inputs))
+        if len(set(storages)) == len(storages):
+            return
+        places = [(each.data_ptr(), each.shape, each.stride()) for each in inputs]
+        if places == self._known_apart:
+            return
+        for written, other in itertools.product(self._mutated, range(len(inputs))):
+            if written != other and storages[written] == storages[other] and overlap(inputs[written], inputs[other]):
+                cause = f"The function writes `{self._paths[written]}`, which overlaps `{self._paths[other]}`."
+                raise ArtifactMismatchError(explained(cause, "Pass the whole tensor, and take the views inside."))
+        self._known_apart = places
+
+
+def no_gradients(name: str, path: str) -> UncacheableError:
+    cause = f"`{path}` requires grad, but the sticky cache `{name}` holds no backward."
+    return UncacheableError(explained(cause, "Call it under torch.no_grad(), or train in the `fallback` mode."))
+
+
+class WithoutGradients(torch.autograd.Function):
+    """Ties outputs to a weight, and raises in the backward pass.
+
+    A module's weights require grad even where nobody wants it, so the error waits until somebody does.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, fault: tuple[str, str], weight: torch.Tensor, outputs: Tensors) -> tuple[torch.Tensor, ...]:
+        ctx.fault = fault
+        return tuple(each.detach() for each in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
+        raise no_gradients(*ctx.fault)

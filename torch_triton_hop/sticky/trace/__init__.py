@@ -1,0 +1,1 @@
+"""Traces a function for the sticky cache, and finds all that it reads."""

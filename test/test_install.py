@@ -99,7 +99,7 @@ def test_missing_hook_is_named_and_nothing_changes(monkeypatch, owner, name):
 def test_failure_half_way_through_changes_nothing(monkeypatch):
     tth.uninstall()
     before = patched_attributes()
-    monkeypatch.setattr("torch_triton_hop.inductor.cache_key.keyed_by_plugin", lambda original: 1 / 0)
+    monkeypatch.setattr("torch_triton_hop.inductor.cache_key.patch_cache_key", lambda original: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         tth.install()
     assert patched_attributes() == before

@@ -134,7 +134,7 @@ class Entry:
         yield {name: zlib.decompress(base64.b64decode(text)) for name, text in packed.items()}
 
 
-def saving_binaries(original_serialize: Callable[[], Any]) -> Any:
+def patch_serialize_artifacts(original_serialize: Callable[[], Any]) -> Any:
     """Puts the binaries of every kernel that a graph has named into `torch.compiler.save_cache_artifacts()`."""
 
     def serialize() -> Any:

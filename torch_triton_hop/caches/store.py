@@ -106,6 +106,6 @@ def _hash_of_sources(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def keeping_analyses() -> Undo:
+def store_analyses() -> Undo:
     """Gives the analysis its store on disk. It imports no torch, and so cannot find the folder itself."""
     return replace(accesses, "disk", Store("analyses"))

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 _LOADED = "triton_hop_loaded_program"
 
 
-def noting_guards(original_deserialize: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
+def patch_deserialize(original_deserialize: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
     """Keeps a loaded program for `restore_guards`. Its guards are Python, which loading alone should not run."""
 
     def deserialize(*args: Any, **kwargs: Any) -> ExportedProgram:

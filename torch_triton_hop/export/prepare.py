@@ -20,7 +20,7 @@ from .shared_buffers import overlapping_buffers_merged
 from .tuning import Choices
 
 
-def preparing_launches(original_export: Callable[..., Any]) -> Callable[..., Any]:
+def patch_aot_export_module(original_export: Callable[..., Any]) -> Callable[..., Any]:
     def aot_export_module(model: Any, inputs: Sequence[Any], **options: Any) -> Any:
         if has_launches := isinstance(model, GraphModule) and holds_launches(model):
             _check_inputs(model)

@@ -15,7 +15,7 @@ from ..ops.graph_utils import hides_launches
 from ..ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW
 
 
-def keyed_by_plugin(original_init: Callable[..., None]) -> Callable[..., None]:
+def patch_cache_key(original_init: Callable[..., None]) -> Callable[..., None]:
     def init(details: Any, gm: Any, example_inputs: Sequence[Any], *args: Any, **kwargs: Any) -> None:
         if gm is not None and hides_launches(gm):
             # Neither the kernels nor the op's backward show in such a graph. Inductor's cache sees them.

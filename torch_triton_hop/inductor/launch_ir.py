@@ -96,7 +96,7 @@ class TritonLaunch(OrderedKernel):
             write_launch(wrapper, name, self.template, self.slots, call_site.only_gpu(self.devices))
 
 
-def outside_cuda_graphs(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:
+def patch_should_partition(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:
     def should_partition(scheduler: Any, node: Any, *args: Any, **kwargs: Any) -> str | None:
         reason = original_should_partition(scheduler, node, *args, **kwargs)
         return node.node.why_not_replayed() if reason is None and isinstance(node.node, TritonLaunch) else reason

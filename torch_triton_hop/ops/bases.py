@@ -19,7 +19,7 @@ from .strides import has_strides
 _bases: "weakref.WeakValueDictionary[int, FunctionalTensor]" = weakref.WeakValueDictionary()
 
 
-def noting_bases(original_new: Callable[..., FunctionalTensor]) -> Any:
+def patch_functional_tensor(original_new: Callable[..., FunctionalTensor]) -> Any:
     def new(*args: Any, **kwargs: Any) -> FunctionalTensor:
         tensor = original_new(*args, **kwargs)
         if tensor.layout is torch.strided:

@@ -109,7 +109,7 @@ def _configured(ctx: Any, description: str, values: dict[str, Any]) -> tuple[str
         return configure(description, values)
 
 
-def functionalizing_loop_bodies(original_materialize: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
+def patch_materialize_graph(original_materialize: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
     """`scan` partitions its body for training, after `torch.func.functionalize`, which does not tell of bases."""
 
     def materialize_as_graph(function: Any, args: Any, **options: Any) -> GraphModule:

@@ -29,7 +29,7 @@ _float_in.register_fake(lambda holder: holder.fake_mode.shape_env.create_unbacke
 float_in = torch.ops.triton_hop.float_in.default
 
 
-def keeping_floats_symbolic(original_pass: Callable[..., None]) -> Callable[..., None]:
+def patch_tensorify(original_pass: Callable[..., None]) -> Callable[..., None]:
     def tensorify_python_scalars(module: GraphModule, shape_env: Any, *args: Any, **kwargs: Any) -> None:
         symbols: set[sympy.Symbol] = getattr(shape_env, "triton_hop_floats", set())
         if not symbols or torch._inductor.config.triton.cudagraphs:  # a CUDA graph would replay the first value

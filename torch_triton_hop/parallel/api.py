@@ -30,7 +30,7 @@ from ..description.source_hash import fingerprint
 from ..errors import NotAKernelError, UnknownTargetError, explained
 from ..utils.patching import replace
 from ..utils.user_code import users_line
-from .compiler import compile_here, compile_together, start, taking_what_is_ready
+from .compiler import compile_here, compile_together, patch_do_compile, start
 from .pool import Pool
 
 _BAR_WIDTH = 30
@@ -80,7 +80,7 @@ class _Case:
         if not (has_driver() and isinstance(self.function, JITFunction) and chosen.target == _local_target()):
             return compile_here(chosen)
         note_version(self.function, fingerprint(self.function))
-        compile_checked = functools.partial(taking_what_is_ready(type(self.function)._do_compile), self.function)
+        compile_checked = functools.partial(patch_do_compile(type(self.function)._do_compile), self.function)
         with replace(self.function, "_do_compile", compile_checked):  # as `install()` has it
             binary = awaited(self.function.run(*self.call.args, grid=None, warmup=True, **self.call.kwargs))
         if binary is not None:  # a jit_cache_hook may veto it

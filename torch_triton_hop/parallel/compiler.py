@@ -97,7 +97,7 @@ def wait_for(entry: Entry) -> None:
             _pending.pop(entry.hash, None)
 
 
-def taking_what_is_ready(original_compile: Callable[..., Any]) -> Callable[..., Any]:
+def patch_do_compile(original_compile: Callable[..., Any]) -> Callable[..., Any]:
     """Has Triton's launch, when a binary is not in memory, wait for the workers and check the cache's entry."""
 
     if getattr(original_compile, "__module__", None) == __name__:

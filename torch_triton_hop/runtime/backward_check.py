@@ -83,7 +83,7 @@ def _checking(watch: Callable[[], _Watch | None]) -> Callable[[Any], None]:
     return check
 
 
-def checking_before_compiled_backward(original_end: Callable[..., Any]) -> Callable[..., Any]:
+def patch_end_capture(original_end: Callable[..., Any]) -> Callable[..., Any]:
     """Compiled autograd traces the checks away, but each of its runs is handed the hooks."""
 
     def end_capture(*args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from .interpreter.execute import interpret
 from .subclasses import refuse_wrappers
 
 
-def interpreting_without_gpu(original_run: Callable[..., Any]) -> Callable[..., Any]:
+def patch_run_without_gpu(original_run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         try:
@@ -32,7 +32,7 @@ def interpreting_without_gpu(original_run: Callable[..., Any]) -> Callable[..., 
     return run
 
 
-def choosing_without_gpu(original_bench: Callable[..., Any]) -> Callable[..., Any]:
+def patch_bench(original_bench: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original_bench)
     def bench(tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
         if has_driver():
@@ -42,7 +42,7 @@ def choosing_without_gpu(original_bench: Callable[..., Any]) -> Callable[..., An
     return bench
 
 
-def caching_only_timings(original_check: Callable[..., bool]) -> Callable[..., bool]:
+def patch_check_disk_cache(original_check: Callable[..., bool]) -> Callable[..., bool]:
     """Without a GPU, skips an autotuner's cache on disk, whose key names the GPU."""
 
     def check_disk_cache(tuner: Any, key: Any, configs: Any, benchmark: Callable[[], None]) -> bool:

@@ -115,7 +115,7 @@ def refuse_wrappers(arguments: Iterable[Any]) -> None:
             raise refusal(value.kind, users_line()) from None
 
 
-def refusing_wrappers(original_run: Callable[..., Any]) -> Callable[..., Any]:
+def patch_interpreted_run(original_run: Callable[..., Any]) -> Callable[..., Any]:
     """Checks each launch under TRITON_INTERPRET=1, where Triton asks for storages and not for addresses."""
 
     @functools.wraps(original_run)
@@ -126,7 +126,7 @@ def refusing_wrappers(original_run: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def marking_null_addresses() -> Undo:
+def mark_null_addresses() -> Undo:
     """Gives `data_ptr` to each subclass that may wrap and has none, also to those that are defined later."""
     marked: weakref.WeakSet[Any] = weakref.WeakSet()
 

@@ -30,7 +30,7 @@ class _Noted(NamedTuple):
     stored: list[VariableTracker]  # there, by the traced code
 
 
-def noting_reads(original_trace: Callable[..., Any]) -> Callable[..., Any]:
+def patch_trace_backward_for_state(original_trace: Callable[..., Any]) -> Callable[..., Any]:
     def trace_backward_graph(variable: Any, tx: Any, ctx: Any, *args: Any) -> Any:
         if not is_in_scope():
             return original_trace(variable, tx, ctx, *args)
@@ -97,7 +97,7 @@ def _in_module(output: Any, read: Read) -> list[VariableTracker]:
     return [each for mapping in tracked if mapping is not None for each in _entries(mapping, read.key)]
 
 
-def watching_reads(original_compile: Callable[..., Any]) -> Callable[..., Any]:
+def patch_compile_subgraph(original_compile: Callable[..., Any]) -> Callable[..., Any]:
     def compile_subgraph(output: Any, *args: Any, **kwargs: Any) -> Any:
         noted = {} if output.export else _noted(output)
         for read, (place, line, stored) in noted.items():

@@ -17,7 +17,7 @@ from ..dynamo.restart import place_of
 from ..dynamo.scope import is_in_scope
 
 
-def tracking_carried_gradients(original_call: Callable[..., Any]) -> Callable[..., Any]:
+def patch_loop_variable(original_call: Callable[..., Any]) -> Callable[..., Any]:
     def _call_function(loop: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
         if not (torch.is_grad_enabled() and is_in_scope()):
             return original_call(loop, tx, args, kwargs)

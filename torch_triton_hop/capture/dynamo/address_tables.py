@@ -17,7 +17,7 @@ from .variables import DataPtrVariable, takes_addresses
 _OPTIONS = {"device", "dtype", "pin_memory", "requires_grad"}
 
 
-def building_tables(original_call: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+def patch_torch_call(original_call: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
     def call_function(function: Any, tx: Any, args: Sequence[VariableTracker], kwargs: Any) -> VariableTracker:
         if any(function.value is each for each in TABLE_CONSTRUCTORS) and takes_addresses(tx):
             options = dict(kwargs)
@@ -29,7 +29,7 @@ def building_tables(original_call: Callable[..., VariableTracker]) -> Callable[.
     return call_function
 
 
-def filling_tables(original_setitem: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+def patch_setitem(original_setitem: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
     """Traces `table[i] = t.data_ptr()`, by turning the address into a tensor."""
 
     def setitem(table: Any, tx: Any, key: VariableTracker, value: VariableTracker) -> VariableTracker:

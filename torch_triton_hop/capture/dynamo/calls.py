@@ -33,7 +33,7 @@ from .tracer import DynamoTracer
 from .variables import refuse_untraced_wrapper
 
 
-def intercepting_calls(original_inline: Handler) -> Handler:
+def patch_inline_for_triton(original_inline: Handler) -> Handler:
     handlers: dict[types.CodeType, Handler] = {
         **{each.__post_init__.__code__: _check_descriptor for each in DESCRIPTOR_TYPES.values()},
         DATA_PTR_CODE: _refuse_address,

@@ -65,7 +65,7 @@ class _LowBits(UnknownInteger, VariableTracker):
 _ADDRESSES = (DataPtrVariable, _LowBits)
 
 
-def computing_with_addresses(original_make_handler: Callable[..., Any]) -> Any:
+def patch_builtin_handler(original_make_handler: Callable[..., Any]) -> Any:
     """Takes over Dynamo's handling of arithmetic in which an address takes part.
 
     Dynamo makes a handler for each builtin and each list of tracker types.

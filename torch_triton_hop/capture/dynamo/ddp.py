@@ -22,7 +22,7 @@ from ...utils.patching import wrap
 _CAN_END_BUCKET = "torch._dynamo.backends.distributed:bucket_has_external_output"
 
 
-def splitting_around_launches(original_compile: Callable[..., Any]) -> Callable[..., Any]:
+def patch_ddp_compile(original_compile: Callable[..., Any]) -> Callable[..., Any]:
     def compile_fn(optimizer: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if not COMPILING_LAUNCHES.get():
             return original_compile(optimizer, module, *args, **kwargs)

@@ -34,7 +34,7 @@ class QueryVariable(SkipFunctionVariable):
         return _answer(self.value, tx, *args, **kwargs)
 
 
-def tracking_queries(original_wrap: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+def patch_builder_for_queries(original_wrap: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
     def wrap(builder: Any, value: Any) -> VariableTracker:
         if value is driver and has_driver():
             _ = driver.active  # Dynamo could not trace its creation

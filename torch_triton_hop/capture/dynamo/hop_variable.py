@@ -29,7 +29,7 @@ class LaunchOperatorVariable(VariableTracker):
         return ConstantVariable.create(None)
 
 
-def tracking_operators(original_make: Callable[..., VariableTracker]) -> Any:
+def patch_hop_variable(original_make: Callable[..., VariableTracker]) -> Any:
     def make(value: Any, source: Any = None, **kwargs: Any) -> VariableTracker:
         if isinstance(value, PluginOperator):
             return LaunchOperatorVariable(value, source=source)

@@ -33,7 +33,7 @@ from .scope import enter_scope, launch_may_follow
 _log = logging.getLogger(__name__)
 
 
-def preparing_for_backend(original_call: Callable[..., Any]) -> Callable[..., Any]:
+def patch_call_user_compiler(original_call: Callable[..., Any]) -> Callable[..., Any]:
     def call_user_compiler(output: Any, module: GraphModule, inputs: Sequence[Any]) -> Any:
         is_exported = output.export or torch.compiler.is_exporting()
         with setting(LAUNCH_MAY_FOLLOW, not is_exported and launch_may_follow(output)):

@@ -103,7 +103,7 @@ class KernelVariable(UserDefinedObjectVariable):
 before_attribute_reads(KernelVariable, left_by_tuning)
 
 
-def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+def patch_variable_builder(original_wrap: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
     """Gives our trackers to the kernels, descriptors and addresses that come from outside the traced code."""
 
     def wrap(builder: Any, value: Any) -> VariableTracker:
@@ -139,7 +139,7 @@ def tracking_inputs(original_wrap: Callable[..., VariableTracker]) -> Callable[.
     return wrap
 
 
-def tracking_new_objects(original_get_variable_cls: Callable[..., type]) -> Callable[..., type]:
+def patch_variable_class(original_get_variable_cls: Callable[..., type]) -> Callable[..., type]:
     """Gives our tracker to the descriptors that the traced code constructs."""
 
     def get_variable_cls(side_effects: Any, user_cls: type) -> type:
@@ -150,7 +150,7 @@ def tracking_new_objects(original_get_variable_cls: Callable[..., type]) -> Call
     return get_variable_cls
 
 
-def tracking_addresses(original_class: type) -> type:
+def patch_data_ptr_variable(original_class: type) -> type:
     """Gives our tracker to the result of `Tensor.data_ptr()`, in a function that has to do with Triton."""
 
     class EitherTracker(type):
@@ -167,7 +167,7 @@ def tracking_addresses(original_class: type) -> type:
     return EitherTracker("DataPtrVariable", (), {})
 
 
-def retrying_with_our_addresses(original_run: Callable[[Any], None]) -> Callable[[Any], None]:
+def patch_translator_run(original_run: Callable[[Any], None]) -> Callable[[Any], None]:
     """Where no graph break is allowed and PyTorch's own tracker fails, as it does for almost any use."""
 
     def run(tx: Any) -> None:
@@ -189,7 +189,7 @@ def _note_address() -> None:
     InstructionTranslator.current_tx().speculation_log.takes_addresses = True
 
 
-def keeping_locals(original_live_variables: Callable[..., set[str]]) -> Callable[..., set[str]]:
+def patch_livevars(original_live_variables: Callable[..., set[str]]) -> Callable[..., set[str]]:
     """Counts as live the locals that an address may lead to. live_locals.py says which they are."""
 
     def livevars_analysis(instructions: Any, instruction: Any) -> set[str]:
@@ -208,7 +208,7 @@ def keeping_locals(original_live_variables: Callable[..., set[str]]) -> Callable
     return livevars_analysis
 
 
-def seeing_hidden_tensors(original_has_tensor: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def patch_has_tensor_in_frame(original_has_tensor: Callable[[Any], bool]) -> Callable[[Any], bool]:
     """Has Dynamo compile a frame whose tensors are all behind descriptors or addresses, which it would skip."""
 
     def has_tensor_in_frame(frame: Any) -> bool:

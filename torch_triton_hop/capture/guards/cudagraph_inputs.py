@@ -38,7 +38,7 @@ def note_launched_on(inputs: Iterable[tuple[Node, Source, torch.Tensor]]) -> Non
     notes.copies_view = len(notes.whole_inputs) < len(copied)
 
 
-def guarding_copied_inputs(original_call: Callable[..., Any]) -> Callable[..., Any]:
+def patch_backend_for_cudagraphs(original_call: Callable[..., Any]) -> Callable[..., Any]:
     def compile_graph(backend: Any, module: Any, inputs: Sequence[Any], **kwargs: Any) -> Any:
         replays_whole = getattr(backend.kwargs.get("fw_compiler"), "__module__", "").endswith("backends.cudagraphs")
         if not (replays_whole or inductor_config.triton.cudagraphs):
@@ -74,7 +74,7 @@ def _has_view() -> bool:
     return inductor_config.triton.cudagraphs and compile_notes().copies_view
 
 
-def keyed_by_views(original_init: Callable[..., None]) -> Callable[..., None]:
+def patch_cache_key_for_views(original_init: Callable[..., None]) -> Callable[..., None]:
     def init(details: Any, module: Any, examples: Sequence[Any], *args: Any, **kwargs: Any) -> None:
         original_init(details, module, examples, *args, **kwargs)
         details.triton_hop_views = _has_view() and list(map(_may_be_view, examples))
@@ -82,7 +82,7 @@ def keyed_by_views(original_init: Callable[..., None]) -> Callable[..., None]:
     return init
 
 
-def noting_copied_views(original_placeholder: Callable[..., Any]) -> Callable[..., Any]:
+def patch_placeholder_for_views(original_placeholder: Callable[..., Any]) -> Callable[..., Any]:
     def placeholder(graph: Any, target: str, *args: Any, **kwargs: Any) -> Any:
         if _has_view() and not hasattr(graph, "parent") and _may_be_view(graph.current_node.meta.get("val")):
             metadata = TracingContext.get().fw_metadata
@@ -95,7 +95,7 @@ def noting_copied_views(original_placeholder: Callable[..., Any]) -> Callable[..
     return placeholder
 
 
-def keeping_views_out(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:
+def patch_partition_for_views(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:
     def should_partition(scheduler: Any, node: Any, *args: Any, **kwargs: Any) -> str | None:
         if views := getattr(V.graph, "triton_hop_copied_views", ()):
             reads = node.node.inputs[0].get_reads() if isinstance(node.node, ir.MultiOutput) else node.read_writes.reads

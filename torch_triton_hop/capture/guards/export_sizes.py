@@ -22,7 +22,7 @@ _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt,
 _FORWARDING = ("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.proxy_tensor")
 
 
-def noting_traced_comparisons(original_dispatch: Callable[..., Any]) -> Callable[..., Any]:
+def patch_sym_dispatch(original_dispatch: Callable[..., Any]) -> Callable[..., Any]:
     def __sym_dispatch__(mode: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in _COMPARISONS and torch.compiler.is_exporting():
             frame: Any = sys._getframe(1)
@@ -37,7 +37,7 @@ def noting_traced_comparisons(original_dispatch: Callable[..., Any]) -> Callable
     return __sym_dispatch__
 
 
-def noting_dynamos_comparisons(original_compare: Callable[..., Any]) -> Callable[..., Any]:
+def patch_symnode_comparison(original_compare: Callable[..., Any]) -> Callable[..., Any]:
     """For strict export, which traces Dynamo's graph again."""
 
     def _comparison_with_symnode(builtin: Any, tx: Any, left: Any, right: Any) -> Any:

@@ -39,7 +39,7 @@ def note_query(tracer: Any, frame: types.FrameType, name: str, tensor: torch.Ten
         _record(tensor, dim if name == "stride" else None, int(use), f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
 
-def noting_queries(original_call: Callable[..., Any]) -> Callable[..., Any]:
+def patch_stride_query(original_call: Callable[..., Any]) -> Callable[..., Any]:
     """For strict export, which traces Dynamo's graph again."""
 
     def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> Any:

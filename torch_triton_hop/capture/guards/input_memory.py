@@ -122,7 +122,7 @@ def _note_misaligned(tensors: dict[int, torch.Tensor]) -> None:
     compile_notes().misaligned, compile_notes().looks_aligned = tuple(tensors), any(fooled)
 
 
-def doubting_alignment(original: Callable[[torch.Tensor], bool]) -> Callable[[torch.Tensor], bool]:
+def patch_assume_aligned(original: Callable[[torch.Tensor], bool]) -> Callable[[torch.Tensor], bool]:
     """Has Inductor assume no alignment in a graph with a misaligned input that it would take for aligned, and copy."""
 
     def should_assume_input_aligned(example: torch.Tensor) -> bool:

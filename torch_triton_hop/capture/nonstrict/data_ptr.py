@@ -179,7 +179,7 @@ def as_traced(value: Any) -> Any:
     return AddressOf(value._tensor, value.offset) if isinstance(value, _FixedAddress) else value
 
 
-def following_fake_tensors(original_data_ptr: Callable[[torch.Tensor], int]) -> Callable[[torch.Tensor], Any]:
+def patch_data_ptr(original_data_ptr: Callable[[torch.Tensor], int]) -> Callable[[torch.Tensor], Any]:
     def data_ptr(tensor: torch.Tensor) -> Any:
         is_traced = isinstance(tensor, FunctionalTensor) or get_proxy_mode() or get_current_node() is not None
         if (is_traced or torch.compiler.is_exporting()) and runs_users_code(sys._getframe(1)):
@@ -189,7 +189,7 @@ def following_fake_tensors(original_data_ptr: Callable[[torch.Tensor], int]) -> 
     return data_ptr
 
 
-def following_traced_tensors(original_torch_function: Callable[..., Any]) -> Callable[..., Any]:
+def patch_torch_function(original_torch_function: Callable[..., Any]) -> Callable[..., Any]:
     """Follows `data_ptr()` and tables of addresses in the mode that sees each torch function under `make_fx`.
 
     That mode also sees real tensors.

@@ -45,7 +45,7 @@ STAND_INS: ContextVar[Mapping[int, torch.Tensor]] = ContextVar("stand_ins", defa
 is_on = False  # the wrappers below stay in place between two frames of `backend="triton_hop"`, and do nothing then
 
 
-def recording_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any]:
+def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _is_tracing() or kwargs.get("warmup"):
@@ -66,7 +66,7 @@ def recording_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
     return run
 
 
-def checking_when_traced(original_post_init: Callable[[Any], None]) -> Callable[[Any], None]:
+def patch_descriptor_checks(original_post_init: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(original_post_init)
     def __post_init__(descriptor: Any) -> None:
         if not _is_tracing() or type(descriptor.base) is Address:
@@ -79,7 +79,7 @@ def checking_when_traced(original_post_init: Callable[[Any], None]) -> Callable[
     return __post_init__
 
 
-def without_wrapper(original_class: type) -> Callable[..., Any]:
+def patch_wrap_triton(original_class: type) -> Callable[..., Any]:
     """`wrap_triton` would hand the kernel to PyTorch's own capture."""
     return lambda kernel, *_: kernel
 

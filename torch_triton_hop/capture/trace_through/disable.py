@@ -26,7 +26,7 @@ def is_traced_through(function: Any) -> bool:
     return any(module.startswith(f"{package}.") for package in PACKAGES)
 
 
-def revealing_functions(original_call: Handler) -> Handler:
+def patch_skipped_call(original_call: Handler) -> Handler:
     def call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
         if not _is_hidden(variable.value):
             return original_call(variable, tx, args, kwargs)
@@ -35,7 +35,7 @@ def revealing_functions(original_call: Handler) -> Handler:
     return call_function
 
 
-def revealing_methods(original_inline: Handler) -> Handler:
+def patch_inline_for_disabled(original_inline: Handler) -> Handler:
     """Also for a decorator above `disable`, to which `functools.wraps` has copied the mark."""
 
     def inline(tx: Any, callee: Any, args: Sequence[Any], kwargs: Any, *rest: Any, **options: Any) -> VariableTracker:

@@ -17,13 +17,13 @@ from ...description.source_hash import visible_names
 from ...errors import UnsupportedLaunchError, explained
 from ...runtime.bytecode import LOCKS
 from ..dynamo.side_effects import changed_by_traced_code
-from ..guards.calls import guarded_answer
+from ..guards.calls import guarded_call
 from ..snapshot import Snapshot
 from .disable import is_traced_through
 from .purity import is_repeatable, may_make_tensor, reach_below_cache
 
 
-def calling_lookups(original_inline: Handler) -> Handler:
+def patch_inline_for_lookups(original_inline: Handler) -> Handler:
     def inline(tx: Any, callee: Any, args: Sequence[Any], kwargs: Any, *rest: Any, **options: Any) -> VariableTracker:
         function = function_of(callee)
         is_lookup = is_traced_through(function) and _takes_lock_or_imports(function) and is_repeatable(function)
@@ -33,7 +33,7 @@ def calling_lookups(original_inline: Handler) -> Handler:
     return inline
 
 
-def calling_cached_functions(original_call: Handler) -> Handler:
+def patch_cached_call(original_call: Handler) -> Handler:
     """Dynamo would ignore the cache, and trace the function below it, which then makes its result anew each time."""
 
     def call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
@@ -67,7 +67,7 @@ def _answer(tx: Any, function: Any, args: Sequence[Any], kwargs: Any) -> Variabl
     keywords = {name: each.as_python_constant() for name, each in kwargs.items()}
     question = functools.partial(function, *(each.as_python_constant() for each in args), **keywords)
     try:
-        return guarded_answer(tx, question) if hasattr(function, "cache_info") or _settles(question) else None
+        return guarded_call(tx, question) if hasattr(function, "cache_info") or _settles(question) else None
     except Exception:  # the traced code may catch it
         return None
 

@@ -18,7 +18,7 @@ from ...description.parameters import DataPtr
 from ...errors import UnsupportedLaunchError, explained
 from ...runtime.triton_launch import device_of
 from ...runtime.tuning import caches_of, run_tuned
-from ..guards.calls import guarded_answer
+from ..guards.calls import guarded_call
 from ..values import SYMBOLIC, TracedNumber, TracedTensor, example_in_graph, hint_of
 from .dry_run import Rehearsal
 
@@ -37,7 +37,7 @@ def chosen_config(tx: Any, tuner: Autotuner, launch: Launch) -> VariableTracker:
         if any(id(each) in tx.output.side_effects.id_to_variable for each in caches_of(tuner, device)):
             raise _not_tuned("the traced code has read its cache")
         _tune(tuner, examples)
-    answer = guarded_answer(tx, config)
+    answer = guarded_call(tx, config)
     install_guard(answer.source.make_guard(GuardBuilder.ID_MATCH))
     return answer
 

@@ -9,7 +9,7 @@ from ...utils.patching import replace
 from .autograd_function import fake_of, outputs_of, refuse
 
 
-def checking_backward(original_trace: Callable[..., Any]) -> Callable[..., Any]:
+def patch_trace_backward(original_trace: Callable[..., Any]) -> Callable[..., Any]:
     def trace_backward_graph(variable: Any, tx: Any, ctx: Any, tracer: Any, result: Any, *rest: Any) -> Any:
         outputs, before = outputs_of(result), attributes_of(tx, ctx)
         differentiable = [each for each in outputs if _is_differentiable(each, ctx)]

@@ -23,7 +23,7 @@ _CONTROL_FLOW = ("associative_scan", "cond", "map_impl", "scan", "switch", "whil
 _FOREIGN_RESULT = "returns a tensor that requires grad and is no argument", "Pass it to `apply`, or detach it."
 
 
-def keeping_outputs_apart(original_collect: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+def patch_intermediate_outputs(original_collect: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
     """Every value that the forward computes is made one more output, in case it is kept somewhere.
 
     If one shares memory with a real output, autograd can send that output's gradient to it, which is then lost.
@@ -64,7 +64,7 @@ def _share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one is other or (have_memory and _storage_address(one) == _storage_address(other))
 
 
-def taking_results(original_overwrite: Callable[..., None]) -> Callable[..., None]:
+def patch_overwrite_proxy(original_overwrite: Callable[..., None]) -> Callable[..., None]:
     """Also for a size that a later guard has fixed: it comes back as a constant, which Dynamo refuses."""
 
     def overwrite_tensor_vt_proxy(variables: Sequence[Any], results: Any) -> None:
@@ -79,7 +79,7 @@ def taking_results(original_overwrite: Callable[..., None]) -> Callable[..., Non
     return overwrite_tensor_vt_proxy
 
 
-def checking_apply(original_apply: Handler) -> Handler:
+def patch_call_apply(original_apply: Handler) -> Handler:
     def call_apply(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
         if any("apply" in vars(each) for each in variable.fn_cls.__mro__ if not each.__module__.startswith("torch.")):
             refuse("has an `apply` of its own", "Move that code into a function that calls `apply`.")
@@ -119,7 +119,7 @@ def outputs_of(result: Any) -> list[Any]:
     return list(getattr(result, "_tuple_vt", result).items)  # where torch 2.11 keeps the items of a subclass
 
 
-def checking_results(original_inline: Handler) -> Handler:
+def patch_inline_for_forward(original_inline: Handler) -> Handler:
     """Sees what a forward returns before Dynamo's helper makes a tuple of it, and so gives a list's items gradients."""
     helper = DynamoAutogradFunctionTraceHelper.fwd_trace_helper.__code__
     caller_of_forward = next(each for each in helper.co_consts if isinstance(each, types.CodeType))
@@ -148,7 +148,7 @@ def _contains_tensor(tx: Any, variable: Any) -> bool:
     return not variable.is_tensor() and any(each.is_tensor() for each in reached)
 
 
-def refusing_what_is_miswired(original_trace: Callable[..., Any]) -> Callable[..., Any]:
+def patch_trace_forward(original_trace: Callable[..., Any]) -> Callable[..., Any]:
     def trace_forward_graph(variable: Any, tx: Any, ctx: Any, tracer: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if not _FROM_2_14 and _repeats([each for each in args if _requires_grad(each)]):
             refuse("is given one tensor twice", "Pass `x.view_as(x)` the second time.")
@@ -191,7 +191,7 @@ def _marked_among(outputs: list[Any], marked: Sequence[torch.fx.Proxy]) -> tuple
     return tuple(each.as_proxy() for each in found.values())
 
 
-def marking_real_contexts(original_call: Handler) -> Handler:
+def patch_context_method(original_call: Handler) -> Handler:
     """After a graph break, a forward is compiled on its own with autograd's context, and Dynamo drops the mark."""
 
     def call_method(ctx: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
@@ -207,7 +207,7 @@ def refuse(what: str, remedy: str) -> NoReturn:
     break_graph(UnsafeGradientError(explained(cause, f"{remedy} Or allow a graph break.")))
 
 
-def refusing_breaks_in_control_flow(original_subtracer: Callable[..., Any]) -> Callable[..., Any]:
+def patch_subtracer(original_subtracer: Callable[..., Any]) -> Callable[..., Any]:
     """A break in a branch or a loop is an error, unless it comes from a Function or a checkpoint in there.
 
     Dynamo then runs the op on the Python functions, and the tensors that those capture get no gradient.
@@ -227,7 +227,7 @@ def refusing_breaks_in_control_flow(original_subtracer: Callable[..., Any]) -> C
     return subtracer
 
 
-def allowing_no_gradient(original_rewrite: Callable[..., Any]) -> Callable[..., Any]:
+def patch_rewritten_backward(original_rewrite: Callable[..., Any]) -> Callable[..., Any]:
     """For a backward that reads strides Dynamo makes each gradient contiguous, also that of an output that is None."""
 
     def autograd_function_backward_rewritten(backward: Callable[..., Any]) -> Callable[..., Any]:

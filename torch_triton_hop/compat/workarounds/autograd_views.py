@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule, Node
 
 
-def hiding_views(original_call: Callable[..., Any]) -> Callable[..., Any]:
+def patch_backend_for_views(original_call: Callable[..., Any]) -> Callable[..., Any]:
     def compile_graph(backend: Any, module: Any, inputs: Sequence[Any], **kwargs: Any) -> Any:
         # Compiled autograd hands over a wrapper of its graph, whose outputs are gradients.
         if not isinstance(module, GraphModule) or not (exposed := _exposed_outputs(module, inputs)):

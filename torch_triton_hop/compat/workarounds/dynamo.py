@@ -11,7 +11,7 @@ from torch._dynamo.variables import ConstantVariable, VariableTracker
 from ..dynamo import Handler
 
 
-def guarding_absent_keys(original_get: Handler) -> Handler:
+def patch_missing_key(original_get: Handler) -> Handler:
     """Or an environment variable that `os.environ.get` has missed would be taken to be unset for ever."""
 
     def get_item(mapping: Any, tx: Any, key: VariableTracker) -> VariableTracker:
@@ -22,7 +22,7 @@ def guarding_absent_keys(original_get: Handler) -> Handler:
     return get_item if torch.__version__ < "2.16" else original_get
 
 
-def answering_hasattr(original_hasattr: Handler) -> Handler:
+def patch_symnode_hasattr(original_hasattr: Handler) -> Handler:
     """For a symbolic number. Autotuners ask each argument whether it has a `dtype`."""
 
     def call_obj_hasattr(number: Any, tx: Any, name: str) -> VariableTracker:
@@ -31,7 +31,7 @@ def answering_hasattr(original_hasattr: Handler) -> Handler:
     return call_obj_hasattr
 
 
-def answering_is_inference(original_call: Handler) -> Handler:
+def patch_is_inference(original_call: Handler) -> Handler:
     """For a tensor from outside the graph. Fake tensors are never inference tensors, so the real one is asked."""
 
     def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
@@ -45,7 +45,7 @@ def answering_is_inference(original_call: Handler) -> Handler:
     return call_method
 
 
-def answering_fixed_strides(original_call: Handler) -> Handler:
+def patch_fixed_stride(original_call: Handler) -> Handler:
     """An in-place op can fix a dynamic stride. Dynamo notes the symbolic integer, and fails when asked for it."""
 
     def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:

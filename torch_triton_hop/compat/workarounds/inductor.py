@@ -59,7 +59,7 @@ def _in_caller(graph: torch.fx.Graph, node: torch.fx.Node, given: dict[torch.fx.
     return given[node] if node in given else graph.node_copy(node, lambda each: _in_caller(graph, each, given))
 
 
-def seeing_earlier_mutations(original_fusable: Callable[..., bool]) -> Callable[..., bool]:
+def patch_fusable_weak_dep(original_fusable: Callable[..., bool]) -> Callable[..., bool]:
     """Keeps a read from being fused with a write to other elements of the same buffer.
 
     Before 2.16 the scheduler looks for such reads under the buffer's first name only. A buffer that has been
@@ -82,7 +82,7 @@ def seeing_earlier_mutations(original_fusable: Callable[..., bool]) -> Callable[
     return fusable_weak_dep
 
 
-def taking_saved_bools(original_placeholder: Callable[..., Any]) -> Callable[..., Any]:
+def patch_placeholder_for_bools(original_placeholder: Callable[..., Any]) -> Callable[..., Any]:
     """Lets a backward graph have a symbolic bool for an input, which Inductor refuses before 2.16.
 
     One is saved when forward and backward launches share it. Its symbols are saved too, so the backward can work it out
@@ -100,7 +100,7 @@ def taking_saved_bools(original_placeholder: Callable[..., Any]) -> Callable[...
     return placeholder
 
 
-def donating_nothing_to_subgraphs(original_init: Callable[..., None]) -> Callable[..., None]:
+def patch_subgraph_lowering(original_init: Callable[..., None]) -> Callable[..., None]:
     """A backward may overwrite some of its inputs. Before 2.15 a subgraph takes their positions for its own inputs'."""
     if torch.__version__ >= "2.15":
         return original_init
@@ -113,7 +113,7 @@ def donating_nothing_to_subgraphs(original_init: Callable[..., None]) -> Callabl
     return init
 
 
-def keeping_dependencies(original_recompute: Callable[..., None]) -> Callable[..., None]:
+def patch_recompute_body(original_recompute: Callable[..., None]) -> Callable[..., None]:
     """The CPU backend reshapes a loop to fuse it. Before 2.14 the loop then forgets the writes that it must follow."""
     if torch.__version__ >= "2.14":
         return original_recompute

@@ -24,7 +24,7 @@ from .codegen import has_header, include_header
 CHECKS_INPUTS = "triton_hop_checks_inputs"
 
 
-def checking_inputs(original_declare: Callable[[Any], None]) -> Callable[[Any], None]:
+def patch_wrapper_decl(original_declare: Callable[[Any], None]) -> Callable[[Any], None]:
     """Adds the checks to the package's entry point, which the wrapper declares once all its other lines are known."""
 
     def write_wrapper_decl(wrapper: Any) -> None:

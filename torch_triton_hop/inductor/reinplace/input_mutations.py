@@ -28,7 +28,7 @@ from .report import ADDED_CLONES, RemainingCopy, forward_metadata, written_opera
 _LENDS_MEMORY = "triton_hop_lends_memory"
 
 
-def after_post_grad_passes(original: Callable[..., Any]) -> Callable[..., Any]:
+def patch_post_grad_passes(original: Callable[..., Any]) -> Callable[..., Any]:
     def post_grad_passes(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if not (holds_launches(module) or keeps_in_place(module.graph)):
             return original(module, *args, **kwargs)

@@ -21,7 +21,7 @@ _VIEW_OF_SCATTER = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_s
 _SCATTERS = (reinplace._generalized_scatter, reinplace._inplace_generalized_scatter)
 
 
-def keeping_copies(original_remove_noop_ops: Callable[..., Any]) -> Callable[..., Any]:
+def patch_remove_noop_ops(original_remove_noop_ops: Callable[..., Any]) -> Callable[..., Any]:
     """Hides from Inductor's removal of no-ops each clone that decides which memory a kernel overwrites."""
 
     def remove_noop_ops(graph: Graph, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ def _hidden(nodes: list[Node]) -> Iterator[None]:
         yield
 
 
-def keeping_arithmetic(original_remove_no_ops: Callable[..., Any]) -> Callable[..., Any]:
+def patch_remove_no_ops(original_remove_no_ops: Callable[..., Any]) -> Callable[..., Any]:
     """In a graph with launches, does not fold `x + 0` or `x * 1` into `x`: eager has two tensors there."""
 
     def remove_no_ops(module: GraphModule, *args: Any, **kwargs: Any) -> None:
@@ -94,7 +94,7 @@ def _assigns_to_itself(scatter: Node) -> bool:
         return same_view(_VIEW_OF_SCATTER[scatter.target](base, *where, **options), source)
 
 
-def realized_by_launches(original_is_node_realized: Callable[[Node], bool]) -> Callable[[Node], bool]:
+def patch_is_node_realized(original_is_node_realized: Callable[[Node], bool]) -> Callable[[Node], bool]:
     """Tells Inductor that a launch's operands and results are in memory.
 
     It does `x[i] = row` in place only if it knows that of `x`, before and after.

@@ -81,7 +81,7 @@ class _Twin(torch.autograd.Function):
         return gradient
 
 
-def noting_copied_inputs(original_fresh: Callable[..., Any]) -> Callable[..., Any]:
+def patch_fresh_input(original_fresh: Callable[..., Any]) -> Callable[..., Any]:
     """Some changed inputs are copied back after the graph. If one has a gradient, AOTAutograd traces a clone of it."""
 
     def maybe_to_fresh_input(index: int, given: Any, metadata: Any) -> Any:
@@ -96,7 +96,7 @@ def noting_copied_inputs(original_fresh: Callable[..., Any]) -> Callable[..., An
 
 
 def bring_home(ctx: Any, base: torch.Tensor) -> None:
-    """Stores the base's value in its home, if an op that `writing_in_place` does not see has made it a new one."""
+    """Stores the base's value in its home, if an op that `patch_functional_dispatch` does not see has made it a new one."""
     home, value = getattr(base, _HOME), ctx.unwrap_tensors(base)
     if _storage_address(value) != _storage_address(home):
         with ctx.redispatch_to_next():
@@ -124,7 +124,7 @@ def _node_of(value: torch.Tensor) -> torch.fx.Node | None:
     return None if slot is None else slot.proxy.node
 
 
-def writing_in_place(original_dispatch: Callable[..., Any]) -> Callable[..., Any]:
+def patch_functional_dispatch(original_dispatch: Callable[..., Any]) -> Callable[..., Any]:
     """Has an ordinary in-place op store its result at once in a tensor that is kept in place."""
 
     def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

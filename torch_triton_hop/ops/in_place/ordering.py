@@ -38,7 +38,7 @@ aten = torch.ops.aten
 _SOURCE_KEYS = ("nn_module_stack", "stack_trace", "custom")  # the last one has the stream
 
 
-def ordering_traced_graphs(original_create: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
+def patch_create_graph(original_create: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
     def create_graph(*args: Any, **kwargs: Any) -> GraphModule:
         module = original_create(*args, **kwargs)
         for each in reversed(list(module.modules())):

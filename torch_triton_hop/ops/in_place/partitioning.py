@@ -65,7 +65,7 @@ def _is_trained(placeholder: Node) -> bool:
     )
 
 
-def correcting_saved_values(original_choose: Callable[..., list[Node]]) -> Callable[..., list[Node]]:
+def patch_saved_values(original_choose: Callable[..., list[Node]]) -> Callable[..., list[Node]]:
     def choose_saved_values_set(graph: Graph, node_info: Any, *args: Any, **kwargs: Any) -> list[Node]:
         saved = original_choose(graph, node_info, *args, **kwargs)
         if not (functional_launches(graph) or LAUNCH_MAY_FOLLOW.get() or keeps_in_place(graph)):

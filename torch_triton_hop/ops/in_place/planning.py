@@ -29,7 +29,7 @@ from .subgraphs import mark_nodes
 _log = logging.getLogger("torch_triton_hop.capture")
 
 
-def planning_compiled_graphs(original_call: Callable[..., Any]) -> Callable[..., Any]:
+def patch_backend_to_plan(original_call: Callable[..., Any]) -> Callable[..., Any]:
     def compile_graph(backend: Any, module: Any, inputs: Sequence[Any], **kwargs: Any) -> Any:
         if (usage := Usage.of(module)) is None:
             return original_call(backend, module, inputs, **kwargs)
@@ -49,7 +49,7 @@ def _runs_write_backs(backend: Any) -> bool:
     return bool(backend.kwargs.get("keep_inference_input_mutations")) and not is_inductor
 
 
-def planning_exported_graphs(original_export: Callable[..., Any]) -> Callable[..., Any]:
+def patch_export_to_plan(original_export: Callable[..., Any]) -> Callable[..., Any]:
     def export(module: Any, *args: Any, **kwargs: Any) -> Any:
         if (usage := Usage.of(module)) is None:
             return original_export(module, *args, **kwargs)
@@ -61,7 +61,7 @@ def planning_exported_graphs(original_export: Callable[..., Any]) -> Callable[..
     return export
 
 
-def leaving_inputs_apart(original_overlapping: Callable[..., set[int]]) -> Callable[..., set[int]]:
+def patch_overlapping_inputs(original_overlapping: Callable[..., set[int]]) -> Callable[..., set[int]]:
     """Keeps AOTAutograd from merging inputs that overlap into one base. They are kept in place instead."""
     return lambda *args, **kwargs: set() if PLANNED.get() else original_overlapping(*args, **kwargs)
 

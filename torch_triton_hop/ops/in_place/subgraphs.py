@@ -173,7 +173,7 @@ def _needs_gradient(call: Node) -> bool:
     return any(isinstance(each, torch.Tensor) and each.requires_grad for each in results)
 
 
-def seeing_launches_in_subgraphs(original_is_impure: Callable[..., bool]) -> Callable[..., bool]:
+def patch_is_impure(original_is_impure: Callable[..., bool]) -> Callable[..., bool]:
     """Keeps a call whose results are unused from dead code elimination, until its launches have been functionalized."""
 
     def is_impure(node: Node, *args: Any, **kwargs: Any) -> bool:

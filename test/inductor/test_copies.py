@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from generated_code import steps
+from generated_code import STEPS, steps
 from support import assert_matches_eager, double, numbers
 from torch._inductor.utils import run_and_get_code
 

@@ -1,7 +1,7 @@
-import ast
 import functools
 import inspect
 import pkgutil
+import re
 import sys
 import threading
 
@@ -9,20 +9,20 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import ROOT, Recorder, double, double_kernel, numbers, run_python
+from support import Recorder, double, double_kernel, numbers, run_python
 from triton.runtime import Autotuner, Heuristics, JITFunction
 
 import torch_triton_hop as tth
-from torch_triton_hop import patches
-from torch_triton_hop.compat.hooks import REQUIRED
+from torch_triton_hop.compat import features, hooks, patches
 from torch_triton_hop.errors import MissingHookError, UnsupportedLaunchError
+from torch_triton_hop.utils.patching import replace
 
 
 def patched_attributes():
     """What each owner itself holds, so that a staticmethod or an inherited attribute would show."""
     found = []
-    for target in (*patches.SUPPORT, *patches.CAPTURE):
-        module, _, path = target.partition(":")
+    for patch in (*patches.SUPPORT, *patches.CAPTURE):
+        module, _, path = patch.target.partition(":")
         owner, _, name = path.rpartition(".")
         found.append(vars(pkgutil.resolve_name(f"{module}:{owner}")).get(name))
     return found
@@ -82,8 +82,7 @@ def test_with_block_undoes_only_its_own_install():
     ("owner", "name"),
     [
         ("torch._dynamo.symbolic_convert:InstructionTranslatorBase", "inline_user_function_return"),
-        ("torch._inductor.ir:ExternKernel", "require_exact_strides"),
-        ("triton.runtime.jit", "create_function_from_signature"),
+        ("triton.runtime.jit:JITFunction", "_pack_args"),
     ],
 )
 def test_missing_hook_is_named_and_nothing_changes(monkeypatch, owner, name):
@@ -105,16 +104,73 @@ def test_failure_half_way_through_changes_nothing(monkeypatch):
     assert patched_attributes() == before
 
 
-def test_every_import_from_the_insides_of_torch_and_triton_is_checked():
-    checked = {(module, name.split(".")[0]) for module, names in REQUIRED.items() for name in names.split()}
-    imported = {
-        (node.module, alias.name)
-        for path in (ROOT / "torch_triton_hop").rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ImportFrom) and node.level == 0 and node.module.startswith(("torch.", "triton."))
-        for alias in node.names
-    }
-    assert imported - checked == set()
+def test_a_missing_import_is_named():
+    code = (
+        "import triton.runtime.jit as jit, torch_triton_hop as tth; del jit.create_function_from_signature\n"
+        "try: tth.install()\n"
+        "except tth.TritonHopError as error: print(type(error).__name__, error)"
+    )
+    assert re.match("MissingHookError .*create_function_from_signature", run_python("-c", code))
+
+
+def test_without_triton_install_says_how_to_get_it(monkeypatch):
+    tth.uninstall()
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(MissingHookError, match=r"\[triton\]"):
+        tth.install()
+
+
+def test_no_feature_is_off_in_a_supported_torch():
+    assert hooks.check_features() == []
+
+
+def test_a_patch_is_skipped_from_the_version_that_fixes_it(monkeypatch):
+    patch = patches.Patch("target", "wrapper", "why", fixed_in="2.14")
+    for version, is_needed in {"2.9.1": True, "2.13.0+cu130": True, "2.14.0a0+git1": False, "3.0.0": False}.items():
+        monkeypatch.setattr(torch, "__version__", version)
+        assert hooks.is_needed(patch) == is_needed
+
+
+class Doubling(torch.nn.Module):
+    def forward(self, x):
+        return double(x)
+
+
+def in_ddp(x):
+    active = replace(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", Doubling())
+    with active, torch._dynamo.config.patch(optimize_ddp=False):
+        torch.compile(Doubling(), backend="eager")(x)
+
+
+def under_compiled_autograd(x):
+    methods = {"forward": staticmethod(lambda _, x: x + 1), "backward": staticmethod(lambda _, grad: double(grad))}
+    result = type("Custom", (torch.autograd.Function,), methods).apply(x.requires_grad_())
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        result.backward(x.detach())
+
+
+USES = {
+    features.COMPILED_AUTOGRAD: under_compiled_autograd,
+    features.CONTROL_FLOW: torch.compile(lambda x: torch.cond(x[0] > 0, double, torch.sin, (x,)), backend="eager"),
+    features.CUDA_GRAPHS: torch.compile(Doubling(), mode="reduce-overhead"),
+    features.DDP: in_ddp,
+    features.EXPORT: lambda x: torch.export.export(Doubling(), (x,)),
+    features.INDUCTOR: torch.compile(Doubling()),
+    features.PACKAGES: lambda x: torch._inductor.aoti_compile_and_package(torch.export.export(Doubling(), (x,))),
+    features.TRACE_THROUGH: lambda x: tth.install(trace_through=["fla"]),
+    features.TRAINING: lambda x: torch.compile(Doubling(), backend="eager")(x.requires_grad_()),
+}
+
+
+@pytest.mark.parametrize("feature", USES, ids=lambda feature: feature.name)
+def test_a_missing_target_turns_off_only_its_feature(monkeypatch, device, feature):
+    tth.uninstall()
+    monkeypatch.setattr(patches, "CAPTURE", (*patches.CAPTURE, patches.Patch("torch:gone", "plugin:wrap", "", feature)))
+    with tth.install(), torch._inductor.config.patch(force_disable_caches=True):
+        x = numbers(device, 64)
+        assert torch.equal(torch.compile(double, backend="aot_eager", fullgraph=True)(x), x * 2)
+        with pytest.raises(Exception, match=rf"For {re.escape(feature.name)}, torch_triton_hop needs torch\.gone"):
+            USES[feature](x)
 
 
 def test_a_graph_from_before_install_is_not_reused(device):

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch._dynamo.convert_frame import compile_lock
 
-from .compat.hooks import require
+from .compat.hooks import check_features, require
 from .compat.recompile import FRAME_CONVERSION
 from .errors import NotInstalledError, explained
-from .plugin import CAPTURE, HOOKS, SUPPORT
+from .plugin import CAPTURE, SUPPORT
 from .utils.patching import wrap
 
 
@@ -66,5 +66,6 @@ def _keep_support() -> None:
     SUPPORT.hold()
 
 
-require([*HOOKS, FRAME_CONVERSION])
+check_features()
+require([FRAME_CONVERSION], "the `triton_hop` backend")
 wrap(FRAME_CONVERSION, _capturing_our_frames)  # never undone

@@ -1,4 +1,4 @@
-"""`install()` and `uninstall()`: they apply and undo the tables of patches.py."""
+"""`install()` and `uninstall()`: they apply and undo the tables of compat/patches.py."""
 
 import contextlib
 import functools
@@ -6,16 +6,15 @@ import importlib
 import pkgutil
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from . import patches
-from .compat.hooks import require
+from .compat import patches
+from .compat.features import TRACE_THROUGH
+from .compat.hooks import check_features, is_needed, own_name
 from .errors import PackageNameError, explained
 from .utils.patching import Undo, replace, wrap
 from .utils.user_code import is_users
-
-HOOKS = (*patches.SUPPORT, *patches.CAPTURE, *patches.NEVER_COMPILED)
 
 _lock = threading.RLock()  # never held while Dynamo's lock is taken, because backend.py takes them the other way round
 
@@ -48,14 +47,13 @@ def _entered(changes: Iterable[Undo]) -> contextlib.ExitStack:
         return stack.pop_all()
 
 
-def _patched(table: Mapping[str, str]) -> Iterator[Undo]:
+def _patched(table: Iterable[patches.Patch]) -> Iterator[Undo]:
     from .capture.dynamo.scope import only_in_scope
 
-    wrappers = [(target, name, _ours(name)) for target, names in table.items() for name in names.split()]
-    for target, name, wrapper in wrappers:
-        yield wrap(
-            target, functools.partial(only_in_scope, wrapper) if name.startswith(patches.WORKAROUNDS) else wrapper
-        )
+    for patch in table:
+        if is_needed(patch) and not patch.feature.missing:
+            wrapper = _ours(patch.wrapper)
+            yield wrap(patch.target, functools.partial(only_in_scope, wrapper) if patch.only_with_triton else wrapper)
 
 
 def _supporting() -> Iterator[Undo]:
@@ -63,8 +61,6 @@ def _supporting() -> Iterator[Undo]:
 
     for name in importlib.import_module(__package__).__all__:  # Dynamo could not trace their lazy import
         getattr(importlib.import_module(__package__), name)
-    for module in patches.RULES:
-        importlib.import_module(module, __package__)
     yield from _patched(patches.SUPPORT)
     functions = (*map(pkgutil.resolve_name, patches.NEVER_COMPILED), *map(_ours, patches.OURS_NEVER_COMPILED))
     for code in [function.__code__ for function in functions]:
@@ -82,7 +78,7 @@ def _capturing() -> Iterator[Undo]:
 
 
 def _ours(name: str) -> Any:
-    return pkgutil.resolve_name(f"{__package__}.{name}")
+    return pkgutil.resolve_name(own_name(name))
 
 
 SUPPORT = _Changes(_supporting)
@@ -91,7 +87,11 @@ CAPTURE = _Changes(_capturing)  # only above SUPPORT
 
 def capturing() -> contextlib.ExitStack:
     """As `install()`, but for a `with` block in which no code that was compiled earlier is used, so it can stay."""
-    require(HOOKS)
+    check_features()
+    return _hold_all()
+
+
+def _hold_all() -> contextlib.ExitStack:
     return _entered(changes.hold() for changes in (SUPPORT, CAPTURE))
 
 
@@ -107,7 +107,10 @@ def install(*, trace_through: Iterable[str] = ()) -> Undo:
     names = _checked(trace_through)
     with _lock:
         if is_first := not _installed:
-            _installed.append(capturing())
+            check_features()
+        TRACE_THROUGH.require(bool(names))
+        if is_first:
+            _installed.append(_hold_all())
         added = names - _traced_through()
         _traced_through().update(added)
     if not (is_first or added):

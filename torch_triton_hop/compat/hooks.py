@@ -1,168 +1,110 @@
-"""The private names of torch and Triton that the plugin uses. `install()` checks them before it changes anything."""
+"""Checks that this torch and Triton have the private names that the plugin uses, before anything is patched."""
 
-import contextlib
-import importlib
+import collections
+import importlib.util
 import pkgutil
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..errors import MissingHookError, explained
+from . import patches
+from .features import CORE, DDP, INDUCTOR, PACKAGES, TRAINING, Feature, missing_error, version_of
 
 _NEWEST_TORCH = 2, 16
 
-# By module. A test keeps this in step with the package's imports.
-REQUIRED = {
-    "torch": "_TorchCompileInductorWrapper",
-    "torch._C": (
-        "DisableTorchFunction DispatchKey _EnableTorchFunction _TorchDispatchModeKey _aoti.AOTIModelPackageLoader "
-        "_aoti.alloc_tensor_by_stealing_from_void_ptr _are_functorch_transforms_active _get_dispatch_mode "
-        "_increment_version _is_any_autocast_enabled _len_torch_dispatch_stack _len_torch_function_stack "
-        "_storage_address"
-    ),
-    "torch._C._autograd": "CreationMeta _get_creation_meta",
-    "torch._C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy set_code_exec_strategy",
-    "torch._C._dynamo.guards": "RootGuardManager.add_epilogue_lambda_guard TensorGuards",
-    "torch._C._functionalization": "apply_view_meta_sequence get_view_meta_sequence",
-    "torch._dynamo": "reset_code_caches",
-    "torch._dynamo.backends.common": "aot_autograd",
-    "torch._dynamo.backends.distributed": "bucket_has_external_output",
-    "torch._dynamo.bytecode_transformation": "create_instruction",
-    "torch._dynamo.convert_frame": "compile_lock",
-    "torch._dynamo.eval_frame": "innermost_fn",
-    "torch._dynamo.exc": "RestartAnalysis TensorifyScalarRestartAnalysis TorchRuntimeError Unsupported",
-    "torch._dynamo.guards": "GuardBuilder _get_closure_vars install_guard",
-    "torch._dynamo.side_effects": (
-        "SideEffects.codegen_update_mutated SideEffects.is_empty SideEffects.track_object_existing"
-    ),
-    "torch._dynamo.source": (
-        "AttrSource CallFunctionNoArgsSource FloatTensorSource GetItemSource GlobalSource GlobalStateSource "
-        "NumpyTensorSource"
-    ),
-    "torch._dynamo.symbolic_convert": "InstructionTranslator InstructionTranslatorBase.step TensorifyState",
-    "torch._dynamo.utils": "GmWrapper get_current_node orig_code_map proxy_args_kwargs",
-    "torch._dynamo.variables.functions": "BaseUserFunctionVariable",
-    "torch._dynamo.variables.misc": "DeletedVariable",
-    "torch._dynamo.variables": (
-        "ConstantVariable NestedUserFunctionVariable SkipFunctionVariable SymNodeVariable "
-        "TensorVariable TupleVariable UserDefinedObjectVariable UserFunctionVariable UserMethodVariable "
-        "VariableTracker.build tensor"
-    ),
-    "torch._dynamo.variables.builder": "VariableBuilder.wrap_symint wrap_fx_proxy",
-    "torch._dynamo.variables.tensor": "NumpyNdarrayVariable SymNodeVariable TensorVariable UnspecializedPythonVariable",
-    "torch._functorch": "config",
-    "torch._functorch._aot_autograd": "graph_compile",
-    "torch._functorch._aot_autograd.descriptors": "ParamAOTInput",
-    "torch._functorch._aot_autograd.schemas": "OutputType SerializableAOTDispatchCompiler",
-    "torch._functorch.aot_autograd": "make_boxed_func",
-    "torch._functorch.autograd_function": "DynamoAutogradFunctionTraceHelper.fwd_trace_helper",
-    "torch._guards": "Guard GuardSource Source TracingContext detect_fake_mode",
-    "torch._higher_order_ops.effects": "_EffectType _register_effectful_op",
-    "torch._higher_order_ops.scan": "scan_op",
-    "torch._higher_order_ops.utils": "redirect_to_mode",
-    "torch._higher_order_ops.wrap": "TagActivationCheckpoint",
-    "torch._inductor": "config ir lowering",
-    "torch._inductor.codecache": "BypassFxGraphCache torch_key",
-    "torch._inductor.codegen.cpp_utils": "cexpr",
-    "torch._inductor.codegen.cpp_wrapper_cpu": "CppWrapperCpu.generate_scoped_gil_acquire",
-    "torch._inductor.codegen.wrapper": "CommentLine FreeIfNotReusedLine PythonWrapperCodegen.codegen_sizevar",
-    "torch._inductor.dependencies": "MemoryDep StarDep WeakDep",
-    "torch._inductor.fx_passes": "reinplace",
-    "torch._inductor.fx_passes.post_grad": "noop_registry",
-    "torch._inductor.fx_passes.reinplace": "_generalized_scatter _inplace_generalized_scatter inplaceable_ops",
-    "torch._inductor.fx_utils": "get_node_storage",
-    "torch._inductor.graph": "GraphLowering.try_get_buffer",
-    "torch._inductor.ir": (
-        "DonatedBuffer ExternKernel.require_exact_strides ExternKernel.unwrap_storage_for_input MultiOutput "
-        "MutationOutput NoneLayout ReinterpretView as_storage_and_layout is_storage_and_layout"
-    ),
-    "torch._inductor.lowering": "_local_scalar_dense as_strided clone copy_ empty_strided register_lowering",
-    "torch._inductor.package": "package_aoti",
-    "torch._inductor.runtime.cache_dir_utils": "cache_dir",
-    "torch._inductor.utils": "LineContext",
-    "torch._inductor.virtualized": "V",
-    "torch._ops": "HigherOrderOperator OpOverload OpOverloadPacket mode_stack_state_for_pre_dispatch",
-    "torch._prims_common": "is_non_overlapping_and_dense_or_false",
-    "torch._subclasses.fake_tensor": (
-        "FakeTensor FakeTensorConverter.invalidate_constant_aliases FakeTensorMode is_fake unset_fake_temporarily"
-    ),
-    "torch._subclasses.functional_tensor": (
-        "FunctionalTensor.is_base_tensor FunctionalTensorMode "
-        "PythonFunctionalizeAPI.mark_mutation_hidden_from_autograd dispatch_functionalize"
-    ),
-    "torch.accelerator": "current_accelerator",
-    "torch.autograd.function": "BackwardCFunction",
-    "torch.compiler": "is_dynamo_compiling",
-    "torch.compiler._cache": "CacheArtifactManager",
-    "torch.export": "Dim ExportedProgram",
-    "torch.fx": "Graph GraphModule Interpreter Node Proxy",
-    "torch.fx.experimental.proxy_tensor": (
-        "ProxyTorchDispatchMode disable_proxy_modes_tracing get_proxy_mode get_proxy_slot track_tensor_tree"
-    ),
-    "torch.fx.experimental.symbolic_shapes": (
-        "DimDynamic GuardOnDataDependentSymNode free_symbols free_unbacked_symbols guard_or_false "
-        "statically_known_true sym_eq"
-    ),
-    "torch.fx.passes.split_module": "split_module",
-    "torch.overrides": "TorchFunctionMode",
-    "torch.utils._python_dispatch": "_disable_current_modes is_traceable_wrapper_subclass",
-    "torch.utils._sympy.functions": "Max Min Mod PythonMod",
-    "torch.utils._sympy.symbol": "SymT symbol_is_type",
-    "torch.utils.checkpoint": "CheckpointPolicy _CachedTorchDispatchMode _CachingTorchDispatchMode",
-    "triton._C": "libtriton",
-    "triton._C.libtriton": "get_cache_invalidating_env_vars interpreter ir",
-    "triton.backends": "backends",
-    "triton.backends.compiler": "GPUTarget",
-    "triton.backends.nvidia": "driver",
-    "triton.backends.nvidia.driver": "TMA_DTYPE_DEVICE_TO_HOST",
-    "triton.compiler": "ASTSource CompiledKernel LazyDict compiler make_backend",
-    "triton.compiler.compiler": "max_shared_mem",
-    "triton.compiler.errors": "CompilationError CompileTimeAssertionFailure",
-    "triton.experimental.gluon._runtime": "GluonASTSource",
-    "triton.experimental.gluon.nvidia": "hopper",
-    "triton.runtime": "interpreter",
-    "triton.runtime._allocation": "NullAllocator _allocator",
-    "triton.runtime.autotuner": "Autotuner Config Heuristics",
-    "triton.runtime.build": "compile_module_from_src",
-    "triton.runtime.cache": "_base32 get_cache_key get_cache_manager triton_key",
-    "triton.runtime.driver": "driver",
-    "triton.runtime.errors": "OutOfResources PTXASError",
-    "triton.runtime.interpreter": (
-        "ASTTransformer InterpretedFunction ReduceOps ScanOps TensorHandle _get_np_dtype _implicit_cvt _patch_lang "
-        "interpreter_builder interpreter_semantic"
-    ),
-    "triton.runtime.jit": (
-        "ConstexprFunction JITCallable JITFunction._pack_args KernelInterface MockTensor TensorWrapper "
-        "create_function_from_signature mangle_type"
-    ),
-    "triton.tools.tensor_descriptor": "TensorDescriptor",
+# The attributes that are used but not patched. What is imported needs no entry, since importing finds it missing.
+_ATTRIBUTES = {
+    CORE: {
+        "torch._C._dynamo.guards": "RootGuardManager.add_epilogue_lambda_guard",
+        "torch._dynamo": "reset_code_caches",
+        "torch._dynamo.side_effects": "SideEffects.track_object_existing",
+        "torch._dynamo.variables": "VariableTracker.build builder.VariableBuilder.wrap_symint",
+        "torch._subclasses.fake_tensor": "FakeTensorConverter.invalidate_constant_aliases",
+        "torch._subclasses.functional_tensor": (
+            "FunctionalTensor.is_base_tensor PythonFunctionalizeAPI.mark_mutation_hidden_from_autograd"
+        ),
+        "triton.runtime.interpreter": "ASTTransformer _implicit_cvt _patch_lang interpreter_semantic",
+        "triton.runtime.jit": "JITFunction._pack_args",
+    },
+    DDP: {"torch._dynamo.backends.distributed": "bucket_has_external_output"},
+    INDUCTOR: {
+        "torch": "_TorchCompileInductorWrapper",
+        "torch._inductor.codegen.cpp_wrapper_cpu": "CppWrapperCpu.generate_scoped_gil_acquire",
+        "torch._inductor.codegen.wrapper": "PythonWrapperCodegen.codegen_sizevar",
+        "torch._inductor.fx_passes.reinplace": "inplaceable_ops",
+        "torch._inductor.graph": "GraphLowering.try_get_buffer",
+        "torch._inductor.ir": (
+            "DonatedBuffer ExternKernel.require_exact_strides ExternKernel.unwrap_storage_for_input MultiOutput "
+            "MutationOutput NoneLayout ReinterpretView as_storage_and_layout is_storage_and_layout"
+        ),
+        "torch._inductor.lowering": "as_strided clone copy_ empty_strided",
+    },
+    PACKAGES: {"torch._C": "_aoti.AOTIModelPackageLoader"},
+    TRAINING: {
+        "torch._dynamo.side_effects": "SideEffects.codegen_update_mutated SideEffects.is_empty",
+        "torch._dynamo.symbolic_convert": "InstructionTranslatorBase.step",
+        "torch._functorch.autograd_function": "DynamoAutogradFunctionTraceHelper.fwd_trace_helper",
+    },
 }
 
 
-def require(targets: Iterable[str] = ()) -> None:
-    """Raises MissingHookError unless everything in REQUIRED and in `targets` ("module:name") exists."""
-    listed = (f"{module}:{name}" for module, names in REQUIRED.items() for name in names.split())
-    if missing := [target for target in dict.fromkeys((*listed, *targets)) if not _exists(target)]:
-        names = ", ".join(target.replace(":", ".") for target in missing)
-        cause = (
-            f"torch_triton_hop needs {names}, which torch {_version('torch')} with Triton {_version('triton')} lacks."
-        )
-        raise MissingHookError(explained(cause, "Use torch 2.11 to 2.16, with the Triton that it ships with."))
-    if tuple(map(int, re.findall(r"\d+", version := _version("torch"))[:2])) > _NEWEST_TORCH:
+def check_features() -> list[Feature]:
+    """Turns off each feature that lacks a name, and returns those. Raises MissingHookError if no launch could work."""
+    _require_triton()
+    needed = collections.defaultdict(list)
+    for feature, name in _needed_names():
+        needed[feature].append(name)
+    for feature, names in needed.items():
+        feature.missing = _missing(names)
+    CORE.require()
+    if _release(version := version_of("torch")) > _NEWEST_TORCH:
         text = f"torch_triton_hop is not tested with torch {version}, and keeps its workarounds on."
         warnings.warn(text, stacklevel=1)
+    return [feature for feature in needed if feature.missing]
 
 
-def _exists(target: str) -> bool:
-    for name in (target, target.replace(":", ".")):  # the second form finds a submodule that is not imported yet
-        with contextlib.suppress(ImportError, AttributeError):
-            pkgutil.resolve_name(name)
-            return True
-    return False
+def require(names: Iterable[str], purpose: str = "`explain`") -> None:
+    """Raises MissingHookError unless all of these "module:name" exist."""
+    if missing := _missing(names):
+        raise missing_error(missing, purpose)
 
 
-def _version(package: str) -> str:
+def is_needed(patch: patches.Patch) -> bool:
+    return patch.fixed_in is None or _release(version_of("torch")) < _release(patch.fixed_in)
+
+
+def own_name(name: str) -> str:
+    """The full name of something that patches.py names within the plugin."""
+    return f"{__name__.partition('.')[0]}.{name}"
+
+
+def _needed_names() -> Iterator[tuple[Feature, str]]:
+    for patch in filter(is_needed, (*patches.SUPPORT, *patches.CAPTURE)):
+        yield from ((patch.feature, name) for name in (patch.target, own_name(patch.wrapper)))
+    yield from ((CORE, name) for name in (*patches.NEVER_COMPILED, *map(own_name, patches.RULES)))
+    for feature, modules in _ATTRIBUTES.items():
+        yield from ((feature, f"{module}:{name}") for module, names in modules.items() for name in names.split())
+
+
+def _missing(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, map(_what_is_missing, names))))
+
+
+def _what_is_missing(name: str) -> str | None:
+    """For one of our own modules, that is the name which it fails to import."""
     try:
-        return str(importlib.import_module(package).__version__)
-    except ImportError:
-        return "(not installed)"
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        return f"a name ({error})" if name.startswith(own_name("")) else name
+    return None
+
+
+def _require_triton() -> None:
+    if importlib.util.find_spec("triton") is None:
+        cause = "Triton is not installed. A build of torch for the CPU does not bring it."
+        raise MissingHookError(explained(cause, 'Run `pip install ".[triton]"` in the clone of torch_triton_hop.'))
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

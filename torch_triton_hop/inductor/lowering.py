@@ -5,9 +5,10 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import V
 
+from ..compat.features import CUDA_GRAPHS, INDUCTOR, PACKAGES
 from ..description.launch import Launch
 from ..description.parameters import Descriptor
 from ..ops.distances import byte_distance
@@ -32,6 +33,7 @@ def _lower_distance(view: ir.TensorBox, base: ir.TensorBox) -> sympy.Expr:
 
 @lowering.register_lowering(functional, type_promotion_kind=None)
 def _lower_functional(description: str, **values: Any) -> tuple[ir.TensorBox, ...]:
+    _require_features()
     launch, bases = read_launch(description, values), read_bases(description, values)
     copies: list[RemainingCopy] = []
     tensors = [_place(launch, base, copies) for base in bases]
@@ -46,6 +48,7 @@ def _lower_functional(description: str, **values: Any) -> tuple[ir.TensorBox, ..
 
 @lowering.register_lowering(in_place, type_promotion_kind=None)
 def _lower_in_place(description: str, **values: Any) -> None:
+    _require_features()
     launch, bases = read_launch(description, values), read_bases(description, values)
     tensors = [with_strides(launch.operands[base.operands[0]], base.strides) for base in bases]
     operands = {name: tensor for base, tensor in zip(bases, tensors, strict=True) for name in base.operands}
@@ -66,6 +69,12 @@ def _lower_claim(value: ir.TensorBox, serial: int, after: None = None) -> ir.Ten
             note_copy(home, reason)
     realize_readers_of(home)
     return home
+
+
+def _require_features() -> None:
+    INDUCTOR.require()
+    PACKAGES.require(V.graph.aot_mode)
+    CUDA_GRAPHS.require(config.triton.cudagraphs)
 
 
 def _fx_node(operand: str) -> torch.fx.Node:

@@ -23,6 +23,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, disable_proxy_modes_tracing, track_tensor_tree
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
+from ..compat.features import EXPORT
 from ..compat.higher_order_ops import never_eliminate
 from ..description.launch import Description, Launch
 from ..runtime.entry import run_launch
@@ -187,6 +188,7 @@ def trace_call(op: PluginOperator, mode: ProxyTorchDispatchMode, /, *args: Any, 
 
 def _without_guards(launch: Launch, values: dict[str, Any], mode: ProxyTorchDispatchMode) -> dict[str, Any]:
     """The arguments of a launch that export or `make_fx` leaves in its graph as it is."""
+    EXPORT.require()
     forget_tracked_values(launch, mode.tracer.tensor_tracker)
     setattr(mode.tracer, HAS_LAUNCHED, True)
     if "traced" not in values:

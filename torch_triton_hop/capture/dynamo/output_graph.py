@@ -7,18 +7,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo import compiled_autograd
 from torch._dynamo.source import AttrSource, GetItemSource
 from torch.fx import GraphModule, Node
 
 from ...compat.compile_notes import compile_notes
 from ...compat.dynamo import end_compilation
+from ...compat.features import COMPILED_AUTOGRAD, DDP, TRAINING
 from ...compat.workarounds.autograd_function import read_sizes_from_inputs
-from ...errors import UnsupportedModeError
+from ...errors import MissingHookError, UnsupportedModeError
 from ...ops.address_table import address_table
 from ...ops.checks.assertions import assert_address, assert_apart
 from ...ops.graph_utils import all_nodes, launches_of
 from ...ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW, functional, in_place, setting
-from ...ops.in_place.effects import Usage
+from ...ops.in_place.effects import Usage, example_of
 from ...ops.in_place.operators import keep
 from ...ops.in_place.subgraphs import check_subgraphs
 from ...runtime.subclasses import inner_tensors
@@ -60,9 +62,16 @@ def patch_call_user_compiler(original_call: Callable[..., Any]) -> Callable[...,
 
 def _check(usage: Usage) -> None:
     try:
+        _require_features(usage.module)
         check_subgraphs(usage)
-    except UnsupportedModeError as error:
+    except (MissingHookError, UnsupportedModeError) as error:
         end_compilation(error)
+
+
+def _require_features(module: GraphModule) -> None:
+    TRAINING.require(any(getattr(example_of(node), "requires_grad", False) for node in module.graph.nodes))
+    DDP.require(getattr(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", None) is not None)
+    COMPILED_AUTOGRAD.require(getattr(compiled_autograd, "in_compiled_autograd_region", False))
 
 
 def _log_launches(module: GraphModule) -> None:

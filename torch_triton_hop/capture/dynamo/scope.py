@@ -37,9 +37,8 @@ def enter_scope(tx: Any) -> None:
 
 
 def only_in_scope(wrapper: Callable[[Any], Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """Applies one of the wrappers in patches.py, for functions that are in scope."""
-    if (ours := wrapper(original)) is original:
-        return original
+    """Applies the wrapper of a patch, for functions that are in scope."""
+    ours = wrapper(original)
     return lambda *args, **kwargs: (ours if is_in_scope() else original)(*args, **kwargs)
 
 

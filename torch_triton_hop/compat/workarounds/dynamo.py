@@ -19,7 +19,7 @@ def patch_missing_key(original_get: Handler) -> Handler:
             mapping.install_dict_contains_guard(tx, [key])
         return original_get(mapping, tx, key)
 
-    return get_item if torch.__version__ < "2.16" else original_get
+    return get_item
 
 
 def patch_symnode_hasattr(original_hasattr: Handler) -> Handler:

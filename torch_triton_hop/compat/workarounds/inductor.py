@@ -65,8 +65,6 @@ def patch_fusable_weak_dep(original_fusable: Callable[..., bool]) -> Callable[..
     Before 2.16 the scheduler looks for such reads under the buffer's first name only. A buffer that has been
     mutated once has another, so `kernel(x); x.copy_(x.flip(0))` would overwrite what it has yet to read.
     """
-    if torch.__version__ >= "2.16":
-        return original_fusable
 
     def fusable_weak_dep(scheduler: Any, dependency: WeakDep, reader: Any, writer: Any) -> bool:
         if not original_fusable(scheduler, dependency, reader, writer):
@@ -88,8 +86,6 @@ def patch_placeholder_for_bools(original_placeholder: Callable[..., Any]) -> Cal
     One is saved when forward and backward launches share it. Its symbols are saved too, so the backward can work it out
     again.
     """
-    if torch.__version__ >= "2.16":
-        return original_placeholder
 
     def placeholder(graph: Any, *args: Any, **kwargs: Any) -> Any:
         value = original_placeholder(graph, *args, **kwargs)
@@ -102,8 +98,6 @@ def patch_placeholder_for_bools(original_placeholder: Callable[..., Any]) -> Cal
 
 def patch_subgraph_lowering(original_init: Callable[..., None]) -> Callable[..., None]:
     """A backward may overwrite some of its inputs. Before 2.15 a subgraph takes their positions for its own inputs'."""
-    if torch.__version__ >= "2.15":
-        return original_init
 
     def init(graph: Any, *args: Any, **kwargs: Any) -> None:
         original_init(graph, *args, **kwargs)
@@ -115,8 +109,6 @@ def patch_subgraph_lowering(original_init: Callable[..., None]) -> Callable[...,
 
 def patch_recompute_body(original_recompute: Callable[..., None]) -> Callable[..., None]:
     """The CPU backend reshapes a loop to fuse it. Before 2.14 the loop then forgets the writes that it must follow."""
-    if torch.__version__ >= "2.14":
-        return original_recompute
 
     def recompute_size_and_body(node: Any, *args: Any, **kwargs: Any) -> None:
         added = [each for each in node.read_writes.reads if isinstance(each, StarDep | WeakDep)]

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+from ...compat.features import missing_error
 from ...errors import MissingHookError
 from .findings import FAULT, Finding, fault, fault_from, note, ok
 
@@ -81,18 +82,20 @@ def _text(version: Version) -> str:
 
 
 def check_hooks() -> Iterator[Finding]:
-    from ...compat.hooks import require
-    from ...compat.recompile import HOOKS
-    from ...plugin import HOOKS as OF_INSTALL
+    from ...compat.hooks import check_features, require
     from ...plugin import install
 
     try:
-        require([*OF_INSTALL, *HOOKS])
+        for feature in (turned_off := check_features()):
+            yield fault_from(missing_error(feature.missing, feature.name))
+        from ...compat.recompile import HOOKS
+
+        require(HOOKS)
     except MissingHookError as error:
         yield fault_from(error)
         return
     with install():
-        yield ok("All are there, and the patches apply.")
+        yield ok("The other patches apply." if turned_off else "All are there, and the patches apply.")
 
 
 def check_entry_point() -> Iterator[Finding]:

@@ -96,7 +96,7 @@ def patch_fresh_input(original_fresh: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def bring_home(ctx: Any, base: torch.Tensor) -> None:
-    """Stores the base's value in its home, if an op that `patch_functional_dispatch` does not see has made it a new one."""
+    """Stores the base's value in its home, if an op has made it a new one and not stored that."""
     home, value = getattr(base, _HOME), ctx.unwrap_tensors(base)
     if _storage_address(value) != _storage_address(home):
         with ctx.redispatch_to_next():

@@ -11,6 +11,7 @@ import torch.utils._pytree as pytree
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Node
 
+from ...compat.features import CONTROL_FLOW
 from ...compat.higher_order_ops import scan_repeats_first_step
 from ...errors import UnsupportedModeError, explained
 from ...utils.user_code import line_of_node
@@ -143,6 +144,7 @@ def check_subgraphs(usage: Usage) -> None:
 
 
 def _check_writes(usage: Usage, call: Node) -> None:
+    CONTROL_FLOW.require()
     name, changed = name_of(call).removesuffix("_impl"), _changed_operands(usage, call)
     if changed and _needs_gradient(call):
         remedy = f"Write a tensor that the body makes, and return it. Or call `{name}` without gradients."

@@ -1,0 +1,38 @@
+"""The parts of the plugin that can be turned off alone, if this torch lacks a private name that only they need."""
+
+import dataclasses
+import importlib
+
+from ..errors import MissingHookError, explained
+
+
+@dataclasses.dataclass(eq=False)
+class Feature:
+    name: str
+    missing: tuple[str, ...] = ()  # `install()` fills it in
+
+    def require(self, is_used: bool = True) -> None:
+        if self.missing and is_used:
+            raise missing_error(self.missing, self.name)
+
+
+CORE = Feature("any launch")
+COMPILED_AUTOGRAD = Feature("compiled autograd")
+CONTROL_FLOW = Feature("a launch beside `cond`, a loop or a nested region")
+CUDA_GRAPHS = Feature("CUDA graphs")
+DDP = Feature("DistributedDataParallel")
+EXPORT = Feature("torch.export")
+INDUCTOR = Feature("Inductor")
+PACKAGES = Feature("AOTInductor packages")
+TRACE_THROUGH = Feature("`trace_through`")
+TRAINING = Feature("gradients")
+
+
+def missing_error(names: tuple[str, ...], purpose: str) -> MissingHookError:
+    versions = f"torch {version_of('torch')} with Triton {version_of('triton')}"
+    cause = f"For {purpose}, torch_triton_hop needs {', '.join(names).replace(':', '.')}, which {versions} lacks."
+    return MissingHookError(explained(cause, "Use torch 2.11 to 2.16, with the Triton that it ships with."))
+
+
+def version_of(package: str) -> str:
+    return str(importlib.import_module(package).__version__)

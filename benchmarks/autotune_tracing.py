@@ -25,24 +25,16 @@ def matmul(a, b, c, k, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
     c.store([row, column], total.to(tl.float16))
 
 
-@triton.jit
-def matmul_with_dead_store(a, b, c, k, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
-    """The source allows a write that no config makes, so each must be analysed."""
-    matmul(a, b, c, k, M, N, K)
-    if M == 0:
-        a.store([0, 0], a.load([0, 0]))
-
-
 def set_blocks(args):
     args["a"].block_shape = [args["M"], args["K"]]
     args["b"].block_shape = [args["N"], args["K"]]
     args["c"].block_shape = [args["M"], args["N"]]
 
 
-def seconds_to_trace(jitted, count, dynamic):
+def seconds_to_trace(count, dynamic):
     choices = itertools.product((64, 128), (16, 32, 64, 128, 256), (32, 64), (2, 3, 4, 5, 6))
     configs = [triton.Config({"M": m, "N": n, "K": k}, num_stages=s, pre_hook=set_blocks) for m, n, k, s in choices]
-    kernel = triton.autotune(configs[:count], ["k"])(jitted)
+    kernel = triton.autotune(configs[:count], ["k"])(matmul)
 
     def fn(a, b, c):
         def grid(meta):
@@ -53,6 +45,7 @@ def seconds_to_trace(jitted, count, dynamic):
     inputs = [torch.empty(shape, dtype=torch.float16) for shape in ((512, 256), (384, 256), (512, 384))]
     torch._dynamo.reset()
     accesses._cache.clear()
+    accesses.disk = None
     start = time.perf_counter()
     torch.compile(fn, backend=lambda graph, _: lambda *_: (), fullgraph=True, dynamic=dynamic)(*inputs)
     return time.perf_counter() - start
@@ -61,7 +54,6 @@ def seconds_to_trace(jitted, count, dynamic):
 if __name__ == "__main__":
     tth.install()
     print(f"torch {torch.__version__}\n{'':32}  1 config ms  100 configs ms  ratio")
-    for jitted, dynamic in itertools.product((matmul, matmul_with_dead_store), (False, True)):
-        one, many = (statistics.median(seconds_to_trace(jitted, n, dynamic) for _ in range(7)) for n in (1, 100))
-        name = f"{jitted.__name__}, {'dynamic' if dynamic else 'static'}"
-        print(f"{name:32}{one * 1e3:13.0f}{many * 1e3:16.0f}{many / one:7.1f}")
+    for dynamic in (False, True):
+        one, many = (statistics.median(seconds_to_trace(n, dynamic) for _ in range(7)) for n in (1, 100))
+        print(f"{'dynamic' if dynamic else 'static':32}{one * 1e3:13.0f}{many * 1e3:16.0f}{many / one:7.1f}")

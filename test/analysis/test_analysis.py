@@ -9,9 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
 from torch_triton_hop.analysis import accesses, op_effects, origins
-from torch_triton_hop.analysis.ceiling import possible_effects
 from torch_triton_hop.compat.triton_compiler import Specialization
-from torch_triton_hop.description.parameters import Pointer
 
 HELPERS = """
 import triton
@@ -204,42 +202,3 @@ def test_work_grows_linearly(monkeypatch, tmp_path):
         analyze_body(f"for _ in range(n):\n        for _ in tl.static_range({length}):\n            {step}", tmp_path)
         counts.append(len(steps))
     assert 5 * counts[0] < counts[1] < 11 * counts[0]
-
-
-CEILING_PRELUDE = """
-import triton
-import triton.language as tl
-
-@triton.jit
-def put(target, value):
-    tl.store(target, value)
-
-@triton.jit
-def kernel(a, b, c, K: tl.constexpr):
-    tl.store(c, tl.load(a).to(c.dtype.element_ty))
-    if K == 99:
-"""
-CEILINGS = {
-    "tl.load(b + tl.load(a))": {"c"},
-    "put(b + 1, 0)": {"b", "c"},
-    "put(value=0, target=(a, b)[K - 98])": {"a", "b", "c"},
-    "tl.atomic_max(tl.where(K > 0, b, c), 1)": {"b", "c"},
-    "p = c\n        for _ in range(K): tl.store(p, 0); p = b": {"b", "c"},
-    "tl.make_tensor_descriptor(b, [4], [1], [4]).store([0], tl.zeros([4], tl.int64))": {"b", "c"},
-    "tl.store(tl.load(a).to(b.dtype), 0)": None,
-    "tl.store(tl.load(a).to(tl.pointer_type(tl.int64)), 0)": None,
-    "tl.store(c, b.to(tl.int64))": None,
-    "tl.store(pointer=b, value=0)": None,
-    "tl.device_print('K')": None,
-    "K(b)": None,
-    "f = put; f(b, 0)": None,
-    "[put(p, 0) for p in (a, b)]": None,
-    "tl.inline_asm_elementwise('', '=r,l', [tl.load(a)], tl.int32, False, 1)": None,
-}
-
-
-@pytest.mark.parametrize("line", CEILINGS)
-def test_ceiling_covers_code_that_a_constexpr_hides(line, tmp_path):
-    kernel = load_source(f"{CEILING_PRELUDE}        {line}\n", tmp_path).kernel
-    effects = possible_effects(kernel, dict.fromkeys("abc", Pointer("int64")))
-    assert (effects and {name for access, name in effects if access is op_effects.Access.WRITE}) == CEILINGS[line]

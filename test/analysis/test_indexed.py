@@ -8,12 +8,10 @@ from support import load_source
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_triton_hop.analysis.accesses import Accesses, find_accesses
-from torch_triton_hop.analysis.ceiling import possible_effects
 from torch_triton_hop.analysis.op_effects import Access
 from torch_triton_hop.compat.triton_compiler import HOPPER
 from torch_triton_hop.description.address import Address
 from torch_triton_hop.description.launch import Call, Description
-from torch_triton_hop.description.parameters import Descriptor, Pointer
 from torch_triton_hop.ops.hop import mutation
 
 PRELUDE = """
@@ -45,7 +43,7 @@ def kernel(a, b, table, host, n):
 """
 
 # body: the operands that it indexes. For these the source shows just as much as TTIR.
-PLAIN = {
+BODIES = {
     "tl.store(a + n + i, k)": "",
     "p = a + k; tl.store(b, 0)": "",
     "tl.store(a + k, tl.load(b))": "a",
@@ -76,8 +74,6 @@ PLAIN = {
     "host.store([k], host.load([k]))": "",
     "tl.store(a + host.load([0]), 0)": "a",
     "tl.store(a + tl.extra.cuda.globaltimer(), 0)": "a",
-}
-INTRICATE = {
     "clear(a, k); clear(b, n)": "a",
     "fetch(a + k); fetch(b)": "a",
     "tl.store((a.to(tl.int64) + k).to(a.dtype), 0)": "a",
@@ -86,7 +82,6 @@ INTRICATE = {
     "tl.store(a + run(a, True), 0); tl.store(b + run(k, True), 0)": "ab",
     "run(a + k, False); run(b, False)": "a",
 }
-BODIES = PLAIN | INTRICATE
 
 
 @pytest.mark.parametrize("body", BODIES, ids=lambda body: " ".join(body.split())[:60])
@@ -98,12 +93,6 @@ def test_indexed(body, tmp_path):
     accesses = find_accesses(kernel, Call((*[Address(0, "int32")] * 3, host, 5), {}), HOPPER)
     expected = set(BODIES[body])
     assert accesses.operands(Access.INDEX) == Accesses.decode(accesses.encode()).operands(Access.INDEX) == expected
-    operands = {**dict.fromkeys(("a", "b", "table"), Pointer("int32")), "host": Descriptor("int32")}
-    ceiling = possible_effects(kernel, operands)
-    if body in PLAIN:
-        assert {name for access, name in ceiling if access is Access.INDEX} == expected
-    else:
-        assert ceiling is None or {(Access.INDEX, name) for name in expected} <= ceiling
 
 
 @pytest.mark.parametrize("last", [False, True])

@@ -10,9 +10,7 @@ from support import load_source
 
 import torch_triton_hop as tth
 from torch_triton_hop.analysis import accesses, op_effects, points_to
-from torch_triton_hop.analysis.ceiling import possible_effects
 from torch_triton_hop.description.launch import Call
-from torch_triton_hop.description.parameters import Pointer
 from torch_triton_hop.runtime.interpreter.execute import interpret
 
 pytestmark = pytest.mark.once
@@ -113,11 +111,6 @@ def check_kernel(lines, folder):
     kernel = load_source(source, folder).kernel
     analysis = tth.analyze(kernel, *[torch.int64] * 5, torch.int32, torch.int64)
     assert analysis.unknown_writes <= ("tl.load(slot)" in source or "tl.maximum" in source)
-    ceiling = possible_effects(kernel, {name: Pointer("int64") for name in kernel.arg_names})
-    writes = {(op_effects.Access.WRITE, name) for name in analysis.writes}
-    assert ceiling is None or (writes <= ceiling and not analysis.unknown_writes), f"too low for\n{source}"
-    indexed = {name for name in TENSORS for reason in analysis.reasons if f"`{name}` may be accessed at a" in reason}
-    assert ceiling is None or {(op_effects.Access.INDEX, name) for name in indexed} <= ceiling, f"too low for\n{source}"
     # An unknown write can only reach what the kernel gave away itself.
     escaped = {name for name in TENSORS for reason in analysis.reasons if f"`{name}` may be stored as an" in reason}
     predicted = analysis.writes | (escaped if analysis.unknown_writes else set())

@@ -7,12 +7,10 @@ import triton.language as tl
 from support import load_source
 
 from torch_triton_hop.analysis.accesses import Accesses, find_accesses
-from torch_triton_hop.analysis.ceiling import possible_effects
 from torch_triton_hop.analysis.op_effects import Access
 from torch_triton_hop.compat.triton_compiler import HOPPER
 from torch_triton_hop.description.address import Address
 from torch_triton_hop.description.launch import Call, Description
-from torch_triton_hop.description.parameters import Pointer
 from torch_triton_hop.ops.hop import mutation
 
 PRELUDE = """
@@ -111,16 +109,6 @@ def test_waits_and_signals(body, tmp_path):
     kernel = load_source(f"{PRELUDE}    {body}\n", tmp_path).kernel
     accesses = accesses_of(kernel)
     assert ordering(accesses) == ordering(Accesses.decode(accesses.encode())) == BODIES[body]
-    ceiling = possible_effects(kernel, {name: Pointer(dtype) for name, dtype in DTYPES.items()})
-    found = {(each.access, each.operand) for each in accesses.reasons if each.access is not Access.READ}
-    assert ceiling is None or found <= ceiling
-
-
-@pytest.mark.parametrize("line", ["tl.atomic_add(x + i, 1.0)", "tl.atomic_add(a + i, 1, i < n, sem='relaxed')"])
-def test_source_shows_that_a_plain_sum_orders_nothing(line, tmp_path):
-    kernel = load_source(f"{PRELUDE}    {line}\n", tmp_path).kernel
-    ceiling = possible_effects(kernel, {name: Pointer(dtype) for name, dtype in DTYPES.items()})
-    assert [access for access, _ in ceiling] == [Access.WRITE]
 
 
 def described(fn, *inputs):

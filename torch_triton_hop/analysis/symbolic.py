@@ -8,16 +8,14 @@ from typing import Any
 from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError
 
-from ..compat.triton_compiler import Specialization, is_debugged, specialize
+from ..compat.triton_compiler import Specialization, specialize
 from ..description.address import Address
 from ..description.descriptors import make_descriptor
 from ..description.launch import Call, Launch
 from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, parameter_name
 from ..errors import UnsupportedLaunchError, explained
 from .accesses import Accesses, find_accesses
-from .ceiling import possible_effects
 from .integer_uses import inspected_parameters
-from .op_effects import Access
 
 # A value from each class that Triton compiles to different TTIR: i32, i64, u64, and 1, which becomes a constant.
 _CLASSES = _INT32, _INT64, _UINT64, _ONE = 3, 2**31 + 3, 2**63 + 3, 1
@@ -44,8 +42,6 @@ def covering_accesses(launches: Iterable[Launch], target: GPUTarget) -> Accesses
     search = _Search(target)
     for launch in launches:
         search.cover(launch)
-        if search.is_complete:
-            break
     if not search.found:
         raise search.failures[0]
     return Accesses.union(search.found)
@@ -56,11 +52,6 @@ class _Search:
         self.found: list[Accesses] = []
         self.failures: list[Exception] = []
         self._target = target
-        self._unseen: set[tuple[Access, str]] | None = None  # that the source allows, but no case has shown
-
-    @property
-    def is_complete(self) -> bool:
-        return self._unseen == set()
 
     def cover(self, launch: Launch) -> None:
         varying = {name: each for name, each in launch.operands.items() if isinstance(each, Varying)}
@@ -72,7 +63,7 @@ class _Search:
             return
         others = [examples, *(dict.fromkeys(ints, value) for value in (_INT32, _INT64, _ONE))]
         compiled = [self._try(launch, values) for values in others if values != general]
-        if not self.is_complete and (is_general or any(compiled)):
+        if is_general or any(compiled):
             # If the general case does not compile, the kernel depends on the classes in a way that no source shows.
             self._cover_mixes(launch, general, _inspected(launch, ints) if is_general else ints)
 
@@ -87,27 +78,14 @@ class _Search:
         count, launch = len(self.found), _with_operands(launch, ints)
         bools = {name: each.example for name, each in launch.operands.items() if isinstance(each, Varying)}
         for truths in itertools.product(*((each, not each) for each in bools.values())):
-            if not self.is_complete:
-                self._analyze(_with_operands(launch, dict(zip(bools, truths, strict=True))))
+            self._analyze(_with_operands(launch, dict(zip(bools, truths, strict=True))))
         return len(self.found) > count
 
     def _analyze(self, launch: Launch) -> None:
         try:
-            accesses = launch_accesses(launch, self._target)
+            self.found.append(launch_accesses(launch, self._target))
         except (CompilationError, RuntimeError) as failure:  # the second if MLIR finds the TTIR invalid
             self.failures.append(failure)
-            return
-        if not self.found:
-            self._unseen = _ceiling(launch)
-        self.found.append(accesses)
-        if self._unseen is not None:
-            self._unseen -= {(each.access, each.operand) for each in accesses.reasons}
-
-
-def _ceiling(launch: Launch) -> set[tuple[Access, str]] | None:
-    description = launch.description
-    kernel = description.kernel.resolve()
-    return None if is_debugged(kernel, description.options) else possible_effects(kernel, description.operands)
 
 
 def _inspected(launch: Launch, ints: Mapping[str, Varying]) -> dict[str, Varying]:

@@ -42,7 +42,7 @@ def kernel(a, b, table, host, n):
     k = tl.load(table)
 """
 
-# body: the operands that it indexes. For these the source shows just as much as TTIR.
+# body: the operands that it indexes.
 BODIES = {
     "tl.store(a + n + i, k)": "",
     "p = a + k; tl.store(b, 0)": "",

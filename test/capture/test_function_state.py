@@ -350,5 +350,5 @@ def test_a_break_inside_control_flow_does_not_lose_a_captured_gradient(device, f
         rows = x.detach().expand(2, 4) * 1
         return torch.cond(x.sum() > 0, body, torch.sin, (rows,)) if flow == "cond" else map_rows(body, rows)
 
-    with pytest.raises(torch._dynamo.exc.UncapturedHigherOrderOpError, match="changes its incoming gradient"):
+    with pytest.raises(UnsafeGradientError, match=f"breaks inside `{flow}`.*changes its incoming gradient"):
         compiled(fn)(leaf(device))

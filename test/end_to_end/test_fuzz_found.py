@@ -121,3 +121,17 @@ def test_program_under_inductor(name, device):
     settings = "Settings('compile', (Call(6, 'separate', 'whole', 0, 1),), 1, dynamic=False)"
     outcome = running.judge(f"{FOUND_UNDER_INDUCTOR[name]}\nSETTINGS = {settings}\n", "inductor", device)
     assert outcome.kind == "ok", outcome.detail
+
+
+def test_a_size_that_depends_on_data_does_not_send_a_loop_to_eager(device):
+    source = """
+def program(self, x, a, b, bits, pool, turns):
+    def body(carry, row):
+        inner = while_loop(torch.full((), 2, device=x.device), lambda each: dense(each + row), dense(carry))
+        LaunchInPlace.apply(inner)
+        return dense(carry + row + inner)
+    return scan(body, dense(x), torch.stack([x, x])),
+
+SETTINGS = Settings("compile", (Call(5, "separate", "whole", 0, 1),), 1, dynamic=False)
+"""
+    assert running.judge(source, "aot_eager", device).kind in ("ok", "refused")

@@ -13,6 +13,8 @@ from torch.fx import GraphModule, Node
 
 from ..utils.patching import wrap
 
+CONTROL_FLOW_OPS = ("associative_scan", "cond", "map_impl", "scan", "switch", "while_loop")
+
 
 def never_eliminate(op: Any) -> None:
     """Keeps a higher-order op that returns nothing from dead code elimination.

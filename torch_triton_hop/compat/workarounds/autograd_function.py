@@ -1,13 +1,11 @@
 """Faults in how Dynamo traces an `autograd.Function`. No Triton is involved, but libraries of kernels meet them."""
 
-import contextlib
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch._C import _storage_address
-from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._functorch.autograd_function import DynamoAutogradFunctionTraceHelper
@@ -19,7 +17,6 @@ _FROM_2_14 = torch.__version__ >= "2.14"
 # The lowest class of Python through which every `apply` goes. Newer versions have written `Function.apply` in C++.
 _APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 OWNER_OF_APPLY = torch.autograd.function._SingleLevelFunction if _APPLY_IS_PYTHON else torch.autograd.Function
-_CONTROL_FLOW = ("associative_scan", "cond", "map_impl", "scan", "switch", "while_loop")
 _FOREIGN_RESULT = "returns a tensor that requires grad and is no argument", "Pass it to `apply`, or detach it."
 
 
@@ -205,26 +202,6 @@ def patch_context_method(original_call: Handler) -> Handler:
 def refuse(what: str, remedy: str) -> NoReturn:
     cause = f"An autograd.Function {what}, and Dynamo would get its gradients wrong."
     break_graph(UnsafeGradientError(explained(cause, f"{remedy} Or allow a graph break.")))
-
-
-def patch_subtracer(original_subtracer: Callable[..., Any]) -> Callable[..., Any]:
-    """A break in a branch or a loop is an error, unless it comes from a Function or a checkpoint in there.
-
-    Dynamo then runs the op on the Python functions, and the tensors that those capture get no gradient.
-    """
-
-    @contextlib.contextmanager
-    def subtracer(output: Any, target: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        needs_one_graph = torch.is_grad_enabled() and getattr(target, "__name__", None) in _CONTROL_FLOW
-        try:
-            with original_subtracer(output, target, *args, **kwargs) as tracer:
-                yield tracer
-        except Unsupported as error:
-            if needs_one_graph:
-                vars(error).pop("_hop_name", None)  # which says that an inner op has decided to allow the break
-            raise
-
-    return subtracer
 
 
 def patch_rewritten_backward(original_rewrite: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Node
 
 from ...compat.features import CONTROL_FLOW
-from ...compat.higher_order_ops import scan_repeats_first_step
+from ...compat.higher_order_ops import CONTROL_FLOW_OPS, scan_repeats_first_step
 from ...errors import UnsupportedModeError, explained
 from ...utils.user_code import line_of_node
 from ..graph_utils import all_nodes, subgraphs_of
@@ -23,7 +23,6 @@ from .operators import keep, release, settle
 from .recomputation import mark_checkpoint, mark_control_flow
 from .schemas import name_of
 
-_CONTROL_FLOW = {"cond", "map_impl", "scan", "switch", "while_loop"}
 # AOTAutograd traces through these, so that their launches are those of the calling graph.
 _INLINED = {
     "autograd_function_apply",
@@ -111,7 +110,7 @@ def _mark_opaque_call(usage: Usage, call: Node, edits: Edits) -> set[Memory]:
     _check_writes(usage, call)
     if name_of(call).startswith("while_loop"):  # Inductor may copy what it carries
         _check_not_carried(call, changed)
-    if name_of(call) in _CONTROL_FLOW and _needs_gradient(call):
+    if name_of(call) in CONTROL_FLOW_OPS and _needs_gradient(call):
         mark_control_flow(usage, call, edits)
     for subgraph in subgraphs:
         if edits.is_first_visit(subgraph.module):

@@ -134,7 +134,7 @@ def scaled_sums(x, y, factor=1):
     return sums + y.sum() + (100 if x.shape[0] > 50 else 0)
 
 
-MISFITS = {
+MISMATCHES = {
     "dtype": (lambda x, y: (x.half(), y), "`x` is a float16 tensor .* takes a float32"),
     "rank": (lambda x, y: (x[None], y), "`x` is .* rank 3"),
     "strides": (lambda x, y: (x.T.contiguous().T, y), r"`x` has the strides \[1, 6\]"),
@@ -148,10 +148,10 @@ MISFITS = {
 }
 
 
-@pytest.mark.parametrize("case", MISFITS)
+@pytest.mark.parametrize("case", MISMATCHES)
 @pytest.mark.slow
-def test_a_misfit_is_an_error_in_runtime_and_else_a_further_variant(sticky, case):
-    change, message = MISFITS[case]
+def test_a_mismatch_is_an_error_in_runtime_and_else_a_further_variant(sticky, case):
+    change, message = MISMATCHES[case]
     fitting = x_of(6, 20), x_of(6, 20)
     other = change(*fitting)
     sticky.wrap(scaled_sums, "compile")(*fitting)
@@ -778,7 +778,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.slow
-def test_a_fault_is_named_in_runtime_and_mended_in_auto(sticky, fault):
+def test_a_fault_is_named_in_runtime_and_fixed_in_auto(sticky, fault):
     spoil, error, message = FAULTS[fault]
     sticky.wrap(double, "compile")(x := x_of(8))
     spoil(sticky.folder)
@@ -790,10 +790,10 @@ def test_a_fault_is_named_in_runtime_and_mended_in_auto(sticky, fault):
 
 @pytest.mark.parametrize("name", ["..", ".", "../out", "/tmp/out", "a/../../b", "~", "a\0b", "é\\\n", "%2E.", "\ud800"])
 def test_a_name_is_one_folder_in_the_directory(tmp_path, name):
-    folder = store.Store(tmp_path, name).folder
+    folder = store.CacheFolder(tmp_path, name).folder
     folder.mkdir()
     assert folder.resolve().parent == tmp_path.resolve()
-    assert folder != store.Store(tmp_path, "..").folder or name == ".."
+    assert folder != store.CacheFolder(tmp_path, "..").folder or name == ".."
 
 
 @pytest.mark.parametrize("name", ["", None, double, "x" * 256, "é" * 43])

@@ -27,6 +27,7 @@ from torch_triton_hop.errors import UncacheableError
 
 HERE, LOG = pathlib.Path(__file__), logging.getLogger("sticky_rule")
 GAIN = tl.constexpr(2.0)
+BIAS = torch.ones(1)
 
 
 @functools.cache
@@ -276,6 +277,83 @@ def test_a_generator_with_a_seed_only_computes(sticky):
         return x * random.Random(0).randint(2, 9) * int(np.random.default_rng(0).integers(2, 9))
 
     assert torch.equal(sticky.wrap(fn, "auto")(x := torch.ones(2)), fn(x))
+
+
+def seeded_late(make):
+    generator = make()
+    generator.seed(0)
+    return generator.random()
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.RandomState])
+def test_a_generator_may_get_its_seed_later(sticky, make):
+    assert sticky.wrap(lambda x: x * seeded_late(make), "auto")(x := torch.ones(1)) == x * seeded_late(make)
+
+
+def drawn_before_its_seed():
+    generator = random.Random()
+    drawn = generator.random()
+    generator.seed(0)
+    return drawn
+
+
+def seed_taken_away():
+    generator = np.random.RandomState(0)
+    generator.seed()
+    return generator.rand()
+
+
+UNSEEDED = {
+    "RandomState": lambda: np.random.RandomState().rand(),
+    "a seed of None": lambda seed=None: np.random.RandomState(seed).rand(),
+    "beside a seeded one": lambda: np.random.RandomState(0).rand() * np.random.default_rng().random(),
+    "beside the name seed": lambda: (random.Random(0).seed(1), random.Random().random())[1],
+    "drawn before its seed": drawn_before_its_seed,
+    "seed taken away": seed_taken_away,
+}
+
+
+@pytest.mark.parametrize("draw", UNSEEDED.values(), ids=UNSEEDED)
+def test_a_generator_without_a_seed_is_refused_though_two_traces_agree(sticky, draw):
+    with pytest.raises(UncacheableError, match=r"(?s)`urandom` of `os`.*test_sticky_rule.py"):
+        sticky.wrap(lambda x: x + float(draw() < 2), "auto")(torch.ones(2))
+
+
+def test_a_slot_that_is_assigned_later_is_noticed(sticky):
+    class Options:
+        __slots__ = ("gain",)
+
+    module, x = torch.nn.Module(), torch.ones(1)
+    module.options = Options()
+    cached = sticky.wrap(lambda module, x: x * getattr(module.options, "gain", 1), "auto")
+    assert [cached(module, x).item(), cached(module, x).item()] == [1, 1]
+    module.options.gain = 3
+    assert cached(module, x).item() == 3
+
+
+def test_an_argument_may_also_be_a_global(sticky):
+    cached = sticky.wrap(lambda x: x + BIAS + (x is BIAS), "auto")
+    assert [cached(BIAS).item(), cached(torch.ones(1)).item()] == [3, 2]
+
+
+def test_a_refused_build_restores_classes_slots_cells_and_attributes_of_tensors(sticky):
+    class Options:
+        __slots__ = ("gain", "shift")
+        limit = 1
+
+    options, weight, calls = Options(), torch.ones(1), 0
+    options.gain = 1
+
+    def fn(x):
+        nonlocal calls
+        calls += 1
+        options.gain = options.shift = Options.limit = Options.extra = weight.note = 2
+        return x
+
+    with pytest.raises(UncacheableError, match="calls` on each call"):
+        sticky.wrap(fn, "auto")(torch.ones(1))
+    assert (calls, options.gain, Options.limit) == (0, 1, 1)
+    assert not (hasattr(options, "shift") or hasattr(Options, "extra") or hasattr(weight, "note"))
 
 
 def test_the_text_of_a_size_counts_unless_it_is_a_message(sticky):

@@ -1,4 +1,4 @@
-"""`@sticky_cache`, and its modes."""
+"""The `@sticky_cache` decorator, and the environment variable that selects its mode."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from ..errors import StickyModeError, explained
-from .cache import Cache
+from .cache import StickyCache
 from .manifest import folder_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -26,17 +26,17 @@ def sticky_cache(name: str, directory: str | os.PathLike[str] | None = None) -> 
     builds and stores; `runtime` only loads; `auto` loads what fits, and else builds.
     """
     folder_name(name)  # raises now for a name that no folder can have
-    home = None if directory is None else Path(directory).expanduser().absolute()
+    absolute = None if directory is None else Path(directory).expanduser().absolute()
 
     def decorate(function: Function) -> Function:
-        cache_for = functools.cache(lambda mode: Cache(function, name, home, mode))
+        cache_for = functools.cache(lambda mode: StickyCache(function, name, absolute, mode))
 
         @functools.wraps(function, updated=())
         def cached(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return function(*args, **kwargs)
             mode = mode_named(os.environ.get(MODE_VARIABLE, ""))
-            if mode == "fallback" or _is_transformed():
+            if mode == "fallback" or _is_traced():
                 return function(*args, **kwargs)
             return cache_for(mode).run(args, kwargs)
 
@@ -53,7 +53,7 @@ def mode_named(setting: str) -> str:
     return mode
 
 
-def _is_transformed() -> bool:
+def _is_traced() -> bool:
     """Whether something is tracing the call, such as another sticky cache's build, and needs the function itself."""
     if torch._C._len_torch_dispatch_stack() and any(torch._C._get_dispatch_mode(key) for key in _TRACING_MODES):
         return True

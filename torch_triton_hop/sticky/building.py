@@ -1,4 +1,4 @@
-"""Makes a variant and its artifact from one call."""
+"""Builds a variant from one call: traces it, compiles or saves the program, and encodes its shape guards."""
 
 import hashlib
 import inspect
@@ -19,34 +19,34 @@ from ..ops.checks.shape_guards import size_conditions
 from ..ops.graph_utils import all_nodes
 from ..plugin import capturing
 from ..utils.patching import replace
-from .guards.shapes import BLANKS, OPERATORS, Sizes
-from .guards.state import Circumstances
-from .trace.export import Tracing, inputs_of, without_autograd
-from .variant import Artifact, Variant, environment, name_of
+from .guards.shapes import OPERATORS, UNTRACED_ATTRIBUTES, ShapeGuards
+from .guards.state import GuardState
+from .trace.export import Tracer, inputs_of, without_autograd
+from .variant import Artifact, StickyVariant, environment, name_of
 
 
-def build(function: Callable[..., Any], call: inspect.BoundArguments) -> tuple[Variant, bytes]:
+def build(function: Callable[..., Any], call: inspect.BoundArguments) -> tuple[StickyVariant, bytes]:
     with capturing():
-        tracing = Tracing(function, call)
-        program = tracing.export()
+        tracer = Tracer(function, call)
+        program, after_call = tracer.export()
         device = _device_of(program)
         with without_autograd():
             mutated = _mutated_inputs(program)
-            kind, data = ("package", _package(program)) if is_packaged(device) else ("program", _saved(program))
-    seen, changed = tracing.sandbox.circumstances(), tracing.changed_paths()
-    variant = Variant(
+            kind, data = ("package", _package(program)) if is_packaged(device) else ("program", _save(program))
+    state = tracer.guard_state()
+    variant = StickyVariant(
         function=name_of(function),
         device=str(device),
         environment=environment(device),
-        places=tracing.sandbox.discovery.places,
-        sees_autograd=tracing.sandbox.sees_autograd,
-        sources={**tracing.afterwards.sources, **seen.sources},
-        facts=seen.facts,
-        afterwards={path: tracing.afterwards.facts.get(path) for path in changed},
-        tallies=[],
-        sizes=_sizes(program, seen, tracing),
+        global_sources=tracer.finder.sources,
+        guards_autograd=tracer.reads_autograd,
+        source_hashes={**after_call.source_hashes, **state.source_hashes},
+        guards=state.guards,
+        guards_after_call={path: after_call.guards.get(path) for path in state.changed_paths(after_call)},
+        unguarded_paths=[],
+        shape_guards=_make_shape_guards(program, state, tracer),
         mutated=mutated,
-        results=tracing.results,
+        results=tracer.results,
         artifact=Artifact(kind, len(data), hashlib.sha256(data).hexdigest()),
     )
     return variant, data
@@ -65,7 +65,7 @@ def _device_of(program: ExportedProgram) -> torch.device:
     return devices.pop() if devices else torch.device("cpu")
 
 
-def _saved(program: ExportedProgram) -> bytes:
+def _save(program: ExportedProgram) -> bytes:
     program.example_inputs = None  # they hold the weights
     file = io.BytesIO()
     torch.export.save(program, file)
@@ -98,16 +98,17 @@ def _package(program: ExportedProgram) -> bytes:
     return file.getvalue()
 
 
-def _sizes(program: ExportedProgram, seen: Circumstances, tracing: Tracing) -> Sizes:
-    layouts, conditions = _expressions(dict(zip(seen.tensors, inputs_of(program), strict=True)))
-    if "stride" in tracing.sandbox.discovery.names:
-        conditions += _strides_of_single_rows(layouts)
-    residues = {path: [modulus, seen.tensors[path].data_ptr() % modulus] for path, modulus in tracing.moduli.items()}
-    return Sizes(layouts, conditions, residues, [name for name in BLANKS if name in tracing.sandbox.discovery.names])
+def _make_shape_guards(program: ExportedProgram, state: GuardState, tracer: Tracer) -> ShapeGuards:
+    layouts, conditions = _encode_shapes(dict(zip(state.tensors, inputs_of(program), strict=True)))
+    if "stride" in tracer.finder.names:
+        conditions += _guard_unit_dimensions(layouts)
+    alignments = {path: [modulus, state.tensors[path].data_ptr() % modulus] for path, modulus in tracer.moduli.items()}
+    absent = [name for name in UNTRACED_ATTRIBUTES if name in tracer.finder.names]
+    return ShapeGuards(layouts, conditions, alignments, absent)
 
 
-def _strides_of_single_rows(layouts: dict[str, Any]) -> Iterator[Any]:
-    """Conditions on the strides of dimensions of size 1, which Sizes passes over. Each gets a symbol in `layouts`."""
+def _guard_unit_dimensions(layouts: dict[str, Any]) -> Iterator[Any]:
+    """Conditions on the strides of dimensions of size 1, which are otherwise ignored. Adds symbols to `layouts`."""
     known = {each for shape, _ in layouts.values() for each in shape if isinstance(each, str)}
     for index, (shape, strides) in enumerate(layouts.values()):
         for dimension, (size, stride) in enumerate(zip(shape, strides, strict=True)):
@@ -118,30 +119,30 @@ def _strides_of_single_rows(layouts: dict[str, Any]) -> Iterator[Any]:
                 yield ["Equality", strides[dimension], stride]
 
 
-def _expressions(inputs: dict[str, torch.Tensor]) -> tuple[dict[str, Any], list[Any]]:
-    """The `layouts` and `conditions` of Sizes for these inputs.
+def _encode_shapes(inputs: dict[str, torch.Tensor]) -> tuple[dict[str, Any], list[Any]]:
+    """The `layouts` and `conditions` of ShapeGuards for these inputs.
 
-    Whatever cannot be stored as an expression holds for the example's sizes, and so only those are taken.
+    What cannot be stored as an expression is specialized to the example's sizes.
     """
     layouts = {path: [each.shape, each.stride()] for path, each in inputs.items()}
     numbers = [n for layout in layouts.values() for each in layout for n in each if isinstance(n, torch.SymInt)]
     symbols = {n.node.expr: n.node.hint for n in numbers if n.node.expr.is_Symbol}
     try:
-        conditions = list(_conditions(numbers[0].node.shape_env, symbols)) if numbers else []
-        return _mapped(layouts, lambda n: _encode(n.node.expr, symbols)), conditions
+        conditions = list(_encode_conditions(numbers[0].node.shape_env, symbols)) if numbers else []
+        return _map_symints(layouts, lambda n: _encode(n.node.expr, symbols)), conditions
     except KeyError:
-        return _mapped(layouts, lambda n: n.node.hint), []
+        return _map_symints(layouts, lambda n: n.node.hint), []
 
 
-def _mapped(layouts: dict[str, Any], convert: Callable[[torch.SymInt], Any]) -> dict[str, Any]:
+def _map_symints(layouts: dict[str, Any], convert: Callable[[torch.SymInt], Any]) -> dict[str, Any]:
     def number(value: Any) -> Any:
         return convert(value) if isinstance(value, torch.SymInt) else value
 
     return {path: [list(map(number, each)) for each in layout] for path, layout in layouts.items()}
 
 
-def _conditions(shape_env: Any, symbols: dict[sympy.Symbol, int]) -> Iterator[Any]:
-    yield from (["GreaterThan", str(symbol), 2] for symbol in symbols)  # tracing takes a size for neither 0 nor 1
+def _encode_conditions(shape_env: Any, symbols: dict[sympy.Symbol, int]) -> Iterator[Any]:
+    yield from (["GreaterThan", str(symbol), 2] for symbol in symbols)  # a trace assumes that no size is 0 or 1
     for condition in size_conditions(shape_env):
         if free_unbacked_symbols(condition) or condition.free_symbols.isdisjoint(symbols):
             continue  # the artifact checks what depends on data
@@ -152,7 +153,7 @@ def _conditions(shape_env: Any, symbols: dict[sympy.Symbol, int]) -> Iterator[An
 
 
 def _encode(expression: Any, symbols: dict[sympy.Symbol, int]) -> Any:
-    """The expression as sticky/guards/shapes.py stores it. Raises KeyError for an unknown operator or symbol."""
+    """The expression as guards/shapes.py stores it. Raises KeyError for an unknown operator or symbol."""
     if expression.is_Integer:
         return int(expression)
     if expression.is_Float:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..errors import ArtifactError
 from .manifest import Manifest, default_directory, manifests_in
-from .variant import Variant
+from .variant import StickyVariant
 
 _SECONDS_PER_DAY = 24 * 60 * 60
 
@@ -20,7 +20,7 @@ _SECONDS_PER_DAY = 24 * 60 * 60
 class _Row:
     cache: str
     manifest: Manifest
-    variant: Variant
+    variant: StickyVariant
 
     @property
     def identifier(self) -> str:
@@ -33,7 +33,7 @@ class _Row:
 
     def __str__(self) -> str:
         variant, date = self.variant, datetime.datetime.fromtimestamp(self.built)
-        code = hashlib.sha256(json.dumps(variant.sources, sort_keys=True).encode()).hexdigest()[:8]
+        code = hashlib.sha256(json.dumps(variant.source_hashes, sort_keys=True).encode()).hexdigest()[:8]
         environment = ", ".join(f"{name} {value}" for name, value in variant.environment.items())
         size = f"{variant.artifact.size / 2**20:.1f} MiB"
         columns = self.identifier, f"{date:%Y-%m-%d %H:%M}", size, self.cache, variant.function, f"code {code}"

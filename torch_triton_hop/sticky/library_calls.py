@@ -1,6 +1,6 @@
-"""The rule for what a cached function may ask of a library: it may compute, and read the settings in SETTINGS.
+"""Decides which library functions a cached function may call: those that only compute, and readers of SETTINGS.
 
-Any other call may read or change state that a cached call would miss.
+Any other call may read state that has no guard, or have a side effect that a cached call would drop.
 """
 
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-# Below `torch`. A variant compares those that its function has read. A stored one may name any, so none is removed.
+# Paths below `torch`. A variant guards those that its function has read. A stored one may name any, so remove none.
 SETTINGS = (
     *(f"backends.cuda.matmul.allow_{each}_reduced_precision_reduction" for each in ("fp16", "bf16")),
     *(f"backends.cuda.{each}_sdp_enabled" for each in ("flash", "mem_efficient", "math", "cudnn")),
@@ -20,8 +20,8 @@ SETTINGS = (
     *("are_deterministic_algorithms_enabled", "get_num_threads", "cuda.current_device"),
 )
 
-# Modules of Python that only compute. Sandbox watches the state of `random` itself.
-_COMPUTING = {
+# Standard modules that only compute. trace/side_effects.py checks the state of `random`.
+_PURE_MODULES = {
     *("abc", "argparse", "ast", "base64", "bisect", "cmath", "collections", "collections_abc", "configparser"),
     *("contextlib", "contextvars", "copy", "copyreg", "dataclasses", "decimal", "enum", "fractions", "functools"),
     *("frozen_importlib", "gc", "hashlib", "heapq", "importlib", "inspect", "itertools", "json", "keyword"),
@@ -29,12 +29,12 @@ _COMPUTING = {
     *("sys", "textwrap", "thread", "traceback", "types", "typing", "unicodedata", "warnings", "weakref"),
     *("builtins", "platform", "weakrefset", "zlib"),
 }
-_OF_ENVIRONMENT = ("getenv", "__getitem__")  # sticky/trace/find_globals.py follows these
-_EXCEPTIONS = {  # to the verdict on a module
+# The functions that are refused in a module above, or allowed in any other.
+_EXCEPTIONS = {
     "builtins": ("breakpoint", "input", "open", "print"),
     "configparser": ("read", "read_file", "write"),
     "logging": ("getEffectiveLevel", "setLevel"),
-    "os": _OF_ENVIRONMENT,
+    "os": ("getenv", "__getitem__"),  # trace/find_globals.py guards the variables that these read
     "pathlib": ("__fspath__", "__str__", "__truediv__", "name", "parent", "stem", "suffix"),
     "posix": ("fspath",),
     "posixpath": ("abspath", "expanduser", "expandvars", "islink", "lexists", "realpath"),
@@ -42,6 +42,7 @@ _EXCEPTIONS = {  # to the verdict on a module
 }
 _NUMPY_FILES = re.compile(r"load|save|fromfile|tofile|genfromtxt").match
 
+# In torch and Triton, a call is refused if its module has state and its name suggests an access to that state.
 _HAS_STATE = re.compile(
     r"(torch(\._C)?|torch\.(backends|distributed|cuda|accelerator|random|serialization|utils\._config_module)\b.*"
     r"|triton\.knobs)$"
@@ -50,7 +51,7 @@ _TOUCHES_STATE = re.compile(
     r"_?(get|set|is|are|has|use|enable)_|.*(_enabled|seed|mem_get_info|memory_(allocated|reserved))$|(load|save)$"
     r"|__[gs]et(attr)?__$"
 ).match
-# These follow from what a variant compares anyway, or from its machine.
+# But these follow from what a variant guards anyway, or from its machine.
 _IS_FIXED = re.compile(
     r".*(autocast|default_(dtype|device)|grad_enabled|inference_mode|torch_function|_supported|device_module|_available|tracing_state)"
     r"|get_device_|get_arch_list|is_(built|tensor|storage|current_stream_capturing)$"
@@ -58,7 +59,7 @@ _IS_FIXED = re.compile(
 
 
 @functools.lru_cache(maxsize=4096)
-def only_computes(module: str, name: str) -> bool:
+def is_allowed_call(module: str, name: str) -> bool:
     """Whether the user's code may call a library's function, by the module that defines it and its name."""
     root = module.partition(".")[0]
     if root in ("torch", "triton"):
@@ -67,17 +68,17 @@ def only_computes(module: str, name: str) -> bool:
         return not _NUMPY_FILES(name)
     if root in ("sympy", "typing_extensions", __name__.partition(".")[0]):
         return True
-    return (root.lstrip("_") in _COMPUTING) != (name in _EXCEPTIONS.get(root, ()))
+    return (root.lstrip("_") in _PURE_MODULES) != (name in _EXCEPTIONS.get(root, ()))
 
 
-def names_of_builtin(function: Any) -> tuple[str, str]:
+def locate_builtin(function: Any) -> tuple[str, str]:
     """The module and the name of a function or a method that is written in C."""
     name, owner = function.__name__, function.__self__
     classes = (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__)
     if function.__module__ is None or function.__qualname__.startswith("_VariableFunctions"):
-        home = next((each for each in classes if name in vars(each)), torch.Tensor)
-        is_op = function.__module__ is not None or issubclass(home, torch._C.TensorBase)
-        return "torch.ops" if is_op else home.__module__, name
+        definer = next((each for each in classes if name in vars(each)), torch.Tensor)
+        is_op = function.__module__ is not None or issubclass(definer, torch._C.TensorBase)
+        return "torch.ops" if is_op else definer.__module__, name
     return function.__module__, name
 
 
@@ -86,7 +87,7 @@ def settings_named(name: str) -> list[str]:
 
 
 class Settings:
-    """Stands where a module's globals would."""
+    """The namespace of the global sources that are settings of torch."""
 
     @staticmethod
     def get(path: str) -> Any:

@@ -1,4 +1,7 @@
-"""What the function returns, as data around the flat list of tensors that an artifact returns."""
+"""Stores the structure of the function's result as JSON, and rebuilds the result from an artifact's flat outputs.
+
+A pytree spec would not do: a result may also hold sizes, inputs, views of inputs, and classes that are not registered.
+"""
 
 import collections
 import dataclasses
@@ -28,7 +31,7 @@ class Encoder:
     reals: Sequence[torch.Tensor]
     inputs: Sequence[torch.Tensor]  # their fakes
     outputs: list[torch.Tensor]
-    class_path: Callable[[type], str]  # the path at which a call's circumstances have a class
+    class_path: Callable[[type], str]  # where a later call finds a class: a guard's path, or an importable name
 
     def encode(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -55,12 +58,9 @@ class Encoder:
         for index, (real, fake) in enumerate(zip(self.reals, self.inputs, strict=True)):
             if tensor is real or tensor is fake:
                 return {"input": index}
-            if (
-                _storage_address(tensor) == _storage_address(fake)
-                and is_plain_memory(tensor)
-                and not real.requires_grad
-            ):
-                # A package would return a copy if it writes the input.
+            is_view = _storage_address(tensor) == _storage_address(fake) and is_plain_memory(tensor)
+            if is_view and not real.requires_grad:
+                # The view is taken outside of the artifact, since a package returns a copy if it writes the input.
                 start = tensor.storage_offset() * tensor.element_size() - fake.storage_offset() * fake.element_size()
                 layout = self.encode((tensor.dtype, tuple(tensor.shape), tensor.stride(), start))
                 return {"view": index, "layout": layout}
@@ -82,9 +82,9 @@ def _fields(value: Any) -> Sequence[str] | None:
     return None
 
 
-def rebuilder(data: Any, find_class: Callable[[str], type]) -> Rebuild:
+def make_rebuilder(data: Any, find_class: Callable[[str], type]) -> Rebuild:
     """A function that makes the result which an Encoder has turned into `data`."""
-    inner = functools.partial(rebuilder, find_class=find_class)
+    inner = functools.partial(make_rebuilder, find_class=find_class)
     match data:
         case {"output": index}:
             return lambda outputs, inputs: outputs[index]
@@ -92,7 +92,7 @@ def rebuilder(data: Any, find_class: Callable[[str], type]) -> Rebuild:
             return lambda outputs, inputs: inputs[index]
         case {"view": index, "layout": stored}:
             layout = inner(stored)
-            return lambda outputs, inputs: _view(inputs[index], *layout(outputs, inputs))
+            return lambda outputs, inputs: _make_view(inputs[index], *layout(outputs, inputs))
         case {"number": index}:
             return lambda outputs, inputs: outputs[index].item()
         case {"constant": stored}:
@@ -102,13 +102,13 @@ def rebuilder(data: Any, find_class: Callable[[str], type]) -> Rebuild:
             member = find_class(path)(inner(value)((), ()))
             return lambda outputs, inputs: member
         case {"class": path, "fields": fields}:
-            make = functools.partial(_instance, find_class(path), list(fields))
-            return _assembled(make, list(map(inner, fields.values())))
+            make = functools.partial(_make_instance, find_class(path), list(fields))
+            return _combine(make, list(map(inner, fields.values())))
     ((name, items),) = data.items()
-    return _assembled((_SEQUENCES | _MAPPINGS)[name], list(map(inner, items)))
+    return _combine((_SEQUENCES | _MAPPINGS)[name], list(map(inner, items)))
 
 
-def _view(base: torch.Tensor, dtype: torch.dtype, shape: Any, strides: Any, start: int) -> torch.Tensor:
+def _make_view(base: torch.Tensor, dtype: torch.dtype, shape: Any, strides: Any, start: int) -> torch.Tensor:
     """`start` is in bytes from that of `base`."""
     offset = (base.storage_offset() * base.element_size() + start) // dtype.itemsize
     if dtype == base.dtype:
@@ -116,11 +116,11 @@ def _view(base: torch.Tensor, dtype: torch.dtype, shape: Any, strides: Any, star
     return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, strides)
 
 
-def _assembled(make: Callable[[list[Any]], Any], parts: list[Rebuild]) -> Rebuild:
+def _combine(make: Callable[[list[Any]], Any], parts: list[Rebuild]) -> Rebuild:
     return lambda outputs, inputs: make([part(outputs, inputs) for part in parts])
 
 
-def _instance(cls: Any, names: list[str], values: list[Any]) -> Any:
+def _make_instance(cls: Any, names: list[str], values: list[Any]) -> Any:
     if issubclass(cls, tuple):
         return cls._make(values) if hasattr(cls, "_make") else cls(values)
     if issubclass(cls, dict):  # as in Hugging Face's outputs, whose `__post_init__` fills the dict

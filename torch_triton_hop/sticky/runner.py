@@ -1,4 +1,4 @@
-"""Loads an artifact and calls it. For a package this imports neither Dynamo nor Inductor."""
+"""Loads a variant's artifact as a function of tensors. For a package this imports neither Dynamo nor Inductor."""
 
 import importlib
 import io
@@ -14,18 +14,18 @@ from torch._C import _storage_address
 
 from ..errors import ArtifactMismatchError, UncacheableError, explained
 from ..runtime.storages import overlap
-from .variant import Variant
+from .variant import StickyVariant
 
 Tensors = Sequence[torch.Tensor]
 Run = Callable[[Tensors], Tensors]
 
 
-def load(variant: Variant, data: bytes) -> Run:
+def load(variant: StickyVariant, data: bytes) -> Run:
     """Loads the artifact from the bytes that were checked: another process may replace the file at any time."""
     return _load_program(data) if variant.artifact.kind == "program" else _load_package(variant, data)
 
 
-def _load_package(variant: Variant, data: bytes) -> Run:
+def _load_package(variant: StickyVariant, data: bytes) -> Run:
     index = torch.device(variant.device).index
     with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
         Path(file.name).write_bytes(data)
@@ -60,40 +60,40 @@ def _load_program(data: bytes) -> Run:
 class _OverlapCheck:
     """Refuses inputs of which a written one overlaps another. A package orders its accesses as if none did."""
 
-    def __init__(self, variant: Variant) -> None:
-        self._paths, self._mutated = list(variant.sizes.layouts), set(variant.mutated)
-        self._known_apart: Any = None
+    def __init__(self, variant: StickyVariant) -> None:
+        self._paths, self._mutated = variant.input_paths, set(variant.mutated)
+        self._known_disjoint: Any = None
 
     def __call__(self, inputs: Tensors) -> None:
         storages = list(map(_storage_address, inputs))
         if len(set(storages)) == len(storages):
             return
-        places = [(each.data_ptr(), each.shape, each.stride()) for each in inputs]
-        if places == self._known_apart:
+        layouts = [(each.data_ptr(), each.shape, each.stride()) for each in inputs]
+        if layouts == self._known_disjoint:
             return
         for written, other in itertools.product(self._mutated, range(len(inputs))):
             if written != other and storages[written] == storages[other] and overlap(inputs[written], inputs[other]):
                 cause = f"The function writes `{self._paths[written]}`, which overlaps `{self._paths[other]}`."
                 raise ArtifactMismatchError(explained(cause, "Pass the whole tensor, and take the views inside."))
-        self._known_apart = places
+        self._known_disjoint = layouts
 
 
-def no_gradients(name: str, path: str) -> UncacheableError:
+def no_backward_error(name: str, path: str) -> UncacheableError:
     cause = f"`{path}` requires grad, but the sticky cache `{name}` holds no backward."
     return UncacheableError(explained(cause, "Call it under torch.no_grad(), or train in the `fallback` mode."))
 
 
-class WithoutGradients(torch.autograd.Function):
-    """Ties outputs to a weight, and raises in the backward pass.
+class RaiseInBackward(torch.autograd.Function):
+    """Makes the outputs depend on a weight, and raises in the backward pass.
 
-    A module's weights require grad even where nobody wants it, so the error waits until somebody does.
+    A module's weights require grad even in inference, so the error waits until a backward pass is really run.
     """
 
     @staticmethod
-    def forward(ctx: Any, fault: tuple[str, str], weight: torch.Tensor, outputs: Tensors) -> tuple[torch.Tensor, ...]:
-        ctx.fault = fault
+    def forward(ctx: Any, names: tuple[str, str], weight: torch.Tensor, outputs: Tensors) -> tuple[torch.Tensor, ...]:
+        ctx.names = names
         return tuple(each.detach() for each in outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise no_gradients(*ctx.fault)
+        raise no_backward_error(*ctx.names)

@@ -1,4 +1,7 @@
-"""The sizes and strides that a variant takes, as data: a number, a symbol's name, or `[operator, operand, ...]`."""
+"""Guards on the sizes, strides and alignment of a variant's inputs, which are checked without sympy.
+
+An expression is JSON data: a number, a symbol's name, or `[operator, operand, ...]`. `building.py` writes them.
+"""
 
 import dataclasses
 import functools
@@ -38,8 +41,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Or": lambda *parts: any(parts),
     "Not": operator.not_,
 }
-# What every tensor of a trace lacks.
-BLANKS: dict[str, Callable[[torch.Tensor], bool]] = {
+# What no example input of a trace has. If the function reads one of these, no real input may have it either.
+UNTRACED_ATTRIBUTES: dict[str, Callable[[torch.Tensor], bool]] = {
     "storage_offset": lambda tensor: tensor.storage_offset() != 0,
     "grad": lambda tensor: tensor.is_leaf and tensor.grad is not None,
 }
@@ -48,15 +51,15 @@ _SIGNS |= {"LessThan": "<=", "StrictLessThan": "<", "GreaterThan": ">=", "Strict
 
 
 @dataclasses.dataclass(frozen=True)
-class Sizes:
+class ShapeGuards:
     layouts: dict[str, list[list[Any]]]  # by a tensor's path, in the order of the inputs: its shape and its strides
-    conditions: list[Any]
-    residues: dict[str, list[int]]  # by path, if the function tests the tensor's address: a modulus and a remainder
-    blanks: list[str]  # those of BLANKS that the function names
+    conditions: list[Any]  # expressions that must be true
+    alignments: dict[str, list[int]]  # by path, if the function tests the address: a modulus and a remainder
+    absent_attributes: list[str]  # the keys of UNTRACED_ATTRIBUTES that the function names
 
     @property
-    def sees_only_layouts(self) -> bool:
-        return not (self.residues or self.blanks)
+    def depends_only_on_layouts(self) -> bool:
+        return not (self.alignments or self.absent_attributes)
 
     def validate(self) -> None:
         """Raises KeyError or TypeError for an unknown operator or symbol."""
@@ -67,7 +70,7 @@ class Sizes:
             elif not isinstance(each, int | float) and each not in self._origins:
                 raise KeyError(each)
 
-    def misfit(self, tensors: Sequence[torch.Tensor]) -> str | None:
+    def find_mismatch(self, tensors: Sequence[torch.Tensor]) -> str | None:
         """Why the variant does not take these tensors, or None if it does."""
         symbols: dict[str, int] = {}
         for symbol, (index, kind, dimension) in self._origins.items():
@@ -75,24 +78,25 @@ class Sizes:
         try:
             for condition in self.conditions:
                 if not _evaluate(condition, symbols):
-                    return f"it takes sizes with {self._text(condition)[:300]}"
-            misfits = (self._misfit(path, tensor, symbols) for path, tensor in zip(self.layouts, tensors, strict=True))
-            return next(filter(None, misfits), None)
+                    return f"it takes sizes with {self._format(condition)[:300]}"
+            reasons = (self._check_input(*each, symbols) for each in zip(self.layouts, tensors, strict=True))
+            return next(filter(None, reasons), None)
         except ArithmeticError as error:
             return f"its sizes cannot be worked out ({error})"
 
-    def _misfit(self, path: str, tensor: torch.Tensor, symbols: Mapping[str, int]) -> str | None:
+    def _check_input(self, path: str, tensor: torch.Tensor, symbols: Mapping[str, int]) -> str | None:
         shape, strides = ([_evaluate(each, symbols) for each in expected] for expected in self.layouts[path])
         if list(tensor.shape) != shape:
-            return f"`{path}` has the shape {list(tensor.shape)}, and it takes {self._texts(self.layouts[path][0])}"
-        matter = [size > 1 and tensor.numel() > 0 for size in shape]
-        if any(counts and has != wanted for counts, has, wanted in zip(matter, tensor.stride(), strides, strict=True)):
+            expected = ", ".join(map(self._format, self.layouts[path][0]))
+            return f"`{path}` has the shape {list(tensor.shape)}, and it takes [{expected}]"
+        dimensions = zip(shape, tensor.stride(), strides, strict=True)
+        if tensor.numel() > 0 and any(size > 1 and has != wanted for size, has, wanted in dimensions):
             return f"`{path}` has the strides {list(tensor.stride())}, and it takes {strides}"
-        if path in self.residues:
-            modulus, remainder = self.residues[path]
+        if path in self.alignments:
+            modulus, remainder = self.alignments[path]
             if tensor.data_ptr() % modulus != remainder:
                 return f"the address of `{path}` modulo {modulus} is not {remainder}"
-        if name := next((name for name in self.blanks if BLANKS[name](tensor)), None):
+        if name := next((name for name in self.absent_attributes if UNTRACED_ATTRIBUTES[name](tensor)), None):
             return f"`{path}` has a `{name}`, which the function would not see"
         return None
 
@@ -107,16 +111,13 @@ class Sizes:
                         origins.setdefault(each, (index, kind, dimension))
         return origins
 
-    def _texts(self, expressions: list[Any]) -> str:
-        return f"[{', '.join(map(self._text, expressions))}]"
-
-    def _text(self, expression: Any) -> str:
+    def _format(self, expression: Any) -> str:
         if isinstance(expression, str):
             index, kind, dimension = self._origins[expression]
             return f"{list(self.layouts)[index]}.{'stride' if kind else 'size'}({dimension})"
         if not isinstance(expression, list):
             return str(expression)
-        name, operands = expression[0], map(self._text, expression[1:])
+        name, operands = expression[0], map(self._format, expression[1:])
         return f"({f' {_SIGNS[name]} '.join(operands)})" if name in _SIGNS else f"{name}({', '.join(operands)})"
 
 

@@ -1,1 +1,1 @@
-"""Traces a function for the sticky cache, and finds all that it reads."""
+"""Traces a function with non-strict export, and finds the globals that its guards must cover. See `export.py`."""

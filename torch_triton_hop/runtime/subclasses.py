@@ -1,7 +1,7 @@
-"""Keeps tensors that only wrap others, such as DTensors, away from kernels.
+"""Raises WrapperTensorError when a kernel is given a wrapper subclass, such as a DTensor.
 
-Their `data_ptr()` is null, and Triton would pass that on. To look at each argument would slow every launch. So the
-wrappers' classes get a `data_ptr` that Triton stumbles over, and plain tensors pay nothing.
+A wrapper's `data_ptr()` is null, and Triton would pass that to the kernel. Checking each argument would slow every
+launch. So the wrapper classes get a `data_ptr` that raises when Triton calls it, and plain tensors pay nothing.
 """
 
 import contextlib
@@ -127,12 +127,12 @@ def patch_interpreted_run(original_run: Callable[..., Any]) -> Callable[..., Any
 
 
 def mark_null_addresses() -> Undo:
-    """Gives `data_ptr` to each subclass that may wrap and has none, also to those that are defined later."""
+    """Overrides `data_ptr` in each present or future subclass that may be a wrapper and has none of its own."""
     marked: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def mark(kind: Any) -> None:
         if _may_wrap(kind) and kind.data_ptr is torch.Tensor.data_ptr:
-            kind.data_ptr = _data_ptr_for(kind)
+            kind.data_ptr = _make_data_ptr(kind)
             marked.add(kind)
 
     def __init_subclass__(kind: Any, **options: Any) -> None:
@@ -157,7 +157,7 @@ def _subclasses(kind: Any) -> Iterator[type]:
         yield from _subclasses(each)
 
 
-def _data_ptr_for(owner: Any) -> Callable[[Any], Any]:
+def _make_data_ptr(owner: Any) -> Callable[[Any], Any]:
     @never_compiled
     def data_ptr(tensor: Any) -> Any:
         address = super(owner, tensor).data_ptr()
@@ -165,19 +165,19 @@ def _data_ptr_for(owner: Any) -> Callable[[Any], Any]:
             return address
         if runs_tritons_code(caller := sys._getframe(1)):
             raise refusal(type(tensor), users_line())
-        return NullAddress.of(type(tensor), address) if _may_pass_it_on(caller) else address
+        return NullAddress.of(type(tensor), address) if _may_reach_kernel(caller) else address
 
     return data_ptr
 
 
-def _may_pass_it_on(caller: types.FrameType) -> bool:
-    """To a kernel. Any other code gets the plain number, as it does without the plugin."""
+def _may_reach_kernel(caller: types.FrameType) -> bool:
+    """Whether the caller may give the address to a kernel. Other code gets the plain int, as without the plugin."""
     if not runs_users_code(caller):
         return caller.f_globals.get("__name__", "").startswith(__name__.partition(".")[0])
     return frames_reach_kernel([(caller.f_code, caller.f_globals, caller.f_locals)])
 
 
-DATA_PTR_CODE = _data_ptr_for(None).__code__  # Dynamo would inline it for a subclass that it cannot trace
+DATA_PTR_CODE = _make_data_ptr(None).__code__  # Dynamo would inline it for a subclass that it cannot trace
 
 
 def inner_tensors(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], torch.Tensor]]:

@@ -1,1 +1,1 @@
-"""Runs a kernel on CPU tensors in Triton's interpreter, mended where it differs from the GPU."""
+"""Runs a kernel on CPU tensors in Triton's interpreter, with fixes where it differs from the GPU."""

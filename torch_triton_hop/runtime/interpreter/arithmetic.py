@@ -1,6 +1,5 @@
-"""Mends the operations where some supported version of the interpreter fails or disagrees with the GPU."""
+"""Fixes the operations where some supported version of the interpreter fails or disagrees with the GPU."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,36 +10,33 @@ from triton.runtime.interpreter import TensorHandle
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from ...compat.triton_interpreter import addressed, load, store
-from ...utils.patching import replace
+from ...utils.patching import Undo, replace
 
-_binary_op = builder.binary_op
+_original_binary_op = builder.binary_op
 
 
-@contextlib.contextmanager
-def mended() -> Iterator[None]:
+def apply_fixes() -> Iterator[Undo]:
     methods = {
-        "binary_op": _wrapping_binary_op,
-        "create_minnumf": lambda lhs, rhs: builder.binary_op(lhs, rhs, np.fmin),  # these two pass over NaN
+        "binary_op": _binary_op,
+        "create_minnumf": lambda lhs, rhs: builder.binary_op(lhs, rhs, np.fmin),  # these two ignore NaN
         "create_maxnumf": lambda lhs, rhs: builder.binary_op(lhs, rhs, np.fmax),
         "create_clampf": _clamp,
         "create_umulhi": _high_product,
-        "create_histogram": _histogram_of_range,
-        "create_int_to_ptr": _as_pointer,
+        "create_histogram": _histogram,
+        "create_int_to_ptr": _int_to_pointer,
         "create_descriptor_reduce": _descriptor_reduce,
     }
-    with contextlib.ExitStack() as stack:
-        # Triton 3.6 calls int() on a one-element array, which NumPy refuses from 2.4 on.
-        stack.enter_context(replace(tl.tensor, "__index__", lambda self: int(self.handle.data.item())))
-        for name, method in methods.items():
-            stack.enter_context(replace(builder, name, method))
-        yield
+    for name, method in methods.items():
+        yield replace(builder, name, method)
+    # Triton 3.6 calls int() on a one-element array, which NumPy refuses from 2.4 on.
+    yield replace(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
-def _wrapping_binary_op(lhs: TensorHandle, rhs: TensorHandle, op: Any) -> TensorHandle:
-    """int1 is a one-bit integer, where NumPy's bool saturates."""
+def _binary_op(lhs: TensorHandle, rhs: TensorHandle, op: Any) -> TensorHandle:
+    """Triton's int1 wraps around, whereas NumPy's bool saturates."""
     if lhs.data.dtype == np.bool_ and op in (np.add, np.subtract):
         op = np.logical_xor
-    return _binary_op(lhs, rhs, op)
+    return _original_binary_op(lhs, rhs, op)
 
 
 def _clamp(value: TensorHandle, low: TensorHandle, high: TensorHandle, nans: Any) -> TensorHandle:
@@ -57,12 +53,12 @@ def _high_product(lhs: TensorHandle, rhs: TensorHandle) -> TensorHandle:
     return TensorHandle((product // 2**bits).astype(unsigned).astype(lhs.data.dtype), lhs.dtype.scalar)
 
 
-def _histogram_of_range(values: TensorHandle, bins: int, mask: TensorHandle | None) -> TensorHandle:
+def _histogram(values: TensorHandle, bins: int, mask: TensorHandle | None) -> TensorHandle:
     counted = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)
     return TensorHandle(np.bincount(values.data[counted], minlength=bins).astype(np.int32), tl.int32)
 
 
-def _as_pointer(address: TensorHandle, pointer_type: Any) -> TensorHandle:
+def _int_to_pointer(address: TensorHandle, pointer_type: Any) -> TensorHandle:
     """Some builds of Python have their heap below 2**31, and there Triton types a tensor's address as int32."""
     unsigned = address.data.view(f"uint{8 * address.data.itemsize}")
     return TensorHandle(unsigned.astype(np.uint64), pointer_type.scalar)

@@ -1,4 +1,4 @@
-"""Drives the interpreter over a grid, leaving `triton.language` as it was found."""
+"""Runs each program of a grid in Triton's interpreter. `triton.language` is patched only meanwhile."""
 
 import contextlib
 import itertools
@@ -19,7 +19,7 @@ from ...errors import InterpreterLimitError, explained
 from ...utils.patching import replace
 from ..launch_hooks import announced
 from . import arithmetic, narrow_floats
-from .functions import Functions, scalar
+from .functions import FunctionRewriter, scalar
 
 _REMEDY = "Run this kernel on a GPU."
 
@@ -34,38 +34,38 @@ def interpret(kernel: Any, grid: Sequence[int], call: Call) -> None:
     bound.apply_defaults()
     sizes = (*grid, 1, 1)[:3]
     name = function.__name__
-    with announced(name), LANGUAGE_LOCK, _interpreting() as functions, _failures_explained(functions, name):
+    with announced(name), LANGUAGE_LOCK, _patch_language() as rewriter, _explain_failures(rewriter, name):
         # Under TRITON_INTERPRET=1 eager leaves a float a Python float, and eager is what we must match.
         floats = function is kernel
         for each in function.params:
-            bound.arguments[each.name] = _argument(each, bound.arguments[each.name], floats)
+            bound.arguments[each.name] = _convert_argument(each, bound.arguments[each.name], floats)
         args, kwargs = bound.args, bound.kwargs
         interpreter.interpreter_builder.set_grid_dim(*sizes)
         for program in itertools.product(*map(range, sizes)):
             interpreter.interpreter_builder.set_grid_idx(*program)
-            functions.call(kernel, *args, **kwargs)
+            rewriter.call(kernel, *args, **kwargs)
 
 
 @contextlib.contextmanager
-def _interpreting() -> Iterator[Functions]:
-    functions = Functions()
+def _patch_language() -> Iterator[FunctionRewriter]:
+    rewriter = FunctionRewriter()
     methods = jitted_tensor_methods()
     with contextlib.ExitStack() as stack:
         # _patch_lang patches the modules that it finds among a function's globals.
-        sees_everything = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
-        stack.callback(interpreter._patch_lang(sees_everything).restore)
-        stack.enter_context(arithmetic.mended())
-        stack.enter_context(narrow_floats.mended())
+        with_both_modules = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+        stack.callback(interpreter._patch_lang(with_both_modules).restore)
+        for fix in itertools.chain(arithmetic.apply_fixes(), narrow_floats.apply_fixes()):  # the second wraps the first
+            stack.enter_context(fix)
         stack.enter_context(np.errstate(all="ignore"))  # masked lanes overflow and divide by zero all the time
         for kernel_type in KERNEL_TYPES:
-            stack.enter_context(replace(kernel_type, "__call__", lambda *args, **kw: functions.call(*args, **kw)))
+            stack.enter_context(replace(kernel_type, "__call__", lambda *args, **kw: rewriter.call(*args, **kw)))
         for name, method in methods.items():
             stack.enter_context(replace(tl.tensor, name, lambda *args, _method=method, **kw: _method(*args, **kw)))
-        yield functions
+        yield rewriter
 
 
 @contextlib.contextmanager
-def _failures_explained(functions: Functions, name: str) -> Iterator[None]:
+def _explain_failures(rewriter: FunctionRewriter, name: str) -> Iterator[None]:
     """Turns any error but a failed assertion into an InterpreterLimitError at the kernel's line.
 
     The kernel has compiled to TTIR, so the fault is the interpreter's.
@@ -75,24 +75,24 @@ def _failures_explained(functions: Functions, name: str) -> Iterator[None]:
     except AssertionError:
         raise
     except Exception as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in functions.files]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in rewriter.files]
         location = f"{frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else None
         cause = f"Triton's interpreter cannot run `{name}` on CPU tensors: {error!r}"
         raise InterpreterLimitError(explained(cause, _REMEDY, location)) from error
 
 
-def _argument(parameter: Any, value: Any, convert_floats: bool) -> Any:
+def _convert_argument(parameter: Any, value: Any, convert_floats: bool) -> Any:
     if parameter.is_constexpr:
         return value
     if parameter.annotation_type and isinstance(value, int | float):
         return scalar(value, tl.str_to_ty(parameter.annotation_type, None))
-    return _typed(value, convert_floats)
+    return _convert_value(value, convert_floats)
 
 
-def _typed(value: Any, convert_floats: bool) -> Any:
+def _convert_value(value: Any, convert_floats: bool) -> Any:
     """The argument as the interpreter holds it. Triton's conversion mistypes bools, and 2**31 to 2**32."""
     if isinstance(value, tuple):
-        return make_tuple((_typed(item, convert_floats) for item in value), getattr(value, "_fields", None))
+        return make_tuple((_convert_value(item, convert_floats) for item in value), getattr(value, "_fields", None))
     if isinstance(value, int) or (convert_floats and isinstance(value, float)):
         return scalar(value, tl.str_to_ty(mangle_type(value), None))
     return interpreter._implicit_cvt(value)

@@ -1,4 +1,4 @@
-"""Turns a jitted function into Python that means what Triton's compiler takes it to mean.
+"""Rewrites a jitted function into Python that has the semantics of Triton's compiler.
 
 Triton's own rewriter loses closures, writes into the user's globals, and leaves `and`, `or`, `not` and loop
 counters with Python's meaning, which gives wrong numbers and no error.
@@ -19,8 +19,8 @@ from ...compat.triton_language import compilable
 from ...description.source_hash import visible_names
 
 
-class Functions:
-    """The functions of one launch. Each launch sees the globals as they are then."""
+class FunctionRewriter:
+    """Rewrites and calls the jitted functions of one launch, with their globals as they are at that launch."""
 
     def __init__(self) -> None:
         self._prepared: dict[Any, Callable[..., Any]] = {}
@@ -59,14 +59,14 @@ def _as_patched(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _rewrite(source: str, file: str, line: int) -> types.CodeType:
-    tree = _TritonMeaning().visit(interpreter.ASTTransformer().visit(ast.parse(source)))
+    tree = _TritonSemantics().visit(interpreter.ASTTransformer().visit(ast.parse(source)))
     ast.increment_lineno(ast.fix_missing_locations(tree), line - 1)
     name = tree.body[0].name
     codes = compile(tree, file, "exec").co_consts
     return next(code for code in codes if isinstance(code, types.CodeType) and code.co_name == name)
 
 
-class _TritonMeaning(ast.NodeTransformer):
+class _TritonSemantics(ast.NodeTransformer):
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         self.generic_visit(node)
         nothing = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])

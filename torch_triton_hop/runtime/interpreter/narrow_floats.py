@@ -1,10 +1,9 @@
-"""bfloat16 and float8 for the interpreter.
+"""Fixes the interpreter's arithmetic on bfloat16 and float8.
 
 NumPy has neither, so the interpreter keeps their bits in integers, and then adds, compares and multiplies
 those integers. Here each such operation is done in float32 and rounded as the GPU rounds.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +16,7 @@ from triton.runtime.interpreter import ReduceOps, ScanOps, TensorHandle, _get_np
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from ...compat.triton_interpreter import ABSENT_METHODS, addressed, load, store
-from ...utils.patching import replace
+from ...utils.patching import Undo, replace
 
 _TORCH_TYPES = {
     "bf16": torch.bfloat16,
@@ -32,28 +31,25 @@ _TORCH_TYPES = {
 Method = Callable[..., Any]
 
 
-@contextlib.contextmanager
-def mended() -> Iterator[None]:
+def apply_fixes() -> Iterator[Undo]:
     elementwise = ("binary_op", "unary_op", "create_fma", "create_erf", "create_rsqrt", "create_dot")
     methods: list[tuple[Any, str, Callable[[Method], Method]]] = [
-        *((builder, name, _in_float32) for name in elementwise),
-        (builder, "cast_impl", _casting),
-        (builder, "create_fp_to_fp", _casting),
-        (builder, "create_atomic_rmw", _atomic),
-        (builder, "create_descriptor_load", _padding_descriptor),
-        (builder, "create_tensor_pointer_load", _padding_block_pointer),
-        (builder, "create_dot_scaled", _refusing_bfloat16),
-        (ReduceOps, "sum", _reducing),
-        (ReduceOps, "min_max", _reducing),
-        (ScanOps, "cumsum", _reducing),
-        (ScanOps, "cumprod", _reducing),
+        *((builder, name, _fix_elementwise) for name in elementwise),
+        (builder, "cast_impl", _fix_cast),
+        (builder, "create_fp_to_fp", _fix_cast),
+        (builder, "create_atomic_rmw", _fix_atomic_add),
+        (builder, "create_descriptor_load", _fix_descriptor_padding),
+        (builder, "create_tensor_pointer_load", _fix_block_pointer_padding),
+        (builder, "create_dot_scaled", _refuse_bfloat16),
+        (ReduceOps, "sum", _fix_reduction),
+        (ReduceOps, "min_max", _fix_reduction),
+        (ScanOps, "cumsum", _fix_reduction),
+        (ScanOps, "cumprod", _fix_reduction),
     ]
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(replace(builder, "get_bf16", lambda value: _narrow(np.array([value]), tl.bfloat16)))
-        for owner, name, mend in methods:
-            if name not in ABSENT_METHODS:
-                stack.enter_context(replace(owner, name, mend(getattr(owner, name))))
-        yield
+    for owner, name, fix in methods:
+        if name not in ABSENT_METHODS:
+            yield replace(owner, name, fix(getattr(owner, name)))
+    yield replace(builder, "get_bf16", lambda value: _narrow(np.array([value]), tl.bfloat16))
 
 
 def _is_narrow(dtype: Any) -> bool:
@@ -89,7 +85,7 @@ def _narrow(data: Any, dtype: Any, toward_zero: bool = False) -> TensorHandle:
     return TensorHandle(bits.view(_get_np_dtype(dtype)), dtype)
 
 
-def _in_float32(original: Method) -> Method:
+def _fix_elementwise(original: Method) -> Method:
     def method(*args: Any) -> TensorHandle:
         if not any(map(_holds_narrow, args)):
             return original(*args)
@@ -100,7 +96,7 @@ def _in_float32(original: Method) -> Method:
     return method
 
 
-def _casting(_: Method) -> Method:
+def _fix_cast(_: Method) -> Method:
     def cast(source: TensorHandle, target: Any, rounding: Any = None) -> TensorHandle:
         data, dtype, toward_zero = _widen(source).data, target.scalar, rounding == ir.ROUNDING_MODE.RTZ
         if _is_narrow(dtype) or toward_zero:
@@ -110,7 +106,7 @@ def _casting(_: Method) -> Method:
     return cast
 
 
-def _atomic(original: Method) -> Method:
+def _fix_atomic_add(original: Method) -> Method:
     def update(kind: Any, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *order: Any) -> Any:
         if kind != ir.ATOMIC_OP.FADD or not _holds_narrow(value):
             return original(kind, pointers, value, mask, *order)
@@ -125,32 +121,32 @@ def _atomic(original: Method) -> Method:
     return update
 
 
-def _padded_with_nan(block: TensorHandle, inside: Any) -> TensorHandle:
+def _pad_with_nan(block: TensorHandle, inside: Any) -> TensorHandle:
     nan = _narrow(np.array([np.nan]), block.dtype.scalar)
     return TensorHandle(np.where(inside, block.data, nan.data), block.dtype)
 
 
-def _padding_descriptor(original: Method) -> Method:
+def _fix_descriptor_padding(original: Method) -> Method:
     def load_block(descriptor: Any, offsets: Any, *args: Any, **kwargs: Any) -> TensorHandle:
         block = original(descriptor, offsets, *args, **kwargs)
         if descriptor.padding == ir.PADDING_OPTION.PAD_NAN and _holds_narrow(block):
-            return _padded_with_nan(block, addressed(descriptor, offsets)[1])
+            return _pad_with_nan(block, addressed(descriptor, offsets)[1])
         return block
 
     return load_block
 
 
-def _padding_block_pointer(original: Method) -> Method:
+def _fix_block_pointer_padding(original: Method) -> Method:
     def load_block(pointer: Any, checked: Any, padding: Any, *args: Any) -> TensorHandle:
         block = original(pointer, checked, padding, *args)
         if padding == ir.PADDING_OPTION.PAD_NAN and _holds_narrow(block):
-            return _padded_with_nan(block, addressed(pointer, checked)[1])
+            return _pad_with_nan(block, addressed(pointer, checked)[1])
         return block
 
     return load_block
 
 
-def _refusing_bfloat16(original: Method) -> Method:
+def _refuse_bfloat16(original: Method) -> Method:
     def dot_scaled(*args: Any) -> TensorHandle:
         if any(_holds_narrow(each) and each.dtype.scalar.is_bf16() for each in args):
             raise NotImplementedError("tl.dot_scaled of bfloat16, which it would squeeze through float16")
@@ -159,7 +155,7 @@ def _refusing_bfloat16(original: Method) -> Method:
     return dot_scaled
 
 
-def _reducing(original: Method) -> Method:
+def _fix_reduction(original: Method) -> Method:
     """For the reductions and scans that the interpreter hands to NumPy whole."""
 
     @functools.wraps(original)

@@ -1,4 +1,4 @@
-"""The errors, each named for the mistake. docs/errors.md lists them."""
+"""The errors, each named for the mistake. docs/reference/errors.md has a program and a fix for each."""
 
 _AT, _REMEDY = "\n  At: ", "\n  Remedy: "
 
@@ -19,7 +19,7 @@ def located(text: str, location: str | None) -> str:
 
 
 class MissingHookError(TritonHopError):
-    """The installed torch or Triton lacks something that the plugin needs."""
+    """Triton is missing, or torch or Triton lacks something that the plugin, or one of its features, needs."""
 
 
 class NotInstalledError(TritonHopError):
@@ -51,11 +51,11 @@ class WrapperTensorError(UnsupportedLaunchError):
 
 
 class UnsafeGradientError(TritonHopError):
-    """Dynamo would trace an `autograd.Function` wrongly. It breaks the graph there, unless `fullgraph=True`."""
+    """Dynamo would trace an `autograd.Function` wrongly, or state that its backward reads has changed."""
 
 
 class UnsupportedModeError(TritonHopError):
-    """The compiler was asked for a kind of output that cannot hold a launch."""
+    """A launch cannot work in this kind of subgraph, graph or package."""
 
 
 class InputMismatchError(TritonHopError):
@@ -75,7 +75,7 @@ class DescriptionFormatError(TritonHopError):
 
 
 class UnforeseenConfigError(TritonHopError):
-    """An autotuner has come up with a config that the graph was not traced for."""
+    """An autotuner has chosen a config that the graph was not traced for."""
 
 
 class InterpreterLimitError(TritonHopError):
@@ -103,15 +103,15 @@ class StickyModeError(TritonHopError, ValueError):
 
 
 class UncacheableError(TritonHopError):
-    """A sticky cache cannot have this name, or cannot stand for this function or call."""
+    """A sticky cache cannot have this name, or cannot replace this function or call."""
 
 
 class ArtifactError(TritonHopError):
-    """Base of the reasons for which a sticky cache has nothing to run."""
+    """Base of the errors that say why a sticky cache has no artifact for a call."""
 
 
 class MissingArtifactError(ArtifactError):
-    """Nothing has been stored."""
+    """The sticky cache has stored nothing."""
 
 
 class ArtifactMismatchError(ArtifactError):
@@ -123,7 +123,7 @@ class StaleArtifactError(ArtifactError):
 
 
 class ForeignArtifactError(ArtifactError):
-    """It was stored for another function, format, GPU, or version of torch, Triton or Python."""
+    """The artifact was stored for another function, format, GPU or CPU, or version of torch, Triton or Python."""
 
 
 class DamagedArtifactError(ArtifactError):

@@ -218,7 +218,7 @@ def tune(device, monkeypatch):
     return run
 
 
-def test_timings_are_kept_for_the_same_contest_only(tune, device, monkeypatch):
+def test_timings_are_kept_for_the_same_benchmark_key_only(tune, device, monkeypatch):
     assert [tune(), tune(), tune(again=True), tune(reset_to_zero=["x"])] == [(13, 3), (13, 0), (13, 3), (3, 0)]
     assert [tune(n=3), tune(step=2), tune(registers=128)] == [(13, 3), (16, 3), (13, 3)]
     assert tune(prune_configs_by={"early_config_prune": lambda configs, named, **_: configs[:2]}) == (12, 2)

@@ -122,6 +122,16 @@ def test_changed_configs_are_traced_again(device):
     assert added(compiled, device) == 16
 
 
+def test_a_choice_stays_when_its_launch_raises(device):
+    failures = itertools.count()
+    kernel = triton.autotune(configs(pre_hook=lambda args: 1 / next(failures)), ["n"], {"early_config_prune": by_size})
+    kernel = kernel(add_block_kernel)
+    kernel._do_bench = lambda launch, quantiles: [0.0]
+    with pytest.raises(ZeroDivisionError):
+        added(torch.compile(launcher(kernel), backend="eager", fullgraph=True), device)
+    assert list(kernel.cache.values()) == kernel.configs[:1]
+
+
 def test_on_the_cpu_nothing_is_timed():
     @triton.autotune(configs(16, 32, 64), [], do_bench=lambda *args, **kwargs: pytest.fail("timed"))
     @triton.jit

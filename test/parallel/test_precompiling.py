@@ -371,7 +371,7 @@ def test_a_stale_binary_in_a_cache_that_cannot_be_written(compilations, monkeypa
     assert [binary(n)[0].kernel == old.kernel for n in (2, 3)] == [True, False]
 
 
-def test_what_triton_compiles_in_threads_is_sealed(device, launches, compilations, tmp_path):
+def test_what_triton_compiles_in_threads_gets_a_checksum(device, launches, compilations, tmp_path):
     for _ in range(2):
         kernel = load_source(EDITED.format(n=2, use="settings.GAIN", argument=0), tmp_path).kernel
         with ThreadPoolExecutor(1) as threads, triton.AsyncCompileMode(threads):

@@ -1,16 +1,14 @@
 """The public `analyze`."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
-from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.jit import MockTensor
 
+from ..description.configs import compile_each, expand, is_descriptor, jitted_function
 from ..description.launch import Call
 from ..description.parameters import parameter_name
 from .accesses import Accesses, find_accesses, target_for
-from .expansion import expand, is_descriptor, jitted_function
 from .op_effects import Access
 
 
@@ -28,8 +26,8 @@ def analyze(kernel: Any, /, *args: Any, **kwargs: Any) -> Analysis:
     A torch dtype may stand for a tensor. Raises Triton's own error if the kernel does not compile.
     """
     function, call = jitted_function(kernel, "analyze"), Call(args, kwargs).map(MockTensor.wrap_dtype)
-    calls = expand(kernel, call, lambda tuner, _: tuner.configs)
-    return summary(Accesses.union(_accesses(function, calls, _target(call))))
+    calls, target = expand(kernel, call, lambda tuner, _: tuner.configs), _target(call)
+    return summary(Accesses.union(compile_each(lambda each: find_accesses(function, each, target), calls)))
 
 
 def summary(accesses: Accesses) -> Analysis:
@@ -45,15 +43,3 @@ def summary(accesses: Accesses) -> Analysis:
 def _target(call: Call) -> Any:
     devices = (getattr(value.base if is_descriptor(value) else value, "device", None) for value in call.flattened())
     return target_for(next((device for device in devices if getattr(device, "type", "cpu") != "cpu"), None))
-
-
-def _accesses(function: Any, calls: Iterable[Call], target: Any) -> list[Accesses]:
-    found, failures = [], []
-    for call in calls:
-        try:
-            found.append(find_accesses(function, call, target))
-        except CompileTimeAssertionFailure as failure:  # an autotuner passes over such a config
-            failures.append(failure)
-    if not found:
-        raise failures[0]
-    return found

@@ -19,8 +19,8 @@ from triton.compiler import CompiledKernel, make_backend
 from triton.runtime.cache import _base32, get_cache_key, get_cache_manager
 
 from ..compat.triton_compiler import Specialization
-from ..compat.triton_language import LANGUAGE_LOCK, compilable, compiling
-from ..description.kernel_id import known_kernels, was_edited
+from ..compat.triton_language import LANGUAGE_LOCK, compiling
+from ..description.kernel_id import binary_caches, known_kernels, was_edited
 from ..description.source_hash import Survey
 from .settings import cache_folder, caches_are_off, inductor_is_loaded
 from .store import FORMAT_VERSION, Store
@@ -29,15 +29,15 @@ Files = dict[str, bytes]
 
 _log = logging.getLogger(__name__)
 _store = Store("binaries")
-_SEAL = "triton_hop.seal"  # in the entry's group of files, so it goes when Triton writes them again
+_CHECKSUM_FILE = "triton_hop.seal"  # in the entry's group of files, so it goes when Triton writes them again
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One binary's files in Triton's cache, to which the plugin adds a *seal*.
+    """One binary's files in Triton's cache, to which the plugin adds a checksum file.
 
-    The seal holds a hash of the files, and `missed`: a hash of what the kernel depends on, if Triton's key misses some
-    of that. It is then part of the key too, so that two versions of a kernel never meet in one entry.
+    That file holds a hash of the others, and `missed`: a hash of what the kernel depends on, if Triton's key misses
+    some of that. It is then part of the key too, so that two versions of a kernel never meet in one entry.
     """
 
     key: str
@@ -49,11 +49,11 @@ class Entry:
     def of(cls, specialization: Specialization) -> "Entry":
         """From now on, Triton finds this key for the specialization's source too."""
         source, backend = specialization.source, make_backend(specialization.target)
-        survey = Survey(source.fn, *source.constants.values())
-        is_missed = survey.goes_beyond_triton or any(map(was_edited, survey.functions))
-        missed = survey.portable_digest if is_missed else None
+        source_hash = Survey(source.fn, *source.constants.values())
+        is_missed = source_hash.exceeds_triton_key or any(map(was_edited, source_hash.functions))
+        missed = source_hash.portable_digest if is_missed else None
         settings = specialization.options, get_cache_invalidating_env_vars()
-        with compiling(), _forgetting_unfinished_keys(survey.functions):
+        with compiling(), _clear_hashes_on_error(source_hash.functions):
             vars(source).pop("hash", None)
             tritons_key = get_cache_key(source, backend, *settings)
             if missed:
@@ -75,10 +75,10 @@ class Entry:
         """
         manager = get_cache_manager(self.hash)
         files = self._files()
-        is_tritons_own = self.name in files and _SEAL not in files and self.missed is None
-        if is_tritons_own or self._is_sealed(files):
+        is_tritons_own = self.name in files and _CHECKSUM_FILE not in files and self.missed is None
+        if is_tritons_own or self._is_intact(files):
             return True
-        if copy := next(filter(self._is_sealed, self._copies()), None):
+        if copy := next(filter(self._is_intact, self._copies()), None):
             self.write(copy)
             return True
         if self.missed or manager.get_file(f"__grp__{self.name}"):  # or Triton would not have had to write here
@@ -86,16 +86,17 @@ class Entry:
         return False
 
     def write(self, files: Files) -> dict[str, str]:
-        """Stores the files with a seal, and returns their paths."""
+        """Stores the files with a checksum, and returns their paths."""
         manager = get_cache_manager(self.hash)
-        paths = {name: manager.put(data, name) for name, data in {**files, _SEAL: _seal(files, self.missed)}.items()}
+        checked = {**files, _CHECKSUM_FILE: _checksum(files, self.missed)}
+        paths = {name: manager.put(data, name) for name, data in checked.items()}
         manager.put_group(self.name, paths)
         if self.key != self.tritons_key and not self._under_tritons_key._files():
             self._under_tritons_key.write(files)
         return paths
 
     def compile(self, by_triton: Callable[[], Any]) -> Any:
-        """Returns `by_triton()`, which finds the binary in Triton's cache or makes it. A new one is sealed."""
+        """Returns `by_triton()`, which finds the binary in Triton's cache or makes it. A new one gets a checksum."""
         try:
             is_new = not self.make_ready()
         except OSError:  # a cache that was filled ahead of time may be read-only
@@ -104,12 +105,12 @@ class Entry:
         _log.debug("Cache %s: the binary of `%s`", "miss" if is_new else "hit", self.name.removesuffix(".json"))
         binary = by_triton()
         if is_new and getattr(binary, "future", None):  # under triton.AsyncCompileMode
-            binary.future.add_done_callback(lambda done: self._seal_new(None if done.exception() else done.result()))
+            binary.future.add_done_callback(lambda job: None if job.exception() else self._add_checksum(job.result()))
         elif is_new:
-            self._seal_new(binary)
+            self._add_checksum(binary)
         return binary
 
-    def _seal_new(self, binary: Any) -> None:
+    def _add_checksum(self, binary: Any) -> None:
         with contextlib.suppress(OSError):
             # There are no files if Triton had it in memory, where it may be an old one.
             if binary is not None and self.name in (files := self._files()):
@@ -118,8 +119,8 @@ class Entry:
     def _files(self) -> Files:
         return _read(lambda: get_cache_manager(self.hash).get_group(self.name))
 
-    def _is_sealed(self, files: Files) -> bool:
-        return files.get(_SEAL) == _seal(files, self.missed)
+    def _is_intact(self, files: Files) -> bool:
+        return files.get(_CHECKSUM_FILE) == _checksum(files, self.missed)
 
     def _copies(self) -> Iterator[Files]:
         """The entry's files in Triton's other cache folders, and in what `load_cache_artifacts` has brought."""
@@ -138,9 +139,10 @@ def patch_serialize_artifacts(original_serialize: Callable[[], Any]) -> Any:
     """Puts the binaries of every kernel that a graph has named into `torch.compiler.save_cache_artifacts()`."""
 
     def serialize() -> Any:
-        for binary in (each for kernel in known_kernels() for each in _binaries_of(kernel)):
+        caches = (cache for kernel in known_kernels() for cache in binary_caches(kernel))
+        for binary in [each for cache in caches for each in list(cache.values()) if isinstance(each, CompiledKernel)]:
             files = _read(binary.metadata_group.copy)
-            files.setdefault(_SEAL, _seal(files, missed=None))
+            files.setdefault(_CHECKSUM_FILE, _checksum(files, missed=None))
             packed = {name: base64.b64encode(zlib.compress(data)).decode() for name, data in files.items()}
             if len(files) > 1:  # its folder may have gone
                 _store.put_in_artifacts(binary.hash, packed)
@@ -149,18 +151,13 @@ def patch_serialize_artifacts(original_serialize: Callable[[], Any]) -> Any:
     return staticmethod(serialize)
 
 
-def _seal(files: Files, missed: str | None) -> bytes:
-    hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items() if name != _SEAL}
+def _checksum(files: Files, missed: str | None) -> bytes:
+    hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items() if name != _CHECKSUM_FILE}
     return json.dumps({"version": FORMAT_VERSION, "missed": missed, "files": hashes}, sort_keys=True).encode()
 
 
-def _binaries_of(kernel: Any) -> list[Any]:
-    caches = list(getattr(compilable(kernel), "device_caches", {}).values())
-    return [each for binaries, *_ in caches for each in list(binaries.values()) if isinstance(each, CompiledKernel)]
-
-
 @contextlib.contextmanager
-def _forgetting_unfinished_keys(functions: list[Any]) -> Iterator[None]:
+def _clear_hashes_on_error(functions: list[Any]) -> Iterator[None]:
     """If the block fails, clears the placeholders that Triton has left for these functions' hashes.
 
     No edit of the source would change a placeholder.

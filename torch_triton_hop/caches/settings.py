@@ -1,4 +1,4 @@
-"""Inductor's settings, which are ours too. Importing Inductor takes seconds, so only what must does so."""
+"""The settings of Inductor that the plugin follows. Importing Inductor takes seconds, so these avoid it if they can."""
 
 import os
 import sys

@@ -49,7 +49,7 @@ class Store:
             entry = _entry(name, json.dumps(value))
             _record(name, entry)
             with contextlib.suppress(OSError):
-                _write_whole(cache_folder() / name, json.dumps(entry))
+                _write_atomically(cache_folder() / name, json.dumps(entry))
 
     def put_in_artifacts(self, key: str, value: Any) -> None:
         """Like `put`, but only for `save_cache_artifacts`: nothing is written to the folder."""
@@ -78,7 +78,7 @@ def _record(name: str, entry: dict[str, Any]) -> None:
     CacheArtifactManager.record_artifact("autotune", name, entry)
 
 
-def _write_whole(path: Path, text: str) -> None:
+def _write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     draft.write_text(text)

@@ -20,8 +20,8 @@ _MOST_KEYS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
-class Contest:
-    """One benchmarking of an autotuner's configs, with all that its timings depend on.
+class BenchmarkKey:
+    """All that the timings of an autotuner's configs depend on.
 
     Triton's key is not enough: it leaves out most constexprs and a descriptor's dtype, though they decide which configs
     compile.
@@ -33,21 +33,21 @@ class Contest:
     configs: Sequence[Config]  # those that pruning has left
     device: torch.device
 
-    def earlier_timings(self) -> dict[Config, Any] | None:
-        """The timings that were stored for this contest, if any.
+    def load_timings(self) -> dict[Config, Any] | None:
+        """The timings that were stored under this key, if any.
 
         They are given only once in a process, because whoever clears the autotuner's cache wants new ones.
         """
-        asked = vars(self.tuner).setdefault("_triton_hop_asked", set())
-        if self.key in asked or not keeps_timings():
+        loaded = vars(self.tuner).setdefault("_triton_hop_loaded_keys", set())
+        if self.key in loaded or not keeps_timings():
             return None
-        if len(asked) == _MOST_KEYS:
-            asked.clear()
-        asked.add(self.key)
+        if len(loaded) == _MOST_KEYS:
+            loaded.clear()
+        loaded.add(self.key)
         timings = _store.get(self._text())
         return None if timings is None else dict(zip(self.configs, timings, strict=True))
 
-    def keep(self, timings: dict[Config, Any]) -> None:
+    def store_timings(self, timings: dict[Config, Any]) -> None:
         if keeps_timings():
             with contextlib.suppress(TypeError, KeyError):  # the user's do_bench may return anything that compares
                 _store.put(self._text(), [timings[config] for config in self.configs])

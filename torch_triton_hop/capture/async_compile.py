@@ -13,18 +13,16 @@ from triton.runtime.driver import driver
 from ..analysis.accesses import target_for
 from ..analysis.symbolic import specialization_of
 from ..caches.timings import was_ever_timed
-from ..compat.triton_compiler import Specialization
-from ..description.configs import configured
+from ..description.configs import configured, tuner_of
 from ..description.launch import Launch, tuning_of
 from ..ops.distances import start_in_bytes
 from ..parallel.compiler import compile_ahead, has_workers
 from ..runtime.launcher import extension
 from ..runtime.triton_launch import device_of
-from ..runtime.tuning import tuner_of
 from .values import example_in_graph, hint_of
 
 
-class _Unknown(Exception):
+class _DataDependent(Exception):
     """A number comes from a tensor, so which binary will run is not known yet."""
 
 
@@ -36,7 +34,7 @@ def prepare_for(device: torch.device) -> None:
 
 @functools.cache
 def _start_up() -> None:
-    """Runs them side by side: each takes about half a second in a new process, and none holds the GIL."""
+    """Runs the steps side by side: each takes about half a second in a new process, and none holds the GIL."""
     extension.start_building()
     with ThreadPoolExecutor() as threads:
         for hash_of_library in triton_key, torch_key:
@@ -53,8 +51,10 @@ def start_compiling(launch: Launch) -> None:
     if not _runs_on_gpu(launch) or torch.compiler.is_exporting() or not has_workers():
         return
     try:
-        compile_ahead(_specializations(launch.map(_specializing_value), target_for(device_of(launch))))
-    except (_Unknown, AssertionError, KeyError, TypeError, ValueError):
+        target, launch = target_for(device_of(launch)), launch.map(_specializing_value)
+        launches = [launch] if launch.description.tuning is None else _launches_to_time(launch)
+        compile_ahead(specialization_of(each, target) for each in launches)
+    except (_DataDependent, AssertionError, KeyError, TypeError, ValueError):
         return  # the others are for a config's unknown or wrong option, which its launch will report
 
 
@@ -70,14 +70,8 @@ def _specializing_value(value: Any) -> Any:
     if isinstance(value, torch.SymFloat):
         return 0.5  # every float gets the same binary
     if isinstance(value, torch.SymInt | torch.SymBool) and value.node.hint is None:
-        raise _Unknown
+        raise _DataDependent
     return hint_of(value)
-
-
-def _specializations(launch: Launch, target: Any) -> Iterator[Specialization]:
-    launches = [launch] if launch.description.tuning is None else _launches_to_time(launch)
-    for each in launches:
-        yield specialization_of(each, target)
 
 
 def _launches_to_time(launch: Launch) -> Iterator[Launch]:

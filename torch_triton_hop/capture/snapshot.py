@@ -1,4 +1,4 @@
-"""Undoes what a hook, a pruning function or a lookup does to Python objects when it is tried during tracing."""
+"""Undoes what a hook, a pruning function or a guarded call does to Python objects when it is tried during tracing."""
 
 import builtins
 import collections
@@ -6,16 +6,17 @@ import enum
 import functools
 import os
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..runtime import bytecode
 from ..runtime.bytecode import instructions_of, is_library, module_name, reach_of
 
-_HOLD_NOTHING = (int, float, str, bytes, tuple, frozenset, range, type(None), enum.Enum, functools.partial)
-_HOLD_NOTHING += (types.MethodType, staticmethod, classmethod, property, type(functools.cache(id)), type(os.environ))  # type: ignore[assignment]
-_HOLD_NOTHING += (torch.Tensor, torch.dtype, torch.device)  # type: ignore[assignment]
+_STATELESS = (int, float, str, bytes, tuple, frozenset, range, type(None), enum.Enum, functools.partial)
+_STATELESS += (types.MethodType, staticmethod, classmethod, property, type(functools.cache(id)), type(os.environ))  # type: ignore[assignment]
+_STATELESS += (torch.Tensor, torch.dtype, torch.device)  # type: ignore[assignment]
 _BUILTINS_WITH_EFFECTS = ("breakpoint", "eval", "exec", "globals", "input", "open", "print")
 _HARMLESS_PACKAGES = (
     "builtins",
@@ -28,20 +29,9 @@ _HARMLESS_PACKAGES = (
     "torch",
     "triton",
 )
-_CHANGE_CONTAINERS = {
-    "add",
-    "append",
-    "appendleft",
-    "clear",
-    "extend",
-    "insert",
-    "pop",
-    "popleft",
-    "remove",
-    "setdefault",
-    "update",
-}
+_MUTATING_METHODS = {*bytecode.ADDING_METHODS, *bytecode.REMOVING_METHODS, "setdefault"}
 _CONTAINERS = (list, set, collections.deque)
+_ABSENT = object()
 
 
 class Snapshot:
@@ -57,10 +47,13 @@ class Snapshot:
         ]
         objects += {base for each in objects for base in type(each).__mro__ if not is_library(base)}
         self._saved = [(each, contents) for each in objects if (contents := _contents(each)) is not None]
-        self._globals = [(space, name, space.get(name, _Absent)) for each in objects for space, name in _rebound(each)]
+        instructions = list(reach.instructions())
+        rebound = [(function, each.argval) for function, each in instructions if each.opname in bytecode.GLOBAL_STORES]
+        self._globals = [(each.__globals__, name, each.__globals__.get(name, _ABSENT)) for each, name in rebound]
         self.is_complete = all(map(_can_be_restored, objects))
-        # What some call may change, though the one during tracing need not.
-        may_write = not reach.names.isdisjoint(_CHANGE_CONTAINERS) or any(map(_stores, objects))
+        # What some call may change, though the one during tracing need not. A descriptor's block shape is no state.
+        stores = any(each.opname in bytecode.ITEM_STORES and each.argval != "block_shape" for _, each in instructions)
+        may_write = stores or not reach.names.isdisjoint(_MUTATING_METHODS)
         holders = (each for each in objects if _holds_state(each))
         self.changed_objects = {id(each) for each in holders if may_write or not _can_be_restored(each)}
         self.changed_globals = {name for _, name, _ in self._globals}
@@ -77,19 +70,15 @@ class Snapshot:
         for owner, contents in self._saved:
             if list(map(id, _contents(owner) or ())) != list(map(id, contents)):
                 self.changed_objects.add(id(owner))
-                _put_back(owner, contents)
+                _restore_contents(owner, contents)
                 self.was_restored = True
         for space, name, value in self._globals:
-            self.was_restored |= space.get(name, _Absent) is not value
-            space.pop(name, None) if value is _Absent else space.update({name: value})
+            self.was_restored |= space.get(name, _ABSENT) is not value
+            space.pop(name, None) if value is _ABSENT else space.update({name: value})
 
     @property
     def may_have_changed(self) -> bool:
         return not self.is_complete or self.was_restored or bool(self.changed_globals)
-
-
-class _Absent:
-    pass
 
 
 def _can_be_restored(value: Any) -> bool:
@@ -101,18 +90,11 @@ def _can_be_restored(value: Any) -> bool:
         if isinstance(value, types.FunctionType) and not is_library(value):
             return all(map(functools.partial(_is_harmless, value), instructions_of(value.__code__)))
     is_tritons = type(value).__module__.startswith("triton.")
-    return is_tritons or isinstance(value, _HOLD_NOTHING) or _contents(value) is not None
+    return is_tritons or isinstance(value, _STATELESS) or _contents(value) is not None
 
 
 def _holds_state(value: Any) -> bool:
-    return not (is_library(value) or isinstance(value, (*_HOLD_NOTHING, types.CellType, types.FunctionType)))
-
-
-def _stores(value: Any) -> bool:
-    """Whether it is a function that assigns to an item, or to another attribute than a descriptor's."""
-    is_users = isinstance(value, types.FunctionType) and not is_library(value)
-    steps = instructions_of(value.__code__) if is_users else ()
-    return any(each.opname in ("STORE_ATTR", "STORE_SUBSCR") and each.argval != "block_shape" for each in steps)
+    return not (is_library(value) or isinstance(value, (*_STATELESS, types.CellType, types.FunctionType)))
 
 
 def _is_harmless(function: types.FunctionType, instruction: Any) -> bool:
@@ -122,14 +104,8 @@ def _is_harmless(function: types.FunctionType, instruction: Any) -> bool:
     return name not in _BUILTINS_WITH_EFFECTS
 
 
-def _rebound(value: Any) -> Iterator[tuple[dict[str, Any], str]]:
-    if isinstance(value, types.FunctionType) and not is_library(value):
-        stores = (each for each in instructions_of(value.__code__) if each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"))
-        yield from ((value.__globals__, each.argval) for each in stores)
-
-
 def _contents(value: Any) -> list[Any] | None:
-    """A mapping's are its keys and values in turn. None if the value is of no kind that we can put back."""
+    """What the value holds; for a mapping, keys and values in turn. None if it cannot be restored."""
     if isinstance(value, types.CellType):
         return [] if value == types.CellType() else [value.cell_contents]
     if isinstance(value, _CONTAINERS):
@@ -145,7 +121,7 @@ def _is_plain_object(value: Any) -> bool:
     return is_users or type(value) is types.SimpleNamespace
 
 
-def _put_back(owner: Any, contents: list[Any]) -> None:
+def _restore_contents(owner: Any, contents: list[Any]) -> None:
     if isinstance(owner, types.CellType):
         setattr(owner, "cell_contents", contents[0]) if contents else delattr(owner, "cell_contents")
     elif isinstance(owner, _CONTAINERS):
@@ -165,5 +141,5 @@ def _restore_items(now: Any, contents: list[Any], assign: Callable[..., Any], de
     for key in now.keys() - before.keys():
         delete(key)
     for key, value in before.items():
-        if now.get(key, _Absent) is not value:
+        if now.get(key, _ABSENT) is not value:
             assign(key, value)

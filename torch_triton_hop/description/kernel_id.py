@@ -15,51 +15,52 @@ from .source_hash import Survey, fingerprint
 
 # Closures and notebook cells cannot be imported, so they are only ever found here. The references are
 # strong because a backward graph can run after the user has dropped the kernel.
-_registry: dict["KernelId", "_Named"] = {}
-_latest: dict[int, "_Named"] = {}  # by the id of the kernel
+_registry: dict["KernelId", "_TrackedKernel"] = {}
+_latest: dict[int, "_TrackedKernel"] = {}  # by the id of the kernel
 _tuners: dict[str, list[Autotuner]] = {}  # by digest
 _DIGEST, _WAS_EDITED = "triton_hop_digest", "triton_hop_was_edited"
 
 
-class _Named:
-    """A kernel, and a quick test that the globals and attributes which it reads are still the same objects."""
+class _TrackedKernel:
+    """A kernel and its source hash, which is computed again only if a global or attribute that it reads is replaced."""
 
     def __init__(self, kernel: Any) -> None:
-        self.kernel, self._survey = kernel, Survey(kernel)
-
-    @property
-    def can_change(self) -> bool:
-        return bool(self._survey.lookups)
+        self.kernel, self.hash = kernel, Survey(kernel)
 
     def digest(self) -> str:
-        """As the kernel is now. Triton's binaries in memory are then those of this version."""
-        for look_up, value in self._survey.lookups:
+        """The hash of the kernel as it is now. Binaries of another version are dropped from Triton's memory."""
+        for look_up, value in self.hash.lookups:
             if look_up() is not value:
-                self._survey = Survey(self.kernel)
+                self.hash = Survey(self.kernel)
                 break
-        note_version(self.kernel, self._survey.digest)
-        return self._survey.digest
+        note_version(self.kernel, self.hash.digest)
+        return self.hash.digest
 
 
 def current_digest(kernel: Any) -> str:
-    """That of `KernelId.of`, but quick while nothing that the kernel reads has changed."""
-    if (named := _latest.get(id(kernel))) is None:
-        named = _latest[id(kernel)] = _Named(kernel)
-    return named.digest()
+    """The digest of `KernelId.of(kernel)`, but quick while nothing that the kernel reads has changed."""
+    if (tracked := _latest.get(id(kernel))) is None:
+        tracked = _latest[id(kernel)] = _TrackedKernel(kernel)
+    return tracked.digest()
 
 
 def note_version(kernel: Any, digest: str) -> None:
-    """Triton misses a change of `module.NAME`. So this empties its caches in memory, also those of callers."""
+    """If the digest has changed, drops every kernel's binaries from memory: Triton misses a change of `module.NAME`."""
     state = vars(kernel)
     if state.setdefault(_DIGEST, digest) != digest:
         state.update({_DIGEST: digest, _WAS_EDITED: True})
         for each in (kernel, *known_kernels()):
-            for binaries, *_ in list(getattr(compilable(each), "device_caches", {}).values()):
+            for binaries in binary_caches(each):
                 binaries.clear()
 
 
+def binary_caches(kernel: Any) -> list[dict[Any, Any]]:
+    """The dicts in which Triton keeps the kernel's binaries in memory, one for each device."""
+    return [binaries for binaries, *_ in list(getattr(compilable(kernel), "device_caches", {}).values())]
+
+
 def was_edited(kernel: Any) -> bool:
-    """Triton's own key is then out of date, since it is computed once."""
+    """Whether its digest has changed in this process. Triton computes its own key once, so that is out of date."""
     return _WAS_EDITED in vars(kernel)
 
 
@@ -72,9 +73,9 @@ class KernelId:
     @classmethod
     def of(cls, kernel: Any) -> "KernelId":
         """Names a jitted function, and remembers it so that `resolve` finds it in this process."""
-        named = _Named(kernel)
-        identity = cls(kernel.fn.__module__ or "", kernel.fn.__qualname__, named.digest())
-        _registry[identity] = named
+        tracked = _TrackedKernel(kernel)
+        identity = cls(kernel.fn.__module__ or "", kernel.fn.__qualname__, tracked.digest())
+        _registry[identity] = tracked
         return identity
 
     @classmethod
@@ -96,32 +97,30 @@ class KernelId:
 
     def resolve(self) -> Any:
         """The jitted function: one that this process has named before, or else the one that it can import."""
-        if (named := self._named()).digest() != self.digest:
+        if (tracked := self._named()).digest() != self.digest:
             cause = f"The source of {self.module}:{self.name}, or of something it uses, has changed."
             raise KernelChangedError(explained(cause, "Capture the graph again, or restore the source."))
-        return named.kernel
+        return tracked.kernel
 
     def guard(self) -> Callable[[], bool] | None:
         """A test that the kernel is unchanged. None if it reads nothing that could change."""
-        named = self._named()
-        return (lambda: named.digest() == self.digest) if named.can_change else None
+        tracked = self._named()
+        return (lambda: tracked.digest() == self.digest) if tracked.hash.lookups else None
 
-    def _named(self) -> _Named:
-        if (named := _registry.get(self)) is None:
+    def _named(self) -> _TrackedKernel:
+        if (tracked := _registry.get(self)) is None:
             kernel = self._known_by_another_module()
-            named = _Named(self._import() if kernel is None else kernel)
-            if named.digest() == self.digest:
-                _registry[self] = named
-        return named
+            tracked = _TrackedKernel(self._import() if kernel is None else kernel)
+            if tracked.digest() == self.digest:
+                _registry[self] = tracked
+        return tracked
 
     def _known_by_another_module(self) -> Any:
         """What was a script in the process that traced the graph may be an ordinary module in this one."""
         if self.module not in ("__main__", "__mp_main__"):
             return None
-        twins = (
-            named.kernel for known, named in _registry.items() if (known.name, known.digest) == (self.name, self.digest)
-        )
-        return next(twins, None)
+        matches = (known for known in _registry if (known.name, known.digest) == (self.name, self.digest))
+        return next((_registry[known].kernel for known in matches), None)
 
     def _import(self) -> Any:
         cause = f"The graph launches {self.module}:{self.name}, which is not an importable Triton kernel."
@@ -202,7 +201,7 @@ def import_object(module: str, qualified_name: str) -> Any:
 
 
 def _state(tuner: Autotuner) -> int:
-    """Identifies an autotuner by its attributes, which its twin from `fast_launch` shares."""
+    """Identifies an autotuner by its attributes, which it shares with what `fast_launch` makes of it."""
     return id(vars(tuner))
 
 

@@ -33,24 +33,28 @@ def fingerprint(kernel: Any) -> str:
 
 def visible_names(function: Any) -> dict[str, Any]:
     """The globals and closure variables that a Python function's body can see."""
-    names = dict(function.__globals__)
+    return {**function.__globals__, **closure_variables(function)}
+
+
+def closure_variables(function: Any) -> dict[str, Any]:
+    variables = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
-            names[name] = cell.cell_contents
-    return names
+            variables[name] = cell.cell_contents
+    return variables
 
 
 class Survey:
-    """Collects, as text, all that some values mean to Triton's compiler.
+    """A source hash: collects, as text, all that Triton's compiler can see of some values.
 
-    The values are typically a kernel and its constexprs. The survey follows whatever their source refers to.
+    The values are typically a kernel and its constexprs. Whatever their source refers to is included.
     """
 
     def __init__(self, *values: Any) -> None:
-        self.facts: list[str] = []
+        self._texts: list[str] = []
         self.functions: list[Any] = []  # the user's
-        self.is_complete = True  # False if code may read what the facts leave out, or they differ in the next process
-        self.goes_beyond_triton = False  # they hold something that Triton's own key may lack
+        self.is_complete = True  # False if code may read what the hash leaves out, or it differs in the next process
+        self.exceeds_triton_key = False  # it covers something that Triton's own key may lack
         self.lookups: list[tuple[Callable[[], Any], Any]] = []  # of globals and attributes, each with its result
         self._visited: dict[int, tuple[int, Any]] = {}  # keeps each alive, or another could get its id
         self._namespaces: list[dict[str, Any]] = []  # of the user's classes and objects: what is not added yet
@@ -62,12 +66,12 @@ class Survey:
 
     @functools.cached_property
     def digest(self) -> str:
-        return hashlib.sha256(repr(self.facts).encode()).hexdigest()[:20]
+        return hashlib.sha256(repr(self._texts).encode()).hexdigest()[:20]
 
     @property
     def portable_digest(self) -> str:
         """Like `digest`, but without the addresses of objects, so that it is the same in the next process."""
-        return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(self.facts)).encode()).hexdigest()[:20]
+        return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(self._texts)).encode()).hexdigest()[:20]
 
     @property
     def places(self) -> list[tuple[str, int]]:
@@ -76,17 +80,17 @@ class Survey:
         return [(code.co_filename, code.co_firstlineno) for code in codes]
 
     def mentions(self, *words: str) -> bool:
-        return any(word in fact for fact in self.facts for word in words)
+        return any(word in text for text in self._texts for word in words)
 
     def _add(self, value: Any, is_nested: bool = True) -> None:
         value = compilable(value)
         if isinstance(value, tl.constexpr):
             self._add(value.value, is_nested)
         elif isinstance(value, types.ModuleType):
-            self.facts.append(value.__name__)
+            self._texts.append(value.__name__)
             self.is_complete &= not is_users(value.__name__)
         elif isinstance(value, JITCallable | types.FunctionType | type):
-            self.goes_beyond_triton |= is_nested or not isinstance(value, JITCallable)
+            self.exceeds_triton_key |= is_nested or not isinstance(value, JITCallable)
             self._add_definition(value)
         else:
             self._add_value(value)
@@ -97,14 +101,14 @@ class Survey:
             return
         parts: Iterable[Any] = ()
         if isinstance(value, tuple | list | dict):
-            self.facts.append(f"{len(value)} items {getattr(value, '_fields', '')}")
+            self._texts.append(f"{len(value)} items {getattr(value, '_fields', '')}")
             parts = value.items() if isinstance(value, dict) else value
         elif is_own and dataclasses.is_dataclass(value):
-            self.facts.append(type(value).__qualname__)
+            self._texts.append(type(value).__qualname__)
             parts = [[(field.name, getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr]]
         else:
             text = repr(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value)
-            self.facts.append(text)
+            self._texts.append(text)
             self.is_complete &= " at 0x" not in text
         for part in parts:
             self._add(part)
@@ -119,7 +123,7 @@ class Survey:
         wanted = [(space, name) for space in self._namespaces for name in space if self._may_read(name, space[name])]
         for space, name in wanted:
             member = space.pop(name)
-            self.goes_beyond_triton = True
+            self.exceeds_triton_key = True
             self._add((name, getattr(member, "fget", None) or getattr(member, "__func__", member)))
         return bool(wanted)
 
@@ -131,7 +135,7 @@ class Survey:
     def _was_visited(self, value: Any) -> bool:
         """Marks the value as visited. If it was already, adds a reference to that visit and returns True."""
         if id(value) in self._visited:
-            self.facts.append(f"as {self._visited[id(value)][0]}")
+            self._texts.append(f"as {self._visited[id(value)][0]}")
             return True
         self._visited[id(value)] = len(self._visited), value
         return False
@@ -141,7 +145,7 @@ class Survey:
             return
         # Of the user's code, only the source counts: its module is `__main__` in one process and not in the next.
         module = definition.__module__ if is_tritons(definition.__module__) else ""
-        self.facts.append(f"{module}:{definition.__qualname__}")
+        self._texts.append(f"{module}:{definition.__qualname__}")
         if isinstance(definition, type):  # a Triton aggregate lists the methods that it compiles
             self._add(getattr(definition, "hash_attrs", ()))
             members = _own_members(definition)
@@ -154,7 +158,7 @@ class Survey:
     def _add_function(self, definition: Any) -> None:
         function, source = _python_function(definition), _source(definition)
         self.functions.append(definition)
-        self.facts += [source, repr([getattr(definition, setting, None) for setting in _JIT_SETTINGS])]
+        self._texts += [source, repr([getattr(definition, setting, None) for setting in _JIT_SETTINGS])]
         self._add([function.__defaults__, list((function.__kwdefaults__ or {}).values())])
         self.is_complete &= not any(map(is_users, _imports(source)))
         self._attributes.update(re.findall(r"""(?<=[.'"])\w+|getattr""", source))
@@ -170,15 +174,15 @@ class Survey:
         *owners, value = _follow(root, attributes)
         for owner, attribute, found in zip(owners, attributes, [*owners[1:], value], strict=False):
             self.lookups.append((functools.partial(getattr, owner, attribute, None), found))
-        self.goes_beyond_triton |= bool(owners) and not isinstance(value, JITCallable | types.ModuleType)
-        self.goes_beyond_triton |= _is_renamed_module(name, root)
+        self.exceeds_triton_key |= bool(owners) and not isinstance(value, JITCallable | types.ModuleType)
+        self.exceeds_triton_key |= _is_renamed_module(name, root)
         objects = [owner for owner in owners if not isinstance(owner, types.ModuleType | type)]
         for each in (*objects, value):
             self._add(each, is_nested=False)
 
 
 def source_nodes(definition: Any) -> list[ast.AST]:
-    """Every node in the source of one of a survey's functions; none if the source cannot be had or parsed."""
+    """Every node in the source of one of a source hash's `functions`; none if the source cannot be had or parsed."""
     nodes = _nodes(_source(definition))
     return nodes if any(isinstance(each, ast.FunctionDef | ast.Lambda) for each in nodes) else []
 

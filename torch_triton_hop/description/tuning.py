@@ -10,8 +10,8 @@ from .parameters import Parameter, decode_parameters, encode_parameters
 
 
 @dataclasses.dataclass(frozen=True)
-class Variant:
-    """What the traced code makes of some of the configs. Its grid is in `Launch.grid`."""
+class ConfigVariant:
+    """A group of configs that share a grid, block shapes and heuristics' results. The grid is in `Launch.grid`."""
 
     when: Mapping[str, Any]  # the values that those configs share
     fields: Mapping[str, Mapping[str, Any]]  # by operand: what their pre_hook sets in a descriptor
@@ -20,8 +20,10 @@ class Variant:
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
+    """The part of a description that only an autotuned launch has."""
+
     tuner: TunerId
-    variants: tuple[Variant, ...]
+    variants: tuple[ConfigVariant, ...]
     calls_hooks: bool  # some config's pre_hook does more than `fields` says, so each launch must call it
     number: int = 0  # of this launch among the autotuner's in one graph, if that decides what a descriptor is left with
     hooks_have_state: bool = False  # so a CUDA graph cannot replay what they do
@@ -44,7 +46,7 @@ class Tuning:
     @classmethod
     def decode(cls, data: Mapping[str, Any]) -> "Tuning":
         variants = tuple(
-            Variant(constants.decode_values(when), constants.decode_values(fields), decode_parameters(derived))
+            ConfigVariant(constants.decode_values(when), constants.decode_values(fields), decode_parameters(derived))
             for when, fields, derived in data["variants"]
         )
         tuner = TunerId.parse(data["tuner"])

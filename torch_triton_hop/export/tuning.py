@@ -16,20 +16,25 @@ from ..analysis.symbolic import launch_accesses
 from ..capture.nonstrict.data_ptr import AddressOf
 from ..capture.nonstrict.tracer import read_traced
 from ..capture.snapshot import Snapshot
-from ..capture.tuning.dry_run import Rehearsal
+from ..capture.tuning.dry_run import DryRun
 from ..capture.values import SYMBOLIC, hint_of
-from ..description.configs import configured
-from ..description.descriptors import make_descriptor
-from ..description.launch import Call, Launch, tuning_of
-from ..description.parameters import DataPtr, Descriptor, Operand
+from ..description.configs import (
+    call_pre_hook,
+    compiles,
+    configured,
+    key_values,
+    must_call_hook,
+    traced_call,
+    tuner_of,
+    with_grid,
+)
+from ..description.launch import Launch, tuning_of
 from ..inductor.aoti.binaries import cannot_package
 from ..ops.hop import PluginOperator, functional, in_place, op_values, read_launch, written_bases
 from ..ops.on_copies import in_storage
 from ..ops.strides import allocate_like, owns_storage
-from ..runtime.no_gpu import compiles
 from ..runtime.triton_launch import device_of
-from ..runtime.tuning import calls_hook, key_values, tuner_of
-from ..runtime.tuning.proxies import Grid
+from ..runtime.tuning.proxies import GridProxy
 
 
 class Choices:
@@ -45,10 +50,10 @@ class Choices:
         if not any(is_fake(each) or each.is_meta for each in tensors):
             gpus = {each.device.index for each in tensors if each.is_cuda}
             with unset_fake_temporarily(), torch.no_grad(), torch.random.fork_rng(sorted(gpus)):
-                _Run(module, choices).run(*_shielded(module, examples))
+                _TuningInterpreter(module, choices).run(*_copy_mutable_inputs(module, examples))
         return choices
 
-    def note(self, description: str, launch: Launch) -> None:
+    def record(self, description: str, launch: Launch) -> None:
         self._configs.setdefault(description, {})[repr(key_values(launch))] = tuner_of(launch).best_config
 
     def configure(self, description: str, values: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -57,15 +62,15 @@ class Choices:
         It is called for either op, while that is being functionalized.
         """
         launch = read_launch(description, values)
-        rehearsal = Rehearsal(tuner_of(launch), _on_views(launch).map(read_traced))
-        config = self._chosen(description, launch) or _untuned(launch, rehearsal)
+        dry_run = DryRun(tuner_of(launch), _with_traced_views(launch).map(read_traced))
+        config = self._chosen(description, launch) or _first_usable_config(launch, dry_run)
         if any(isinstance(each, SYMBOLIC) for each in key_values(launch)):  # or eager would not prune again either
-            rehearsal.guard_survival(config)
-        if calls_hook(tuning_of(launch.description), tuner_of(launch), config):
+            dry_run.guard_not_pruned(config)
+        if must_call_hook(tuning_of(launch.description), tuner_of(launch), config):
             if "serial" in values:
                 values = _with_written_bases_copied(description, values)
                 launch = read_launch(description, values)
-            _call_hook(_on_views(launch), config)
+            _trace_hook(_with_traced_views(launch), config)
         plain = _configured(launch, config)
         values = {**values, **op_values(dataclasses.replace(plain, offsets=values.get("offsets", {})))}
         return plain.description.to_text(), values
@@ -76,7 +81,9 @@ class Choices:
         return by_key.get(repr(key), next(iter(by_key.values()), None))
 
 
-class _Run(Interpreter):
+class _TuningInterpreter(Interpreter):
+    """Runs a graph and its subgraphs, and records the config that each autotuned launch has chosen."""
+
     def __init__(self, module: GraphModule, choices: Choices) -> None:
         super().__init__(module)
         self.extra_traceback = False
@@ -84,33 +91,34 @@ class _Run(Interpreter):
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         value = super().get_attr(target, args, kwargs)
-        return _Run(value, self._choices).run if isinstance(value, GraphModule) else value
+        return _TuningInterpreter(value, self._choices).run if isinstance(value, GraphModule) else value
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         result = super().call_function(target, args, kwargs)
         if target in (functional, in_place) and (launch := read_launch(args[0], kwargs)).description.tuning is not None:
-            self._choices.note(args[0], launch)
+            self._choices.record(args[0], launch)
         return result
 
 
-def _shielded(module: GraphModule, examples: Sequence[Any]) -> Iterator[Any]:
-    """The examples, with a copy of each storage that the graph may change: a home's, and the memory around a view."""
+def _copy_mutable_inputs(module: GraphModule, examples: Sequence[Any]) -> Iterator[Any]:
+    """The examples, with a copy of each storage that the graph may change, in place or in the memory around a view."""
     copy_of = functools.cache(torch.UntypedStorage.clone)
     for node, example in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
-        is_home = any(isinstance(user.target, PluginOperator) and user.target is not functional for user in node.users)
-        may_change = isinstance(example, torch.Tensor) and (is_home or not owns_storage(example))
+        targets = (user.target for user in node.users)
+        is_mutated = any(isinstance(each, PluginOperator) and each is not functional for each in targets)
+        may_change = isinstance(example, torch.Tensor) and (is_mutated or not owns_storage(example))
         yield in_storage(example, copy_of(example.untyped_storage())) if may_change else example
 
 
-def _untuned(launch: Launch, rehearsal: Rehearsal) -> Config:
+def _first_usable_config(launch: Launch, dry_run: DryRun) -> Config:
     """The first config that pruning keeps and that compiles for the example's sizes."""
     target, name = target_for(device_of(launch)), launch.description.kernel.short_name
     warnings.warn(f"The example inputs do not launch `{name}` on real memory, so it is not tuned.", stacklevel=1)
-    for config in rehearsal.survivors():
+    for config in dry_run.pruned_configs():
         example = _configured(launch, config).map(lambda value: hint_of(value, unknown=2))
         if compiles(functools.partial(launch_accesses, example, target)):
             return config
-    raise cannot_package(launch, "none of its configs compiles", "Mend the configs.")
+    raise cannot_package(launch, "none of its configs compiles", "Fix the configs.")
 
 
 def _configured(launch: Launch, config: Config) -> Launch:
@@ -129,8 +137,8 @@ def _with_written_bases_copied(description: str, values: Mapping[str, Any]) -> d
     return {**values, "arguments": arguments}
 
 
-def _on_views(launch: Launch) -> Launch:
-    """Like `runtime.tuning.with_views`, but with ops that can be traced."""
+def _with_traced_views(launch: Launch) -> Launch:
+    """Like `runtime.tuning.tensors.with_views`, but with ops that can be traced."""
     operands = dict(launch.operands)
     for name, layout in launch.layouts.items():
         base, dtype = operands[name], getattr(torch, layout["dtype"])
@@ -140,19 +148,11 @@ def _on_views(launch: Launch) -> Launch:
     return dataclasses.replace(launch, operands=operands)
 
 
-def _call_hook(launch: Launch, config: Config) -> None:
-    def value_of(name: str, operand: Operand) -> Any:
-        if isinstance(operand, Descriptor):
-            return make_descriptor(operand, launch.operands[name], launch.descriptors[name])
-        if isinstance(operand, DataPtr):
-            return AddressOf(launch.operands[name], launch.offsets.get(name, 0))
-        return launch.operands[name]
-
-    args, kwargs = launch.description.call_arguments(value_of)
-    call = Call(args, {"grid": Grid.of(launch), "warmup": False, **kwargs, **config.all_kwargs()})
+def _trace_hook(launch: Launch, config: Config) -> None:
+    call = traced_call(launch, lambda name: AddressOf(launch.operands[name], launch.offsets.get(name, 0)))
     if (state := Snapshot(config.pre_hook)).is_complete:
         with state, torch.no_grad():
-            config.pre_hook(call.by_name(tuner_of(launch)))
+            call_pre_hook(tuner_of(launch), config, *with_grid(call, GridProxy.of(launch)))
     if state.may_have_changed:
         cause = "its config's pre_hook may change Python state, and a package runs no Python"
         raise cannot_package(launch, cause, "Keep that state in a tensor argument.")

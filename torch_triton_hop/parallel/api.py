@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import copy
 import dataclasses
 import functools
 import re
@@ -13,17 +12,16 @@ from typing import Any
 import torch
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.runtime.autotuner import Autotuner, Config
 from triton.runtime.driver import driver
 from triton.runtime.jit import JITFunction
 
-from ..analysis.expansion import expand, jitted_function
 from ..caches.binaries import Entry
 from ..caches.settings import worker_count
 from ..compat.triton_binary import awaited
-from ..compat.triton_compiler import HOPPER, UNFIT_CONFIG_ERRORS, Specialization, has_driver, specialize, star_position
+from ..compat.triton_compiler import HOPPER, Specialization, has_driver, specialize, star_position
 from ..compat.triton_language import compilable
 from ..description.address import Address
+from ..description.configs import compile_each, expand, jitted_function, prune, with_grid
 from ..description.kernel_id import note_version
 from ..description.launch import Call
 from ..description.source_hash import fingerprint
@@ -56,11 +54,11 @@ def precompile(
     """
     if workers is not None and workers < 1:
         raise ValueError(f"precompile() needs at least one worker, not {workers}")
-    gpu = _local_target() if target is None else _named_target(target)
-    groups = [_cases(*_unpacked(launch), gpu) for launch in launches]
+    gpu = _local_target() if target is None else _parse_target(target)
+    groups = [_cases(*_unpack(launch), gpu) for launch in launches]
     distinct = {Entry.of(case.specialization).hash: case.specialization for cases in groups for case in cases}
     with contextlib.closing(Pool(lambda: workers or worker_count())) as pool:
-        for future in _with_progress(_compiled(distinct.values(), pool), len(distinct)):
+        for future in _with_progress(_compile_in_pool(distinct.values(), pool), len(distinct)):
             if future is not None:
                 future.result()
     return [binary for cases in groups for binary in _binaries(cases)]
@@ -88,8 +86,8 @@ class _Case:
         return binary
 
 
-class _AnyTensor(Address):
-    """Stands for a tensor that was given as a dtype.
+class _PlaceholderTensor(Address):
+    """A tensor that was given as a dtype.
 
     It has nothing else, because a heuristic that read some made-up size would pick another binary.
     """
@@ -104,7 +102,7 @@ class _AnyTensor(Address):
         raise AttributeError(explained(cause, 'Pass `torch.empty(..., device="meta")` in its place.', users_line()))
 
 
-def _unpacked(launch: Sequence[Any]) -> tuple[Any, Any, Call]:
+def _unpack(launch: Sequence[Any]) -> tuple[Any, Any, Call]:
     match launch:
         case [kernel, [*args]]:
             return jitted_function(kernel, "precompile"), kernel, Call(tuple(args), {})
@@ -115,52 +113,37 @@ def _unpacked(launch: Sequence[Any]) -> tuple[Any, Any, Call]:
 
 
 def _cases(function: Any, kernel: Any, call: Call, target: GPUTarget) -> list[_Case]:
-    calls = expand(kernel, _with_tensors(compilable(function), call), _pruned_configs)
+    calls = expand(kernel, with_grid(_with_tensors(compilable(function), call), None, warmup=True), prune)
     return [_Case(function, each, specialize(function, *each, target)) for each in map(_without_grid, calls)]
 
 
 def _without_grid(call: Call) -> Call:
-    """Takes out the keywords that `_with_tensors` has added for hooks and heuristics."""
+    """Takes out the keywords that `with_grid` has added for hooks and heuristics."""
     return Call(call.args, {name: value for name, value in call.kwargs.items() if name not in ("grid", "warmup")})
 
 
 def _with_tensors(function: Any, call: Call) -> Call:
-    """The call as a warm-up, with a stand-in for each dtype that is not given for a constexpr."""
+    """The call with a placeholder tensor for each dtype that is not given for a constexpr."""
     takes_tensor = {each.name: not each.is_constexpr for each in function.params}
     names = function.arg_names[: star_position(function)]
     by_position = [takes_tensor[name] for name in names] + [True] * len(call.args)
     args = tuple(_as_tensor(each) if wanted else each for each, wanted in zip(call.args, by_position, strict=False))
     kwargs = {name: _as_tensor(each) if takes_tensor.get(name) else each for name, each in call.kwargs.items()}
-    return Call(args, {"grid": None, "warmup": True, **kwargs})
+    return Call(args, kwargs)
 
 
 def _as_tensor(value: Any) -> Any:
     if isinstance(value, tuple):
         items = list(map(_as_tensor, value))
         return value._make(items) if hasattr(value, "_make") else tuple(items)
-    return _AnyTensor(value) if isinstance(value, torch.dtype | tl.dtype) else value
-
-
-def _pruned_configs(tuner: Autotuner, call: Call) -> Sequence[Config]:
-    pruner = copy.copy(tuner)
-    pruner.nargs = dict(zip(tuner.arg_names, call.args, strict=False))
-    return pruner.prune_configs(call.kwargs) if len(tuner.configs) > 1 else tuner.configs
+    return _PlaceholderTensor(value) if isinstance(value, torch.dtype | tl.dtype) else value
 
 
 def _binaries(cases: list[_Case]) -> list[Any]:
-    """Those of the cases that compile. Raises the first error if none does."""
-    binaries, failures = [], []
-    for case in cases:
-        try:
-            binaries.append(case.binary())
-        except UNFIT_CONFIG_ERRORS as failure:
-            failures.append(failure)
-    if failures and not binaries:
-        raise failures[0]
-    return [binary for binary in binaries if binary is not None]
+    return [binary for binary in compile_each(_Case.binary, cases) if binary is not None]
 
 
-def _compiled(specializations: Iterable[Specialization], pool: Pool) -> Iterator[Any]:
+def _compile_in_pool(specializations: Iterable[Specialization], pool: Pool) -> Iterator[Any]:
     """Starts them all, and yields for each when it is done: its future, or None if no worker was needed."""
     running = set()
     for each in specializations:
@@ -195,7 +178,7 @@ def _local_target() -> GPUTarget:
     return driver.active.get_current_target() if has_driver() else HOPPER
 
 
-def _named_target(target: Any) -> GPUTarget:
+def _parse_target(target: Any) -> GPUTarget:
     if isinstance(target, GPUTarget):
         return target
     if isinstance(target, str) and (match := re.fullmatch(r"(?:sm_?|cuda:)([7-9]\d|1\d\d)a?", target)):

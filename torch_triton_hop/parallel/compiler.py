@@ -99,7 +99,6 @@ def wait_for(entry: Entry) -> None:
 
 def patch_do_compile(original_compile: Callable[..., Any]) -> Callable[..., Any]:
     """Has Triton's launch, when a binary is not in memory, wait for the workers and check the cache's entry."""
-
     if getattr(original_compile, "__module__", None) == __name__:
         return original_compile
 
@@ -110,13 +109,13 @@ def patch_do_compile(original_compile: Callable[..., Any]) -> Callable[..., Any]
         source = kernel.ASTSource(kernel, signature, constexprs, attrs)
         entry = Entry.of(Specialization(source, options, kernel.device_caches[device][2], {}))
         wait_for(entry)
-        arguments = _WithSource(kernel, source), key, signature, device, constexprs, options, attrs, warmup
+        arguments = _KernelWithSource(kernel, source), key, signature, device, constexprs, options, attrs, warmup
         return entry.compile(lambda: original_compile(*arguments))
 
     return _do_compile
 
 
-class _WithSource:
+class _KernelWithSource:
     """The kernel, but Triton compiles it from this source, which has the entry's key."""
 
     def __init__(self, kernel: Any, source: Any) -> None:

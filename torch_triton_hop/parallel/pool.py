@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -34,14 +34,13 @@ class NoWorkerError(WorkerError):
 
 
 class Pool:
-    """Workers start when there is work for them, and leave when there has been none for a while."""
+    """Workers start when there is work for them, and exit when there has been none for a while."""
 
     def __init__(self, size: Callable[[], int]) -> None:
         self._size = size
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()  # None tells a thread to end
         self._lock = threading.Lock()
-        self._threads: set[threading.Thread] = set()
-        self._processes: set[_Process] = set()
+        self._threads: dict[threading.Thread, _Process] = {}  # each with the worker that it feeds
         self._unfinished = 0
         self._is_closed = False
 
@@ -52,8 +51,9 @@ class Pool:
             self._tasks.put((job, then, future))
             self._unfinished += 1
             if len(self._threads) < min(self._unfinished, self._size()):
-                thread = threading.Thread(target=self._feed, name=__name__, daemon=True)
-                self._threads.add(thread)
+                process = _Process()
+                thread = threading.Thread(target=self._feed, args=(process,), name=__name__, daemon=True)
+                self._threads[thread] = process
                 thread.start()
         return future
 
@@ -61,45 +61,35 @@ class Pool:
         """Kills the workers, and drops the work that is left."""
         with self._lock:
             self._is_closed, threads = True, list(self._threads)
-            for process in self._processes:
+            for process in self._threads.values():
                 process.kill()
         for _ in threads:
             self._tasks.put(None)
         for thread in threads:
             thread.join()
 
-    def _feed(self) -> None:
-        with self._own_process() as process:
-            while (task := self._next_task()) is not None:
-                job, then, future = task
-                try:
-                    if not self._is_closed:
-                        start = time.perf_counter()
-                        then(process.run(job))
-                        _log.debug("A worker spent %.2f s compiling `%s`", time.perf_counter() - start, job.name)
-                    future.set_result(None)
-                except Exception as error:
-                    future.set_exception(error)
-                with self._lock:
-                    self._unfinished -= 1
-
-    @contextlib.contextmanager
-    def _own_process(self) -> Iterator["_Process"]:
-        process = _Process()
-        with self._lock:
-            self._processes.add(process)
-        yield process
+    def _feed(self, process: "_Process") -> None:
+        while (task := self._next_task()) is not None:
+            job, then, future = task
+            try:
+                if not self._is_closed:
+                    start = time.perf_counter()
+                    then(process.run(job))
+                    _log.debug("A worker spent %.2f s compiling `%s`", time.perf_counter() - start, job.name)
+                future.set_result(None)
+            except Exception as error:
+                future.set_exception(error)
+            with self._lock:
+                self._unfinished -= 1
         process.end()
-        with self._lock:
-            self._processes.remove(process)
 
     def _next_task(self) -> _Task | None:
         with contextlib.suppress(queue.Empty):
             return self._tasks.get(timeout=_IDLE_SECONDS)
-        with self._lock:  # no task may arrive between the last look and the leaving
+        with self._lock:  # or a task could be queued for a thread that is about to end
             with contextlib.suppress(queue.Empty):
                 return self._tasks.get_nowait()
-            self._threads.remove(threading.current_thread())
+            del self._threads[threading.current_thread()]
         return None
 
 

@@ -1,4 +1,4 @@
-"""What the bytecode of a grid function, a heuristic, a hook or a pruning function gives away."""
+"""What a grid function, a heuristic, a hook or a pruning function may read and change, judged from its bytecode."""
 
 import dis
 import functools
@@ -21,8 +21,12 @@ _PURE_BUILTINS = {
 }
 _WAYS_TO_MAKE_CONFIGS = {"Config", "copy", "deepcopy", "replace", "type", "__class__", "update", "setattr"}
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_STORES = ("STORE_ATTR", "STORE_SUBSCR")
-_STEPS_OF_REACH = 6
+ITEM_STORES = ("STORE_ATTR", "STORE_SUBSCR")
+GLOBAL_STORES = ("STORE_GLOBAL", "DELETE_GLOBAL")
+# The methods that change a list, set, dict or deque. Reordering counts as removing.
+ADDING_METHODS = ("add", "append", "appendleft", "extend", "insert", "update")
+REMOVING_METHODS = ("clear", "discard", "pop", "popitem", "popleft", "remove", "reverse", "rotate")
+_MAX_DEPTH = 6
 
 
 @functools.lru_cache(maxsize=1024)
@@ -68,7 +72,7 @@ def is_self_contained(function: Any, callers: tuple[Any, ...] = ()) -> bool:
         if instruction.opname == "LOAD_GLOBAL":
             return is_pure_code(visible[name]) if name in visible else name in _PURE_BUILTINS
         rebinds = instruction.opname in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars
-        return not rebinds and instruction.opname not in ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
+        return not rebinds and instruction.opname not in (*GLOBAL_STORES, "IMPORT_NAME")
 
     holds_no_state = all(_is_immutable(each) or is_pure_code(each) for each in fixed)
     return holds_no_state and all(map(is_harmless, instructions_of(code)))
@@ -85,14 +89,29 @@ def _is_immutable(value: Any) -> bool:
 
 
 class Reach(NamedTuple):
+    """The objects that some functions can get at, and the names by which they do."""
+
     objects: dict[int, Any]  # by id; closure cells are among them
     names: set[str]  # of the globals and attributes that its code uses
+
+    @property
+    def functions(self) -> list[types.FunctionType]:
+        """The functions among the objects, without those of libraries."""
+        return [each for each in self.objects.values() if isinstance(each, types.FunctionType) and not is_library(each)]
+
+    @property
+    def has_tensor(self) -> bool:
+        return any(isinstance(each, torch.Tensor) for each in self.objects.values())
+
+    def instructions(self) -> Iterator[tuple[types.FunctionType, dis.Instruction]]:
+        """Each instruction of `functions`, with the function that it is in."""
+        return ((function, each) for function in self.functions for each in instructions_of(function.__code__))
 
 
 def reach_of(*functions: Any) -> Reach:
     """What the functions can get at without their arguments, a few steps far. Libraries are not entered."""
     reach, level = Reach({}, set()), [each for each in functions if each is not None]
-    for _ in range(_STEPS_OF_REACH):
+    for _ in range(_MAX_DEPTH):
         level, known = [each for each in level if id(each) not in reach.objects], len(reach.names)
         reach.objects.update({id(each): each for each in level})
         level = [neighbour for each in level for neighbour in _neighbours(each, reach.names)]
@@ -105,20 +124,23 @@ def _neighbours(value: Any, names: set[str]) -> list[Any]:
     if is_library(value):
         return []
     if isinstance(value, types.FunctionType):
-        used = {each.argval for each in instructions_of(value.__code__) if each.opcode in dis.hasname}
-        names |= used
+        names |= (used := names_in(value.__code__))
         visible = visible_names(value)
         named = [visible[name] for name in (*used, *value.__code__.co_freevars) if name in visible]
         return [*named, *(value.__closure__ or ()), *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-    if isinstance(value, types.MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, dict | list | tuple | set):
         return list(value.values() if isinstance(value, dict) else value)
-    if isinstance(value, staticmethod | classmethod | property):
-        return [value.fget if isinstance(value, property) else value.__func__]
-    return _attributes(value, names)
+    return [value.fget] if isinstance(value, property) else wrapped_by(value) or _attributes(value, names)
+
+
+def wrapped_by(value: Any) -> list[Any]:
+    """The function in a method or a `functools.partial`, and its bound arguments. Empty for any other value."""
+    kind = type(value)  # `isinstance` would run a `__class__` property of the user's
+    if kind is types.MethodType:
+        return [value.__func__, value.__self__]
+    if issubclass(kind, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    return [value.__func__] if issubclass(kind, staticmethod | classmethod) else []
 
 
 def _attributes(value: Any, names: set[str]) -> list[Any]:
@@ -136,10 +158,10 @@ def is_library(value: Any) -> bool:
     return (module_name(value) or "").partition(".")[0] in ("torch", "triton", *sys.stdlib_module_names)
 
 
-def within_reach(hook: Any, launch: Launch) -> frozenset[str] | None:
+def writable_operands(hook: Any, launch: Launch) -> frozenset[str] | None:
     """The operands that a config's hook may write, whatever its state. None if it may write any memory."""
     reach = reach_of(hook)
-    if any(isinstance(each, torch.Tensor) for each in reach.objects.values()):
+    if reach.has_tensor:
         return None
     keys = keys_read(hook.__code__) if isinstance(hook, types.FunctionType) else None
     named = {name for name in launch.description.tensors if keys is None or parameter_name(name) in keys}
@@ -151,10 +173,8 @@ def may_make_configs(prune: Any, listed: Sequence[Config]) -> bool:
     reach = reach_of(prune)
     if any(isinstance(each, Config) and each not in listed for each in reach.objects.values()):
         return True
-    functions = (each for each in reach.objects.values() if isinstance(each, types.FunctionType))
-    codes = (function.__code__ for function in functions if not is_library(function))
-    instructions = (each for code in codes for each in instructions_of(code))
-    return bool(reach.names & _WAYS_TO_MAKE_CONFIGS) or any(each.opname in _STORES for each in instructions)
+    stores = any(each.opname in ITEM_STORES for _, each in reach.instructions())
+    return stores or not reach.names.isdisjoint(_WAYS_TO_MAKE_CONFIGS)
 
 
 def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -162,3 +182,8 @@ def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield from instructions_of(inner)
+
+
+def names_in(code: types.CodeType) -> set[str]:
+    """The globals and attributes that the code uses, also in its nested functions."""
+    return set(code.co_names).union(*(names_in(each) for each in code.co_consts if type(each) is types.CodeType))

@@ -1,7 +1,9 @@
-"""Whether code that has not been traced may launch a kernel, as far as the names in it show."""
+"""Whether code that has not been traced may launch a kernel, as far as the names in it show.
+
+Unlike `bytecode.reach_of`, this walks whole models, so it has no depth limit, skips plain data, and stops at a kernel.
+"""
 
 import contextlib
-import functools
 import inspect
 import types
 from collections.abc import Iterable, Iterator
@@ -11,7 +13,9 @@ import torch
 import triton
 from triton.runtime.jit import KernelInterface
 
+from ..description.source_hash import closure_variables
 from ..utils.user_code import is_users
+from .bytecode import names_in, wrapped_by
 
 Frame = tuple[types.CodeType, dict[str, Any], dict[str, Any]]  # its code, globals and locals
 
@@ -22,7 +26,7 @@ def frames_reach_kernel(frames: list[Frame]) -> bool:
 
 
 def globals_named(code: types.CodeType, values: dict[str, Any]) -> list[Any]:
-    return _named(_names_in(code), values.items())
+    return _named(names_in(code), values.items())
 
 
 def reaches_kernel(values: Iterable[Any], codes: Iterable[types.CodeType] = ()) -> bool:
@@ -31,7 +35,7 @@ def reaches_kernel(values: Iterable[Any], codes: Iterable[types.CodeType] = ()) 
     `codes` are running already, and name further attributes.
     """
     waiting, seen = list(values), {}
-    names = {"__call__", "__wrapped__", "forward", "backward"}.union(*map(_names_in, codes))
+    names = {"__call__", "__wrapped__", "forward", "backward"}.union(*map(names_in, codes))
     namespaces: list[Any] = []
     while waiting:
         while waiting:
@@ -43,27 +47,21 @@ def reaches_kernel(values: Iterable[Any], codes: Iterable[types.CodeType] = ()) 
             waiting += _held_by(value)
             namespaces += _namespaces_of(value)
             if type(value) is types.FunctionType and is_users(value.__globals__.get("__name__")):
-                names |= _names_in(value.__code__)
+                names |= names_in(value.__code__)
         waiting = [each for space in namespaces for each in _named(names, space.items()) if id(each) not in seen]
     return False
 
 
 def _held_by(value: Any) -> Iterator[Any]:
     if type(value) is types.FunctionType:
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # not assigned yet
-                yield cell.cell_contents
-    elif type(value) is types.MethodType:
-        yield from (value.__func__, value.__self__)
-    elif type(value) in (staticmethod, classmethod):
-        yield value.__func__
-    elif type(value) is functools.partial:
-        yield from (value.func, *value.args, *value.keywords.values())
+        yield from closure_variables(value).values()
     elif issubclass(type(value), torch.nn.Module):
         yield from vars(value).get("_modules", {}).values()
     elif type(value) in (list, tuple, dict):
         items = value.values() if type(value) is dict else value
         yield from (each for each in items if callable(each) or is_users(type(each).__module__))
+    else:
+        yield from wrapped_by(value)
 
 
 def _namespaces_of(value: Any) -> list[Any]:
@@ -82,7 +80,3 @@ def _namespaces_of(value: Any) -> list[Any]:
 
 def _named(names: set[str], items: Iterable[tuple[str, Any]]) -> list[Any]:
     return [value for name, value in list(items) if name in names]
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if type(each) is types.CodeType))

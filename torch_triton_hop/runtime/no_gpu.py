@@ -1,6 +1,6 @@
-"""Launches that no graph holds.
+"""Eager launches and autotuning on a machine with no GPU, through the interpreter.
 
-On a machine with no GPU, Triton's own launch can only raise, so a graph break at a launch would end the program.
+Triton's own launch can only raise there, so a graph break at a launch would end the program.
 """
 
 import functools
@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from ..analysis.accesses import find_accesses, target_for
-from ..compat.triton_compiler import UNFIT_CONFIG_ERRORS, has_driver
+from ..compat.triton_compiler import has_driver
+from ..description.configs import call_pre_hook, compiles, with_config
 from ..description.launch import Call
 from ..errors import InterpreterLimitError, explained
 from .interpreter.execute import interpret
@@ -37,7 +38,7 @@ def patch_bench(original_bench: Callable[..., Any]) -> Callable[..., Any]:
     def bench(tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
         if has_driver():
             return original_bench(tuner, *args, config=config, **kwargs)
-        return untimed(compiles(lambda: _compile_config(tuner, config, Call(args, kwargs))))
+        return placeholder_timing(compiles(lambda: _compile_config(tuner, config, Call(args, kwargs))))
 
     return bench
 
@@ -54,24 +55,14 @@ def patch_check_disk_cache(original_check: Callable[..., bool]) -> Callable[...,
     return check_disk_cache
 
 
-def compiles(compile_config: Callable[[], object]) -> bool:
-    """Makes the call. False if that raises an error for which an autotuner passes over a config."""
-    try:
-        compile_config()
-    except UNFIT_CONFIG_ERRORS:
-        return False
-    return True
-
-
-def untimed(is_usable: bool) -> list[float]:
+def placeholder_timing(is_usable: bool) -> list[float]:
     """A timing for a config that has not run. Of equal ones an autotuner picks the first, so the first usable one."""
     return [0.0 if is_usable else math.inf]
 
 
 def _compile_config(tuner: Any, config: Any, call: Call) -> None:
-    call = Call(call.args, dict(**call.kwargs, **config.all_kwargs()))
-    if config.pre_hook is not None:
-        config.pre_hook(call.by_name(tuner))
+    call = with_config(call, config)
+    call_pre_hook(tuner, config, *call)
     tuner.fn.run(*call.args, **{**call.kwargs, "warmup": True})
 
 

@@ -1,4 +1,4 @@
-"""Judges from a function's bytecode whether it does harm to call it once more, as the guards do with a lookup."""
+"""Judges from a function's bytecode whether it is safe to call once more, as the guards do with a guarded call."""
 
 import dis
 import itertools
@@ -7,46 +7,43 @@ import types
 from collections.abc import Collection
 from typing import Any
 
-import torch
-
+from ...runtime import bytecode
 from ...runtime.bytecode import Reach, instructions_of, reach_of
 from .disable import is_traced_through
 
 _ARITHMETIC = ("BINARY_OP", "BINARY_ADD", "BINARY_SUBTRACT", "INPLACE_")
-# Code that names one of these may give another answer each time, or do something on the way.
-_UNREPEATABLE = {"next", "pop", "popleft", "popitem", "send", "read", "write", "print", "time", "uuid", "secrets"}
-_UNREPEATABLE |= {"remove", "rotate", "reverse", "clear", "discard"}
+# Code that names one of these may give another result each time, or do something on the way.
+_UNREPEATABLE = {*bytecode.REMOVING_METHODS, "next", "send", "read", "write", "print", "time", "uuid", "secrets"}
 _TENSOR_MAKERS = {"random", "tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint", "item"}
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR")
-_MUTATORS = frozenset(("add", "append", "extend", "insert", "setattr", "update"))
+_STORES = (*bytecode.ITEM_STORES, *bytecode.GLOBAL_STORES, "DELETE_ATTR", "DELETE_SUBSCR")
+_MUTATORS = {*bytecode.ADDING_METHODS, "setattr"}
 _NEVER_FALL_THROUGH = ("JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_FORWARD", "RAISE_VARARGS", "RERAISE")
 
 
-def reach_below_cache(function: Any) -> Reach:
+def reach_of_uncached(function: Any) -> Reach:
     return reach_of(function.__wrapped__ if hasattr(function, "cache_info") else function, os.environ)
 
 
 def may_make_tensor(function: Any) -> bool:
-    return not reach_below_cache(function).names.isdisjoint(_TENSOR_MAKERS)
+    return not reach_of_uncached(function).names.isdisjoint(_TENSOR_MAKERS)
 
 
 def is_repeatable(function: Any) -> bool:
-    """Whether it is called for its answer alone, and no tensor is involved."""
-    reach = reach_below_cache(function)
-    reached = reach.objects.values()
-    codes = [each.__code__ for each in reached if isinstance(each, types.FunctionType) and is_traced_through(each)]
+    """Whether it is called only for its result, and no tensor is involved."""
+    reach = reach_of_uncached(function)
+    codes = [each.__code__ for each in reach.functions if is_traced_through(each)]
     writers = _MUTATORS | {code.co_name for code in codes if _always_writes(code, _MUTATORS)}
     return (
         _returns_value(function.__code__)
         and not _always_writes(function.__code__, writers)
         and not reach.names & (_UNREPEATABLE | _TENSOR_MAKERS)
-        and not any(isinstance(each, torch.Tensor) for each in reached)
-        and not any(map(_counts, codes))
+        and not reach.has_tensor
+        and not any(map(_updates_counter, codes))
     )
 
 
 def _always_writes(code: types.CodeType, writers: Collection[str]) -> bool:
-    """Whether each way to a `return` stores something or names a writer. To fill a memo, it would do so only once."""
+    """Whether each path to a `return` stores something or names a writer. A memo has a path that does neither."""
     instructions = list(dis.get_instructions(code))
     index_at = {each.offset: index for index, each in enumerate(instructions)}
     waiting, seen = {0}, set()
@@ -66,7 +63,7 @@ def _always_writes(code: types.CodeType, writers: Collection[str]) -> bool:
 
 
 def _stores(instruction: dis.Instruction, code: types.CodeType) -> bool:
-    """Anywhere but in a local variable."""
+    """Whether the instruction stores anywhere but in a local variable."""
     is_nonlocal = instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars
     return is_nonlocal or instruction.opname in _STORES
 
@@ -80,7 +77,7 @@ def _returns_value(code: types.CodeType) -> bool:
     )
 
 
-def _counts(code: types.CodeType) -> bool:
+def _updates_counter(code: types.CodeType) -> bool:
     """Whether it stores the result of arithmetic, as `self.calls += 1` does."""
     has_computed = False
     for each in instructions_of(code):

@@ -1,6 +1,6 @@
 """`kernel.best_config`, read after an autotuned launch: the choice is made while the graph is traced, and guarded.
 
-A key that the autotuner has not seen is tuned on random stand-ins, since the launch's own tensors do not exist yet.
+A key that the autotuner has not seen is tuned on random tensors, since the launch's own tensors do not exist yet.
 """
 
 from typing import Any
@@ -13,22 +13,23 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.autotuner import Autotuner
 
+from ...description.configs import key_in_graph, key_of, traced_call
 from ...description.launch import Launch
 from ...description.parameters import DataPtr
 from ...errors import UnsupportedLaunchError, explained
 from ...runtime.triton_launch import device_of
 from ...runtime.tuning import caches_of, run_tuned
 from ..guards.calls import guarded_call
-from ..values import SYMBOLIC, TracedNumber, TracedTensor, example_in_graph, hint_of
-from .dry_run import Rehearsal
+from ..values import SYMBOLIC, example_in_graph, hint_of, specialized
 
 _RUN_IT_ONCE = "Run the function once in eager with such inputs before you compile it, or allow a graph break."
 
 
-def chosen_config(tx: Any, tuner: Autotuner, launch: Launch) -> VariableTracker:
-    """`launch` holds proxies."""
+def trace_best_config(tx: Any, tuner: Autotuner, launch: Launch) -> VariableTracker:
+    """A variable tracker for the config that the launch will run with. `launch` holds proxies."""
     examples = launch.map(example_in_graph)
-    key, device = Rehearsal(tuner, examples.map(_traced)).key(), device_of(examples)
+    call, device = traced_call(examples, lambda _: None), device_of(examples)  # no key names an address
+    key = specialized(key_in_graph(key_of(tuner, call)))
 
     def config() -> Any:
         return next((cache[key] for cache in caches_of(tuner, device) if key in cache), None)
@@ -37,19 +38,13 @@ def chosen_config(tx: Any, tuner: Autotuner, launch: Launch) -> VariableTracker:
         if any(id(each) in tx.output.side_effects.id_to_variable for each in caches_of(tuner, device)):
             raise _not_tuned("the traced code has read its cache")
         _tune(tuner, examples)
-    answer = guarded_call(tx, config)
-    install_guard(answer.source.make_guard(GuardBuilder.ID_MATCH))
-    return answer
-
-
-def _traced(example: Any) -> Any:
-    if isinstance(example, torch.Tensor):
-        return TracedTensor(None, example, example.dtype)
-    return TracedNumber(None, example) if isinstance(example, SYMBOLIC) else example
+    variable = guarded_call(tx, config)
+    install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    return variable
 
 
 def _tune(tuner: Autotuner, examples: Launch) -> None:
-    """Stand-ins for indices could send the kernel anywhere, so only floats will do."""
+    """Random indices could send the kernel anywhere, so only floats will do."""
     description = examples.description
     for name in description.tensors:
         if not examples.operands[name].is_floating_point() or isinstance(description.operands[name], DataPtr):
@@ -58,14 +53,16 @@ def _tune(tuner: Autotuner, examples: Launch) -> None:
         raise _not_tuned("its kernel or its hooks may do more than write its arguments")
     earlier = vars(tuner).get("best_config")
     with _disable_current_modes(), unset_fake_temporarily(), torch.no_grad():
-        run_tuned(examples.map(_StandIns()))
+        run_tuned(examples.map(_RandomInputs()))
     # The graph's own launch sets it, and the traced code may have read what it was.
     del tuner.best_config
     if earlier is not None:
         tuner.best_config = earlier
 
 
-class _StandIns:
+class _RandomInputs:
+    """Maps fake tensors to random ones with the same layouts and aliasing, and symbolic numbers to their hints."""
+
     def __init__(self) -> None:
         self._storages: dict[int, torch.UntypedStorage] = {}
 

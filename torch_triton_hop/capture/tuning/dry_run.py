@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,20 +15,32 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.autotuner import Autotuner, Config
 
-from ...description.descriptors import make_descriptor, storable_fields
+from ...description.configs import call_pre_hook, has_unlisted_hook, prune_early, traced_call, with_grid
+from ...description.descriptors import storable_fields
 from ...description.launch import Call, Launch
-from ...description.parameters import DataPtr, Descriptor, Operand, Scalar
 from ...errors import UnsupportedLaunchError, explained
-from ...runtime.bytecode import is_self_contained, may_make_configs, reach_of, within_reach
-from ...runtime.tuning.proxies import key_in_graph
+from ...runtime.bytecode import is_self_contained, may_make_configs, reach_of, writable_operands
 from ..snapshot import Snapshot
 from ..values import RUN_IT_EAGERLY, example_of, specialized
 
-_LAYOUT = {"device", "dim", "dtype", "element_size", "is_contiguous", "ndim", "numel", "shape", "size", "stride"}
+_LAYOUT_QUERIES = {
+    "device",
+    "dim",
+    "dtype",
+    "element_size",
+    "is_contiguous",
+    "ndim",
+    "numel",
+    "shape",
+    "size",
+    "stride",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class HookEffects:
+    """What a config's pre_hook does."""
+
     fields: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # that it sets, by descriptor
     writes: frozenset[str] | None = frozenset()  # operands; None if it may write any memory
     does_more: bool = False  # than setting `fields`
@@ -37,7 +48,7 @@ class HookEffects:
     edits_in_place: frozenset[str] = frozenset()  # the descriptors whose list `block_shape` it changes, not replaces
 
 
-class Rehearsal:
+class DryRun:
     """Tries out the callbacks of one autotuner. `launch` is the call of the autotuner, with traced values."""
 
     def __init__(self, tuner: Autotuner, launch: Launch) -> None:
@@ -45,7 +56,7 @@ class Rehearsal:
         self.states: list[Snapshot] = []  # of the hooks that were looked at
         examples = {name: launch.operands[name].example for name in launch.description.tensors}
         self._mode = detect_fake_mode(list(examples.values())) or FakeTensorMode()
-        with self._offstage():
+        with self._outside_graph():
             self._fakes = {
                 name: torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device=each.device)
                 for name, each in examples.items()
@@ -56,22 +67,22 @@ class Rehearsal:
         listed = list(self._tuner.configs)
         if not may_make_configs(self._tuner.early_config_prune, listed):
             return listed
-        return [*listed, *(config for config in self.survivors() if config not in listed)]
+        return [*listed, *(config for config in self.pruned_configs() if config not in listed)]
 
-    def survivors(self) -> list[Config]:
+    def pruned_configs(self) -> list[Config]:
         """What pruning leaves, under guards on the sizes that it looks at."""
         listed = list(self._tuner.configs)
         if self._tuner.early_config_prune is None:
             return listed
-        return self._pruned(listed, example_of) or self._pruned(listed, lambda each: specialized(example_of(each)))
+        return self._prune(listed, example_of) or self._prune(listed, lambda each: specialized(example_of(each)))
 
-    def guard_survival(self, config: Config) -> None:
+    def guard_not_pruned(self, config: Config) -> None:
         """Guards that pruning keeps a config. Pruning it alone, where that works, takes the fewest guards."""
         is_listed = config in self._tuner.configs and self._tuner.early_config_prune is not None
-        if not (is_listed and config in self._pruned([config], example_of)):
-            self.survivors()
+        if not (is_listed and config in self._prune([config], example_of)):
+            self.pruned_configs()
 
-    def _pruned(self, configs: list[Config], number: Callable[[Any], Any]) -> list[Config]:
+    def _prune(self, configs: list[Config], number: Callable[[Any], Any]) -> list[Config]:
         """What pruning makes of copies of the configs, with `number` applied to each traced number.
 
         Empty if pruning fails on such values.
@@ -80,23 +91,13 @@ class Rehearsal:
         for config in copies:
             config.kwargs = dict(config.kwargs)
         state = Snapshot(self._tuner.early_config_prune)
-        with contextlib.suppress(Exception), state, self._offstage(), _Watcher({}):
-            (args, kwargs), _ = self._call(number)
-            pruned = list(self._tuner.early_config_prune(copies, Call(args, {}).by_name(self._tuner), **kwargs))
+        with contextlib.suppress(Exception), state, self._outside_graph(), _TensorUses({}):
+            pruned = prune_early(self._tuner, copies, self._call(number))
             for config in pruned:
                 vars(config).update({name: specialized(value) for name, value in vars(config).items()})
                 config.kwargs = {name: specialized(value) for name, value in config.kwargs.items()}
             return pruned
         return []
-
-    def key(self) -> tuple[Any, ...]:
-        """What the autotuner will look for in its cache, under guards."""
-        call, _ = self._call(example_of)
-        probe = copy.copy(self._tuner)
-        probe.cache = _KeyCatcher()
-        with contextlib.suppress(_Caught), self._offstage():
-            inspect.unwrap(Autotuner.run)(probe, *call.args, **call.kwargs)
-        return specialized(key_in_graph(probe.cache.key))
 
     def hook_effects(self, config: Config) -> HookEffects:
         """What the config's pre_hook does to the launch's descriptors and tensors."""
@@ -104,29 +105,30 @@ class Rehearsal:
             return HookEffects()
         self.states.append(state := Snapshot(hook))
         if not state.is_complete:
-            return self._without_a_call(hook)
-        (args, kwargs), descriptors = self._call(example_of)
+            return self._assume_any_effects(hook)
+        call, has_state = self._call(example_of), not is_self_contained(hook)
+        descriptors = {
+            name: each for name, each in call.by_operand(self._tuner).items() if name in self._launch.descriptors
+        }
         before = {name: dict(vars(each)) for name, each in descriptors.items()}
-        watcher = _Watcher({_storage_address(fake): name for name, fake in self._fakes.items()})
+        uses = _TensorUses({_storage_address(fake): name for name, fake in self._fakes.items()})
         try:
-            with state, self._offstage(), watcher:
-                hook(Call(args, {**kwargs, **config.all_kwargs()}).by_name(self._tuner))
+            with state, self._outside_graph(), uses:
+                call_pre_hook(self._tuner, config, *call)
         except Exception as error:
             if descriptors:
                 cause = f"A config's pre_hook cannot run on fake tensors, so its block shapes are not known: {error!r}"
                 raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY)) from error
-            return HookEffects(writes=None, does_more=True, has_state=not is_self_contained(hook))
+            return HookEffects(writes=None, does_more=True, has_state=has_state)
         fields = {name: self._fields_set(name, each, before[name]) for name, each in descriptors.items()}
         fields = {name: each for name, each in fields.items() if each}
         edited = frozenset(name for name in fields if descriptors[name].block_shape is before[name]["block_shape"])
-        if is_self_contained(hook) and any(hook is each.pre_hook for each in self._tuner.configs):
-            return HookEffects(fields, frozenset(watcher.used), bool(watcher.used), False, edited)
-        named = within_reach(hook, self._launch)  # it may do something else next time
-        return HookEffects(
-            fields, None if named is None else named | watcher.used, True, not is_self_contained(hook), edited
-        )
+        if not has_state and not has_unlisted_hook(self._tuner, config):
+            return HookEffects(fields, frozenset(uses.operands), bool(uses.operands), False, edited)
+        writable = writable_operands(hook, self._launch)  # it may do something else next time
+        return HookEffects(fields, None if writable is None else writable | uses.operands, True, has_state, edited)
 
-    def _without_a_call(self, hook: Any) -> HookEffects:
+    def _assume_any_effects(self, hook: Any) -> HookEffects:
         if self._launch.descriptors and not reach_of(hook).names.isdisjoint(("block_shape", "setattr")):
             cause = "A config's pre_hook sets block shapes, and has effects that forbid a call during tracing."
             raise UnsupportedLaunchError(explained(cause, f"Move those out of the hook. Or: {RUN_IT_EAGERLY}"))
@@ -146,26 +148,21 @@ class Rehearsal:
             if after[field] is not before.get(field) or value != traced.get(field)
         }
 
-    def _call(self, number: Callable[[Any], Any]) -> tuple[Call, dict[str, Any]]:
-        """The autotuner's call on fake tensors, and the descriptors in it by operand."""
+    def _call(self, number: Callable[[Any], Any]) -> Call:
+        """The autotuner's call on fake tensors, with `number` applied to each traced number."""
         launch = self._launch
-        descriptors: dict[str, Any] = {}
-
-        def stand_in(name: str, operand: Operand) -> Any:
-            if isinstance(operand, Scalar):
-                return number(launch.operands[name])
-            if isinstance(operand, DataPtr):
-                return _NoAddress()
-            if isinstance(operand, Descriptor):
-                fields = {field: number(value) for field, value in launch.descriptors[name].items()}
-                return descriptors.setdefault(name, make_descriptor(operand, self._fakes[name], fields))
-            return self._fakes[name]
-
-        args, kwargs = launch.description.call_arguments(stand_in)
-        return Call(args, {"grid": None, "warmup": False, **kwargs}), descriptors
+        numbers = {
+            name: number(launch.operands[name]) for name in launch.description.operands if name not in self._fakes
+        }
+        descriptors = {
+            name: {field: number(value) for field, value in fields.items()}
+            for name, fields in launch.descriptors.items()
+        }
+        fake = dataclasses.replace(launch, operands={**numbers, **self._fakes}, descriptors=descriptors)
+        return with_grid(traced_call(fake, lambda _: _NoAddress()), None)
 
     @contextlib.contextmanager
-    def _offstage(self) -> Iterator[None]:
+    def _outside_graph(self) -> Iterator[None]:
         """Nothing that happens here enters a graph, but a branch on a symbolic size is guarded."""
         shape_env = self._mode.shape_env
         no_new_symbols = shape_env.ignore_fresh_unbacked_symbols() if shape_env else contextlib.nullcontext()
@@ -173,38 +170,28 @@ class Rehearsal:
             yield
 
 
-class _Caught(Exception):
-    pass
-
-
-class _KeyCatcher:
-    def __contains__(self, key: tuple[Any, ...]) -> bool:
-        self.key = key
-        raise _Caught
-
-
 class _NoAddress:
-    """Stands for a `data_ptr()`. Any use of it fails."""
+    """A placeholder for a `data_ptr()`. Any use of it fails."""
 
 
-class _Watcher(TorchFunctionMode):
-    """Notes which operands are used for more than their layout. Refuses other tensors, lest a fake one be kept."""
+class _TensorUses(TorchFunctionMode):
+    """Notes which operands are used for more than their layout. Refuses other tensors, as a hook may keep a fake."""
 
-    def __init__(self, operands: dict[int, str]) -> None:
+    def __init__(self, by_storage: dict[int, str]) -> None:
         super().__init__()
-        self._operands = operands  # by storage
-        self.used: set[str] = set()
+        self._by_storage = by_storage  # the operands' names
+        self.operands: set[str] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__self__", function).__name__ if function.__name__ == "__get__" else function.__name__
-        if name not in _LAYOUT:
-            self.used.update(self._names((args, kwargs)))
+        if name not in _LAYOUT_QUERIES:
+            self.operands.update(self._names((args, kwargs)))
         result = function(*args, **(kwargs or {}))
         self._names(result)  # raises for a new tensor
         return result
 
     def _names(self, values: Any) -> list[str]:
         storages = [_storage_address(each) for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor)]
-        if not self._operands.keys() >= set(storages):
+        if not self._by_storage.keys() >= set(storages):
             raise RuntimeError("it uses a tensor that is no argument of the launch")
-        return [self._operands[storage] for storage in storages]
+        return [self._by_storage[storage] for storage in storages]

@@ -1,7 +1,7 @@
-"""A graph runs its autotuners after it has been traced, and Dynamo applies Python's side effects after it has run.
+"""Breaks the graph where the traced code and an autotuner would communicate through Python objects.
 
-So the traced code and an autotuner must not tell each other anything through Python objects. Where they would, the
-graph breaks, unless the choice of the config can be made ahead.
+A graph runs its autotuners after it has been traced, and Dynamo applies Python's side effects after it has run, so each
+would see the other's changes at the wrong time. The exception is `best_config`, which can be chosen ahead.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from torch._dynamo.variables import VariableTracker
 from triton.runtime.autotuner import Autotuner
 
 from ...compat.dynamo import break_graph
+from ...description.configs import RESULT_ATTRIBUTES
 from ...description.kernel_id import layers
 from ...description.launch import Launch
 from ...errors import UnsupportedLaunchError, explained
@@ -18,12 +19,10 @@ from ..dynamo.restart import Place, break_at
 from ..dynamo.side_effects import changed_by_traced_code
 from ..snapshot import Snapshot
 from ..values import RUN_IT_EAGERLY
-from .best_config import chosen_config
-
-_LEFT_BY_TUNING = ("best_config", "bench_time", "cache", "configs_timings")
+from .best_config import trace_best_config
 
 
-class _Traced(NamedTuple):
+class _TracedLaunch(NamedTuple):
     tuner: Autotuner
     launch: Launch | None  # None inside a `triton_op`
     tracer: Any  # of the graph or subgraph that holds it
@@ -31,30 +30,31 @@ class _Traced(NamedTuple):
 
 def count_launches(tx: Any, tuner: Autotuner) -> int:
     """How often this trace has launched the autotuner."""
-    return sum(each.tuner is tuner for each in _launched(tx))
+    return sum(each.tuner is tuner for each in _traced_launches(tx))
 
 
 def note_launched(tx: Any, tuner: Autotuner, launch: Launch | None = None) -> None:
-    _launched(tx).append(_Traced(tuner, launch, tx.output.current_tracer))
+    _traced_launches(tx).append(_TracedLaunch(tuner, launch, tx.output.current_tracer))
 
 
-def _launched(tx: Any) -> list[_Traced]:
+def _traced_launches(tx: Any) -> list[_TracedLaunch]:
     return vars(tx.output).setdefault("triton_hop_tuners", [])
 
 
 def left_by_tuning(tx: Any, kernel: Any, attribute: str) -> VariableTracker | None:
-    """A tracker for an attribute, such as `best_config`, that a launch in this trace will set.
+    """A variable tracker for an attribute, such as `best_config`, that a launch in this trace will set.
 
     None if no launch will. Breaks the graph if the value cannot be known ahead.
     """
-    launched = [each for each in _launched(tx) if vars(each.tuner) is vars(kernel)]  # `fast_launch` shares its state
-    if attribute not in _LEFT_BY_TUNING or not launched:
+    # Compared by `vars`, which a kernel shares with what `fast_launch` makes of it.
+    launched = [each for each in _traced_launches(tx) if vars(each.tuner) is vars(kernel)]
+    if attribute not in (*RESULT_ATTRIBUTES, "cache") or not launched:
         return None
     tuner, launch, tracer = launched[-1]
     try:
         # A launch in another subgraph, such as a branch or a backward, may not be the last one that runs.
         if attribute == "best_config" and launch is not None and tracer is tx.output.current_tracer:
-            return chosen_config(tx, tuner, launch)
+            return trace_best_config(tx, tuner, launch)
         cause = f"`{attribute}` is read after an autotuned launch, which chooses its config when the graph runs."
         raise UnsupportedLaunchError(explained(cause, "Read it outside of the compiled code, or allow a break."))
     except UnsupportedLaunchError as error:
@@ -81,7 +81,7 @@ def note_hook_states(tx: Any, place: Place, states: list[Snapshot]) -> None:
 
 
 def check_hooks_change_nothing_traced(output: Any) -> None:
-    """Has a launch run in eager if its hook changes what the traced code reads, and so has seen too early."""
+    """Has a launch run in eager if its hook changes state that the traced code reads, since that read is stale."""
     if not (states := vars(output).get("triton_hop_hook_states")):
         return
     sources = [each.originating_source for each in output.guards]

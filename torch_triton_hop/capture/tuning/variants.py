@@ -9,18 +9,17 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from triton.runtime.autotuner import Autotuner, Config, Heuristics
 
 from ...compat.triton_compiler import star_position
 from ...compat.triton_language import KERNEL_TYPES, compilable
-from ...description.configs import configured
+from ...description.configs import call_pre_hook, configured
 from ...description.descriptors import field_value
 from ...description.kernel_id import KernelId, TunerId
 from ...description.launch import Call, Description, Launch, tuning_of
 from ...description.parameters import DataPtr, Descriptor, Parameter, Scalar, item_name, operands_in, parameter_name
 from ...description.source_hash import Survey
-from ...description.tuning import Tuning, Variant, derived_operand, shared_values
+from ...description.tuning import ConfigVariant, Tuning, derived_operand, shared_values
 from ...errors import KernelCompilationError, UnsupportedLaunchError, explained
 from ...fast.api import plain_type
 from ...runtime.bytecode import keys_read, reach_of
@@ -28,11 +27,11 @@ from ..launch import analyze_launches, bind, call_with_arguments, finished, read
 from ..operands import Operands, constant
 from ..snapshot import Snapshot
 from ..values import RUN_IT_EAGERLY, TracedDescriptor, Tracer, Unsettled
-from .dry_run import HookEffects, Rehearsal
+from .dry_run import DryRun, HookEffects
 
 
 def describe_tuned_launch(tracer: Tracer, tuner: Any, call: Call, number: int = 0) -> tuple[Launch, list[Snapshot]]:
-    """The Launch for `tuner.run(*call.args, **call.kwargs)`. Also what its configs' hooks change.
+    """The Launch for `tuner.run(*call.args, **call.kwargs)`. Also snapshots of its hooks' state.
 
     `number` is for `Tuning.number`. Raises UnsupportedLaunchError if no graph can hold it.
     """
@@ -41,6 +40,8 @@ def describe_tuned_launch(tracer: Tracer, tuner: Any, call: Call, number: int = 
 
 @dataclasses.dataclass(frozen=True)
 class _Candidate:
+    """A config that the autotuner may choose."""
+
     values: dict[str, Any]
     effects: HookEffects
 
@@ -48,17 +49,17 @@ class _Candidate:
 class _TunedCall:
     def __init__(self, tracer: Tracer, tuner: Any, call: Call) -> None:
         self._tracer, self._tuner = tracer, tracer.read(tuner)
-        self._heuristics, self._kernel = _below(tracer, tuner)
+        self._heuristics, self._kernel = _read_inner_layers(tracer, tuner)
         self._parameters = {each.name: each for each in compilable(self._kernel).params}
         self._grid, self._call = split_off_grid(tracer, call)
         self._given = call.by_name(self._tuner)
         self._operands = Operands()
-        self._unsettled: set[tuple[str, str]] = set()  # operand and field
+        self._deferred_fields: set[tuple[str, str]] = set()  # that an earlier launch's hook sets: operand and field
 
     def describe(self, number: int) -> tuple[Launch, list[Snapshot]]:
         launch = self._normalize()
-        rehearsal = Rehearsal(self._tuner, launch)
-        candidates = [self._candidate(config, rehearsal) for config in rehearsal.configs()]
+        dry_run = DryRun(self._tuner, launch)
+        candidates = [self._candidate(config, dry_run) for config in dry_run.configs()]
         _complete_fields(candidates, launch)
         descriptors = self._hooked_descriptors(candidates, launch)
         variants, grids = self._trace_variants(candidates, descriptors)
@@ -68,15 +69,16 @@ class _TunedCall:
         description = dataclasses.replace(launch.description, tuning=tuning)
         launch = dataclasses.replace(launch, description=description, grid=grids)
         accesses = analyze_launches(launch, self._distinct_launches(launch, candidates))
-        writes_anywhere = any(each.effects.writes is None for each in candidates) or self._own_hooks_reach_tensors()
+        writes_anywhere = any(each.effects.writes is None for each in candidates)
+        writes_anywhere |= reach_of(self._tuner.pre_hook, self._tuner.post_hook).has_tensor
         launch = finished(launch, accesses, self._written_by_hooks(launch, candidates), writes_anywhere)
-        self._leave_descriptors_as_tuned(launch.description, descriptors)
-        return launch, rehearsal.states
+        self._defer_tuned_fields(launch.description, descriptors)
+        return launch, dry_run.states
 
     def _normalize(self) -> Launch:
         traced = self._call.map(self._tracer.read).by_name(self._tuner)
         passed = {name: value for name, value in traced.items() if name in self._parameters}
-        parameters = {name: self._add(name, self._settled(name, value)) for name, value in passed.items()}
+        parameters = {name: self._add(name, self._fill_deferred_fields(name, value)) for name, value in passed.items()}
         options = {name: constant(name, value).value for name, value in traced.items() if name not in passed}
         positional, own_scratch = len(self._call.args), self._tracer.own_scratch
         description = Description(KernelId.of(self._kernel), parameters, positional, options, own_scratch=own_scratch)
@@ -90,7 +92,7 @@ class _TunedCall:
         add = self._operands.add_constexpr if self._parameters[name].is_constexpr else self._operands.add
         return add(name, value)
 
-    def _settled(self, name: str, value: Any) -> Any:
+    def _fill_deferred_fields(self, name: str, value: Any) -> Any:
         """The argument, with an example in each descriptor field that an earlier launch's autotuning will set.
 
         Such a descriptor is fit for this launch only if its hooks set the field again, which `_candidate` checks.
@@ -98,18 +100,18 @@ class _TunedCall:
         if not isinstance(value, TracedDescriptor):
             return value
         examples = {field: each.example for field, each in value.fields.items() if isinstance(each, Unsettled)}
-        self._unsettled |= {(name, field) for field in examples}
+        self._deferred_fields |= {(name, field) for field in examples}
         return dataclasses.replace(value, fields={**value.fields, **examples})
 
-    def _candidate(self, config: Config, rehearsal: Rehearsal) -> _Candidate:
+    def _candidate(self, config: Config, dry_run: DryRun) -> _Candidate:
         values = config.all_kwargs()
         if conflicts := sorted(values.keys() & self._given.keys()):
             cause = f"Conflicting meta-parameters: {', '.join(conflicts)}."
             raise KernelCompilationError(explained(cause, "Do not pass what the autotuner's configs set."))
         derived = (name for name, _ in self._heuristics)
         bind(self._kernel, Call(self._call.args, dict.fromkeys((*self._call.kwargs, *values, *derived))))
-        effects = rehearsal.hook_effects(config)
-        for name, field in self._unsettled:
+        effects = dry_run.hook_effects(config)
+        for name, field in self._deferred_fields:
             if field not in effects.fields.get(name, {}):
                 cause = f"The {field} of `{name}` is what an earlier launch's autotuning will leave in it."
                 raise UnsupportedLaunchError(explained(cause, "Have each config's pre_hook assign it."))
@@ -121,9 +123,9 @@ class _TunedCall:
         lists = {name: self._tracer.attribute(values[name], "block_shape") for name in launch.descriptors}
         for effects, name in itertools.product((each.effects for each in candidates), candidates[0].effects.fields):
             shared = lists if name in effects.edits_in_place else values
-            twins = [other for other in lists if shared[other] is shared[name]]
-            if any(effects.fields.get(twin) != effects.fields[name] for twin in twins):
-                cause = f"{' and '.join(twins)} share their block shape, and a pre_hook sets it through only one."
+            aliases = [other for other in lists if shared[other] is shared[name]]
+            if any(effects.fields.get(alias) != effects.fields[name] for alias in aliases):
+                cause = f"{' and '.join(aliases)} share their block shape, and a pre_hook sets it through only one."
                 raise UnsupportedLaunchError(explained(cause, "Have it set each."))
         return {name: values[name] for name in candidates[0].effects.fields}
 
@@ -136,8 +138,8 @@ class _TunedCall:
 
     def _trace_variants(
         self, candidates: list[_Candidate], descriptors: Mapping[str, Any]
-    ) -> tuple[tuple[Variant, ...], list[Any]]:
-        variants: list[Variant] = []
+    ) -> tuple[tuple[ConfigVariant, ...], list[Any]]:
+        variants: list[ConfigVariant] = []
         grids: list[Any] = []
         for index, (when, candidate) in enumerate(self._groups(candidates)):
             for name, descriptor in descriptors.items():
@@ -149,7 +151,7 @@ class _TunedCall:
                 results[name] = call_with_arguments(self._tracer, heuristic, traced, candidate.values)
             call = Call(self._call.args, {**self._call.kwargs, **results})
             grids += trace_grid(self._tracer, self._kernel, self._grid, call, candidate.values)
-            variants.append(Variant(when, candidate.effects.fields, self._derived(results, index)))
+            variants.append(ConfigVariant(when, candidate.effects.fields, self._derived(results, index)))
         return tuple(variants), grids
 
     def _groups(self, candidates: list[_Candidate]) -> list[tuple[dict[str, Any], _Candidate]]:
@@ -164,7 +166,7 @@ class _TunedCall:
             for each in candidates:
                 groups.setdefault(repr(shared_values(each.values, sorted(names))), []).append(each)
             if all(each.effects.fields == group[0].effects.fields for group in groups.values() for each in group):
-                return [(self._when(first, sorted(names)), first) for first, *_ in groups.values()]
+                return [(_constants(first.values, sorted(names)), first) for first, *_ in groups.values()]
         cause = "Two configs have equal values, but their hooks set different block shapes."
         raise UnsupportedLaunchError(explained(cause, "Tell them apart by a constexpr."))
 
@@ -178,9 +180,6 @@ class _TunedCall:
             keys = keys_read(self._tracer.code(self._grid))
             read.update(self._parameters if keys is None else keys)
         return names & read
-
-    def _when(self, candidate: _Candidate, names: list[str]) -> dict[str, Any]:
-        return {name: constant(name, value).value for name, value in shared_values(candidate.values, names).items()}
 
     def _derived(self, results: Mapping[str, Any], index: int) -> dict[str, Parameter]:
         operands = Operands()
@@ -215,24 +214,24 @@ class _TunedCall:
 
     def _written_by_hooks(self, launch: Launch, candidates: list[_Candidate]) -> list[str]:
         tuner, tensors = self._tuner, launch.description.tensors
-        # The autotuner's own hooks may keep state between their calls, so they are not rehearsed.
+        # The autotuner's own hooks may keep state between their calls, so they get no dry run.
         if tuner.user_defined_pre_hook or tuner.user_defined_post_hook:
             return tensors
         by_configs = [name for each in candidates for name in (each.effects.writes or ())]
         return [*by_configs, *(name for name in tensors if name in (*tuner.reset_to_zero, *tuner.restore_value))]
 
-    def _own_hooks_reach_tensors(self) -> bool:
-        reach = reach_of(self._tuner.pre_hook, self._tuner.post_hook)
-        return any(isinstance(each, torch.Tensor) for each in reach.objects.values())
-
-    def _leave_descriptors_as_tuned(self, description: Description, descriptors: Mapping[str, Any]) -> None:
-        """Marks as unsettled each field of a descriptor that depends on the config."""
+    def _defer_tuned_fields(self, description: Description, descriptors: Mapping[str, Any]) -> None:
+        """Marks each field of a descriptor that depends on the config as unknown until the graph runs."""
         first, *others = tuning_of(description).variants
         for name, descriptor in descriptors.items():
             for field, value in first.fields[name].items():
                 if any(each.fields[name][field] != value for each in others):
                     place = description.to_text(), name, field
                     self._tracer.assign(descriptor, field, self._tracer.unsettled(field_value(field, value), place))
+
+
+def _constants(values: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    return {name: constant(name, value).value for name, value in shared_values(values, names).items()}
 
 
 def _complete_fields(candidates: list[_Candidate], launch: Launch) -> None:
@@ -243,7 +242,7 @@ def _complete_fields(candidates: list[_Candidate], launch: Launch) -> None:
             each.effects.fields.setdefault(name, {}).setdefault(field, launch.descriptors[name].get(field, False))
 
 
-def _below(tracer: Tracer, tuner: Any) -> tuple[list[tuple[str, Any]], Any]:
+def _read_inner_layers(tracer: Tracer, tuner: Any) -> tuple[list[tuple[str, Any]], Any]:
     """The heuristics under an autotuner, by the name that each sets, and the kernel under those."""
     heuristics, layer = [], tracer.attribute(tuner, "fn")
     while not isinstance(below := tracer.read(layer), KERNEL_TYPES):
@@ -261,6 +260,5 @@ def _below(tracer: Tracer, tuner: Any) -> tuple[list[tuple[str, Any]], Any]:
 def run_only_config(_tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
     """`Autotuner.run` for a single config. There is nothing to choose, so its hook is traced like any other code."""
     config = _tuner.configs[0]
-    if config.pre_hook is not None:
-        config.pre_hook({**dict(zip(_tuner.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()})
+    call_pre_hook(_tuner, config, args, kwargs)
     return _tuner.fn.run(*args, **kwargs, **config.all_kwargs())

@@ -9,39 +9,29 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner, Config
 
-from ...analysis.accesses import Accesses, target_for
-from ...analysis.op_effects import Access
+from ...analysis.accesses import target_for
 from ...analysis.symbolic import launch_accesses
-from ...caches.timings import Contest
+from ...caches.timings import BenchmarkKey
 from ...compat.triton_binary import loaded_function
 from ...compat.triton_compiler import Specialization, has_driver, specialize
-from ...description.configs import configured
-from ...description.descriptors import field_value, storable_fields
+from ...description.configs import RESULT_ATTRIBUTES, compiles, key_in_graph, key_of, lock_of, tuner_of, with_grid
+from ...description.descriptors import field_value
 from ...description.kernel_id import TunerId
 from ...description.launch import Call, Description, Launch, tuning_of
-from ...description.parameters import Scalar, parameter_name
-from ...description.tuning import Tuning
-from ...errors import UnforeseenConfigError, explained
 from ...parallel.compiler import compile_together
-from ..bytecode import within_reach
 from ..launcher.call_site import bound_site, compiled_binary
 from ..launcher.packing import NotCovered
-from ..no_gpu import compiles, untimed
-from ..storages import wait_for_pinned
+from ..no_gpu import placeholder_timing
 from ..triton_launch import call_arguments, device_of, run_directly
-from .lock import lock_of
-from .proxies import Below, Cache, Grid
-from .restore import save_written_memory
+from .checks import check_descriptors, configure_checked
+from .proxies import GridProxy, KernelProxy
+from .tensors import restore_memory, save_written_memory, with_views
 
 _log = logging.getLogger(__name__)
 
-# What an autotuner leaves behind for its user to read.
-_RESULTS = ("best_config", "bench_time", "configs_timings")
-
-# By autotuner and `Tuning.number`.
+# The variant that each launch last ran, by autotuner and `Tuning.number`.
 LATEST_VARIANTS: dict[TunerId, dict[int, int]] = collections.defaultdict(dict)
 
 
@@ -60,25 +50,8 @@ def run_tuned(launch: Launch) -> Choice | None:
 
     Returns None for a new key during CUDA graph capture, which gets a config for this launch only.
     """
-    with lock_of(tuner_of(launch)):
-        return _TunerCall(with_views(launch)).run()
-
-
-def tuner_of(launch: Launch) -> Autotuner:
-    return tuning_of(launch.description).tuner.resolve(launch.description.kernel)
-
-
-def key_values(launch: Launch) -> list[Any]:
-    """The launch's values on which its autotuner's key depends: the numbers it names, and the sizes of its tensors."""
-    names, values = tuner_of(launch).keys, []
-    for name, operand in launch.description.operands.items():
-        if parameter_name(name) not in names:
-            continue
-        if isinstance(operand, Scalar):
-            values.append(launch.operands[name])
-        else:
-            values += launch.layouts[name]["shape"] if launch.layouts else launch.operands[name].shape
-    return values
+    with lock_of(tuner := tuner_of(launch)):
+        return _TunerCall(tuner, with_views(launch)).run()
 
 
 def caches_of(tuner: Autotuner, device: torch.device) -> list[dict[Any, Config]]:
@@ -98,100 +71,72 @@ def field_as_tuned(description: str, operand: str, field: str) -> Any:
     return field_value(field, tuning.variants[variant].fields[operand][field])
 
 
-def with_views(launch: Launch) -> Launch:
-    """The launch with the user's views rebuilt from their bases, which are all that a functional graph has."""
-    views = {
-        name: _view(launch.operands[name], launch.offsets.get(name, 0), **layout)
-        for name, layout in launch.layouts.items()
-    }
-    offsets = {name: offset for name, offset in launch.offsets.items() if name not in views}
-    return dataclasses.replace(launch, operands={**launch.operands, **views}, offsets=offsets, layouts={})
-
-
-def _view(base: torch.Tensor, offset: int, dtype: str, shape: list[int], strides: list[int]) -> torch.Tensor:
-    view = base.new_empty(0, dtype=getattr(torch, dtype))
-    start = (base.storage_offset() * base.element_size() + offset) // view.element_size()
-    return view.set_(base.untyped_storage(), start, shape, strides)
-
-
-def check_descriptors(launch: Launch, variant: int, call: Call) -> None:
-    """Raises unless the config's hook has just set in `call` the fields that the grid was traced with."""
-    description = launch.description
-    if not launch.descriptors:
-        return
-    actual = call.by_operand(description.kernel.resolve())
-    for name, fields in launch.descriptors.items():
-        expected = {**fields, **tuning_of(description).variants[variant].fields.get(name, {})}
-        now = storable_fields({field: value for field, value in vars(actual[name]).items() if field != "base"})
-        if now != {field: value for field, value in expected.items() if value is not False}:
-            raise unforeseen(launch, f"a pre_hook has made `{name}` {now}, where it made {expected} during tracing")
-
-
 class _TunerCall:
-    """One call of a copy of the autotuner. The copy shares its cache, but launches and benchmarks through us."""
+    """One call of a copy of the autotuner. The copy launches and benchmarks through this object."""
 
-    def __init__(self, launch: Launch) -> None:
-        self._launch, self._tuner, self._device = launch, tuner_of(launch), device_of(launch)
-        self._copy = copy.copy(self._tuner)
+    def __init__(self, tuner: Autotuner, launch: Launch) -> None:
+        self._launch, self._tuner, self._device = launch, tuner, device_of(launch)
+        self._call = with_grid(call_arguments(launch), GridProxy.of(launch))
+        self._key = key_in_graph(key_of(tuner, self._call))
+        self._copy = copy.copy(tuner)
         self._capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        self._on_cpu = not can_time(self._device)
-        self._on_trial: Callable[[], None] | None = None
+        self._cannot_time = not can_time(self._device)
+        self._on_trial: Callable[[], None] | None = None  # launches the config that is being timed
         self._saved: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self._pruned: Sequence[Config] = ()
-        self._contest: Contest | None = None
-        self._earlier_timings: dict[Config, Any] | None = None
-        self._has_winner = False
-        self._variant = 0
+        self._benchmark_key: BenchmarkKey | None = None  # set once benchmarking starts
+        self._stored_timings: dict[Config, Any] | None = None
+        self._has_winner = False  # for `_bench_untimed`
+        self._variant = 0  # of the chosen config
 
     def run(self) -> Choice | None:
-        tuner, call = self._copy, call_arguments(self._launch)
-        tuner.fn = Below(self._tuner.fn, self._run_kernel)
-        caches = self._caches()
-        tuner.cache = cache = Cache(caches)
-        tuner._bench = self._bench_untimed if self._on_cpu or self._capturing else self._bench
+        # A choice that is made during CUDA graph capture is not timed, so it goes to a cache that is thrown away.
+        caches = [{}, self._tuner.cache] if self._capturing else caches_of(self._tuner, self._device)
+        cache = next((each for each in caches if self._key in each), caches[0])
+        tuner, tritons_key = self._copy, key_of(self._tuner, self._call)
+        tuner.cache = {tritons_key: cache[self._key]} if self._key in cache else {}
+        tuner.fn = KernelProxy(self._tuner.fn, self._run_kernel)
+        tuner._bench = self._bench_untimed if self._cannot_time or self._capturing else self._bench
         tuner.prune_configs = self._prune
-        tuner.cache_results &= not (self._on_cpu or self._capturing)
+        tuner.cache_results &= not (self._cannot_time or self._capturing)
         if self._capturing:  # what follows tuning, such as reset_to_zero, must not be replayed
             tuner.pre_hook = lambda *args, **kwargs: None
         try:
             with _on_device(self._device):
-                Autotuner.run(tuner, *call.args, grid=Grid.of(self._launch), warmup=False, **call.kwargs)
-            vars(self._tuner).update({name: value for name, value in vars(tuner).items() if name in _RESULTS})
-            if self._contest is not None and self._earlier_timings is None:
-                self._contest.keep(tuner.configs_timings)
+                Autotuner.run(tuner, *self._call.args, **self._call.kwargs)
+            vars(self._tuner).update({name: value for name, value in vars(tuner).items() if name in RESULT_ATTRIBUTES})
+            if self._benchmark_key is not None and self._stored_timings is None:
+                self._benchmark_key.store_timings(tuner.configs_timings)
             self._log_choice()
-            home = next(each for each in caches if cache.key in each)
-            is_temporary = self._capturing and home is caches[0]
-            return None if is_temporary else Choice(tuner.best_config, self._variant, home, cache.key)
+            is_temporary = self._capturing and cache is caches[0]
+            return None if is_temporary else Choice(tuner.best_config, self._variant, cache, self._key)
         finally:
+            for config in tuner.cache.values():  # as in eager, a choice stays even if its launch raises
+                cache[self._key] = config
             vars(tuner).clear()  # it refers back to us, and we hold tensors
 
     def _log_choice(self) -> None:
         """Logs a choice only when it is new, since some graphs come here on each launch."""
-        if self._contest is not None:
-            how = f"the fastest of {len(self._pruned)}" + (
-                "" if self._earlier_timings is None else " by stored timings"
-            )
+        if self._benchmark_key is not None:
+            source = "" if self._stored_timings is None else " by stored timings"
+            how = f"the fastest of {len(self._pruned)}{source}"
         elif self._has_winner:
             how = "the first that compiles, since none can be timed"
         else:
             return
-        name, key = self._launch.description.kernel.short_name, self._copy.cache.key
-        _log.info("Autotuned `%s` for the key %s: %s (%s)", name, key, self._copy.best_config.all_kwargs(), how)
-
-    def _caches(self) -> list[Any]:
-        return [{}, self._tuner.cache] if self._capturing else caches_of(self._tuner, self._device)
+        name, values = self._launch.description.kernel.short_name, self._copy.best_config.all_kwargs()
+        _log.info("Autotuned `%s` for the key %s: %s (%s)", name, self._key, values, how)
 
     def _run_kernel(self, *args: Any, **kwargs: Any) -> None:
         """What the copy calls in place of the kernel, both for a trial and for the real launch."""
         if self._on_trial is not None:
             self._on_trial()
             return
-        launch = self._configured(self._copy.best_config)
+        self._variant, launch = configure_checked(self._launch, self._tuner, self._copy.best_config)
         check_descriptors(self._launch, self._variant, Call(args, kwargs))
         tuning = tuning_of(self._launch.description)
         LATEST_VARIANTS[tuning.tuner][tuning.number] = self._variant
-        if self._contest is None:
+        if self._benchmark_key is None:
             run_directly(launch)
         else:  # for its own first launch, Triton 3.6 would run the C compiler
             bound_site(launch)()
@@ -202,13 +147,13 @@ class _TunerCall:
 
     def _bench(self, *args: Any, config: Config, **kwargs: Any) -> Any:
         """The copy's benchmark. Its first call looks for stored timings, or has all configs compiled at once."""
-        if self._contest is None:
-            key, description = self._copy.cache.key, self._launch.description
-            self._contest = Contest(self._tuner, description, key, self._pruned, self._device)
-            self._earlier_timings = self._contest.earlier_timings()
-            if self._earlier_timings is None:
+        if self._benchmark_key is None:
+            description = self._launch.description
+            self._benchmark_key = BenchmarkKey(self._tuner, description, self._key, self._pruned, self._device)
+            self._stored_timings = self._benchmark_key.load_timings()
+            if self._stored_timings is None:
                 compile_together(self._specializations())
-        return self._time(config, kwargs) if self._earlier_timings is None else self._earlier_timings[config]
+        return self._time(config, kwargs) if self._stored_timings is None else self._stored_timings[config]
 
     def _specializations(self) -> Iterator[Specialization]:
         for launch in map(self._configured, self._pruned):
@@ -227,43 +172,31 @@ class _TunerCall:
             return type(self._tuner)._bench(self._copy, *call.args, config=config, **{**kwargs, **call.kwargs})
         finally:
             self._on_trial, self._copy.nargs = None, nargs
-            wait_for_pinned(memory for memory, _ in self._saved)
-            for memory, contents in self._saved:
-                memory.copy_(contents)
+            restore_memory(self._saved)
 
     def _bench_untimed(self, *args: Any, config: Config, **kwargs: Any) -> list[float]:
         """The benchmark where nothing can be timed. The first config that compiles wins; the rest are skipped."""
         if self._has_winner:
-            return untimed(is_usable=False)
+            return placeholder_timing(is_usable=False)
         launch = self._configured(config)
-        if self._on_cpu:
+        if self._cannot_time:
             self._has_winner = compiles(lambda: launch_accesses(launch, target_for(None)))
         else:
             with contextlib.suppress(NotCovered):
                 self._has_winner = compiles(lambda: _load(launch, self._device.index))
-        return untimed(is_usable=self._has_winner)
+        return placeholder_timing(is_usable=self._has_winner)
 
     def _configured(self, config: Config) -> Launch:
-        """The plain launch for a config. Notes its variant in `self._variant`."""
-        tuning, values = tuning_of(self._launch.description), config.all_kwargs()
-        variant = tuning.variant_for(values)
-        if variant is None:
-            raise unforeseen(self._launch, f"its grid or heuristics were not traced for the config ({config})")
-        self._variant, launch = variant, configured(self._launch, variant, values)
-        if not any(config is listed for listed in self._tuner.configs):
-            _check_accesses(launch, config)
-        if _has_unlisted_hook(self._tuner, config):
-            _check_hook(self._launch, config)
-        return launch
+        return configure_checked(self._launch, self._tuner, config)[1]
 
 
 def _load(launch: Launch, gpu: int) -> None:
-    binary = compiled_binary(launch)
-    if loaded_function(binary, gpu) is None:
+    if loaded_function(compiled_binary(launch), gpu) is None:
         raise NotCovered
 
 
 def can_time(device: torch.device) -> bool:
+    """Whether configs can be benchmarked on this device. Tests replace it, to benchmark in the interpreter."""
     return device.type not in ("cpu", "meta")
 
 
@@ -271,51 +204,3 @@ def _on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if device.type in ("cpu", "meta"):
         return contextlib.nullcontext()
     return torch.get_device_module(device).device(device)
-
-
-def _check_accesses(launch: Launch, config: Config) -> None:
-    """Raises if a config that pruning has made up uses memory in a way that the graph does not expect."""
-    description = launch.description
-    if description.may_write_anything:
-        return
-    with contextlib.suppress(CompileTimeAssertionFailure):
-        found = launch_accesses(launch, target_for(device_of(launch)))
-        if (surprise := next(_unexpected(found, description), None)) is not None:
-            raise unforeseen(launch, f"the config ({config}) {surprise}, and the traced configs do not")
-
-
-def calls_hook(tuning: Tuning, tuner: Autotuner, config: Config) -> bool:
-    """Whether each launch must call the config's hook."""
-    return config.pre_hook is not None and (tuning.calls_hooks or _has_unlisted_hook(tuner, config))
-
-
-def _has_unlisted_hook(tuner: Autotuner, config: Config) -> bool:
-    return config.pre_hook is not None and not any(config.pre_hook is each.pre_hook for each in tuner.configs)
-
-
-def _check_hook(launch: Launch, config: Config) -> None:
-    """Raises if a hook that pruning has brought in may write what the graph takes to stay the same."""
-    written = within_reach(config.pre_hook, launch)
-    if not launch.description.may_write_anything and (written is None or written.difference(launch.description.writes)):
-        raise unforeseen(launch, f"the hook of the config ({config}) may write what the traced configs do not")
-
-
-def _unexpected(found: Accesses, description: Description) -> Iterator[str]:
-    """What a config does that the description leaves out, in words."""
-    for access, expected, words in (
-        (Access.WRITE, description.writes, "writes `{}`"),
-        (Access.WAIT, description.waits, "waits on `{}`"),
-        (Access.SIGNAL, description.signals, "signals through `{}`"),
-        (Access.INDEX, description.indexed, "accesses `{}` at a loaded offset"),
-    ):
-        yield from map(words.format, sorted(found.operands(access).difference(expected)))
-    if found.untracked_reads_only and not description.untracked:
-        yield "reads through an address of unknown origin"
-    elif found.untracked and not found.untracked_reads_only:
-        yield "stores an address, or writes or waits through one of unknown origin"
-
-
-def unforeseen(launch: Launch, what: str) -> UnforeseenConfigError:
-    cause = f"The graph cannot launch `{launch.description.kernel.short_name}`: {what}."
-    remedy = "Have pruning only choose among the listed configs, and a hook depend only on its argument."
-    return UnforeseenConfigError(explained(cause, remedy, launch.description.kernel.location()))

@@ -1,35 +1,27 @@
-"""An autotuned launch in generated code. Once a key has its config, a site treats it as any other launch."""
+"""An autotuned launch in generated code. Once a key has its config, it is launched like any other."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ...description.configs import configured
-from ...description.launch import Call, Launch, tuning_of
+from ...description.configs import call_pre_hook, configured, key_values, must_call_hook, tuner_of, with_grid
+from ...description.launch import Launch, tuning_of
 from ..bytecode import is_self_contained
 from ..launcher.call_site import Settled, make_site, with_tensors
 from ..launcher.dispatch_cache import Note, remember
 from ..launcher.packing import Slot, filled
 from ..triton_launch import call_arguments, device_for, device_of
-from . import (
-    LATEST_VARIANTS,
-    Choice,
-    calls_hook,
-    check_descriptors,
-    key_values,
-    run_tuned,
-    tuner_of,
-    unforeseen,
-    with_views,
-)
-from .proxies import Grid
+from . import LATEST_VARIANTS, Choice, run_tuned
+from .checks import check_descriptors, unforeseen_config
+from .proxies import GridProxy
+from .tensors import with_views
 
 Site = Callable[..., None]
 
 
 class TunedLaunch:
-    """Implements `site.Tuned`. It goes through the autotuner only for a key that has no config yet."""
+    """An autotuned member of a call site. It goes through the autotuner only for a key that has no config yet."""
 
     def __init__(self, template: Launch, roles: str, gpu: int | None) -> None:
         self.template, self._roles, self._gpu = template, roles, gpu
@@ -79,7 +71,7 @@ class TunedLaunch:
         return (vars(self._tuner), "best_config", choice.config), (variants, self._tuning.number, choice.variant)
 
     def _calls_hook(self, choice: Choice) -> bool:
-        return calls_hook(self._tuning, self._tuner, choice.config)
+        return must_call_hook(self._tuning, self._tuner, choice.config)
 
     def _configured(self, choice: Choice) -> Launch:
         return configured(self.template, choice.variant, choice.config.all_kwargs())
@@ -88,17 +80,17 @@ class TunedLaunch:
         site = make_site([self._configured(choice)], self._roles, self._gpu)
         if not self._calls_hook(choice):
             return site
-        template, tuner, roles, values = self.template, self._tuner, self._roles, choice.config.all_kwargs()
+        template, tuner, roles = self.template, self._tuner, self._roles
         may_be_replayed = self._tuning.hooks_have_state or is_self_contained(choice.config.pre_hook)
 
-        def after_hook(*operands: Any) -> None:
+        def run_with_hook(*operands: Any) -> None:
             launch = with_views(filled(template, with_tensors(roles, operands)))
             if not may_be_replayed and device_of(launch).type == "cuda" and torch.cuda.is_current_stream_capturing():
-                raise unforeseen(launch, "pruning has brought in a hook with state, which a CUDA graph cannot replay")
-            args, kwargs = call_arguments(launch)
-            call = Call(args, {"grid": Grid.of(launch), "warmup": False, **kwargs, **values})
-            choice.config.pre_hook(call.by_name(tuner))
+                what = "pruning has brought in a hook with state, which a CUDA graph cannot replay"
+                raise unforeseen_config(launch, what)
+            call = with_grid(call_arguments(launch), GridProxy.of(launch))
+            call_pre_hook(tuner, choice.config, *call)
             check_descriptors(launch, choice.variant, call)
             site(*operands)
 
-        return after_hook
+        return run_with_hook

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import double_kernel, load_source, run_python
 
+import torch_triton_hop as tth
 from torch_triton_hop.description import constants, kernel_id
 from torch_triton_hop.description.kernel_id import KernelId
 from torch_triton_hop.description.launch import Description
@@ -135,6 +136,12 @@ def test_an_object_counts_by_its_class_and_by_what_the_kernel_can_read():
 
         return KernelId.of(kernel)
 
-    before = kernel_id(First(1))
+    before = identity(First(1))
     First.calls += 1
-    assert [kernel_id(each) == before for each in (First(1), First(2), Second(1))] == [True, False, False]
+    assert [identity(each) == before for each in (First(1), First(2), Second(1))] == [True, False, False]
+
+
+@pytest.mark.parametrize("name", ["create_1d_tma_descriptor", "create_2d_tma_descriptor"])
+def test_legacy_tma_functions_keep_the_names_that_sticky_manifests_store(name):
+    function = getattr(tth, name)
+    assert (function.__module__, function.__qualname__) == ("torch_triton_hop.legacy_tma", name)

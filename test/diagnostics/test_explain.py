@@ -18,6 +18,7 @@ from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
+from torch_triton_hop.diagnostics.explain.report import GraphBreak, Report
 from torch_triton_hop.runtime.launcher import call_site
 
 CONFIGS = [triton.Config({"BLOCK": 32}), triton.Config({"BLOCK": 64})]
@@ -63,7 +64,7 @@ def test_entry_of_a_launch(device):
     assert launch.reasons == tth.analyze(double_kernel, x, out, 100, BLOCK=64).reasons
     assert launch.captured and not launch.backward and not report.graph_breaks
     assert repr(report) == str(report) and str(report).startswith("1 launch, no copies, no graph breaks\n")
-    assert all(part in str(report) for part in (launch.source, *launch.reasons, launch.path))
+    assert all(part in report.details() for part in (launch.source, *launch.reasons, launch.path))
 
 
 @pytest.mark.parametrize("captured", [True, False])
@@ -82,7 +83,7 @@ def test_descriptors_and_plain_data(device, captured):
     assert launch["captured"] == captured and launch["grid"] == [2, 2, 1]
     assert (src["parameter"], src["shape"], src["strides"], src["block_shape"]) == ("src", [16, 32], [48, 1], [8, 16])
     assert dst["tensor"] == ("out (float32[16, 32])" if captured else "float32[16, 32]")
-    assert "strides [48, 1]" in str(report)
+    assert "strides [48, 1]" in report.details()
 
 
 def test_html_escapes_the_users_text(device):
@@ -90,7 +91,46 @@ def test_html_escapes_the_users_text(device):
         double_kernel[(1,)](x, x, 8, BLOCK=8)  # <script>&
 
     page = tth.explain(fn, numbers(device, 8))._repr_html_()
+    assert page.index("Captured: double_kernel") < page.index("<details>") and "<details open" not in page
     assert html.escape("<script>&") in page and html.escape("i < n") in page and "<script>" not in page
+
+
+def test_summary_gives_the_cause_and_fix_of_each_finding(device):
+    kernel = new_kernel()
+    kernel.add_pre_run_hook(lambda *args, **kwargs: None)
+
+    def fn(x, y):
+        for _ in range(2):
+            double(y, y)
+        z = folded_copy_is_written(x, y)
+        print("done")
+        kernel[(1,)](z, z, 8, BLOCK=8)
+
+    report = tth.explain(fn, numbers(device, 64), numbers(device, 64))
+    starts = [
+        "4 launches (1 not captured), 1 copy, 2 graph breaks",
+        "Captured: double_kernel (3 launches)",
+        "Not captured: triple_kernel (1 launch)",
+        "  fix    Remove the graph break",
+        f"Graph break at {report.graph_breaks[0].source}",
+        "  cause  ",
+        "  fix    Move this line",
+        f"Graph break at {report.graph_breaks[1].source}",
+        "  cause  The kernel has pre-run hooks.",
+        "  fix    Allow a graph break",
+        f"Copy of `dst` at {report.launches[2].source}",
+        "  cause  its old value",
+        "  fix    The result needs this copy",
+        "For each launch",
+    ]
+    lines = [line for line in str(report).splitlines() if not line.startswith("   ")]
+    assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
+
+
+def test_summary_stays_short():
+    report = Report((), tuple(GraphBreak(f"model.py:{line}", "why") for line in range(50)), ())
+    assert len(str(report).splitlines()) == 12 and "and 47 more" in str(report)
+    assert "model.py:49" in report.details()
 
 
 def test_no_launches_and_bad_calls():
@@ -183,7 +223,7 @@ def test_launch_that_breaks_the_graph_runs_eagerly(device):
     assert (eager.kernel, eager.grid, eager.writes) == ("triple_kernel", (4, 1, 1), ("dst",))
     assert eager.path == ("interpreter" if device == "cpu" else "Triton's own launch")
     assert eager.source == graph_break.source and text_at(eager).startswith("kernel[lambda")
-    assert "pre-run hooks" in graph_break.reason and "(eager, not captured)" in str(report)
+    assert "pre-run hooks" in graph_break.reason and "(eager, not captured)" in report.details()
 
 
 def test_kernel_that_only_the_interpreter_can_run():
@@ -223,7 +263,7 @@ def test_loop_and_dead_launch(device):
     report = tth.explain(fn, numbers(device, 100))
     assert [each.grid[0] for each in report.launches] == [2, 2, 2, 1, 2]
     assert report.launches[-1].path == "not run" and "nothing uses" in report.launches[-1].path_reason
-    assert "Launches 1 to 3: double_kernel" in str(report)
+    assert "Launches 1 to 3: double_kernel" in report.details()
 
 
 @pytest.mark.once

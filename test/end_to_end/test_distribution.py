@@ -7,6 +7,8 @@ import zipfile
 import pytest
 from support import ROOT, run_python
 
+from torch_triton_hop.demo.run import run_demo
+
 
 @pytest.mark.once
 def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
@@ -25,10 +27,18 @@ def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
         )
         assert {f"torch_triton_hop/{name}" for name in data} <= set(wheel.namelist())
         wheel.extractall(site)
-    printed = run_python("-m", "torch_triton_hop", "demo", cwd=site)
+    printed = run_python("-m", "torch_triton_hop", "demo", "--verbose", cwd=site)
     assert printed.count("persistent_matmul writes `c`") == 6
     assert "tma_descriptor_metadata" in printed
     assert printed.endswith("\nOK\n")
+
+
+@pytest.mark.once
+def test_demo_prints_a_few_lines(capsys):
+    assert run_demo(verbose=False)
+    printed = capsys.readouterr().out
+    assert "Captured 6 launches" in printed and "tma_descriptor_metadata" not in printed
+    assert len(printed.splitlines()) <= 10
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)

@@ -1,5 +1,6 @@
 """Compiles the MLP, shows what was captured, and checks and times it."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ import torch
 import triton
 
 from ..description.launch import Description
+from ..ops.graph_utils import launches_in
 from ..ops.hop import mutation
 from ..plugin import install
 from ..testing import stable_text
@@ -20,7 +22,7 @@ RESULTS = ("output", "input gradient", "up gradient", "down gradient")
 Step = Callable[[], Sequence[torch.Tensor]]
 
 
-def run_demo() -> bool:
+def run_demo(verbose: bool) -> bool:
     """Returns whether the compiled model matches plain PyTorch."""
     torch.manual_seed(0)
     on_gpu = torch.cuda.is_available()
@@ -41,19 +43,20 @@ def run_demo() -> bool:
         return lambda: _forward_and_backward(forward(leaves[0]), leaves, grad)
 
     with install():
-        compiled = step_of(torch.compile(model, backend=_show_and_compile, fullgraph=True))
+        compiled = step_of(torch.compile(model, backend=functools.partial(_show_and_compile, verbose), fullgraph=True))
         errors = _errors(compiled(), expected)
-        print(f"\nLargest error against plain PyTorch in float32, relative to the largest value (limit {TOLERANCE})")
-        for name, error in zip(RESULTS, errors, strict=True):
-            print(f"  {name:16}{error:.1e}")
+        print(f"Largest relative error against plain PyTorch in float32: {max(errors):.1e} (limit {TOLERANCE})")
+        if verbose:
+            for name, error in zip(RESULTS, errors, strict=True):
+                print(f"  {name:16}{error:.1e}")
         ours = _measure(compiled, expected) if on_gpu else None
     if ours:
-        print("\nTime for one forward and backward pass")
+        print("Time for one forward and backward pass")
         print(f"  {'eager Triton':24}{_measure(step_of(model), expected)}")
         print(f"  {'stock torch.compile':24}{_measure_stock(step_of(torch.compile(model, fullgraph=True)), expected)}")
         print(f"  {'torch_triton_hop':24}{ours}")
     correct = all(error <= TOLERANCE for error in errors)
-    print("\nOK" if correct else "\nFAILED: the compiled model does not match plain PyTorch")
+    print("OK" if correct else "FAILED: the compiled model does not match plain PyTorch")
     return correct
 
 
@@ -65,14 +68,24 @@ def _errors(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -
     return [((got - want).abs().max() / want.abs().max()).item() for got, want in zip(results, expected, strict=True)]
 
 
-def _show_and_compile(module: torch.fx.GraphModule, inputs: Any) -> Any:
+def _show_and_compile(verbose: bool, module: torch.fx.GraphModule, inputs: Any) -> Any:
+    count = len(launches_in(module))
+    print(f"Captured {count} launches of persistent_matmul, forward and backward, with no graph break")
+    if verbose:
+        _show_graph(module)
+    else:
+        print("To see the captured graph, add --verbose")
+    return torch._dynamo.lookup_backend("inductor")(module, inputs)
+
+
+def _show_graph(module: torch.fx.GraphModule) -> None:
     print(f"\nThe captured graph\n\n{stable_text(module)}\nWhat each launch writes")
     for graph_name, graph_module in module.named_modules():
         for node in graph_module.graph.find_nodes(op="call_function", target=mutation):
             description = Description.from_text(node.args[0])
             written = ", ".join(f"`{name}`, which is {node.kwargs['arguments'][name]}" for name in description.writes)
             print(f"  {graph_name or 'forward'}: {description.kernel.short_name} writes {written}")
-    return torch._dynamo.lookup_backend("inductor")(module, inputs)
+    print()
 
 
 def _measure_stock(step: Step, expected: Sequence[torch.Tensor]) -> str:

@@ -52,8 +52,12 @@ class Report:
     graph_breaks: tuple[GraphBreak, ...]
     notes: tuple[str, ...]
 
+    def details(self) -> str:
+        """The full text: each launch with its grid, accesses, copies and path, and each graph break."""
+        return rendering.format_details(self)
+
     def __repr__(self) -> str:
-        return rendering.as_text(self)
+        return rendering.format_summary(self)
 
     def _repr_html_(self) -> str:
-        return rendering.as_html(self)
+        return rendering.format_html(self)

@@ -19,7 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
 from torch_triton_hop.diagnostics.explain.report import GraphBreak, Report
-from torch_triton_hop.runtime.launcher import call_site
+from torch_triton_hop.utils import events
 
 CONFIGS = [triton.Config({"BLOCK": 32}), triton.Config({"BLOCK": 64})]
 
@@ -179,7 +179,7 @@ def test_users_compilations_are_left_alone(device, installed):
 
     if not installed:
         tth.uninstall()
-    recorder, before = Recorder("eager"), (JITFunction.run, call_site.site_of)
+    recorder, before = Recorder("eager"), (JITFunction.run, dict(events.LISTENERS))
     compiled = torch.compile(fn, backend=recorder)
     compiled(numbers(device, 4))
     tth.explain(compiled, numbers(device, 6))
@@ -188,7 +188,20 @@ def test_users_compilations_are_left_alone(device, installed):
         tth.explain(torch.compiler.disable(lambda: 1 / 0))
     compiled(numbers(device, 4))
     assert recorder.graphs == 1
-    assert (JITFunction.run, call_site.site_of) == before
+    assert (JITFunction.run, dict(events.LISTENERS)) == before
+
+
+def test_only_a_listener_gives_launches_a_call_id(device):
+    def description():
+        recorder = Recorder("eager")
+        torch.compile(double, backend=recorder)(numbers(device, 8))
+        return json.loads(recorder.launches[0].args[0])
+
+    with events.listen((seen := []).append):
+        with_id = description()
+    traced, ran = (each for each in seen if isinstance(each, events.LaunchTraced | events.LaunchRan))
+    assert with_id.pop("call_id") == traced.launch.description.call_id == ran.launch.description.call_id
+    assert with_id == description()
 
 
 def test_frames_behind_a_break_keep_no_shapes_and_no_entries(device):

@@ -41,7 +41,7 @@ sys.stderr = sys.stdout
 for name in sys.argv[1].split():
     __import__(name)
 import torch_triton_hop.caches.store, torch_triton_hop.runtime.launcher.call_site
-for name in ("caches.store", "runtime.site"):
+for name in ("caches.store", "runtime.launcher.call_site"):
     sys.modules[f"torch_triton_hop.{name}"]._log.info(f"info from {name}")
     sys.modules[f"torch_triton_hop.{name}"]._log.debug(f"debug from {name}")
 """
@@ -51,11 +51,11 @@ for name in ("caches.store", "runtime.site"):
 @pytest.mark.parametrize(
     ("imports", "setting", "expected"),
     [
-        ("torch", "torch_triton_hop", ["I info from caches.store", "I info from runtime.site"]),
+        ("torch", "torch_triton_hop", ["I info from caches.store", "I info from runtime.launcher.call_site"]),
         (
             "torch_triton_hop",
             "+torch_triton_hop.runtime",
-            ["I info from runtime.site", "V debug from runtime.site"],
+            ["I info from runtime.launcher.call_site", "V debug from runtime.launcher.call_site"],
         ),
     ],
 )

@@ -18,6 +18,7 @@ from ..description.parameters import Constant, Descriptor, dtype_name
 from ..errors import KernelCompilationError, TritonHopError, UnsupportedLaunchError, explained
 from ..runtime.bytecode import keys_read
 from ..runtime.triton_launch import choose_device
+from ..utils import events
 from .async_compile import prepare_for
 from .operands import Operands, constant
 from .values import RUN_IT_EAGERLY, TracedNumber, TracedTensor, Tracer, hint_of
@@ -61,11 +62,11 @@ def bind(kernel: Any, call: Call) -> dict[str, Any]:
     try:
         return function.signature.bind(*call.args, **kwargs).arguments
     except TypeError as error:
-        cause = f"Wrong arguments for `{function.__name__}`: {_as_eager_says(function, call) or error}."
+        cause = f"Wrong arguments for `{function.__name__}`: {_get_eager_error(function, call) or error}."
         raise KernelCompilationError(explained(cause, "Match the kernel's signature.")) from error
 
 
-def _as_eager_says(function: Any, call: Call) -> TypeError | None:
+def _get_eager_error(function: Any, call: Call) -> TypeError | None:
     """The error that Python itself gives for arguments that are known not to fit. The body does not run."""
     try:
         function.fn(*call.args, **{name: None for name in call.kwargs if name in function.arg_names})
@@ -144,7 +145,7 @@ def analyze_launches(call: Launch, launches: Iterable[Launch]) -> Accesses:
     except Exception as error:  # Triton's front end raises many types
         causes = "\n".join(f"{type(each).__name__}: {each}" for each in _with_causes(error))
         cause = f"Triton cannot compile `{description.kernel.short_name}` with these arguments:\n{causes}"
-        raise KernelCompilationError(explained(cause, "Mend the kernel or its arguments.")) from error
+        raise KernelCompilationError(explained(cause, "Fix the kernel or its arguments.")) from error
 
 
 def finished(launch: Launch, accesses: Accesses, also_writes: Iterable[str] = (), untracked: bool = False) -> Launch:
@@ -158,15 +159,19 @@ def finished(launch: Launch, accesses: Accesses, also_writes: Iterable[str] = ()
         writes=in_order({*accesses.operands(Access.WRITE), *also_writes}),
         waits=in_order(accesses.operands(Access.WAIT)),
         signals=in_order(accesses.operands(Access.SIGNAL)),
-        indexed=in_order({*accesses.operands(Access.INDEX), *_led_away(launch, accesses)}),
+        indexed=in_order({*accesses.operands(Access.INDEX), *_find_far_offsets(launch, accesses)}),
         reports=accesses.reports,
         untracked=untracked or accesses.untracked,
         untracked_reads_only=not untracked and accesses.untracked_reads_only,
     )
-    return dataclasses.replace(launch, description=description).map(lambda value: getattr(value, "proxy", value))
+    if events.is_listening():
+        description = description.with_new_call_id()
+    in_graph = dataclasses.replace(launch, description=description).map(lambda value: getattr(value, "proxy", value))
+    events.emit(events.LaunchTraced(in_graph, accesses))
+    return in_graph
 
 
-def _led_away(launch: Launch, accesses: Accesses) -> Iterator[str]:
+def _find_far_offsets(launch: Launch, accesses: Accesses) -> Iterator[str]:
     """The tensors to whose address the kernel adds a number that may be the distance to another tensor."""
     examples = {name: getattr(each, "example", each) for name, each in launch.operands.items()}
     sizes = free_symbols([examples[name] for name in launch.description.tensors])

@@ -20,18 +20,18 @@ _RUNS = {
     ("triton.runtime.autotuner", "Autotuner.run"),
 }
 _OURS = {
-    f"torch_triton_hop.{module}" for module in ("capture.nonstrict.tracer", "runtime.no_gpu", "runtime.subclasses")
+    f"torch_triton_hop.{module}"
+    for module in ("capture.nonstrict.tracer", "diagnostics.explain.listeners", "runtime.no_gpu", "runtime.subclasses")
 }
-_EXPLAIN = "torch_triton_hop.diagnostics.explain.eager_listener"
 
 
 def is_tritons_run(function: Any) -> bool:
-    return (_home(function), function.__qualname__) in _RUNS
+    return (_defining_module(function), function.__qualname__) in _RUNS
 
 
 def passes_on_to_run(function: Any) -> bool:
     """Whether it is a wrapper that leaves the launch as it is. Any other must be traced."""
-    if _home(function) in _OURS:
+    if _defining_module(function) in _OURS:
         return function.__code__.co_name == "run"
     return (function.__module__, function.__qualname__) in _RUNS and _only_takes_lock(function)
 
@@ -41,7 +41,10 @@ def check_kernel_is_unwrapped(kernel: Any) -> None:
     *above, jitted = layers(kernel)
     owner = InterpretedFunction if isinstance(jitted, InterpretedFunction) else JITFunction
     _check_unwrapped(owner.run, RUN_IT_EAGERLY)
-    if any(isinstance(each, Heuristics) for each in above) and _home(Heuristics.run) != Heuristics.__module__:
+    if (
+        any(isinstance(each, Heuristics) for each in above)
+        and _defining_module(Heuristics.run) != Heuristics.__module__
+    ):
         _check_unwrapped(Heuristics.run, RUN_IT_EAGERLY)
 
 
@@ -54,17 +57,16 @@ def _check_unwrapped(run: Any, remedy: str) -> None:
     while isinstance(run, types.FunctionType):
         if is_tritons_run(run):
             return
-        if passes_on_to_run(run):
-            run = run.__wrapped__  # type: ignore[attr-defined]
-        elif _home(run) == _EXPLAIN:
-            run = visible_names(run)["original_run"]
-        else:
+        if not passes_on_to_run(run):
             break
-    cause = f"`{_home(run)}` has wrapped Triton's `run`, and a graph cannot hold what that may do to the launch."
+        run = run.__wrapped__  # type: ignore[attr-defined]
+    cause = (
+        f"`{_defining_module(run)}` has wrapped Triton's `run`, and a graph cannot hold what that may do to the launch."
+    )
     raise UnsupportedLaunchError(explained(cause, remedy))
 
 
-def _home(function: Any) -> str | None:
+def _defining_module(function: Any) -> str | None:
     """`functools.wraps` copies `__module__`."""
     is_function = isinstance(function, types.FunctionType)
     return function.__globals__.get("__name__") if is_function else type(function).__module__

@@ -30,7 +30,7 @@ HOOKS = (
 )
 
 
-class Request(NamedTuple):
+class CompileRequest(NamedTuple):
     """What `torch.compile` was given."""
 
     function: Callable[..., Any]
@@ -39,7 +39,7 @@ class Request(NamedTuple):
     options: dict[str, Any]  # Inductor's
 
 
-def request_behind(fn: Callable[..., Any]) -> Request:
+def read_compile_request(fn: Callable[..., Any]) -> CompileRequest:
     """What `torch.compile` was given to make `fn`. For a function that it has not made, the defaults."""
     eval_frame, function, context = torch._dynamo.eval_frame, fn, None
     if isinstance(fn, eval_frame.OptimizedModule):
@@ -52,10 +52,10 @@ def request_behind(fn: Callable[..., Any]) -> Request:
     elif (context := _context_of(fn)) is not None:
         function = eval_frame.innermost_fn(fn)
     if not callable(getattr(context, "callback", None)):
-        return Request(fn, None, "inductor", {})
+        return CompileRequest(fn, None, "inductor", {})
     backend = eval_frame.innermost_backend(context.callback)  # type: ignore[union-attr]
     name = getattr(backend, "compiler_name", None) or getattr(backend, "__name__", type(backend).__name__)
-    return Request(function, getattr(backend, "dynamic", None), name, _inductor_options(backend, name))
+    return CompileRequest(function, getattr(backend, "dynamic", None), name, _inductor_options(backend, name))
 
 
 def _context_of(wrapper: Any) -> Any:
@@ -76,14 +76,14 @@ def _inductor_options(backend: Any, name: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def leaving_no_trace() -> Iterator[None]:
+def isolate_dynamo() -> Iterator[None]:
     """Dynamo starts with no memory of earlier shapes, and afterwards has none of what it has compiled meanwhile.
 
     It cannot forget single entries, and those that stay count towards a function's limit of recompilations.
     """
     converted: dict[int, types.CodeType] = {}
 
-    def noting_code(original: Callable[..., Any]) -> Callable[..., Any]:
+    def patch_conversion(original: Callable[..., Any]) -> Callable[..., Any]:
         def convert(wrapper: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
             converted[id(frame.f_code)] = frame.f_code
             return original(wrapper, frame, *args, **kwargs)
@@ -92,7 +92,7 @@ def leaving_no_trace() -> Iterator[None]:
 
     pgo = torch._dynamo.pgo
     with (
-        wrap(FRAME_CONVERSION, noting_code),
+        wrap(FRAME_CONVERSION, patch_conversion),
         replace(pgo, "_CODE_STATE", collections.defaultdict(pgo.CodeState)),
         torch._dynamo.config.patch(automatic_dynamic_local_pgo=False, automatic_dynamic_remote_pgo=False),
     ):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -68,6 +69,7 @@ class Description:
     signals: tuple[str, ...] = ()  # operands through which it may release what was written before
     untracked_reads_only: bool = False  # it is `untracked` only for plain reads through addresses of unknown origin
     indexed: tuple[str, ...] = ()  # operands to which it adds a loaded or large offset, which may lead to other tensors
+    call_id: str = ""  # set only while something listens to events, so that it can tell equal launches apart
 
     def to_text(self) -> str:
         data = {
@@ -85,6 +87,7 @@ class Description:
             "signals": list(self.signals),
             "untracked_reads_only": self.untracked_reads_only,
             "indexed": list(self.indexed),
+            "call_id": self.call_id,
         }
         return json.dumps({**{key: value for key, value in data.items() if value}, "version": FORMAT_VERSION})
 
@@ -110,10 +113,15 @@ class Description:
                 tuple(data.get("signals", ())),
                 data.get("untracked_reads_only", False),
                 tuple(data.get("indexed", ())),
+                data.get("call_id", ""),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             remedy = "Upgrade torch_triton_hop, or capture the graph again."
             raise DescriptionFormatError(explained(f"Cannot read a launch description: {error}.", remedy)) from error
+
+    def with_new_call_id(self) -> "Description":
+        """The id is random, so that no cache has code for a graph that holds it."""
+        return dataclasses.replace(self, call_id=uuid.uuid4().hex)
 
     @functools.cached_property
     def operands(self) -> dict[str, Operand]:

@@ -20,9 +20,19 @@ from ..description.launch import Call
 from ..description.parameters import leaves
 from ..runtime.launch_hooks import profiled, while_unhooked
 from ..runtime.launcher import extension
-from ..runtime.launcher.dispatch_cache import Route, Watch, remember, same_attributes, same_entries, same_size
+from ..runtime.launcher.dispatch_cache import (
+    LauncherLog,
+    Route,
+    Watch,
+    remember,
+    same_attributes,
+    same_entries,
+    same_size,
+    still_empty,
+)
 from ..runtime.launcher.packing import Layout, NotCovered, Slot
 from ..runtime.scratch import from_allocator
+from ..utils import events
 
 _ARGUMENT, _CONSTANT = "a", "c"
 _UNREADABLE = "it cannot read these arguments, or a dispatch mode is on"
@@ -41,7 +51,7 @@ class KernelLearner:
     def __init__(self, kernel: Any, slow: Callable[..., Any]) -> None:
         self._kernel, self._slow = kernel, slow
         self._routes: dict[Any, Route] = {}
-        self._logged: set[str] = set()
+        self._events = LauncherLog(_log, [kernel.__name__], is_eager=True)
 
     def router(self) -> Any:
         roles = "".join(_CONSTANT if each.is_constexpr else _ARGUMENT for each in self._kernel.params)
@@ -55,32 +65,25 @@ class KernelLearner:
         unhooked = None if key is None or kernel.pre_run_hooks else while_unhooked()
         if unhooked is None:
             binary = self._launch_through_triton(grid, args, kwargs)
-            self.fall_back(_UNREADABLE if key is None else "a launch hook or a pre-run hook is set")
+            self._events.report_fallback(_UNREADABLE if key is None else "a launch hook or a pre-run hook is set")
             return binary
         watches, operands = [*unhooked, *_same_settings(kernel)], _Operands(kernel, Call(args, kwargs))
         binary = self._launch_through_triton(grid, args, kwargs)
         device = driver.active.get_current_device()
         if isinstance(binary, CompiledKernel) and (cached := _still_cached(kernel, device, binary)):
             watches += [*cached, *_same_globals(kernel)]
-            self.keep(key, Route(self._plans(operands, binary, device), tuple(watches), (), self._details(binary)))
+            target = self._plans(operands, binary, device)
+            remember(self._routes, key, Route(target, tuple(watches), (), self._details(binary)))
         return binary
-
-    def keep(self, key: Any, route: Route) -> None:
-        remember(self._routes, key, route)
-
-    def fall_back(self, reason: str) -> None:
-        if reason not in self._logged:
-            self._logged.add(reason)
-            _log.info("The C launcher does not launch `%s`: %s", self._kernel.__name__, reason)
 
     def _plans(self, operands: "_Operands", binary: Any, device: int) -> tuple[Any] | None:
         """The target of the binary's route, which is None if only Triton can launch it."""
         try:
             plan = operands.plan(binary, device)
         except NotCovered as need:
-            self.fall_back(str(need))
+            self._events.report_fallback(str(need))
             return None
-        _log.debug("New plan for `%s`", self._kernel.__name__)
+        self._events.report_packed()
         return (plan,)
 
     def _launch_through_triton(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -150,6 +153,7 @@ def _launch_binary(binary: Any, grid: Any, arguments: dict[str, Any]) -> Any:
 def _same_settings(kernel: Any) -> Iterator[Watch]:
     """Watches on all that decides, beside the arguments, what Triton's launch does."""
     yield _early_tracers(), 0, None
+    yield still_empty(events.LISTENERS)  # a listener sees only the launches that come through Python
     yield same_size(kernel.pre_run_hooks)
     yield from same_attributes(kernel, "pre_run_hooks", "debug", "device_caches")
     yield from same_attributes(knobs.runtime, "debug", "add_stages_inspection_hook")

@@ -16,6 +16,7 @@ from ..errors import UnsupportedModeError, explained
 from ..runtime.launcher import call_site
 from ..runtime.launcher.packing import Slot
 from ..runtime.triton_launch import choose_device
+from ..utils import events
 from .aoti import codegen as aoti
 from .codegen import outermost, write_launch
 from .ordered_ir import OrderedKernel
@@ -76,18 +77,14 @@ class TritonLaunch(OrderedKernel):
         takes_float = not all(symbol.is_integer for symbol in self.constant_args)
         return "a Triton launch with a float that changes" if takes_float else None
 
-    def remaining_copies(self) -> list[RemainingCopy]:
-        """The copies that are made for this launch. Call it only while code is generated."""
-        return [*self._copied_operands, *copies_around(self._fx_launch)]
-
     def codegen(self, wrapper: Any) -> None:
         kernel = self.template.description.kernel
         if V.graph.fx_wrapper:
             cause = f"The launch of `{kernel.name}` cannot be part of the graph that `fx_wrapper` makes."
             raise UnsupportedModeError(explained(cause, "Leave that option off.", kernel.location()))
-        if _log.isEnabledFor(logging.INFO):
-            for copy in self.remaining_copies():
-                _log.info("Copy of `%s` for `%s`: %s", copy.operand, kernel.short_name, copy.reason)
+        if events.is_listening() or _log.isEnabledFor(logging.INFO):  # finding the copies takes a pass over the graph
+            copies = [*self._copied_operands, *copies_around(self._fx_launch)]
+            events.emit(events.LaunchLowered(self.template.description, copies), _log)
         self.codegen_comment(wrapper)
         if V.graph.cpp_wrapper and V.graph.aot_mode:
             aoti.write_launch(outermost(wrapper), self.template, self.slots)

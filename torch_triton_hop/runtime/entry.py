@@ -4,7 +4,9 @@ import functools
 import json
 from collections.abc import Callable, Sequence
 
+from ..description.configs import configured
 from ..description.launch import Description, Launch
+from ..utils import events
 from .launcher.call_site import HANDLE, TENSOR, make_site
 from .launcher.packing import Slot
 from .triton_launch import run_directly
@@ -13,10 +15,18 @@ from .tuning.call_site import TunedLaunch
 
 
 def run_launch(launch: Launch) -> None:
-    if launch.description.tuning is None:
-        run_directly(launch)
-    else:
-        run_tuned(launch)
+    choice = None
+    with events.mute():
+        if launch.description.tuning is None:
+            run_directly(launch)
+        else:
+            choice = run_tuned(launch)
+    if events.is_listening():
+        config = None
+        if choice is not None:
+            config = choice.config.all_kwargs()
+            launch = configured(launch, choice.variant, config)
+        events.emit(events.LaunchRan(launch, config, "its graph runs without Inductor"))
 
 
 def dump_template(template: Launch) -> str:

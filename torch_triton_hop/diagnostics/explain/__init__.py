@@ -1,1 +1,1 @@
-"""`explain`: compiles and runs a function while watching each stage of its launches."""
+"""`explain`: compiles and runs a function, and collects the events of its launches into a report."""

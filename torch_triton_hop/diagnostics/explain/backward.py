@@ -18,7 +18,7 @@ def run_backward(results: Any, first_node: int, arguments: Any) -> list[str]:
     if not (edges := _edges_to_older_nodes([each.grad_fn for each in outputs], first_node)):
         return []
     try:
-        with _keeping_gradients(each for each in _tensors(arguments) if each.retains_grad):
+        with _preserve_gradients(each for each in _tensors(arguments) if each.retains_grad):
             torch.autograd.grad(outputs, edges, list(map(torch.ones_like, outputs)), allow_unused=True)
     except Exception as error:  # the caller may never want these gradients
         cause = str(error).strip().partition("\n")[0]
@@ -61,7 +61,7 @@ def _reachable(roots: list[Any], admits: Any) -> dict[Any, None]:
 
 
 @contextlib.contextmanager
-def _keeping_gradients(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+def _preserve_gradients(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     """Restores the tensors' `.grad`, which even `torch.autograd.grad` fills after `retain_grad()`."""
     with contextlib.ExitStack() as stack:
         for tensor in tensors:

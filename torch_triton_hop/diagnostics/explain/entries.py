@@ -34,9 +34,9 @@ class Capture:
     copies: dict[bool, tuple[report.Copy, ...]] = dataclasses.field(default_factory=dict)  # by "is backward"
 
 
-def captured_entry(
+def make_captured_entry(
     launch: Launch, capture: Capture | None, config: Mapping[str, Any] | None, path: str, reason: str | None
-) -> report.Launch:
+) -> report.LaunchEntry:
     """The entry for a launch in a graph. `capture` is None if the graph runs uncompiled, as an exported one may."""
     capture = capture or Capture(UNKNOWN_LINE, launch, None, {})
     description, backward = launch.description, capture.in_backward or _is_in_backward()
@@ -44,7 +44,7 @@ def captured_entry(
     writes = sorted({*analysis.writes, *map(parameter_name, description.writes)})
     unexplained = (name for name in writes if name not in analysis.writes)
     hooked = (f"`{name}` may be written by a hook, or under another config" for name in unexplained)
-    return report.Launch(
+    return report.LaunchEntry(
         kernel=description.kernel.short_name,
         source=capture.source,
         backward=backward,
@@ -64,12 +64,12 @@ def captured_entry(
     )
 
 
-def eager_entry(
+def make_eager_entry(
     kernel: Any, call: Call, grid: Sequence[int], source: str, config: Mapping[str, Any] | None, path: str
-) -> report.Launch:
+) -> report.LaunchEntry:
     operands = call.by_operand(kernel)
     analysis = _eager_analysis(kernel, call, operands)
-    return report.Launch(
+    return report.LaunchEntry(
         kernel=kernel.fn.__name__,
         source=source,
         backward=_is_in_backward(),
@@ -111,9 +111,9 @@ def _analysis(launch: Launch, capture: Capture) -> Analysis:
     return summary(launch_accesses(example, target_for(device_of(launch))))
 
 
-def _descriptor(name: str, tensor: str, fields: Mapping[str, Any]) -> report.Descriptor:
+def _descriptor(name: str, tensor: str, fields: Mapping[str, Any]) -> report.DescriptorEntry:
     block_shape = tuple(map(int, fields["block_shape"]))
-    return report.Descriptor(name, tensor, _sizes(fields["shape"]), _sizes(fields["strides"]), block_shape)
+    return report.DescriptorEntry(name, tensor, _sizes(fields["shape"]), _sizes(fields["strides"]), block_shape)
 
 
 def _tensor(capture: Capture, operand: str) -> str:

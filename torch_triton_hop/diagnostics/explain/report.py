@@ -9,7 +9,7 @@ C_LAUNCHER, TRITON, INTERPRETER, NOT_RUN = "C launcher", "Triton's own launch", 
 
 
 @dataclasses.dataclass(frozen=True)
-class Descriptor:
+class DescriptorEntry:
     parameter: str
     tensor: str
     shape: tuple[int | str, ...]  # text for a size that depends on data, in a launch that has not run
@@ -24,14 +24,14 @@ class Copy:
 
 
 @dataclasses.dataclass(frozen=True)
-class Launch:
+class LaunchEntry:
     kernel: str
     source: str
     backward: bool
     captured: bool
     grid: tuple[int | str, ...]
     config: dict[str, Any] | None
-    descriptors: tuple[Descriptor, ...]
+    descriptors: tuple[DescriptorEntry, ...]
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     reasons: tuple[str, ...]
@@ -48,7 +48,7 @@ class GraphBreak:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    launches: tuple[Launch, ...]
+    launches: tuple[LaunchEntry, ...]
     graph_breaks: tuple[GraphBreak, ...]
     notes: tuple[str, ...]
 

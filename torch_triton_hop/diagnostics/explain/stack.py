@@ -25,8 +25,8 @@ class _Frame(NamedTuple):
     locals: Mapping[str, Any]
 
 
-class CallSite:
-    """Where the launch that is in progress was called from."""
+class LaunchStack:
+    """The frames between the launch that is in progress and the line that made it."""
 
     def __init__(self) -> None:
         self._frames = _up_to_the_launch(_frames())

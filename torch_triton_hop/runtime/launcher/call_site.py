@@ -12,17 +12,19 @@ from triton.runtime.jit import JITFunction
 from ...compat.triton_binary import awaited
 from ...description.launch import Launch
 from ...description.parameters import DataPtr, Descriptor, Scalar
+from ...utils import events
 from ..launch_hooks import while_unhooked
 from ..scratch import from_allocator, from_torch
 from ..triton_launch import call_arguments, run_directly
 from ..write_check import checking_is_on
 from . import extension
-from .dispatch_cache import Note, Route, Watch, remember
+from .dispatch_cache import LauncherLog, Note, Route, Watch, remember
 from .packing import Layout, NotCovered, Slot, filled
 
 # The roles of a site's operands, as csrc/site.h knows them. A handle is the address of a C++ tensor.
 TENSOR, HANDLE, OFFSET, SCALAR, SIZE = "t", "h", "o", "s", "n"
 
+NOT_ON_ONE_GPU = "its tensors are not all on one CUDA device"
 _HOOKED = "a launch hook is set"
 
 _log = logging.getLogger(__name__)
@@ -48,21 +50,15 @@ class Tuned(Protocol):
     def settled(self, operands: Sequence[Any]) -> Settled | None:
         """What it comes to for these operands, or None until it has run with their key."""
 
+    def config_for(self, operands: Sequence[Any]) -> Any:
+        """The template with the chosen config applied, and that config's values."""
+
 
 def make_site(members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> Callable[..., None]:
     """A function of the launches' operands. `gpu` is the CUDA device that holds all their tensors, if one does."""
-    return site_of(Planner(members, roles, gpu))
-
-
-def site_of(planner: "Planner") -> Callable[..., None]:
-    """The second half of `make_site`, which `explain` replaces to get at the planner."""
-    members, roles = planner.members, planner.roles
-    if reason := planner.why_no_router():
-        planner.log_fallback(reason)
-        return planner.run_directly
-    keyed = {position for each in members if not isinstance(each, Launch) for position in each.key_positions}
-    marked = "".join(role.upper() if position in keyed else role for position, role in enumerate(roles))
-    return extension.launcher().site(marked.encode(), planner.routes, planner.learn)
+    site = CallSite(members, roles, gpu)
+    launch = site.make_dispatcher()
+    return functools.partial(site.launch_and_emit, launch) if events.is_listening() else launch
 
 
 def bound_site(launch: Launch) -> Callable[[], None]:
@@ -89,19 +85,28 @@ def with_tensors(roles: str, operands: Sequence[Any]) -> list[Any]:
     ]
 
 
-class Planner:
-    """The Python half of a site. The C router calls `learn` whenever the operands have a new key."""
+class CallSite:
+    """The Python half of a call site. The C dispatcher calls `learn` whenever the operands have a new key."""
 
     def __init__(self, members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> None:
         self.members, self.roles, self.gpu = members, roles, gpu
         self._distinct = {id(each): each for each in members}
-        self._logged: set[str] = set()
         self.routes: dict[Any, Route] = {}
+        templates = (each if isinstance(each, Launch) else each.template for each in members)
+        self._events = LauncherLog(_log, (each.description.kernel.short_name for each in templates), is_eager=False)
 
-    def why_no_router(self) -> str | None:
-        """What keeps the C launcher from this site, whatever its operands. None if nothing does."""
+    def make_dispatcher(self) -> Callable[..., None]:
+        """The C launcher's function for these launches, or ours if the launcher cannot take them."""
+        if reason := self._why_no_dispatcher():
+            self._events.report_fallback(reason)
+            return self.run_directly
+        keyed = {position for each in self.members if not isinstance(each, Launch) for position in each.key_positions}
+        roles = "".join(role.upper() if position in keyed else role for position, role in enumerate(self.roles))
+        return extension.launcher().site(roles.encode(), self.routes, self.learn)
+
+    def _why_no_dispatcher(self) -> str | None:
         if self.gpu is None:
-            return "its tensors are not all on one CUDA device"
+            return NOT_ON_ONE_GPU
         if torch.version.hip:
             return "the GPU is not NVIDIA's"
         if checking_is_on():
@@ -109,9 +114,17 @@ class Planner:
         most = extension.launcher().MAX_OPERANDS
         return f"it has over {most} operands" if len(self.roles) > most else None
 
-    def why_not_in_c(self, template: Launch, values: Sequence[Any]) -> str | None:
-        """What keeps the C launcher from one member, or from an autotuned one with its config. For `explain`."""
-        if reason := self.why_no_router():
+    def launch_and_emit(self, launch: Callable[..., None], *operands: Any) -> None:
+        """Reports each launch with the path that it takes from now on, which is without the autotuner."""
+        with events.mute():
+            launch(*operands)
+        for member in self.members if events.is_listening() else ():
+            template, config = (member, None) if isinstance(member, Launch) else member.config_for(operands)
+            values = with_tensors(self.roles, operands)
+            events.emit(events.LaunchRan(filled(template, values), config, self._why_not_in_c(template, values)))
+
+    def _why_not_in_c(self, template: Launch, values: Sequence[Any]) -> str | None:
+        if reason := self._why_no_dispatcher():
             return reason
         if while_unhooked() is None:
             return _HOOKED
@@ -120,15 +133,6 @@ class Planner:
         except NotCovered as need:
             return str(need)
         return None
-
-    def log_fallback(self, reason: str) -> None:
-        if reason not in self._logged:
-            self._logged.add(reason)
-            _log.info("The C launcher does not launch %s: %s", self._names(), reason)
-
-    def _names(self) -> str:
-        templates = (each if isinstance(each, Launch) else each.template for each in self.members)
-        return ", ".join(dict.fromkeys(f"`{each.description.kernel.short_name}`" for each in templates))
 
     def run_directly(self, *operands: Any) -> None:
         values = with_tensors(self.roles, operands)
@@ -141,7 +145,7 @@ class Planner:
     def learn(self, key: Any, *operands: Any) -> Route:
         """The route for this call. It is stored under `key` unless a launch hook is set or tuning is to come."""
         if (unhooked := while_unhooked()) is None:
-            self.log_fallback(_HOOKED)
+            self._events.report_fallback(_HOOKED)
             return Route(self.run_directly)
         separately = Route(self.run_directly if len(self.members) == 1 else self._one_by_one)
         settled = {}
@@ -152,11 +156,11 @@ class Planner:
             settled[identity] = found
         try:
             route = self._route(settled, with_tensors(self.roles, operands), unhooked)
-            _log.debug("New plan for %s", self._names())
+            self._events.report_packed()
         except NotCovered as need:
             route = separately
             if len(self.members) == 1 and all(each.template for each in settled.values()):  # or other sites will tell
-                self.log_fallback(str(need))
+                self._events.report_fallback(str(need))
         remember(self.routes, key, route)
         return route
 

@@ -1,8 +1,11 @@
 """What the C launcher remembers for each key, in the form that csrc/router.h reads."""
 
 import contextlib
+import logging
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from ...utils import events
 
 MOST_ROUTES = 1024  # for each site or kernel
 
@@ -21,6 +24,23 @@ class Route(NamedTuple):
     watches: tuple[Watch, ...] = ()  # the route holds for as long as they all do
     notes: tuple[Note, ...] = ()
     details: tuple[Any, ...] = ()
+
+
+class LauncherLog:
+    """Emits the events of one call site or kernel. Each reason for a fallback is logged only once."""
+
+    def __init__(self, log: logging.Logger, kernels: Iterable[str], is_eager: bool) -> None:
+        self._log, self._is_eager = log, is_eager
+        self._kernels = ", ".join(f"`{name}`" for name in dict.fromkeys(kernels))
+        self._logged: set[str] = set()
+
+    def report_packed(self) -> None:
+        events.emit(events.LaunchPacked(self._kernels, self._is_eager), self._log)
+
+    def report_fallback(self, reason: str) -> None:
+        log = None if reason in self._logged else self._log
+        self._logged.add(reason)
+        events.emit(events.LauncherFellBack(self._kernels, self._is_eager, reason), log)
 
 
 def remember(routes: dict[Any, Any], key: Any, route: Any) -> None:

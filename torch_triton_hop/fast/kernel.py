@@ -17,7 +17,7 @@ from ..compat.frames import never_compiled
 from ..compat.triton_compiler import OPTION_KNOBS, star_position
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..description.launch import Call
-from ..description.parameters import leaves
+from ..description.parameters import Descriptor, Pointer, Scalar, leaves
 from ..runtime.launch_hooks import profiled, while_unhooked
 from ..runtime.launcher import extension
 from ..runtime.launcher.dispatch_cache import (
@@ -30,7 +30,7 @@ from ..runtime.launcher.dispatch_cache import (
     same_size,
     still_empty,
 )
-from ..runtime.launcher.packing import Layout, NotCovered, Slot
+from ..runtime.launcher.packing import Argument, NotCovered, Slot, pack_launch
 from ..runtime.scratch import from_allocator
 from ..utils import events
 
@@ -67,24 +67,25 @@ class KernelLearner:
             binary = self._launch_through_triton(grid, args, kwargs)
             self._events.report_fallback(_UNREADABLE if key is None else "a launch hook or a pre-run hook is set")
             return binary
-        watches, operands = [*unhooked, *_same_settings(kernel)], _Operands(kernel, Call(args, kwargs))
+        watches = [*unhooked, *_same_settings(kernel)]
+        arguments, grid_slots = _read_call(kernel, Call(args, kwargs))
         binary = self._launch_through_triton(grid, args, kwargs)
         device = driver.active.get_current_device()
         if isinstance(binary, CompiledKernel) and (cached := _still_cached(kernel, device, binary)):
             watches += [*cached, *_same_globals(kernel)]
-            target = self._plans(operands, binary, device)
+            target = self._pack(binary, arguments, grid_slots, device)
             remember(self._routes, key, Route(target, tuple(watches), (), self._details(binary)))
         return binary
 
-    def _plans(self, operands: "_Operands", binary: Any, device: int) -> tuple[Any] | None:
+    def _pack(self, binary: Any, arguments: dict[str, Argument], grid: list[Slot], device: int) -> tuple[Any] | None:
         """The target of the binary's route, which is None if only Triton can launch it."""
         try:
-            plan = operands.plan(binary, device)
+            packed = pack_launch(binary, arguments, grid, device, from_allocator)
         except NotCovered as need:
             self._events.report_fallback(str(need))
             return None
         self._events.report_packed()
-        return (plan,)
+        return (packed,)
 
     def _launch_through_triton(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with profiled(self._kernel.__name__):
@@ -95,47 +96,25 @@ class KernelLearner:
         return binary, tuple(defaults), defaults, _call_grid, functools.partial(_launch_binary, binary)
 
 
-class _Operands:
-    """The operands of one call, with the slots into which csrc/key.h reads them."""
+def _read_call(kernel: Any, call: Call) -> tuple[dict[str, Argument], list[Slot]]:
+    """The call's arguments by operand, and its grid, with the slots into which csrc/key.h reads them."""
+    slots, passed = map(Slot, itertools.count()), call.by_name(kernel)
+    parameters = {each.name: each for each in kernel.params if not each.is_constexpr}
+    given = (leaf for name in passed if name in parameters for leaf in leaves(name, passed[name]))
+    arguments = {operand: _read_argument(value, slots) for operand, value in given}
+    for name in parameters.keys() - passed.keys():
+        numbers = (leaf for leaf in leaves(name, parameters[name].default) if isinstance(leaf[1], int | float))
+        arguments.update({operand: Argument(Scalar, value, value) for operand, value in numbers})
+    return arguments, list(itertools.islice(slots, 3))
 
-    def __init__(self, kernel: Any, call: Call) -> None:
-        self._slots = map(Slot, itertools.count())
-        self._values: dict[str, tuple[Any, Any]] = {}  # by operand: its example, and its slot or constant
-        self._descriptors: dict[str, dict[str, Any]] = {}
-        parameters = {each.name: each for each in kernel.params if not each.is_constexpr}
-        passed = call.by_name(kernel)
-        for name in (name for name in passed if name in parameters):
-            for operand, value in leaves(name, passed[name]):
-                self._take(operand, value)
-        for name in parameters.keys() - passed.keys():
-            numbers = (leaf for leaf in leaves(name, parameters[name].default) if isinstance(leaf[1], int | float))
-            self._values.update({operand: (value, value) for operand, value in numbers})
-        self._grid = list(itertools.islice(self._slots, 3))
 
-    def _take(self, operand: str, value: Any) -> None:
-        self._values[operand] = value, next(self._slots)
-        if type(value) in DESCRIPTOR_TYPES.values():
-            shape = [next(self._slots) for _ in value.shape]
-            strides = [next(self._slots) for _ in value.strides]
-            self._descriptors[operand] = {**vars(value), "shape": shape, "strides": strides}
-
-    def plan(self, binary: Any, device: int) -> Any:
-        layout = Layout(binary)
-        for name, type_name in layout.types.items():
-            if type_name != "constexpr":
-                self._add(layout, name, type_name)
-        return layout.plan(self._grid, device, from_allocator)
-
-    def _add(self, layout: Layout, name: str, type_name: str) -> None:
-        if name not in self._values:
-            raise NotCovered(f"the default of `{name}` is no number")
-        example, value = self._values[name]
-        if name in self._descriptors:
-            layout.add_descriptor(self._descriptors[name], value)
-        elif type_name.startswith("*") and hasattr(example, "data_ptr") and not isinstance(example, int | float):
-            layout.add_pointer(value)
-        else:
-            layout.add_number(name, value, example)
+def _read_argument(value: Any, slots: Iterator[Slot]) -> Argument:
+    slot = next(slots)
+    if type(value) in DESCRIPTOR_TYPES.values():
+        sizes = {"shape": [next(slots) for _ in value.shape], "strides": [next(slots) for _ in value.strides]}
+        return Argument(Descriptor, slot, fields={**vars(value), **sizes})
+    is_pointer = hasattr(value, "data_ptr") and not isinstance(value, int | float)
+    return Argument(Pointer if is_pointer else Scalar, slot, value)
 
 
 @never_compiled

@@ -1,14 +1,15 @@
 """The C++ function that makes one launch: it picks a binary, converts the operands, and calls the driver."""
 
 import hashlib
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any
 
-from ...compat.triton_binary import launch_settings, missing_from_packages, operand_types, tensor_map_format
+from ...compat.triton_binary import launch_settings, missing_from_packages, operand_types
 from ...description.launch import Launch
 from ...description.parameters import Descriptor, Scalar
-from ...runtime.launcher.packing import Slot
+from ...runtime.launcher.packing import BinaryParameter, NotCovered, Slot, list_parameters, template_arguments
 from ..cpp_literals import string_literal
 from .binaries import Binary, cannot_package
 
@@ -78,42 +79,39 @@ def _assumptions(template: Launch, binary: Binary) -> list[str]:
 
 
 def _launch_of(template: Launch, binary: Binary, number: int) -> str:
-    metadata, types = binary.compiled.metadata, operand_types(binary.compiled.src)
-    if missing := missing_from_packages(metadata, _LARGEST_SCRATCH_ALIGNMENT):
+    if missing := missing_from_packages(binary.compiled.metadata, _LARGEST_SCRATCH_ALIGNMENT):
         raise cannot_package(template, f"it needs {missing}", "Use torch.compile.")
-    parameters: list[str] = []
-    first_map = number * len(template.descriptors)  # each binary has its own, because it fixes their format
-    maps = 0
-    for name, operand in template.description.operands.items():
-        if isinstance(operand, Descriptor):
-            parameters += _descriptor(template, name, metadata, maps, first_map)
-            maps += 1
-        elif not isinstance(operand, Scalar):
-            parameters.append(f"int64_t({_operand(template, name)})")
-        elif name in types and types[name].name != "constexpr":
-            parameters.append(_number(template, name, types[name].name, binary.sample[name]))
-    return f"return launch.run({', '.join([binary_name(binary), 'grid', *parameters])});"
+    try:
+        parameters = list_parameters(binary.compiled, template_arguments(template, binary.sample))
+    except NotCovered as need:
+        raise cannot_package(template, str(need), "Match the parameter's annotation.") from need
+    # Each binary has tensor maps of its own, because it fixes their format.
+    maps = itertools.count(number * len(template.descriptors))
+    codes = [
+        _tensor_map(template, each, next(maps)) if each.argument.kind is Descriptor else _conversion(template, each)
+        for each in parameters
+    ]
+    return f"return launch.run({', '.join([binary_name(binary), 'grid', *codes])});"
 
 
-def _descriptor(template: Launch, name: str, metadata: Any, index: int, first_map: int) -> list[str]:
-    fields = template.descriptors[name]
-    shape, strides, layout = fields["shape"], fields["strides"], tensor_map_format(metadata, index, fields)
-    if layout is None:
+def _tensor_map(template: Launch, parameter: BinaryParameter, index: int) -> str:
+    name, fields, tensor_map = parameter.operand, parameter.argument.fields, parameter.tensor_map
+    if tensor_map is None:
         why = f"`{name}` is no ordinary tiled tensor map: it is im2col or padded fp4, or the GPU is older than Hopper"
         raise cannot_package(template, why, "Pass a pointer and make the descriptor in the kernel.")
-    format_ = f"{{{', '.join(map(str, layout.head))}, {_braced(layout.box)}}}"
-    key = f"{{{_operand(template, name)}, {_braced(shape)}, {_braced(strides)}}}"
-    sizes = [f"launch.narrow<int32_t>({_value(size)})" for size in shape]
-    tensor_map = f"launch.map(maps[{first_map + index}], {format_}, {key})"
-    return [tensor_map, *sizes, *(f"int64_t({_value(each)})" for each in strides)]
+    format_ = f"{{{', '.join(map(str, tensor_map.head))}, {_braced(tensor_map.box)}}}"
+    key = f"{{{_operand(template, name)}, {_braced(fields['shape'])}, {_braced(fields['strides'])}}}"
+    return f"launch.map(maps[{index}], {format_}, {key})"
 
 
-def _number(template: Launch, name: str, type_name: str, example: Any) -> str:
-    conversion = "int64_t" if type_name.startswith("*") else _CONVERSIONS.get(type_name)
-    if conversion is None or (isinstance(example, float) and "int" in conversion):
-        why = f"`{name}` is a {type(example).__name__} where the kernel takes {type_name}"
+def _conversion(template: Launch, parameter: BinaryParameter) -> str:
+    argument = parameter.argument
+    is_address = argument.kind is not Scalar or parameter.type.startswith("*")
+    conversion = "int64_t" if is_address else _CONVERSIONS.get(parameter.type)
+    if conversion is None or (isinstance(argument.example, float) and "int" in conversion):
+        why = f"`{parameter.operand}` is a {type(argument.example).__name__} where the kernel takes {parameter.type}"
         raise cannot_package(template, why, "Match the parameter's annotation.")
-    return f"{conversion}({_operand(template, name)})"
+    return f"{conversion}({_sum(argument.value, argument.offset)})"
 
 
 def _refusal(template: Launch, types: Sequence[str]) -> str:
@@ -125,8 +123,11 @@ def _refusal(template: Launch, types: Sequence[str]) -> str:
 
 
 def _operand(template: Launch, name: str) -> str:
-    value = _value(template.operands[name])
-    return f"({value} + {_value(template.offsets[name])})" if name in template.offsets else value
+    return _sum(template.operands[name], template.offsets.get(name))
+
+
+def _sum(value: Any, offset: Any) -> str:
+    return _value(value) if offset is None else f"({_value(value)} + {_value(offset)})"
 
 
 def _braced(values: Sequence[Any]) -> str:

@@ -11,7 +11,6 @@ from triton.runtime.jit import JITFunction
 
 from ...compat.triton_binary import awaited
 from ...description.launch import Launch
-from ...description.parameters import DataPtr, Descriptor, Scalar
 from ...utils import events
 from ..launch_hooks import while_unhooked
 from ..scratch import from_allocator, from_torch
@@ -19,7 +18,7 @@ from ..triton_launch import call_arguments, run_directly
 from ..write_check import checking_is_on
 from . import extension
 from .dispatch_cache import LauncherLog, Note, Route, Watch, remember
-from .packing import Layout, NotCovered, Slot, filled
+from .packing import NotCovered, Slot, filled, pack_launch, template_arguments
 
 # The roles of a site's operands, as csrc/site.h knows them. A handle is the address of a C++ tensor.
 TENSOR, HANDLE, OFFSET, SCALAR, SIZE = "t", "h", "o", "s", "n"
@@ -188,18 +187,9 @@ def _plan(template: Launch | None, values: Sequence[Any], gpu: int) -> Any:
     if template is None:
         raise NotCovered("the config's pre_hook must run first")
     example = filled(template, values)
-    layout = Layout(compiled_binary(example))
-    for name, operand in template.description.operands.items():
-        value, offset = template.operands[name], template.offsets.get(name, 0)
-        if isinstance(operand, Scalar):
-            layout.add_number(name, value, example.operands[name])
-        elif isinstance(operand, Descriptor):
-            layout.add_descriptor(template.descriptors[name], value, offset)
-        elif isinstance(operand, DataPtr) and layout.types[name] not in ("i64", "u64"):
-            raise NotCovered(f"`{name}` is a null address")
-        else:
-            layout.add_pointer(value, offset)
-    return layout.plan(template.grid, gpu, from_torch if template.description.own_scratch else from_allocator)
+    allocate = from_torch if template.description.own_scratch else from_allocator
+    arguments = template_arguments(template, example.operands)
+    return pack_launch(compiled_binary(example), arguments, template.grid, gpu, allocate)
 
 
 def compiled_binary(launch: Launch) -> Any:

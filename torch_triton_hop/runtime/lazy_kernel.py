@@ -11,6 +11,8 @@ from triton.runtime.autotuner import Autotuner
 
 from ..compat.frames import never_compiled
 from ..description.address import Address
+from ..description.launch import Call
+from .binary import warm_up
 from .triton_launch import choose_device
 
 
@@ -42,7 +44,7 @@ class LazyKernel(CompiledKernel):
         return hash(self._found)
 
 
-class _Outline(Address):
+class _TensorMetadata(Address):
     """What Triton and heuristics may ask of a tensor, without its memory."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -57,7 +59,7 @@ class _Outline(Address):
 def kernel_of_launch(kernel: Any, keywords: tuple[str, ...], *values: Any) -> LazyKernel:
     """For the launch that a graph has just made. The last `values` are those of `keywords`."""
     devices = [each.device for each in values if isinstance(each, torch.Tensor)]
-    light = [_Outline(each) if isinstance(each, torch.Tensor) else each for each in values]
+    light = [_TensorMetadata(each) if isinstance(each, torch.Tensor) else each for each in values]
     config = kernel.best_config if isinstance(kernel, Autotuner) else None
 
     @never_compiled
@@ -65,7 +67,7 @@ def kernel_of_launch(kernel: Any, keywords: tuple[str, ...], *values: Any) -> La
         count, device = len(light) - len(keywords), choose_device(devices)
         kwargs = dict(zip(keywords, light[count:], strict=True)) | (config.all_kwargs() if config else {})
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            binary = (kernel.fn if config else kernel).run(*light[:count], grid=None, warmup=True, **kwargs)
+            binary = warm_up(kernel.fn if config else kernel, Call(tuple(light[:count]), kwargs))
             binary._init_handles()
         return binary
 

@@ -25,7 +25,8 @@ from ...compat.triton_compiler import Specialization
 from ...description.launch import Launch
 from ...description.parameters import Scalar
 from ...errors import KernelCompilationError, UnsupportedModeError, explained
-from ...parallel.compiler import compile_here, compile_together
+from ...parallel.compiler import compile_together
+from ...runtime.binary import compiled_binary
 
 # Likely to be aligned, but an input or what a custom op returns need not be.
 BUFFER_ADDRESS = sympy.Symbol("buffer_address", integer=True)
@@ -36,7 +37,7 @@ _MOST_SIZES_VARIED = 3
 _MOST_WIDTHS_VARIED = 2
 _MOST_GENERAL_BINARIES = 16
 
-Sample = dict[str, Any]  # a value for each operand; for a tensor, the low bits of its address
+Sample = Mapping[str, Any]  # a value for each operand; for a tensor, the low bits of its address
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,22 +65,23 @@ def compile_binaries(launch: Launch, gpu: Gpu) -> list[Binary]:
 
     `launch` holds plain numbers and sympy expressions, and for each tensor its address.
     """
-    chosen: dict[str, tuple[Specialization, Sample]] = {}
+    chosen: dict[str, tuple[Specialization, Launch]] = {}
     for sample in (*_likely_samples(launch), *_general_samples(launch)):
-        specialization = specialization_of(dataclasses.replace(launch, operands=sample, offsets={}), gpu.target)
+        sampled = dataclasses.replace(launch, operands=sample, offsets={})
+        specialization = specialization_of(sampled, gpu.target)
         source = specialization.source
-        chosen.setdefault(repr((source.signature, source.constants, source.attrs)), (specialization, sample))
+        chosen.setdefault(repr((source.signature, source.constants, source.attrs)), (specialization, sampled))
     compile_together(specialization for specialization, _ in chosen.values())
     binaries, failures = [], []
-    for specialization, sample in chosen.values():
+    for _, sampled in chosen.values():
         try:
-            binaries.append(Binary(_compile(specialization, gpu), sample))
+            binaries.append(Binary(_compile(sampled, gpu), sampled.operands))
         except (CompilationError, OutOfResources, PTXASError, RuntimeError) as failure:  # eager would raise there too
             failures.append(failure)
     if not binaries:
         kernel = launch.description.kernel
         cause = f"Triton cannot compile `{kernel.short_name}` for the package: {failures[0]}"
-        raise KernelCompilationError(explained(cause, "Mend the kernel.", kernel.location())) from failures[0]
+        raise KernelCompilationError(explained(cause, "Fix the kernel.", kernel.location())) from failures[0]
     return binaries
 
 
@@ -89,8 +91,8 @@ def cannot_package(launch: Launch, why: str, remedy: str) -> UnsupportedModeErro
     return UnsupportedModeError(explained(cause, remedy, kernel.location()))
 
 
-def _compile(specialization: Specialization, gpu: Gpu) -> Any:
-    compiled = compile_here(specialization)
+def _compile(launch: Launch, gpu: Gpu) -> Any:
+    compiled = compiled_binary(launch, gpu.target)
     check_resources(compiled.metadata, gpu.shared_bytes)
     return compiled
 

@@ -7,14 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from triton.runtime.jit import JITFunction
 
-from ...compat.triton_binary import awaited
 from ...description.launch import Launch
 from ...utils import events
+from ..binary import compiled_binary
 from ..launch_hooks import while_unhooked
 from ..scratch import from_allocator, from_torch
-from ..triton_launch import call_arguments, run_directly
+from ..triton_launch import run_directly
 from ..write_check import checking_is_on
 from . import extension
 from .dispatch_cache import LauncherLog, Note, Route, Watch, remember
@@ -190,12 +189,3 @@ def _plan(template: Launch | None, values: Sequence[Any], gpu: int) -> Any:
     allocate = from_torch if template.description.own_scratch else from_allocator
     arguments = template_arguments(template, example.operands)
     return pack_launch(compiled_binary(example), arguments, template.grid, gpu, allocate)
-
-
-def compiled_binary(launch: Launch) -> Any:
-    """The very binary that an eager launch on the current device would use, from the kernel's own cache."""
-    kernel, call = launch.description.kernel.resolve(), call_arguments(launch)
-    binary = kernel.run(*call.args, grid=None, warmup=True, **call.kwargs) if isinstance(kernel, JITFunction) else None
-    if binary is None:
-        raise NotCovered("it has no binary: TRITON_INTERPRET is set, or a jit_cache_hook has vetoed it")
-    return awaited(binary)

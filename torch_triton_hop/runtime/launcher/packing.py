@@ -80,9 +80,11 @@ def list_parameters(binary: Any, arguments: Mapping[str, Argument]) -> list[Bina
     """
     parameters, maps = [], 0
     for name, known in operand_types(binary.src).items():
-        if known.name == "constexpr":  # Triton compiles a 1 or a constexpr into the binary
+        argument = arguments.get(name)
+        # Triton compiles a 1 or a constexpr into the binary. An address that is 1 now may be another next time.
+        if known.name == "constexpr" and (argument is None or argument.kind is not DataPtr):
             continue
-        if (argument := arguments.get(name)) is None:
+        if argument is None:
             raise NotCovered(f"the default of `{name}` is no number")
         if argument.kind is not Descriptor:
             parameters.append(BinaryParameter(name, known.name, argument))

@@ -73,7 +73,7 @@ class MockGpu:
         self._callback = ON_LAUNCH(self._on_launch)
         fail_call(self.library, "")
         set_on_launch(self.library, self._callback)
-        source, compile_binary = codegen.with_headers, binaries._compile
+        source, compile_binary = codegen.read_with_headers, binaries._compile
 
         def recording(*args):
             self.compiled.append(compile_binary(*args))
@@ -81,7 +81,7 @@ class MockGpu:
 
         monkeypatch.setattr(binaries, "_compile", recording)
         monkeypatch.setattr(binaries, "gpu_of", lambda device: binaries.Gpu(HOPPER, 227 * 1024))
-        monkeypatch.setattr(codegen, "with_headers", lambda *at: source(*at).replace("libcuda.so.1", str(path)))
+        monkeypatch.setattr(codegen, "read_with_headers", lambda *at: source(*at).replace("libcuda.so.1", str(path)))
 
     def _on_launch(self, cubin, geometry, values):
         try:

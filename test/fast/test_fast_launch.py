@@ -474,14 +474,14 @@ def test_threads(device, launches):
 
 
 def test_it_keeps_nothing_alive(device, launches, monkeypatch):
-    monkeypatch.setattr(dispatch_cache, "MOST_ROUTES", 4)
+    monkeypatch.setattr(dispatch_cache, "MAX_ENTRIES", 4)
     kernel, x = tth.fast_launch(tuned(1, 2)), torch.zeros(1, device=device)
     before = sys.getrefcount(x)
     for n in [*range(2, 12)] * 2:
         kernel[lambda arguments: (1,)](x, n=n)
     tables = [each for each in gc.get_referents(kernel._launcher) if isinstance(each, dict)]
     assert (sys.getrefcount(x), [len(each) for each in tables]) == (before, [4])
-    assert isinstance(kernel._launcher, extension.launcher().Router)
+    assert isinstance(kernel._launcher, extension.launcher().Dispatcher)
     plain = fast(store_kernel)
     plain[(1,)](x, 2)
     fast(store_kernel)  # Triton 3.9 keeps the latest kernel of each name

@@ -28,7 +28,7 @@ def calls_in(fn, *inputs):
 
 
 @pytest.mark.parametrize("options", [{}, pytest.param({"cpp_wrapper": True}, marks=pytest.mark.once)], ids=str)
-def test_a_run_with_every_kind_of_operand(device, direct, options):
+def test_a_batch_with_every_kind_of_operand(device, direct, options):
     doubling, tiles = triton.jit(double_kernel.fn), triton.jit(tile_kernel.fn)
 
     @triton.jit
@@ -118,7 +118,7 @@ def test_a_launch_that_only_triton_can_make_leaves_the_others_fast(device, direc
     assert direct == ["converting"]
 
 
-def test_an_error_names_its_own_launch_and_ends_the_run(device, launches):
+def test_an_error_names_its_own_launch_and_ends_the_batch(device, launches):
     doubling = triton.jit(double_kernel.fn)
 
     @triton.jit

@@ -140,7 +140,7 @@ def test_a_bool_that_is_a_constexpr_picks_the_binary(driver):
     assert [binary.src.constants for binary in driver.binaries] == [{(1,): True}, {(1,): False}]
 
 
-def test_a_plan_serves_only_what_triton_specializes_alike(driver):
+def test_a_cache_entry_serves_only_what_triton_specializes_alike(driver):
     edges = st.sampled_from([0, 1, 16, 2**31, -(2**31), 2**32, 2**63, 2**64 - 16])
     integers = st.builds(lambda edge, step: edge + step, edges, st.sampled_from([-16, -1, 0, 1, 15]))
     calls = st.tuples(st.integers(0, 8), st.one_of(integers, st.booleans(), st.floats()))
@@ -157,7 +157,7 @@ def test_a_plan_serves_only_what_triton_specializes_alike(driver):
     @settings(max_examples=400)
     @given(calls, calls)
     def check(first, second):
-        launch = extension.launcher().site(b"ts", known, learn)
+        launch = extension.launcher().batch_dispatcher(b"ts", known, learn)
         for start, number in first, (first[0], second[1]), (second[0], second[1]):
             launch(memory[start:], number)
             assert specialization(asked[-1]) == specialization((memory[start:], number))
@@ -247,8 +247,8 @@ def test_a_conversion_goes_through_triton(driver):
     assert (driver.int("launches").value, [each.operands["number"] for each in driver.handed_to_triton]) == (0, [0.5])
 
 
-def test_a_site_forgets_its_oldest_plan(driver, monkeypatch):
-    monkeypatch.setattr(dispatch_cache, "MOST_ROUTES", 2)
+def test_a_call_site_forgets_its_oldest_entry(driver, monkeypatch):
+    monkeypatch.setattr(dispatch_cache, "MAX_ENTRIES", 2)
     launch, x = number_site(), torch.zeros(8)
     for number in (1, 2, 16, 2, 16, 1):
         launch(x, number, 1)

@@ -63,8 +63,8 @@ class Description:
     reports: bool = False  # it prints or asserts
     untracked: bool = False  # it follows addresses of unknown origin, or stores addresses
     own_scratch: bool = False  # the traced code has called triton.set_allocator, so torch provides scratch memory
-    tuning: Tuning | None = None
     starred: bool = False  # the last positional parameter is `*args`, and holds a Group
+    tuning: Tuning | None = None
     waits: tuple[str, ...] = ()  # operands through which it may acquire what another stream, device or the host wrote
     signals: tuple[str, ...] = ()  # operands through which it may release what was written before
     untracked_reads_only: bool = False  # it is `untracked` only for plain reads through addresses of unknown origin
@@ -72,23 +72,14 @@ class Description:
     call_id: str = ""  # set only while something listens to events, so that it can tell equal launches apart
 
     def to_text(self) -> str:
-        data = {
-            "kernel": str(self.kernel),
-            "parameters": encode_parameters(self.parameters),
-            "positional": self.positional,
-            "options": constants.encode_values(self.options),
-            "writes": list(self.writes),
-            "reports": self.reports,
-            "untracked": self.untracked,
-            "own_scratch": self.own_scratch,
-            "starred": self.starred,
-            "tuning": self.tuning and self.tuning.encode(),
-            "waits": list(self.waits),
-            "signals": list(self.signals),
-            "untracked_reads_only": self.untracked_reads_only,
-            "indexed": list(self.indexed),
-            "call_id": self.call_id,
-        }
+        """The keys are the names of the fields, in their order. Empty fields are left out."""
+        data = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        data.update(
+            kernel=str(self.kernel),
+            parameters=encode_parameters(self.parameters),
+            options=constants.encode_values(self.options),
+            tuning=self.tuning and self.tuning.encode(),
+        )
         return json.dumps({**{key: value for key, value in data.items() if value}, "version": FORMAT_VERSION})
 
     @staticmethod
@@ -98,23 +89,16 @@ class Description:
             data = json.loads(text)
             if data["version"] != FORMAT_VERSION:
                 raise ValueError(f"its format version is {data['version']!r}, and ours is {FORMAT_VERSION}")
-            return Description(
-                KernelId.parse(data["kernel"]),
-                decode_parameters(data["parameters"]),
-                data.get("positional", 0),
-                constants.decode_values(data.get("options", {})),
-                tuple(data.get("writes", ())),
-                data.get("reports", False),
-                data.get("untracked", False),
-                data.get("own_scratch", False),
-                Tuning.decode(data["tuning"]) if "tuning" in data else None,
-                data.get("starred", False),
-                tuple(data.get("waits", ())),
-                tuple(data.get("signals", ())),
-                data.get("untracked_reads_only", False),
-                tuple(data.get("indexed", ())),
-                data.get("call_id", ""),
+            stored = (field for field in dataclasses.fields(Description) if field.name in data)
+            fields = {each.name: tuple(data[each.name]) if each.default == () else data[each.name] for each in stored}
+            fields.update(
+                kernel=KernelId.parse(data["kernel"]),
+                parameters=decode_parameters(data["parameters"]),
+                positional=data.get("positional", 0),
+                options=constants.decode_values(data.get("options", {})),
+                tuning=Tuning.decode(data["tuning"]) if "tuning" in data else None,
             )
+            return Description(**fields)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             remedy = "Upgrade torch_triton_hop, or capture the graph again."
             raise DescriptionFormatError(explained(f"Cannot read a launch description: {error}.", remedy)) from error

@@ -1,4 +1,4 @@
-"""The decorator, which gives a kernel a twin: the same state, in a subclass that launches faster."""
+"""The decorator, which returns an object with the kernel's own state, of a subclass that launches faster."""
 
 import functools
 import warnings
@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction, KernelInterface
 from ..compat.frames import never_compiled
 from ..errors import NotAKernelError, explained
 from ..utils.user_code import users_line
-from .kernel import KernelLearner, can_be_learned
+from .kernel import FastKernel, can_be_learned
 from .tuning import TunerLearner, with_heuristics
 
 Kernel = TypeVar("Kernel")
@@ -35,9 +35,9 @@ def fast_launch(kernel: Kernel) -> Kernel:
         message = f"fast_launch cannot skip the code of {type(kernel).__qualname__}. Put it right above @triton.jit."
         warnings.warn(message, stacklevel=2)
         return kernel
-    twin: Any = object.__new__(_fast_type(type(kernel)))
-    twin.__dict__, twin._launcher = vars(kernel), None
-    return twin
+    fast: Any = object.__new__(_fast_type(type(kernel)))
+    fast.__dict__, fast._launcher = vars(kernel), None
+    return fast
 
 
 def plain_type(kernel: Any) -> Any:
@@ -79,9 +79,9 @@ def _layer_type(layer: Any) -> type | None:
 def _launcher_of(layer: Any) -> Launcher:
     if not isinstance(layer, _Fast):
         return _new_launcher(layer)
-    twin: Any = layer
-    twin._launcher = twin._launcher or _new_launcher(twin)
-    return twin._launcher
+    fast: Any = layer
+    fast._launcher = fast._launcher or _new_launcher(fast)
+    return fast._launcher
 
 
 def _new_launcher(layer: Any) -> Launcher:
@@ -89,7 +89,7 @@ def _new_launcher(layer: Any) -> Launcher:
     if kind is None or not _has_nvidia_gpu():
         return slow
     if kind is JITFunction:
-        return KernelLearner(layer, slow).router() if can_be_learned(layer) else slow
+        return FastKernel(layer, slow).make_dispatcher() if can_be_learned(layer) else slow
     below = _launcher_of(layer.fn)
     return TunerLearner(layer, slow, below).router() if kind is Autotuner else with_heuristics(layer, slow, below)
 

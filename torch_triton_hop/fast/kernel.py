@@ -18,7 +18,7 @@ from ..compat.triton_compiler import OPTION_KNOBS, star_position
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..description.launch import Call
 from ..description.parameters import Descriptor, Pointer, Scalar, leaves
-from ..runtime.launch_hooks import profiled, while_unhooked
+from ..runtime.launch_hooks import guard_no_hooks, profile_range
 from ..runtime.launcher import extension
 from ..runtime.launcher.dispatch_cache import (
     LauncherLog,
@@ -45,40 +45,40 @@ def can_be_learned(kernel: Any) -> bool:
     return star_position(kernel) is None and {"debug", *OPTION_KNOBS}.isdisjoint(kernel.arg_names)
 
 
-class KernelLearner:
-    """The Python half of a jitted function's router. `slow` launches through Triton."""
+class FastKernel:
+    """The Python half of a jitted function's dispatcher. `slow` launches through Triton."""
 
     def __init__(self, kernel: Any, slow: Callable[..., Any]) -> None:
         self._kernel, self._slow = kernel, slow
-        self._routes: dict[Any, Route] = {}
+        self._cache: dict[Any, Route] = {}
         self._events = LauncherLog(_log, [kernel.__name__], is_eager=True)
 
-    def router(self) -> Any:
+    def make_dispatcher(self) -> Any:
         roles = "".join(_CONSTANT if each.is_constexpr else _ARGUMENT for each in self._kernel.params)
         places = {each.name: each.num for each in self._kernel.params}
-        return extension.launcher().kernel_router(roles.encode(), self._routes, self.learn, places, self._slow)
+        return extension.launcher().kernel_dispatcher(roles.encode(), self._cache, self.learn, places, self._slow)
 
     @never_compiled
     def learn(self, key: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Launches through Triton, and stores a route for `key`, which is None if the launch cannot be repeated."""
+        """Launches through Triton, and stores a cache entry for `key`. That is None if C cannot repeat the call."""
         kernel = self._kernel
-        unhooked = None if key is None or kernel.pre_run_hooks else while_unhooked()
-        if unhooked is None:
+        no_hooks = None if key is None or kernel.pre_run_hooks else guard_no_hooks()
+        if no_hooks is None:
             binary = self._launch_through_triton(grid, args, kwargs)
             self._events.report_fallback(_UNREADABLE if key is None else "a launch hook or a pre-run hook is set")
             return binary
-        watches = [*unhooked, *_same_settings(kernel)]
+        guards = [*no_hooks, *_guard_settings(kernel)]
         arguments, grid_slots = _read_call(kernel, Call(args, kwargs))
         binary = self._launch_through_triton(grid, args, kwargs)
         device = driver.active.get_current_device()
-        if isinstance(binary, CompiledKernel) and (cached := _still_cached(kernel, device, binary)):
-            watches += [*cached, *_same_globals(kernel)]
+        if isinstance(binary, CompiledKernel) and (cached := _guard_cached_binary(kernel, device, binary)):
+            guards += [*cached, *_guard_globals(kernel)]
             target = self._pack(binary, arguments, grid_slots, device)
-            remember(self._routes, key, Route(target, tuple(watches), (), self._details(binary)))
+            remember(self._cache, key, Route(target, tuple(guards), (), self._details(binary)))
         return binary
 
     def _pack(self, binary: Any, arguments: dict[str, Argument], grid: list[Slot], device: int) -> tuple[Any] | None:
-        """The target of the binary's route, which is None if only Triton can launch it."""
+        """The target of the binary's cache entry, which is None if only Triton can launch it."""
         try:
             packed = pack_launch(binary, arguments, grid, device, from_allocator)
         except NotCovered as need:
@@ -88,7 +88,7 @@ class KernelLearner:
         return (packed,)
 
     def _launch_through_triton(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with profiled(self._kernel.__name__):
+        with profile_range(self._kernel.__name__):
             return self._slow(grid, *args, **kwargs)
 
     def _details(self, binary: Any) -> tuple[Any, ...]:
@@ -124,14 +124,14 @@ def _call_grid(function: Callable[[Any], Any], arguments: dict[str, Any]) -> Any
 
 @never_compiled
 def _launch_binary(binary: Any, grid: Any, arguments: dict[str, Any]) -> Any:
-    with profiled(binary.name):
+    with profile_range(binary.name):
         binary[(grid[0], *grid[1:], 1, 1)](*arguments.values())
     return binary
 
 
-def _same_settings(kernel: Any) -> Iterator[Watch]:
-    """Watches on all that decides, beside the arguments, what Triton's launch does."""
-    yield _early_tracers(), 0, None
+def _guard_settings(kernel: Any) -> Iterator[Watch]:
+    """Guards on all that decides, beside the arguments, what Triton's launch does."""
+    yield _pre_dispatch_modes(), 0, None
     yield still_empty(events.LISTENERS)  # a listener sees only the launches that come through Python
     yield same_size(kernel.pre_run_hooks)
     yield from same_attributes(kernel, "pre_run_hooks", "debug", "device_caches")
@@ -141,13 +141,13 @@ def _same_settings(kernel: Any) -> Iterator[Watch]:
     yield from same_entries(os.environ._data, map(os.fsencode, variables))  # type: ignore[attr-defined]
 
 
-def _early_tracers() -> list[Any]:
+def _pre_dispatch_modes() -> list[Any]:
     """The list that starts with the mode of `make_fx(pre_dispatch=True)`, which the launcher would not see."""
     return mode_stack_state_for_pre_dispatch()._ModeStackStateForPreDispatch__infra_modes
 
 
-def _still_cached(kernel: Any, device: int, binary: Any) -> list[Watch]:
-    """Watches that the binary stays in the kernel's cache, which people clear to have it compiled again.
+def _guard_cached_binary(kernel: Any, device: int, binary: Any) -> list[Watch]:
+    """Guards that the binary stays in the kernel's cache, which people clear to have it compiled again.
 
     Empty if the cache cannot vouch for it.
     """
@@ -158,8 +158,8 @@ def _still_cached(kernel: Any, device: int, binary: Any) -> list[Watch]:
     return [*same_entries(kernel.device_caches, [device]), *same_entries(binaries, keys)] if keys else []
 
 
-def _same_globals(kernel: Any) -> Iterator[Watch]:
-    """Watches on the globals that the kernel reads. Triton refuses to launch it once they have changed."""
+def _guard_globals(kernel: Any) -> Iterator[Watch]:
+    """Guards on the globals that the kernel reads. Triton refuses to launch it once they have changed."""
     for (name, _), (_, scope) in kernel.used_global_vals.items():
         yield from same_entries(scope, [name])
         if isinstance(scope.get(name), tl.constexpr):

@@ -1,9 +1,12 @@
-"""Writes launches into a Python or C++ wrapper. Consecutive ones become one call of one site."""
+"""Writes launches into a Python or C++ wrapper. Consecutive ones form a batch, which is one call of a call site."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
+from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.wrapper import CommentLine, FreeIfNotReusedLine
 from torch._inductor.utils import LineContext
 from torch._inductor.virtualized import V
@@ -12,15 +15,28 @@ from ..description.launch import Launch
 from ..runtime import entry
 from ..runtime.launcher import call_site
 from ..runtime.launcher.packing import Slot, filled
-from . import cpp_wrapper
+from .cpp_literals import string_literal
 
-# A new class of any operand has all of a run planned again.
+# A new class of any operand has the whole batch packed again.
 _MOST_LAUNCHES, _MOST_OPERANDS = 64, 128
 _INERT_LINES = CommentLine, FreeIfNotReusedLine, LineContext
 
+# With `cpp_wrapper=True` the C++ is a Python extension, and so can use the same call site.
+# A Python error is already set when this returns early, and the wrapper's caller raises it.
+_CPP_CALL = """\
+static PyObject* site = nullptr;
+if (site == nullptr) {{
+    RAIIPyObject module(PyImport_ImportModule("{module}"));
+    if (!module) return;
+    site = PyObject_CallMethod(module.get(), "{factory}", "s", {arguments});
+    if (site == nullptr) return;
+}}
+RAIIPyObject result(PyObject_CallFunction(site, "({formats})", {operands}));
+if (!result) return;"""
+
 
 @dataclasses.dataclass
-class _Run:
+class _Batch:
     name: str
     gpu: int | None
     call: str  # its line in the wrapper
@@ -32,24 +48,24 @@ class _Run:
         slots = [self.slots.setdefault(operand, Slot(len(self.slots))) for operand in operands]
         self.launches.append((template.description.to_text(), entry.dump_template(filled(template, slots))))
 
-    def site_arguments(self) -> tuple[Any, ...]:
+    def call_site_arguments(self) -> tuple[Any, ...]:
         return self.launches, "".join(role for role, _ in self.slots), self.gpu
 
 
 def write_launch(wrapper: Any, name: str, template: Launch, slots: Sequence[tuple[str, Any]], gpu: int | None) -> None:
-    """Adds the launch to the wrapper's last run if it can join that, and else to a new one."""
+    """Adds the launch to the wrapper's last batch if it can join that, and else to a new one."""
     operands = [(role, _operand_code(wrapper, role, value)) for role, value in slots]  # may write lines of its own
-    run = getattr(wrapper, "triton_hop_run", None)
-    if run is None or not _can_join(wrapper, run, gpu, len(operands)):
-        run = wrapper.triton_hop_run = _start(wrapper, name, gpu)
-    run.add(template, operands)
-    codes = [code for _, code in run.slots]
+    batch = getattr(wrapper, "triton_hop_batch", None)
+    if batch is None or not _can_join(wrapper, batch, gpu, len(operands)):
+        batch = wrapper.triton_hop_batch = _start_batch(wrapper, name, gpu)
+    batch.add(template, operands)
+    codes = [code for _, code in batch.slots]
     if V.graph.cpp_wrapper:
-        run.call = _rewrite(wrapper.lines, run.call, cpp_wrapper.call_code(wrapper, run.site_arguments(), codes))
+        batch.call = _rewrite(wrapper.lines, batch.call, _cpp_call(wrapper, batch.call_site_arguments(), codes))
     else:
-        definition = f"{run.name} = {entry.launch_site.__name__}{run.site_arguments()!r}"
-        run.definition = _rewrite(outermost(wrapper).header._lines, run.definition, definition)
-        run.call = _rewrite(wrapper.lines, run.call, f"{run.name}({', '.join(codes)})")
+        definition = f"{batch.name} = {entry.launch_site.__name__}{batch.call_site_arguments()!r}"
+        batch.definition = _rewrite(outermost(wrapper).header._lines, batch.definition, definition)
+        batch.call = _rewrite(wrapper.lines, batch.call, f"{batch.name}({', '.join(codes)})")
 
 
 def outermost(wrapper: Any) -> Any:
@@ -61,15 +77,38 @@ def outermost(wrapper: Any) -> Any:
 
 def _operand_code(wrapper: Any, role: str, value: Any) -> Any:
     if V.graph.cpp_wrapper:
-        return cpp_wrapper.operand_code(role, value)
+        return _cpp_operand(role, value)
     return value.codegen_reference() if role == call_site.TENSOR else wrapper.codegen_sizevar(value)
 
 
-def _can_join(wrapper: Any, run: _Run, gpu: int | None, operand_count: int) -> bool:
-    """Whether the run has room, and only comments and frees follow it. A launch may move up past those."""
-    has_room = len(run.launches) < _MOST_LAUNCHES and len(run.slots) + operand_count <= _MOST_OPERANDS
+def _cpp_call(wrapper: Any, call_site_arguments: Sequence[Any], codes: Sequence[tuple[str, str]]) -> str:
+    formats, operands = zip(*codes, strict=True)
+    call = _CPP_CALL.format(
+        module=entry.__name__,
+        factory=entry.launch_site_for_cpp.__name__,
+        arguments=string_literal(json.dumps(call_site_arguments)),
+        formats="".join(formats),
+        operands=", ".join(operands),
+    )
+    return "\n".join(wrapper.generate_scoped_gil_acquire([], call))
+
+
+def _cpp_operand(role: str, value: Any) -> tuple[str, str]:
+    """The format for Py_BuildValue, and the C++ expression."""
+    if role == call_site.TENSOR:
+        return "L", f"reinterpret_cast<long long>(static_cast<AtenTensorHandle>({value.codegen_reference()}))"
+    if not isinstance(value, sympy.Expr):
+        return "N", f"PyBool_FromLong({cexpr(value)})"
+    if value.is_integer:
+        return "L", f"static_cast<long long>({cexpr(value)})"
+    return "d", f"double({cexpr(value)})"
+
+
+def _can_join(wrapper: Any, batch: _Batch, gpu: int | None, operand_count: int) -> bool:
+    """Whether the batch has room, and only comments and frees follow it. A launch may move up past those."""
+    has_room = len(batch.launches) < _MOST_LAUNCHES and len(batch.slots) + operand_count <= _MOST_OPERANDS
     last = next((line for line in reversed(wrapper.lines) if type(line) not in _INERT_LINES), None)
-    return has_room and run.gpu == gpu and last is run.call
+    return has_room and batch.gpu == gpu and last is batch.call
 
 
 def _rewrite(lines: list[Any], old: str, new: str) -> str:
@@ -78,10 +117,10 @@ def _rewrite(lines: list[Any], old: str, new: str) -> str:
     return new
 
 
-def _start(wrapper: Any, name: str, gpu: int | None) -> _Run:
-    """A new, empty run, with a line reserved for its call and, in Python, one for its definition."""
+def _start_batch(wrapper: Any, name: str, gpu: int | None) -> _Batch:
+    """A new, empty batch, with a line reserved for its call and, in Python, one for its definition."""
     if not V.graph.cpp_wrapper:
         outermost(wrapper).add_import_once(f"from {entry.__name__} import {entry.launch_site.__name__}")
         outermost(wrapper).header._lines.append(name)
     wrapper.lines.append(name)
-    return _Run(name, gpu, name, name)
+    return _Batch(name, gpu, name, name)

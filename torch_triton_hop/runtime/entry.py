@@ -38,12 +38,12 @@ def dump_template(template: Launch) -> str:
 
 
 def launch_site(launches: Sequence[Sequence[str]], roles: str, gpu: int | None) -> Callable[..., None]:
-    """A function of the operands of `launches`, each a description and a template.
+    """The call site for `launches`: a function of their operands. Each launch is a description and a template.
 
     `gpu` is the CUDA device that holds all their tensors, if one does.
     """
 
-    @functools.cache  # so that equal launches are one object, and share a plan
+    @functools.cache  # so that equal launches are one object, and are packed once
     def member(description: str, template: str) -> "Launch | TunedLaunch":
         launch = _load_template(description, template)
         return launch if launch.description.tuning is None else TunedLaunch(launch, roles, gpu)
@@ -52,7 +52,7 @@ def launch_site(launches: Sequence[Sequence[str]], roles: str, gpu: int | None) 
 
 
 def launch_site_for_cpp(arguments: str) -> Callable[..., None]:
-    """`arguments` are those of `launch_site`, as JSON. The site is given each tensor as its handle."""
+    """`arguments` are those of `launch_site`, as JSON. The call site is given each tensor as its handle."""
     launches, roles, gpu = json.loads(arguments)
     return launch_site(launches, roles.replace(TENSOR, HANDLE), gpu)
 

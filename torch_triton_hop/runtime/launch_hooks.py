@@ -1,4 +1,4 @@
-"""Those who want to see each launch: Triton's launch hooks, and PyTorch's profiler."""
+"""Lets Triton's launch hooks and PyTorch's profiler see each launch."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,21 +12,21 @@ from .launcher.dispatch_cache import Watch, same_attributes, still_empty
 _HOOKS = ("launch_enter_hook", "launch_exit_hook")
 
 
-def while_unhooked() -> list[Watch] | None:
-    """Watches that fail once there is a launch hook, or None if there is one now.
+def guard_no_hooks() -> list[Watch] | None:
+    """Guards that fail once there is a launch hook, or None if there is one now.
 
     A hook may ask for the launch's arguments, so Triton makes the launches that it sees.
     """
-    watches = same_attributes(knobs.runtime, *_HOOKS)
+    guards = same_attributes(knobs.runtime, *_HOOKS)
     for hook in (getattr(knobs.runtime, name) for name in _HOOKS):
         if type(hook) is knobs.HookChain and not hook.calls:
-            watches += [still_empty(hook.calls), *same_attributes(hook, "calls")]
+            guards += [still_empty(hook.calls), *same_attributes(hook, "calls")]
         elif hook is not None:
             return None
-    return watches
+    return guards
 
 
-def profiled(name: str) -> contextlib.AbstractContextManager[object]:
+def profile_range(name: str) -> contextlib.AbstractContextManager[object]:
     """A range of this name in PyTorch's profiler, if that is on."""
     is_on = torch.autograd.profiler._is_profiler_enabled
     return torch._C._profiler._RecordFunctionFast(name) if is_on else contextlib.nullcontext()
@@ -38,7 +38,7 @@ def announced(name: str) -> Iterator[None]:
     metadata = LazyDict({"name": name, "function": None, "stream": None})
     if knobs.runtime.launch_enter_hook is not None:
         knobs.runtime.launch_enter_hook(metadata)
-    with profiled(name):
+    with profile_range(name):
         yield
     if knobs.runtime.launch_exit_hook is not None:
         knobs.runtime.launch_exit_hook(metadata)

@@ -28,7 +28,7 @@ def from_torch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def allocating_from_torch() -> Iterator[None]:
+def use_torch_allocator() -> Iterator[None]:
     previous = _allocator.get()
     triton.set_allocator(from_torch)
     try:

@@ -15,13 +15,13 @@ from ..description.descriptors import make_descriptor
 from ..description.launch import Call, Launch
 from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, dtype_name
 from .interpreter.execute import interpret
-from .launch_hooks import profiled
-from .scratch import allocating_from_torch
-from .write_check import checking_is_on, writes_checked
+from .launch_hooks import profile_range
+from .scratch import use_torch_allocator
+from .write_check import check_writes, checking_is_on
 
 
 def run_directly(launch: Launch) -> None:
-    with writes_checked(launch) if checking_is_on() else contextlib.nullcontext():
+    with check_writes(launch) if checking_is_on() else contextlib.nullcontext():
         _run(launch)
 
 
@@ -31,8 +31,8 @@ def _run(launch: Launch) -> None:
     if device.type == "cpu":
         interpret(kernel, launch.grid, call)
     elif device.type != "meta":
-        scratch = allocating_from_torch() if launch.description.own_scratch else contextlib.nullcontext()
-        seen = profiled(launch.description.kernel.short_name)
+        scratch = use_torch_allocator() if launch.description.own_scratch else contextlib.nullcontext()
+        seen = profile_range(launch.description.kernel.short_name)
         # Compiled even under TRITON_INTERPRET=1: the interpreter cannot copy a bare address to the host.
         with torch.get_device_module(device).device(device), compiling_if_interpreted(kernel), scratch, seen:
             compilable(kernel).run(*call.args, grid=tuple(launch.grid), warmup=False, **call.kwargs)

@@ -19,19 +19,19 @@ def checking_is_on() -> bool:
 
 
 @contextlib.contextmanager
-def writes_checked(launch: Launch) -> Iterator[None]:
+def check_writes(launch: Launch) -> Iterator[None]:
     """Raises UnexpectedWriteError if the block changes a storage that the launch is not known to write."""
     description = launch.description
     storages = {name: launch.operands[name].untyped_storage() for name in description.tensors}
     written = {storages[name].data_ptr() for name in description.writes}
-    watched = {name: as_bytes(each) for name, each in storages.items() if each.data_ptr() not in written}
+    read_only = {name: as_bytes(each) for name, each in storages.items() if each.data_ptr() not in written}
     if description.untracked or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-        watched = {}  # nothing was predicted, or a comparison cannot wait for the GPU
-    wait_for_pinned(watched.values())
-    before = {name: memory.clone() for name, memory in watched.items()}
+        read_only = {}  # nothing was predicted, or a comparison cannot wait for the GPU
+    wait_for_pinned(read_only.values())
+    before = {name: memory.clone() for name, memory in read_only.items()}
     yield
-    wait_for_pinned(watched.values())
-    if changed := [f"`{name}`" for name, memory in watched.items() if not torch.equal(memory, before[name])]:
+    wait_for_pinned(read_only.values())
+    if changed := [f"`{name}`" for name, memory in read_only.items() if not torch.equal(memory, before[name])]:
         cause = (
             f"`{description.kernel.short_name}` changed the memory of {', '.join(changed)}, "
             f"but the analysis found writes only through {list(description.writes)}."

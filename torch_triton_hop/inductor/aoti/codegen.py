@@ -13,7 +13,7 @@ from torch._inductor.virtualized import V
 from ...compat.workarounds.inductor import builds_twice
 from ...description.launch import Launch
 from ...runtime.launcher import call_site
-from ...runtime.launcher.extension import with_headers
+from ...runtime.launcher.extension import read_with_headers
 from ...runtime.launcher.packing import filled
 from . import binaries, launch_function
 
@@ -64,7 +64,7 @@ def include_header(wrapper: Any, device_type: str) -> None:
     if not has_header(wrapper):
         wrapper.triton_hop_names = set()
         wrapper.header.writeline(f"#define TRITON_HOP_DEVICE_TYPE aoti_torch_device_type_{device_type}")
-        wrapper.header.splice(with_headers(__package__, "package.h"))
+        wrapper.header.splice(read_with_headers(__package__, "package.h"))
 
 
 def _define(wrapper: Any, definitions: dict[str, str]) -> None:

@@ -1,1 +1,1 @@
-"""The C launcher, and the Python that teaches it a launch."""
+"""The C launcher, and the Python that fills its cache."""

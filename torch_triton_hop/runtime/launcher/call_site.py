@@ -1,4 +1,4 @@
-"""Consecutive launches in generated code, on the fastest path that covers them."""
+"""A call site makes a batch of consecutive launches in generated code, on the fastest path that covers them."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import torch
 from ...description.launch import Launch
 from ...utils import events
 from ..binary import compiled_binary
-from ..launch_hooks import while_unhooked
+from ..launch_hooks import guard_no_hooks
 from ..scratch import from_allocator, from_torch
 from ..triton_launch import run_directly
 from ..write_check import checking_is_on
@@ -19,7 +19,7 @@ from . import extension
 from .dispatch_cache import LauncherLog, Note, Route, Watch, remember
 from .packing import NotCovered, Slot, filled, pack_launch, template_arguments
 
-# The roles of a site's operands, as csrc/site.h knows them. A handle is the address of a C++ tensor.
+# The roles of a call site's operands, as csrc/call_site.h knows them. A handle is the address of a C++ tensor.
 TENSOR, HANDLE, OFFSET, SCALAR, SIZE = "t", "h", "o", "s", "n"
 
 NOT_ON_ONE_GPU = "its tensors are not all on one CUDA device"
@@ -29,15 +29,15 @@ _log = logging.getLogger(__name__)
 
 
 class Settled(NamedTuple):
-    """The launch that an autotuned one has come to for a key. It holds for as long as the watches do."""
+    """An autotuned launch with the config that was chosen for a key. It holds for as long as the guards do."""
 
     template: Launch | None  # None if a hook must run before each launch
-    watches: tuple[Watch, ...] = ()
-    notes: tuple[Note, ...] = ()
+    guards: tuple[Watch, ...] = ()
+    assignments: tuple[Note, ...] = ()
 
 
 class Tuned(Protocol):
-    """An autotuned member of a site. runtime/tuning/call_site.py has the implementation."""
+    """An autotuned member of a call site. runtime/tuning/call_site.py has the implementation."""
 
     template: Launch
     key_positions: Sequence[int]  # of the operands on which the choice depends
@@ -46,7 +46,7 @@ class Tuned(Protocol):
         """Makes the launch, and tunes first if it must."""
 
     def settled(self, operands: Sequence[Any]) -> Settled | None:
-        """What it comes to for these operands, or None until it has run with their key."""
+        """The launch with its config for these operands, or None until it has run with their key."""
 
     def config_for(self, operands: Sequence[Any]) -> Any:
         """The template with the chosen config applied, and that config's values."""
@@ -54,9 +54,9 @@ class Tuned(Protocol):
 
 def make_site(members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> Callable[..., None]:
     """A function of the launches' operands. `gpu` is the CUDA device that holds all their tensors, if one does."""
-    site = CallSite(members, roles, gpu)
-    launch = site.make_dispatcher()
-    return functools.partial(site.launch_and_emit, launch) if events.is_listening() else launch
+    call_site = CallSite(members, roles, gpu)
+    launch = call_site.make_dispatcher()
+    return functools.partial(call_site.launch_and_emit, launch) if events.is_listening() else launch
 
 
 def bound_site(launch: Launch) -> Callable[[], None]:
@@ -64,8 +64,8 @@ def bound_site(launch: Launch) -> Callable[[], None]:
     names = launch.description.tensors
     gpu = only_gpu({launch.operands[name].device for name in names})
     slots = {name: Slot(index) for index, name in enumerate(names)}
-    site = make_site([dataclasses.replace(launch, operands={**launch.operands, **slots})], TENSOR * len(names), gpu)
-    return functools.partial(site, *(launch.operands[name] for name in names))
+    run = make_site([dataclasses.replace(launch, operands={**launch.operands, **slots})], TENSOR * len(names), gpu)
+    return functools.partial(run, *(launch.operands[name] for name in names))
 
 
 def only_gpu(devices: set[torch.device]) -> int | None:
@@ -89,7 +89,7 @@ class CallSite:
     def __init__(self, members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> None:
         self.members, self.roles, self.gpu = members, roles, gpu
         self._distinct = {id(each): each for each in members}
-        self.routes: dict[Any, Route] = {}
+        self._cache: dict[Any, Route] = {}
         templates = (each if isinstance(each, Launch) else each.template for each in members)
         self._events = LauncherLog(_log, (each.description.kernel.short_name for each in templates), is_eager=False)
 
@@ -100,7 +100,7 @@ class CallSite:
             return self.run_directly
         keyed = {position for each in self.members if not isinstance(each, Launch) for position in each.key_positions}
         roles = "".join(role.upper() if position in keyed else role for position, role in enumerate(self.roles))
-        return extension.launcher().site(roles.encode(), self.routes, self.learn)
+        return extension.launcher().batch_dispatcher(roles.encode(), self._cache, self.learn)
 
     def _why_no_dispatcher(self) -> str | None:
         if self.gpu is None:
@@ -124,10 +124,10 @@ class CallSite:
     def _why_not_in_c(self, template: Launch, values: Sequence[Any]) -> str | None:
         if reason := self._why_no_dispatcher():
             return reason
-        if while_unhooked() is None:
+        if guard_no_hooks() is None:
             return _HOOKED
         try:
-            self._plans([template], values)
+            self._pack(template, values)
         except NotCovered as need:
             return str(need)
         return None
@@ -141,51 +141,49 @@ class CallSite:
                 each.run(*operands)
 
     def learn(self, key: Any, *operands: Any) -> Route:
-        """The route for this call. It is stored under `key` unless a launch hook is set or tuning is to come."""
-        if (unhooked := while_unhooked()) is None:
+        """The cache entry for this call. It is stored under `key` unless a launch hook is set or tuning is to come."""
+        if (no_hooks := guard_no_hooks()) is None:
             self._events.report_fallback(_HOOKED)
             return Route(self.run_directly)
-        separately = Route(self.run_directly if len(self.members) == 1 else self._one_by_one)
-        settled = {}
+        separately = Route(self.run_directly if len(self.members) == 1 else self._run_one_by_one)
+        chosen = {}
         for identity, each in self._distinct.items():
             found = Settled(each) if isinstance(each, Launch) else each.settled(operands)
             if found is None:
                 return separately  # a launch is tuned on what those before it have written
-            settled[identity] = found
+            chosen[identity] = found
         try:
-            route = self._route(settled, with_tensors(self.roles, operands), unhooked)
+            entry = self._make_entry(chosen, with_tensors(self.roles, operands), no_hooks)
             self._events.report_packed()
         except NotCovered as need:
-            route = separately
-            if len(self.members) == 1 and all(each.template for each in settled.values()):  # or other sites will tell
+            entry = separately
+            # Otherwise the call site that is made for the single launch reports it.
+            if len(self.members) == 1 and all(each.template for each in chosen.values()):
                 self._events.report_fallback(str(need))
-        remember(self.routes, key, route)
-        return route
+        remember(self._cache, key, entry)
+        return entry
 
-    def _route(self, settled: Mapping[int, Settled], values: Sequence[Any], unhooked: list[Watch]) -> Route:
-        plans = dict(zip(settled, self._plans([each.template for each in settled.values()], values), strict=True))
-        watches = (*unhooked, *(watch for each in settled.values() for watch in each.watches))
-        notes = {(id(note[0]), note[1]): note for each in self.members for note in settled[id(each)].notes}
-        return Route(tuple(plans[id(each)] for each in self.members), watches, tuple(notes.values()))
+    def _make_entry(self, chosen: Mapping[int, Settled], values: Sequence[Any], no_hooks: list[Watch]) -> Route:
+        packed = {identity: self._pack(each.template, values) for identity, each in chosen.items()}
+        guards = (*no_hooks, *(guard for each in chosen.values() for guard in each.guards))
+        # Of several assignments to one place, only the last is kept.
+        last = {(id(item[0]), item[1]): item for each in self.members for item in chosen[id(each)].assignments}
+        return Route(tuple(packed[id(each)] for each in self.members), guards, tuple(last.values()))
 
-    def _plans(self, templates: Sequence[Launch | None], values: Sequence[Any]) -> list[Any]:
+    def _pack(self, template: Launch | None, values: Sequence[Any]) -> Any:
+        if template is None:
+            raise NotCovered("the config's pre_hook must run first")
         assert self.gpu is not None
+        example = filled(template, values)
+        arguments = template_arguments(template, example.operands)
+        allocate = from_torch if template.description.own_scratch else from_allocator
         with torch.cuda.device(self.gpu):
-            return [_plan(each, values, self.gpu) for each in templates]
+            return pack_launch(compiled_binary(example), arguments, template.grid, self.gpu, allocate)
 
-    def _one_by_one(self, *operands: Any) -> None:
+    def _run_one_by_one(self, *operands: Any) -> None:
         for each in self.members:
-            self._single_sites[id(each)](*operands)
+            self._single_call_sites[id(each)](*operands)
 
     @functools.cached_property
-    def _single_sites(self) -> dict[int, Callable[..., None]]:
+    def _single_call_sites(self) -> dict[int, Callable[..., None]]:
         return {identity: make_site([each], self.roles, self.gpu) for identity, each in self._distinct.items()}
-
-
-def _plan(template: Launch | None, values: Sequence[Any], gpu: int) -> Any:
-    if template is None:
-        raise NotCovered("the config's pre_hook must run first")
-    example = filled(template, values)
-    allocate = from_torch if template.description.own_scratch else from_allocator
-    arguments = template_arguments(template, example.operands)
-    return pack_launch(compiled_binary(example), arguments, template.grid, gpu, allocate)

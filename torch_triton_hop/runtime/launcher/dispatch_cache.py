@@ -1,4 +1,4 @@
-"""What the C launcher remembers for each key, in the form that csrc/router.h reads."""
+"""The C launcher's cache entries and their guards, in the form that csrc/dispatcher.h reads."""
 
 import contextlib
 import logging
@@ -7,22 +7,24 @@ from typing import Any, NamedTuple
 
 from ...utils import events
 
-MOST_ROUTES = 1024  # for each site or kernel
+MAX_ENTRIES = 1024  # for each call site or kernel
 
-# A condition that the launcher checks before each launch. It is one of:
+# A guard is a condition that the launcher checks before each launch. It is one of:
 #   (dict, key, value)           the dict has this very object there, or with `...` for the value, nothing
 #   (dict or list, ..., size)    it has this many items
 #   (list, 0, value)             this very object is its first item
 Watch = tuple[Any, Any, Any]
 
-# A dict, a key, and what each launch stores there.
+# An assignment that each launch makes: a dict, a key, and the value to store there.
 Note = tuple[dict[Any, Any], Any, Any]
 
 
 class Route(NamedTuple):
+    """A cache entry: what the dispatcher does for one key."""
+
     target: Any
-    watches: tuple[Watch, ...] = ()  # the route holds for as long as they all do
-    notes: tuple[Note, ...] = ()
+    guards: tuple[Watch, ...] = ()  # the entry holds for as long as they all do
+    assignments: tuple[Note, ...] = ()
     details: tuple[Any, ...] = ()
 
 
@@ -43,16 +45,16 @@ class LauncherLog:
         events.emit(events.LauncherFellBack(self._kernels, self._is_eager, reason), log)
 
 
-def remember(routes: dict[Any, Any], key: Any, route: Any) -> None:
-    """Stores the route, and drops the oldest ones beyond MOST_ROUTES."""
-    routes[key] = route
-    while len(routes) > MOST_ROUTES:
+def remember(cache: dict[Any, Any], key: Any, entry: Any) -> None:
+    """Stores the entry, and drops the oldest ones beyond MAX_ENTRIES."""
+    cache[key] = entry
+    while len(cache) > MAX_ENTRIES:
         with contextlib.suppress(RuntimeError):  # another thread has just changed it
-            routes.pop(next(iter(routes)), None)
+            cache.pop(next(iter(cache)), None)
 
 
 def same_entries(mapping: dict[Any, Any], keys: Iterable[Any]) -> list[Watch]:
-    """Watches that the dict keeps what it now has, or lacks, for these keys."""
+    """Guards that the dict keeps what it now has, or lacks, for these keys."""
     return [(mapping, key, mapping.get(key, ...)) for key in keys] if mapping else [same_size(mapping)]
 
 

@@ -39,7 +39,7 @@ def start_building() -> threading.Thread:
 
 
 def build_launcher() -> Any:
-    return compile_module_from_src(with_headers(__package__, "csrc/launcher.c"), "triton_hop_launcher")
+    return compile_module_from_src(read_with_headers(__package__, "csrc/launcher.c"), "triton_hop_launcher")
 
 
 _built = functools.cache(build_launcher)
@@ -67,14 +67,14 @@ def load_launcher(driver_library: str, stream_library: ctypes.CDLL) -> Any:
 @functools.cache
 def memory_guard() -> Any:
     """The C module that checks how a graph's inputs lie in memory."""
-    module = compile_module_from_src(with_headers(__package__, "csrc/memory_guard.c"), "triton_hop_memory_guard")
+    module = compile_module_from_src(read_with_headers(__package__, "csrc/memory_guard.c"), "triton_hop_memory_guard")
     getter = ctypes.cast(_torch_library().aoti_torch_get_data_ptr, ctypes.c_void_p).value
     base = torch._C.TensorBase
     module.open_torch(base, torch._C._storage_address, base.data_ptr, getter, _storage_field())
     return module
 
 
-def with_headers(package: str, name: str) -> str:
+def read_with_headers(package: str, name: str) -> str:
     """The text of a package's C or C++ file with the headers of csrc/ pasted in, since compilers get one text."""
     headers = files(__package__).joinpath("csrc")
     source = files(package).joinpath(name).read_text()

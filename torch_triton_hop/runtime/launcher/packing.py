@@ -1,4 +1,4 @@
-"""Lays out a binary's parameters, and packs them into the tables that csrc/plan.h reads.
+"""Lays out a binary's parameters, and packs them into the tables that csrc/packed_launch.h reads.
 
 A package's C++ is written from the same list of parameters.
 """
@@ -100,7 +100,7 @@ def list_parameters(binary: Any, arguments: Mapping[str, Argument]) -> list[Bina
 def pack_launch(
     binary: Any, arguments: Mapping[str, Argument], grid: Sequence[Any], device: int, allocate: Callable[..., Any]
 ) -> Any:
-    """The launcher's Plan. `device` must be current, and `allocate` is what triton.set_allocator takes."""
+    """The launcher's PackedLaunch. `device` must be current, and `allocate` is what triton.set_allocator takes."""
     if not is_launchable(binary.metadata):
         raise NotCovered("the binary is instrumented, has oversized shared memory, or is not for an NVIDIA GPU")
     launcher, (rows, maps) = extension.launcher(), _make_tables(list_parameters(binary, arguments))
@@ -112,7 +112,7 @@ def pack_launch(
     tables = map(_as_bytes, ([header], rows, maps))
     subject = f"the Triton kernel `{binary.src.fn.__qualname__}`"
     # This holds the binary, with which the function would die.
-    return launcher.Plan(*tables, binary.name, subject, functools.partial(_allocate_for, binary, allocate))
+    return launcher.PackedLaunch(*tables, binary.name, subject, functools.partial(_allocate_for, binary, allocate))
 
 
 def _make_tables(parameters: Sequence[BinaryParameter]) -> tuple[list[list[int]], list[list[int]]]:

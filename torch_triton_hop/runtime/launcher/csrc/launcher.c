@@ -6,11 +6,11 @@
 
 #include "driver.h"
 #include "host.h"
-#include "plan.h"
+#include "packed_launch.h"
 #include "launch.h"
 #include "key.h"
-#include "router.h"
-#include "site.h"
+#include "dispatcher.h"
+#include "call_site.h"
 #include "eager.h"
 
 static PyObject* open_driver(PyObject* module, PyObject* args) {
@@ -34,13 +34,13 @@ static PyObject* open_torch(PyObject* module, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-static PyObject* site(PyObject* module, PyObject* args) { return new_router(args, call_site); }
-static PyObject* kernel_router(PyObject* module, PyObject* args) { return new_router(args, call_kernel); }
-static PyObject* tuner_router(PyObject* module, PyObject* args) { return new_router(args, call_tuner); }
+static PyObject* batch_dispatcher(PyObject* module, PyObject* args) { return new_dispatcher(args, dispatch_batch); }
+static PyObject* kernel_dispatcher(PyObject* module, PyObject* args) { return new_dispatcher(args, dispatch_kernel); }
+static PyObject* tuner_router(PyObject* module, PyObject* args) { return new_dispatcher(args, dispatch_tuner); }
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
-static PyMethodDef methods[] = {METHOD(open_driver),   METHOD(open_torch),   METHOD(site),
-                                METHOD(kernel_router), METHOD(tuner_router), {NULL}};
+static PyMethodDef methods[] = {METHOD(open_driver),       METHOD(open_torch),   METHOD(batch_dispatcher),
+                                METHOD(kernel_dispatcher), METHOD(tuner_router), {NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "triton_hop_launcher", NULL, -1, methods};
 
 #define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
@@ -51,7 +51,7 @@ PyMODINIT_FUNC PyInit_triton_hop_launcher(void) {
     return NULL;
   PyObject* module = PyModule_Create(&definition);
   if (module == NULL) return NULL;
-  if (PyModule_AddType(module, &PlanType) < 0 || PyModule_AddType(module, &RouterType) < 0 ||
+  if (PyModule_AddType(module, &PackedLaunchType) < 0 || PyModule_AddType(module, &DispatcherType) < 0 ||
       PyModule_AddIntMacro(module, MAX_OPERANDS) < 0 || PyModule_AddIntMacro(module, MAX_PARAMETERS) < 0 ||
       PyModule_AddIntMacro(module, MAX_MAPS) < 0)
     Py_CLEAR(module);

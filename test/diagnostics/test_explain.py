@@ -403,6 +403,15 @@ def test_chosen_config(device, launches, how):
     assert first.path == ("Triton's own launch" if how == "eager" else "C launcher")
 
 
+def test_fast_launch_is_fast_again_afterwards(device, launches):
+    kernel, x = tth.fast_launch(new_kernel()), numbers(device, 8)
+    fn = torch.compiler.disable(lambda x: kernel[(1,)](x, x, 8, BLOCK=8))
+    assert [each.path for each in tth.explain(fn, x).launches] == ["C launcher"]
+    launches.clear()
+    fn(x)
+    assert launches == []
+
+
 # Copies. Inductor folds `copy_` away, and these compute only with launches, so each kernel of Inductor's is a copy.
 
 

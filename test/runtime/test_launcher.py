@@ -247,6 +247,16 @@ def test_a_conversion_goes_through_triton(driver):
     assert (driver.int("launches").value, [each.operands["number"] for each in driver.handed_to_triton]) == (0, [0.5])
 
 
+def test_a_tensor_for_an_integer_parameter_goes_through_triton(driver):
+    @triton.jit
+    def kernel(out, number: tl.int64):
+        tl.store(out, number)
+
+    parameters, operands = {"out": Pointer("float32"), "number": Pointer("int64")}, {"out": Slot(0), "number": Slot(1)}
+    make_site(kernel, parameters, "tt", operands)(torch.zeros(8), torch.tensor(3))
+    assert (driver.int("launches").value, len(driver.handed_to_triton)) == (0, 1)
+
+
 def test_a_call_site_forgets_its_oldest_entry(driver, monkeypatch):
     monkeypatch.setattr(dispatch_cache, "MAX_ENTRIES", 2)
     launch, x = number_site(), torch.zeros(8)

@@ -89,8 +89,11 @@ class Description:
             data = json.loads(text)
             if data["version"] != FORMAT_VERSION:
                 raise ValueError(f"its format version is {data['version']!r}, and ours is {FORMAT_VERSION}")
-            stored = (field for field in dataclasses.fields(Description) if field.name in data)
-            fields = {each.name: tuple(data[each.name]) if each.default == () else data[each.name] for each in stored}
+            fields: dict[str, Any] = {
+                each.name: tuple(data[each.name]) if each.default == () else data[each.name]
+                for each in dataclasses.fields(Description)
+                if each.name in data
+            }
             fields.update(
                 kernel=KernelId.parse(data["kernel"]),
                 parameters=decode_parameters(data["parameters"]),

@@ -17,12 +17,22 @@ from ..compat.frames import never_compiled
 from ..compat.triton_compiler import OPTION_KNOBS, star_position
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..description.launch import Call
-from ..description.parameters import leaves
-from ..runtime.launch_hooks import profiled, while_unhooked
+from ..description.parameters import Descriptor, Pointer, Scalar, leaves
+from ..runtime.launch_hooks import guard_no_hooks, profile_range
 from ..runtime.launcher import extension
-from ..runtime.launcher.dispatch_cache import Route, Watch, remember, same_attributes, same_entries, same_size
-from ..runtime.launcher.packing import Layout, NotCovered, Slot
+from ..runtime.launcher.dispatch_cache import (
+    LauncherLog,
+    Route,
+    Watch,
+    remember,
+    same_attributes,
+    same_entries,
+    same_size,
+    still_empty,
+)
+from ..runtime.launcher.packing import Argument, NotCovered, Slot, pack_launch
 from ..runtime.scratch import from_allocator
+from ..utils import events
 
 _ARGUMENT, _CONSTANT = "a", "c"
 _UNREADABLE = "it cannot read these arguments, or a dispatch mode is on"
@@ -35,56 +45,50 @@ def can_be_learned(kernel: Any) -> bool:
     return star_position(kernel) is None and {"debug", *OPTION_KNOBS}.isdisjoint(kernel.arg_names)
 
 
-class KernelLearner:
-    """The Python half of a jitted function's router. `slow` launches through Triton."""
+class FastKernel:
+    """The Python half of a jitted function's dispatcher. `slow` launches through Triton."""
 
     def __init__(self, kernel: Any, slow: Callable[..., Any]) -> None:
         self._kernel, self._slow = kernel, slow
-        self._routes: dict[Any, Route] = {}
-        self._logged: set[str] = set()
+        self._cache: dict[Any, Route] = {}
+        self._events = LauncherLog(_log, [kernel.__name__], is_eager=True)
 
-    def router(self) -> Any:
+    def make_dispatcher(self) -> Any:
         roles = "".join(_CONSTANT if each.is_constexpr else _ARGUMENT for each in self._kernel.params)
         places = {each.name: each.num for each in self._kernel.params}
-        return extension.launcher().kernel_router(roles.encode(), self._routes, self.learn, places, self._slow)
+        return extension.launcher().kernel_dispatcher(roles.encode(), self._cache, self.learn, places, self._slow)
 
     @never_compiled
     def learn(self, key: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Launches through Triton, and stores a route for `key`, which is None if the launch cannot be repeated."""
+        """Launches through Triton, and stores a cache entry for `key`. That is None if C cannot repeat the call."""
         kernel = self._kernel
-        unhooked = None if key is None or kernel.pre_run_hooks else while_unhooked()
-        if unhooked is None:
+        no_hooks = None if key is None or kernel.pre_run_hooks else guard_no_hooks()
+        if no_hooks is None:
             binary = self._launch_through_triton(grid, args, kwargs)
-            self.fall_back(_UNREADABLE if key is None else "a launch hook or a pre-run hook is set")
+            self._events.report_fallback(_UNREADABLE if key is None else "a launch hook or a pre-run hook is set")
             return binary
-        watches, operands = [*unhooked, *_same_settings(kernel)], _Operands(kernel, Call(args, kwargs))
+        guards = [*no_hooks, *_guard_settings(kernel)]
+        arguments, grid_slots = _read_call(kernel, Call(args, kwargs))
         binary = self._launch_through_triton(grid, args, kwargs)
         device = driver.active.get_current_device()
-        if isinstance(binary, CompiledKernel) and (cached := _still_cached(kernel, device, binary)):
-            watches += [*cached, *_same_globals(kernel)]
-            self.keep(key, Route(self._plans(operands, binary, device), tuple(watches), (), self._details(binary)))
+        if isinstance(binary, CompiledKernel) and (cached := _guard_cached_binary(kernel, device, binary)):
+            guards += [*cached, *_guard_globals(kernel)]
+            target = self._pack(binary, arguments, grid_slots, device)
+            remember(self._cache, key, Route(target, tuple(guards), (), self._details(binary)))
         return binary
 
-    def keep(self, key: Any, route: Route) -> None:
-        remember(self._routes, key, route)
-
-    def fall_back(self, reason: str) -> None:
-        if reason not in self._logged:
-            self._logged.add(reason)
-            _log.info("The C launcher does not launch `%s`: %s", self._kernel.__name__, reason)
-
-    def _plans(self, operands: "_Operands", binary: Any, device: int) -> tuple[Any] | None:
-        """The target of the binary's route, which is None if only Triton can launch it."""
+    def _pack(self, binary: Any, arguments: dict[str, Argument], grid: list[Slot], device: int) -> tuple[Any] | None:
+        """The target of the binary's cache entry, which is None if only Triton can launch it."""
         try:
-            plan = operands.plan(binary, device)
+            packed = pack_launch(binary, arguments, grid, device, from_allocator)
         except NotCovered as need:
-            self.fall_back(str(need))
+            self._events.report_fallback(str(need))
             return None
-        _log.debug("New plan for `%s`", self._kernel.__name__)
-        return (plan,)
+        self._events.report_packed()
+        return (packed,)
 
     def _launch_through_triton(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with profiled(self._kernel.__name__):
+        with profile_range(self._kernel.__name__):
             return self._slow(grid, *args, **kwargs)
 
     def _details(self, binary: Any) -> tuple[Any, ...]:
@@ -92,47 +96,25 @@ class KernelLearner:
         return binary, tuple(defaults), defaults, _call_grid, functools.partial(_launch_binary, binary)
 
 
-class _Operands:
-    """The operands of one call, with the slots into which csrc/key.h reads them."""
+def _read_call(kernel: Any, call: Call) -> tuple[dict[str, Argument], list[Slot]]:
+    """The call's arguments by operand, and its grid, with the slots into which csrc/key.h reads them."""
+    slots, passed = map(Slot, itertools.count()), call.by_name(kernel)
+    parameters = {each.name: each for each in kernel.params if not each.is_constexpr}
+    given = (leaf for name in passed if name in parameters for leaf in leaves(name, passed[name]))
+    arguments = {operand: _read_argument(value, slots) for operand, value in given}
+    for name in parameters.keys() - passed.keys():
+        numbers = (leaf for leaf in leaves(name, parameters[name].default) if isinstance(leaf[1], int | float))
+        arguments.update({operand: Argument(Scalar, value, value) for operand, value in numbers})
+    return arguments, list(itertools.islice(slots, 3))
 
-    def __init__(self, kernel: Any, call: Call) -> None:
-        self._slots = map(Slot, itertools.count())
-        self._values: dict[str, tuple[Any, Any]] = {}  # by operand: its example, and its slot or constant
-        self._descriptors: dict[str, dict[str, Any]] = {}
-        parameters = {each.name: each for each in kernel.params if not each.is_constexpr}
-        passed = call.by_name(kernel)
-        for name in (name for name in passed if name in parameters):
-            for operand, value in leaves(name, passed[name]):
-                self._take(operand, value)
-        for name in parameters.keys() - passed.keys():
-            numbers = (leaf for leaf in leaves(name, parameters[name].default) if isinstance(leaf[1], int | float))
-            self._values.update({operand: (value, value) for operand, value in numbers})
-        self._grid = list(itertools.islice(self._slots, 3))
 
-    def _take(self, operand: str, value: Any) -> None:
-        self._values[operand] = value, next(self._slots)
-        if type(value) in DESCRIPTOR_TYPES.values():
-            shape = [next(self._slots) for _ in value.shape]
-            strides = [next(self._slots) for _ in value.strides]
-            self._descriptors[operand] = {**vars(value), "shape": shape, "strides": strides}
-
-    def plan(self, binary: Any, device: int) -> Any:
-        layout = Layout(binary)
-        for name, type_name in layout.types.items():
-            if type_name != "constexpr":
-                self._add(layout, name, type_name)
-        return layout.plan(self._grid, device, from_allocator)
-
-    def _add(self, layout: Layout, name: str, type_name: str) -> None:
-        if name not in self._values:
-            raise NotCovered(f"the default of `{name}` is no number")
-        example, value = self._values[name]
-        if name in self._descriptors:
-            layout.add_descriptor(self._descriptors[name], value)
-        elif type_name.startswith("*") and hasattr(example, "data_ptr") and not isinstance(example, int | float):
-            layout.add_pointer(value)
-        else:
-            layout.add_number(name, value, example)
+def _read_argument(value: Any, slots: Iterator[Slot]) -> Argument:
+    slot = next(slots)
+    if type(value) in DESCRIPTOR_TYPES.values():
+        sizes = {"shape": [next(slots) for _ in value.shape], "strides": [next(slots) for _ in value.strides]}
+        return Argument(Descriptor, slot, fields={**vars(value), **sizes})
+    is_pointer = hasattr(value, "data_ptr") and not isinstance(value, int | float)
+    return Argument(Pointer if is_pointer else Scalar, slot, value)
 
 
 @never_compiled
@@ -142,14 +124,15 @@ def _call_grid(function: Callable[[Any], Any], arguments: dict[str, Any]) -> Any
 
 @never_compiled
 def _launch_binary(binary: Any, grid: Any, arguments: dict[str, Any]) -> Any:
-    with profiled(binary.name):
+    with profile_range(binary.name):
         binary[(grid[0], *grid[1:], 1, 1)](*arguments.values())
     return binary
 
 
-def _same_settings(kernel: Any) -> Iterator[Watch]:
-    """Watches on all that decides, beside the arguments, what Triton's launch does."""
-    yield _early_tracers(), 0, None
+def _guard_settings(kernel: Any) -> Iterator[Watch]:
+    """Guards on all that decides, beside the arguments, what Triton's launch does."""
+    yield _pre_dispatch_modes(), 0, None
+    yield still_empty(events.LISTENERS)  # a listener sees only the launches that come through Python
     yield same_size(kernel.pre_run_hooks)
     yield from same_attributes(kernel, "pre_run_hooks", "debug", "device_caches")
     yield from same_attributes(knobs.runtime, "debug", "add_stages_inspection_hook")
@@ -158,13 +141,13 @@ def _same_settings(kernel: Any) -> Iterator[Watch]:
     yield from same_entries(os.environ._data, map(os.fsencode, variables))  # type: ignore[attr-defined]
 
 
-def _early_tracers() -> list[Any]:
+def _pre_dispatch_modes() -> list[Any]:
     """The list that starts with the mode of `make_fx(pre_dispatch=True)`, which the launcher would not see."""
     return mode_stack_state_for_pre_dispatch()._ModeStackStateForPreDispatch__infra_modes
 
 
-def _still_cached(kernel: Any, device: int, binary: Any) -> list[Watch]:
-    """Watches that the binary stays in the kernel's cache, which people clear to have it compiled again.
+def _guard_cached_binary(kernel: Any, device: int, binary: Any) -> list[Watch]:
+    """Guards that the binary stays in the kernel's cache, which people clear to have it compiled again.
 
     Empty if the cache cannot vouch for it.
     """
@@ -175,8 +158,8 @@ def _still_cached(kernel: Any, device: int, binary: Any) -> list[Watch]:
     return [*same_entries(kernel.device_caches, [device]), *same_entries(binaries, keys)] if keys else []
 
 
-def _same_globals(kernel: Any) -> Iterator[Watch]:
-    """Watches on the globals that the kernel reads. Triton refuses to launch it once they have changed."""
+def _guard_globals(kernel: Any) -> Iterator[Watch]:
+    """Guards on the globals that the kernel reads. Triton refuses to launch it once they have changed."""
     for (name, _), (_, scope) in kernel.used_global_vals.items():
         yield from same_entries(scope, [name])
         if isinstance(scope.get(name), tl.constexpr):

@@ -35,7 +35,7 @@ __all__ = [
     "warmup",
 ]
 
-_HOMES = {
+_MODULES = {
     "analyze": ".analysis.api",
     "create_1d_tma_descriptor": ".legacy_tma",
     "create_2d_tma_descriptor": ".legacy_tma",
@@ -58,9 +58,9 @@ if logging.getLogger(__name__).level == logging.NOTSET:
 def __getattr__(name: str) -> Any:
     if name == "testing":
         return importlib.import_module(".testing", __name__)
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+    value = globals()[name] = getattr(importlib.import_module(_MODULES[name], __name__), name)
     return value
 
 

@@ -47,7 +47,7 @@ class MockTriton:
         monkeypatch.setattr(async_compile, "_runs_on_gpu", lambda launch: True)
         monkeypatch.setattr(scratch, "current_accelerator", lambda: "cpu")
         monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-        for name in ("make_site", "TunedLaunch"):
+        for name in ("make_call_site", "TunedLaunch"):
             make = getattr(entry, name)
             monkeypatch.setattr(entry, name, lambda launches, roles, gpu, make=make: make(launches, roles, 0))
 

@@ -19,7 +19,7 @@ CASES = {
     if isinstance(value, Case)
 }
 
-# Marked as needing CUDA for faults of Triton's interpreter that the plugin mends.
+# Marked as needing CUDA for faults of Triton's interpreter that the plugin fixes.
 RUN_ON_CPU_TOO = {
     "basics.grid_list",
     "basics.imported_builtins",

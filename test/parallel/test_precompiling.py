@@ -118,8 +118,8 @@ def test_warmup_runs_hooks_on_stand_ins(device, launches, compilations):
         tl.store(out, tl.sum(src.load([0, 0])))
 
     described, out = TensorDescriptor.from_tensor(numbers(device, 16, 32), [1, 1]), torch.ones(2, device=device)
-    for stand_in in (out[1:], torch.float32):
-        tth.warmup(kernel, described, stand_in)
+    for placeholder in (out[1:], torch.float32):
+        tth.warmup(kernel, described, placeholder)
     assert (out.tolist(), described.block_shape, len(compilations)) == ([1, 1], [1, 1], 4)
     kernel[(1,)](described, out[1:])
     assert len(compilations) == 4

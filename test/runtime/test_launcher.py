@@ -70,7 +70,7 @@ def driver(mock_library, monkeypatch):
     monkeypatch.setattr(extension, "launcher", lambda: module)
     monkeypatch.setattr(call_site, "compiled_binary", mock.compiled_binary)
     monkeypatch.setattr(call_site, "run_directly", mock.handed_to_triton.append)
-    monkeypatch.setattr(packing, "loaded_function", lambda binary, device: 1)
+    monkeypatch.setattr(packing, "load_function", lambda binary, device: 1)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     yield mock
     monkeypatch.undo()
@@ -78,7 +78,7 @@ def driver(mock_library, monkeypatch):
         extension.launcher.__wrapped__()  # the C module is shared, and must open the real driver again
 
 
-def make_site(kernel, parameters, roles, operands, grid=(1, 1, 1), descriptors=None, offsets=None, **options):
+def make_call_site(kernel, parameters, roles, operands, grid=(1, 1, 1), descriptors=None, offsets=None, **options):
     description = Description(KernelId.of(kernel), parameters, 0, options)
     template = entry.dump_template(Launch(description, grid, operands, descriptors or {}, offsets or {}))
     return entry.launch_site([(description.to_text(), template)], roles, DEVICE)
@@ -92,14 +92,14 @@ def store_number(out, number):
 def number_site(**options):
     parameters = {"out": Pointer("float32"), "number": Scalar()}
     operands = {"out": Slot(0), "number": Slot(1)}
-    return make_site(store_number, parameters, "tsn", operands, grid=[Slot(2), 2, 3], **options)
+    return make_call_site(store_number, parameters, "tsn", operands, grid=[Slot(2), 2, 3], **options)
 
 
 def tile_site(**fields):
     fields = {"shape": [Slot(2), 64], "strides": [Slot(3), 1], "block_shape": [16, 32], "padding": "nan", **fields}
     descriptors = {"src": fields, "dst": {**fields, "padding": "zero"}}
     parameters = {"src": Descriptor("float32"), "dst": Descriptor("float32")}
-    return make_site(tile_kernel, parameters, "ttnn", {"src": Slot(0), "dst": Slot(1)}, descriptors=descriptors)
+    return make_call_site(tile_kernel, parameters, "ttnn", {"src": Slot(0), "dst": Slot(1)}, descriptors=descriptors)
 
 
 def test_every_kind_of_parameter(driver):
@@ -112,7 +112,7 @@ def test_every_kind_of_parameter(driver):
     parameters.update(nothing=Constant(None), BLOCK=Constant(4))
     operands = {"out": Slot(0), "small": -5, "one": 1, "pair.0": Slot(1), "pair.1": Slot(0), "flag": True}
     operands.update(real=Slot(2), precise=0.1, huge=2**63 + 1)
-    launch = make_site(kernel, parameters, "tsso", operands, offsets={"pair.1": Slot(3)}, num_warps=2)
+    launch = make_call_site(kernel, parameters, "tsso", operands, offsets={"pair.1": Slot(3)}, num_warps=2)
     x = torch.zeros(8)
     launch(x, -(2**40), 0.25, 6)
     expected = [x.data_ptr(), -5, -(2**40), x.data_ptr() + 6, True, 0.25, 0.1, 2**63 + 1, 0, 0]
@@ -123,7 +123,7 @@ def test_every_kind_of_parameter(driver):
 
 def test_address_as_an_integer(driver):
     parameters = {"out": Pointer("float32"), "number": DataPtr()}
-    launch = make_site(store_number, parameters, "t", {"out": Slot(0), "number": Slot(0)}, offsets={"number": 12})
+    launch = make_call_site(store_number, parameters, "t", {"out": Slot(0), "number": Slot(0)}, offsets={"number": 12})
     launch(x := torch.empty(2**24))  # mapped high, like GPU memory; on the heap, its address could fit in 32 bits
     assert driver.parameters("Q Q Q Q") == [x.data_ptr(), x.data_ptr() + 12, 0, 0]
 
@@ -133,7 +133,9 @@ def test_a_bool_that_is_a_constexpr_picks_the_binary(driver):
     def kernel(out, FLAG: tl.constexpr):
         tl.store(out, 3 if FLAG else 4)
 
-    launch = make_site(kernel, {"out": Pointer("float32"), "FLAG": Scalar()}, "ts", {"out": Slot(0), "FLAG": Slot(1)})
+    launch = make_call_site(
+        kernel, {"out": Pointer("float32"), "FLAG": Scalar()}, "ts", {"out": Slot(0), "FLAG": Slot(1)}
+    )
     for flag in (True, False, True):
         launch(x := torch.zeros(8), flag)
         assert driver.parameters("Q Q Q") == [x.data_ptr(), 0, 0]
@@ -148,7 +150,7 @@ def test_a_cache_entry_serves_only_what_triton_specializes_alike(driver):
 
     def learn(key, *operands):
         asked.append(operands)
-        return known.setdefault(key, dispatch_cache.Route(lambda *_: asked.append(operands)))
+        return known.setdefault(key, dispatch_cache.CacheEntry(lambda *_: asked.append(operands)))
 
     def specialization(operands):
         source = specialize(store_number, operands, {}, HOPPER).source
@@ -243,7 +245,7 @@ def test_a_conversion_goes_through_triton(driver):
         tl.store(out, number)
 
     parameters, operands = {"out": Pointer("float32"), "number": Scalar()}, {"out": Slot(0), "number": Slot(1)}
-    make_site(kernel, parameters, "ts", operands)(torch.zeros(8), 0.5)
+    make_call_site(kernel, parameters, "ts", operands)(torch.zeros(8), 0.5)
     assert (driver.int("launches").value, [each.operands["number"] for each in driver.handed_to_triton]) == (0, [0.5])
 
 
@@ -253,7 +255,7 @@ def test_a_tensor_for_an_integer_parameter_goes_through_triton(driver):
         tl.store(out, number)
 
     parameters, operands = {"out": Pointer("float32"), "number": Pointer("int64")}, {"out": Slot(0), "number": Slot(1)}
-    make_site(kernel, parameters, "tt", operands)(torch.zeros(8), torch.tensor(3))
+    make_call_site(kernel, parameters, "tt", operands)(torch.zeros(8), torch.tensor(3))
     assert (driver.int("launches").value, len(driver.handed_to_triton)) == (0, 1)
 
 

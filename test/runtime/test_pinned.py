@@ -23,7 +23,7 @@ def pin(launches, monkeypatch):
         monkeypatch.setattr(module, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "mock")
-    monkeypatch.setattr(entry, "make_site", call_site.make_site)  # the mock GPU would take all CPU tensors
+    monkeypatch.setattr(entry, "make_call_site", call_site.make_call_site)  # the mock GPU would take all CPU tensors
     monkeypatch.setattr(entry, "TunedLaunch", tuned_site.TunedLaunch)
 
     def pin_in_place(tensor):

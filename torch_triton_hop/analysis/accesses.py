@@ -15,12 +15,12 @@ from ..description import constants
 from ..description.kernel_id import KernelId
 from ..description.launch import Call
 from ..description.parameters import leaves
-from ..description.source_hash import Survey
+from ..description.source_hash import SourceHash
 from .op_effects import REPORTING, Access
 from .points_to import find_effects
 from .ttir import Operation, read_module
 
-_OFFSETS = (Access.INDEX, Access.DISPLACE)
+_OFFSETS = (Access.INDEX, Access.OFFSET)
 _CACHE_SIZE = 4096
 _cache: collections.OrderedDict[str, "Accesses"] = collections.OrderedDict()
 
@@ -111,7 +111,7 @@ def find_accesses(kernel: Any, call: Call, target: GPUTarget, addresses: Collect
 
 def _kept_or_analyzed(kernel: Any, specialization: Specialization, addresses: Collection[str], key: str) -> Accesses:
     """Goes through the store on disk, if the result is sure to be the same in another process."""
-    survey = Survey(kernel, *specialization.source.constants.values())
+    survey = SourceHash(kernel, *specialization.source.constants.values())
     # For a stand-in, Triton answers a kernel's questions about its target from whatever GPU this process has.
     asks_this_machine = specialization.target is HOPPER and survey.mentions("target_info", "driver")
     store = disk  # another thread may uninstall the plugin meanwhile

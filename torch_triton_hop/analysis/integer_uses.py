@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..compat.triton_language import compilable
-from ..description.source_hash import Survey, source_nodes
+from ..description.source_hash import SourceHash, source_nodes
 
 Names = frozenset[str]  # of the kernel's parameters
 _NONE: Names = frozenset()
@@ -26,7 +26,7 @@ _TAKE_A_TYPE = {"to", "cast", "zeros", "full", "dot", "sum", "cumsum"}
 
 def inspected_parameters(kernel: Any, constants: Iterable[Any], integers: Names) -> Names:
     """Those of the parameters `integers` that the kernel or a helper may inspect. Constants may hold helpers too."""
-    survey = Survey(kernel, *constants)
+    survey = SourceHash(kernel, *constants)
     own_names = frozenset(each.__name__ for each in survey.functions)
     inspected = _NONE
     for function in survey.functions:

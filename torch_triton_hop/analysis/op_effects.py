@@ -10,7 +10,7 @@ class Access(enum.Enum):
     WAIT = "waited on"
     SIGNAL = "used as a signal"
     INDEX = "accessed at a loaded offset"
-    DISPLACE = "accessed at an offset that an argument goes into"
+    OFFSET = "accessed at an offset that an argument goes into"
 
 
 _READ, _WRITE = (Access.READ,), (Access.WRITE,)

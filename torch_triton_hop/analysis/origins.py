@@ -24,7 +24,7 @@ class Origins(NamedTuple):
     def __or__(self, other: "Origins") -> "Origins":
         return self._with(other, foreign=self.foreign or other.foreign)
 
-    def displaced_by(self, offset: "Origins") -> "Origins":
+    def offset_by(self, offset: "Origins") -> "Origins":
         """An offset can lead into another tensor only if it was computed from that tensor's address."""
         return self._with(offset, foreign=self.foreign)
 

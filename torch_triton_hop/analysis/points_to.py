@@ -26,7 +26,7 @@ class Effect:
     access: Access
     argument: int | None  # a position among the entry function's arguments; None for an address of unknown origin
     operation: Operation
-    number: int | None = None  # for Access.DISPLACE, the position of the argument that goes into the offset
+    number: int | None = None  # for Access.OFFSET, the position of the argument that goes into the offset
 
 
 def find_effects(module: Module, pointers: Collection[int]) -> list[Effect]:
@@ -39,10 +39,10 @@ def find_effects(module: Module, pointers: Collection[int]) -> list[Effect]:
     effects = []
     for (access, operation), reached in _Program(module).summary(module.entry, parameters).effects.items():
         arguments = [*positions(reached.addresses), *([None] if reached.foreign else [])]
-        numbers = list(positions(reached.numbers & ~reached.addresses)) if access is Access.DISPLACE else [None]
+        numbers = list(positions(reached.numbers & ~reached.addresses)) if access is Access.OFFSET else [None]
         effects += [Effect(access, argument, operation, number) for argument in arguments for number in numbers]
-    displacements = [each for each in effects if each.access is Access.DISPLACE and each.argument is not None]
-    effects = [each for each in effects if each.access is not Access.DISPLACE]
+    displacements = [each for each in effects if each.access is Access.OFFSET and each.argument is not None]
+    effects = [each for each in effects if each.access is not Access.OFFSET]
     effects += _through_tensor_maps(effects)
     effects += _through_shared_memory(effects)
     effects += _ordering(module, effects) + displacements
@@ -135,14 +135,14 @@ def _counted(sources: list[Origins]) -> Origins:
     return _computed([start, end.as_bound(), step])
 
 
-def _displaced(sources: list[Origins]) -> Origins:
-    return sources[0].displaced_by(Origins.union(sources[1:]))
+def _with_offsets(sources: list[Origins]) -> Origins:
+    return sources[0].offset_by(Origins.union(sources[1:]))
 
 
 def _shaped(lists: int, sources: list[Origins]) -> Origins:
     base, *others = sources
     rank = len(others) // lists
-    return _displaced([base, *(each.as_bound() for each in others[:rank]), *others[rank:]])
+    return _with_offsets([base, *(each.as_bound() for each in others[:rank]), *others[rank:]])
 
 
 class _Function:
@@ -164,8 +164,8 @@ class _Function:
         for access, operation, values in self._accesses:
             effects[access, operation] |= Origins.union(origins[value] for value in values)
         for operation, values in self._addressings:
-            address = _displaced([origins[value] for value in values])
-            effects[Access.DISPLACE, operation] |= address
+            address = _with_offsets([origins[value] for value in values])
+            effects[Access.OFFSET, operation] |= address
             if address.loaded:
                 effects[Access.INDEX, operation] |= address
         for callee, arguments in self._calls:
@@ -281,7 +281,7 @@ class _Function:
         elif name == "tt.call":
             self._add_call(operation)
         elif name in known.DISPLACING:
-            self._flow(operands, results, _displaced)
+            self._flow(operands, results, _with_offsets)
         elif name in known.SHAPING:
             self._flow(operands, results, functools.partial(_shaped, known.SHAPING[name]))
         elif name in known.REARRANGING:
@@ -354,7 +354,7 @@ class _Function:
         types = self._program.module.types
         may_be_address = [v for v in operation.operands if _is_address_type(types[v], foreign_integers)]
         derived = -id(operation)  # no MLIR value has a negative id
-        self._flow(operation.operands, [derived], lambda each: NOTHING.displaced_by(Origins.union(each)))
+        self._flow(operation.operands, [derived], lambda each: NOTHING.offset_by(Origins.union(each)))
         self._accesses += [(access, operation, [derived, *may_be_address]) for access in accesses]
         self._addressings.append((operation, [derived]))  # it may add any operand to any other
 

@@ -133,7 +133,7 @@ def launch_accesses(launch: Launch, target: GPUTarget) -> Accesses:
 def _call_without_memory(launch: Launch, low_bits: Callable[[str], int]) -> Call:
     """The kernel's arguments, with a made-up address that ends in `low_bits(operand)` for each tensor."""
 
-    def stand_in(name: str, operand: Operand) -> Any:
+    def placeholder(name: str, operand: Operand) -> Any:
         if isinstance(operand, Scalar):
             return launch.operands[name]
         if isinstance(operand, Descriptor):
@@ -141,4 +141,4 @@ def _call_without_memory(launch: Launch, low_bits: Callable[[str], int]) -> Call
         address = _SOME_ADDRESS + low_bits(name)
         return address if isinstance(operand, DataPtr) else Address(address, operand.dtype)
 
-    return launch.description.call_arguments(stand_in)
+    return launch.description.call_arguments(placeholder)

@@ -21,7 +21,7 @@ from triton.runtime.cache import _base32, get_cache_key, get_cache_manager
 from ..compat.triton_compiler import Specialization
 from ..compat.triton_language import LANGUAGE_LOCK, compiling
 from ..description.kernel_id import binary_caches, known_kernels, was_edited
-from ..description.source_hash import Survey
+from ..description.source_hash import SourceHash
 from .settings import cache_folder, caches_are_off, inductor_is_loaded
 from .store import FORMAT_VERSION, Store
 
@@ -49,7 +49,7 @@ class Entry:
     def of(cls, specialization: Specialization) -> "Entry":
         """From now on, Triton finds this key for the specialization's source too."""
         source, backend = specialization.source, make_backend(specialization.target)
-        source_hash = Survey(source.fn, *source.constants.values())
+        source_hash = SourceHash(source.fn, *source.constants.values())
         is_missed = source_hash.exceeds_triton_key or any(map(was_edited, source_hash.functions))
         missed = source_hash.portable_digest if is_missed else None
         settings = specialization.options, get_cache_invalidating_env_vars()

@@ -36,7 +36,7 @@ def describe_launch(tracer: Tracer, jitted: Any, call: Call) -> Launch:
     bind(kernel, call)
     launch = _normalize(kernel, trace_grid(tracer, kernel, grid, call), call.map(tracer.read), tracer.own_scratch)
     accesses = analyze_launches(launch, [launch])
-    return finished(_with_native_descriptor_types(launch, accesses), accesses)
+    return finish_launch(_with_native_descriptor_types(launch, accesses), accesses)
 
 
 def read_kernel(tracer: Tracer, jitted: Any) -> Any:
@@ -148,7 +148,9 @@ def analyze_launches(call: Launch, launches: Iterable[Launch]) -> Accesses:
         raise KernelCompilationError(explained(cause, "Fix the kernel or its arguments.")) from error
 
 
-def finished(launch: Launch, accesses: Accesses, also_writes: Iterable[str] = (), untracked: bool = False) -> Launch:
+def finish_launch(
+    launch: Launch, accesses: Accesses, also_writes: Iterable[str] = (), untracked: bool = False
+) -> Launch:
     """The launch as it enters the graph: with what the analysis found, and with proxies for values."""
 
     def in_order(names: Collection[str]) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from ..description.parameters import (
 )
 from ..errors import UnsupportedLaunchError, explained
 from ..ops.symfloat import note_floats
-from .values import RUN_IT_EAGERLY, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, is_traced, specialized
+from .values import RUN_IT_EAGERLY, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, is_traced, specialized
 
 # Each one doubles what the analysis may have to cover. Further ones are guarded.
 _MOST_VARYING_BOOLS = 4
@@ -85,7 +85,7 @@ def descriptor_fields(descriptor: TracedDescriptor) -> dict[str, Any]:
     Only the shape and the strides may stay symbolic; the rest is compiled into the kernel.
     """
     fields = descriptor.fields
-    if any(isinstance(value, Unsettled) for value in fields.values()):
+    if any(isinstance(value, DeferredField) for value in fields.values()):
         cause = "A descriptor's block shape is what an earlier launch's autotuning will leave in it."
         raise UnsupportedLaunchError(explained(cause, "Set `block_shape` again, or make a new descriptor."))
     return storable_fields(

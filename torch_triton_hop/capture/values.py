@@ -38,7 +38,7 @@ class TracedDescriptor:
 
 
 @dataclasses.dataclass(frozen=True)
-class Unsettled:
+class DeferredField:
     """A descriptor's field after an autotuned launch: what it is depends on the config that will be chosen."""
 
     example: Any
@@ -69,8 +69,8 @@ class Tracer(Protocol):
     def code(self, function: Any) -> types.CodeType | None:
         """The code of a plain function, and None for any other value."""
 
-    def unsettled(self, example: Any, place: tuple[str, str, str]) -> Any:
-        """A value that reads as `Unsettled`. `place` is the description's text, the operand and the field."""
+    def deferred(self, example: Any, place: tuple[str, str, str]) -> Any:
+        """A value that reads as `DeferredField`. `place` is the description's text, the operand and the field."""
 
 
 def specialized(value: Any) -> Any:

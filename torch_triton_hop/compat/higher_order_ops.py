@@ -32,7 +32,7 @@ def scan_repeats_first_step() -> bool:
     return "mutated_arg_indices" not in inspect.signature(scan_op.__call__).parameters
 
 
-def tagging_nested_subgraphs() -> contextlib.AbstractContextManager[None]:
+def tag_nested_subgraphs() -> contextlib.AbstractContextManager[None]:
     """Has a checkpoint cover the `autograd.Function`s in it, where it still works by tags on its own graph's nodes."""
     if not hasattr(TagActivationCheckpoint, "tag_nodes"):
         return contextlib.nullcontext()

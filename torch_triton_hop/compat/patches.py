@@ -84,7 +84,7 @@ CAPTURE = (
           "capture.dynamo.calls:patch_inline_for_triton",
           "`kernel.run` becomes our op, and a descriptor's checks become guards."),
     Patch("torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return",
-          "capture.trace_through.guarded_calls:patch_inline_for_lookups",
+          "capture.trace_through.guarded_calls:patch_inline_for_guarded_calls",
           "A lookup that Dynamo cannot trace is called, and guarded.", TRACE_THROUGH),
     Patch("torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return",
           "capture.trace_through.disable:patch_inline_for_disabled",

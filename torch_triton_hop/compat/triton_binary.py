@@ -37,7 +37,7 @@ class OperandType:
     is_multiple_of_16: bool
 
 
-def awaited(binary: Any) -> Any:
+def await_binary(binary: Any) -> Any:
     """The compiled kernel itself. Under `triton.AsyncCompileMode` a warm-up returns a future of it."""
     return binary.result() if hasattr(binary, "result") else binary
 
@@ -91,7 +91,7 @@ def _threads(metadata: Any) -> int:
     return metadata.num_warps * metadata.target.warp_size
 
 
-def loaded_function(binary: Any, device: int) -> int | None:
+def load_function(binary: Any, device: int) -> int | None:
     """The driver's handle, or None if the kernel is too large for `device`, which must be current."""
     if binary.module is None and hasattr(nvidia, "make_launcher") and not _has_load_hooks():
         return _loaded_without_launcher(binary, device)

@@ -98,8 +98,8 @@ def answering_for(target: GPUTarget) -> Iterator[None]:
 def _driver_for_this_thread(target: GPUTarget) -> property:
     """A replacement for `driver.active`, with which other threads still get the real driver."""
     thread, real = threading.get_ident(), type(driver).active
-    stand_in = types.SimpleNamespace(get_current_target=lambda: target)
-    return property(lambda owner: stand_in if threading.get_ident() == thread else real.fget(owner))
+    placeholder = types.SimpleNamespace(get_current_target=lambda: target)
+    return property(lambda owner: placeholder if threading.get_ident() == thread else real.fget(owner))
 
 
 def specialize(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], target: GPUTarget) -> Specialization:

@@ -6,7 +6,7 @@ import numpy as np
 from triton._C.libtriton import interpreter as native
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype, interpreter_builder
 
-# Of the builder's methods that are mended, 3.9 has dropped the first, and 3.6 has yet to get the second.
+# Of the builder's methods that are fixed, 3.9 has dropped the first, and 3.6 has yet to get the second.
 ABSENT_METHODS = frozenset(
     name for name in ("create_tensor_pointer_load", "create_dot_scaled") if not hasattr(interpreter_builder, name)
 )

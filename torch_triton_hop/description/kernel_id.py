@@ -11,7 +11,7 @@ from triton.runtime.jit import JITCallable, KernelInterface
 
 from ..compat.triton_language import KERNEL_TYPES, compilable
 from ..errors import KernelChangedError, KernelNotFoundError, explained
-from .source_hash import Survey, fingerprint
+from .source_hash import SourceHash, fingerprint
 
 # Closures and notebook cells cannot be imported, so they are only ever found here. The references are
 # strong because a backward graph can run after the user has dropped the kernel.
@@ -25,13 +25,13 @@ class _TrackedKernel:
     """A kernel and its source hash, which is computed again only if a global or attribute that it reads is replaced."""
 
     def __init__(self, kernel: Any) -> None:
-        self.kernel, self.hash = kernel, Survey(kernel)
+        self.kernel, self.hash = kernel, SourceHash(kernel)
 
     def digest(self) -> str:
         """The hash of the kernel as it is now. Binaries of another version are dropped from Triton's memory."""
         for look_up, value in self.hash.lookups:
             if look_up() is not value:
-                self.hash = Survey(self.kernel)
+                self.hash = SourceHash(self.kernel)
                 break
         note_version(self.kernel, self.hash.digest)
         return self.hash.digest

@@ -28,7 +28,7 @@ _USUAL_NAMES = {"tl": "triton.language", "gl": "triton.experimental.gluon.langua
 
 
 def fingerprint(kernel: Any) -> str:
-    return Survey(kernel).digest
+    return SourceHash(kernel).digest
 
 
 def visible_names(function: Any) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def closure_variables(function: Any) -> dict[str, Any]:
     return variables
 
 
-class Survey:
+class SourceHash:
     """A source hash: collects, as text, all that Triton's compiler can see of some values.
 
     The values are typically a kernel and its constexprs. Whatever their source refers to is included.

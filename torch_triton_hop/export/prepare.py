@@ -16,7 +16,7 @@ from ..ops.address_table import address_table
 from ..ops.graph_utils import all_nodes, holds_launches
 from ..ops.hop import CONFIGURING, functional, in_place, read_launch, setting
 from .loading import restore_guards
-from .shared_buffers import overlapping_buffers_merged
+from .shared_buffers import merge_overlapping_buffers
 from .tuning import Choices
 
 
@@ -25,7 +25,7 @@ def patch_aot_export_module(original_export: Callable[..., Any]) -> Callable[...
         if has_launches := isinstance(model, GraphModule) and holds_launches(model):
             _check_inputs(model)
         shape_env = getattr(detect_fake_mode(inputs), "shape_env", None)
-        merged = overlapping_buffers_merged(model) if has_launches else contextlib.nullcontext()
+        merged = merge_overlapping_buffers(model) if has_launches else contextlib.nullcontext()
         with _recording_guards(shape_env), merged:
             module, signature = original_export(model, inputs, **options)
             nodes = (node for node in all_nodes(module) if node.target in (functional, in_place))

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
-from ..ops.in_place.effects import Usage
+from ..ops.in_place.effects import MemoryUsage
 from ..ops.in_place.graph_edits import Edits
 from ..ops.strides import may_overlap
 from ..runtime.storages import as_bytes
@@ -18,8 +18,8 @@ aten = torch.ops.aten
 
 
 @contextlib.contextmanager
-def overlapping_buffers_merged(model: GraphModule) -> Iterator[None]:
-    usage, groups = Usage(model), collections.defaultdict(list)
+def merge_overlapping_buffers(model: GraphModule) -> Iterator[None]:
+    usage, groups = MemoryUsage(model), collections.defaultdict(list)
     for node in usage.inputs:
         if node.op == "get_attr" and usage.total.changes(usage.memory[node]):
             groups[usage.memory[node]].append(node)

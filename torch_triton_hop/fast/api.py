@@ -91,7 +91,9 @@ def _new_launcher(layer: Any) -> Launcher:
     if kind is JITFunction:
         return FastKernel(layer, slow).make_dispatcher() if can_be_learned(layer) else slow
     below = _launcher_of(layer.fn)
-    return TunerLearner(layer, slow, below).router() if kind is Autotuner else with_heuristics(layer, slow, below)
+    return (
+        TunerLearner(layer, slow, below).make_dispatcher() if kind is Autotuner else with_heuristics(layer, slow, below)
+    )
 
 
 def _through_triton(layer: Any) -> Launcher:

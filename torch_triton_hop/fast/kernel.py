@@ -21,9 +21,9 @@ from ..description.parameters import Descriptor, Pointer, Scalar, leaves
 from ..runtime.launch_hooks import guard_no_hooks, profile_range
 from ..runtime.launcher import extension
 from ..runtime.launcher.dispatch_cache import (
+    CacheEntry,
+    Guard,
     LauncherLog,
-    Route,
-    Watch,
     remember,
     same_attributes,
     same_entries,
@@ -50,7 +50,7 @@ class FastKernel:
 
     def __init__(self, kernel: Any, slow: Callable[..., Any]) -> None:
         self._kernel, self._slow = kernel, slow
-        self._cache: dict[Any, Route] = {}
+        self._cache: dict[Any, CacheEntry] = {}
         self._events = LauncherLog(_log, [kernel.__name__], is_eager=True)
 
     def make_dispatcher(self) -> Any:
@@ -74,7 +74,7 @@ class FastKernel:
         if isinstance(binary, CompiledKernel) and (cached := _guard_cached_binary(kernel, device, binary)):
             guards += [*cached, *_guard_globals(kernel)]
             target = self._pack(binary, arguments, grid_slots, device)
-            remember(self._cache, key, Route(target, tuple(guards), (), self._details(binary)))
+            remember(self._cache, key, CacheEntry(target, tuple(guards), (), self._details(binary)))
         return binary
 
     def _pack(self, binary: Any, arguments: dict[str, Argument], grid: list[Slot], device: int) -> tuple[Any] | None:
@@ -129,7 +129,7 @@ def _launch_binary(binary: Any, grid: Any, arguments: dict[str, Any]) -> Any:
     return binary
 
 
-def _guard_settings(kernel: Any) -> Iterator[Watch]:
+def _guard_settings(kernel: Any) -> Iterator[Guard]:
     """Guards on all that decides, beside the arguments, what Triton's launch does."""
     yield _pre_dispatch_modes(), 0, None
     yield still_empty(events.LISTENERS)  # a listener sees only the launches that come through Python
@@ -146,7 +146,7 @@ def _pre_dispatch_modes() -> list[Any]:
     return mode_stack_state_for_pre_dispatch()._ModeStackStateForPreDispatch__infra_modes
 
 
-def _guard_cached_binary(kernel: Any, device: int, binary: Any) -> list[Watch]:
+def _guard_cached_binary(kernel: Any, device: int, binary: Any) -> list[Guard]:
     """Guards that the binary stays in the kernel's cache, which people clear to have it compiled again.
 
     Empty if the cache cannot vouch for it.
@@ -158,7 +158,7 @@ def _guard_cached_binary(kernel: Any, device: int, binary: Any) -> list[Watch]:
     return [*same_entries(kernel.device_caches, [device]), *same_entries(binaries, keys)] if keys else []
 
 
-def _guard_globals(kernel: Any) -> Iterator[Watch]:
+def _guard_globals(kernel: Any) -> Iterator[Guard]:
     """Guards on the globals that the kernel reads. Triton refuses to launch it once they have changed."""
     for (name, _), (_, scope) in kernel.used_global_vals.items():
         yield from same_entries(scope, [name])

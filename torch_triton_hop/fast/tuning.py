@@ -10,7 +10,7 @@ from ..compat.frames import never_compiled
 from ..description.configs import call_pre_hook, key_of, lock_of
 from ..description.launch import Call
 from ..runtime.launcher import extension
-from ..runtime.launcher.dispatch_cache import Route, Watch, remember, same_attributes, same_entries, same_size
+from ..runtime.launcher.dispatch_cache import CacheEntry, Guard, remember, same_attributes, same_entries, same_size
 
 _CONSTANT, _DTYPE, _UNUSED = "c", "d", "-"
 
@@ -24,13 +24,13 @@ class TunerLearner:
     def __init__(self, tuner: Autotuner, slow: Callable[..., Any], below: Callable[..., Any]) -> None:
         self._tuner, self._slow, self._below = tuner, slow, below
         self._wrapped, self._keys = tuner.fn, _key_names(tuner)
-        self._routes: dict[Any, Route] = {}
+        self._routes: dict[Any, CacheEntry] = {}
 
-    def router(self) -> Any:
+    def make_dispatcher(self) -> Any:
         names = self._tuner.arg_names
         roles = "".join(map(self._role, names))
         places = {name: position for position, name in enumerate(names)}
-        return extension.launcher().tuner_router(roles.encode(), self._routes, self.learn, places, self._slow)
+        return extension.launcher().tuner_dispatcher(roles.encode(), self._routes, self.learn, places, self._slow)
 
     def _role(self, name: str) -> str:
         """What of an argument goes into the dispatcher's key."""
@@ -51,7 +51,7 @@ class TunerLearner:
         values = config.all_kwargs() if config.pre_hook is None else {}
         notes = ((vars(tuner), "best_config", config),)
         details = (*kwargs, *values), tuple(values.values())  # all keywords, and the values that the dispatcher adds
-        remember(self._routes, key, Route(target, tuple(_guard_config(tuner, entry, config)), notes, details))
+        remember(self._routes, key, CacheEntry(target, tuple(_guard_config(tuner, entry, config)), notes, details))
         tuner.best_config = config
         return target(grid, *args, **kwargs, **values)
 
@@ -100,7 +100,7 @@ def _key_names(tuner: Autotuner) -> list[str] | None:
     return list(tuner.keys) if len(tuner.configs) > 1 else None
 
 
-def _guard_config(tuner: Autotuner, entry: Any, config: Config) -> Iterator[Watch]:
+def _guard_config(tuner: Autotuner, entry: Any, config: Config) -> Iterator[Guard]:
     yield from same_attributes(tuner, "fn", "keys", "configs", "cache")
     yield from same_attributes(tuner.fn, "run")
     yield from (same_size(each) for each in (tuner.keys, tuner.configs) if isinstance(each, list))

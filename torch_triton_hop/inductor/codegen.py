@@ -14,7 +14,7 @@ from torch._inductor.virtualized import V
 from ..description.launch import Launch
 from ..runtime import entry
 from ..runtime.launcher import call_site
-from ..runtime.launcher.packing import Slot, filled
+from ..runtime.launcher.packing import Slot, fill_slots
 from .cpp_literals import string_literal
 
 # A new class of any operand has the whole batch packed again.
@@ -46,7 +46,7 @@ class _Batch:
 
     def add(self, template: Launch, operands: Sequence[tuple[str, Any]]) -> None:
         slots = [self.slots.setdefault(operand, Slot(len(self.slots))) for operand in operands]
-        self.launches.append((template.description.to_text(), entry.dump_template(filled(template, slots))))
+        self.launches.append((template.description.to_text(), entry.dump_template(fill_slots(template, slots))))
 
     def call_site_arguments(self) -> tuple[Any, ...]:
         return self.launches, "".join(role for role, _ in self.slots), self.gpu

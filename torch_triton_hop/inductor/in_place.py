@@ -23,15 +23,15 @@ lowering.make_fallback(address_table, warn=False)
 
 
 class Fence(OrderedKernel):
-    """To the scheduler it mutates the homes, which is what orders their readers around it."""
+    """To the scheduler it mutates the refs, which is what orders their readers around it."""
 
     def __init__(
-        self, device: torch.device, homes: Sequence[ir.IRNode], writes: bool, reads: Sequence[ir.IRNode] = ()
+        self, device: torch.device, refs: Sequence[ir.IRNode], writes: bool, reads: Sequence[ir.IRNode] = ()
     ) -> None:
-        tensors = [self.unwrap_storage_for_input(each) for each in (*homes, *reads)]
+        tensors = [self.unwrap_storage_for_input(each) for each in (*refs, *reads)]
         super().__init__(None, ir.NoneLayout(device=device), tensors)
         self.writes = writes
-        self.register(homes, is_ordered=True)
+        self.register(refs, is_ordered=True)
 
     def codegen(self, wrapper: Any) -> None:
         pass
@@ -63,9 +63,9 @@ def _register(op: Any) -> Any:
 
 
 @_register(load)
-def _lower_load(home: ir.TensorBox, after: None = None) -> ir.TensorBox:
-    Chain.of_graph().loaded |= memory_of(home)
-    return home
+def _lower_load(ref: ir.TensorBox, after: None = None) -> ir.TensorBox:
+    Chain.of_graph().loaded |= memory_of(ref)
+    return ref
 
 
 @_register(borrow)
@@ -109,13 +109,13 @@ def _with_traced_strides(operand: Any, node: Any) -> Any:
 
 
 @_register(fence)
-def _lower_fence(homes: list[ir.TensorBox], writes: bool, needs: Sequence[Any] = (), after: None = None) -> None:
-    homes = [each for each in homes if ir.is_storage_and_layout(each)]  # a tiny constant is inlined
-    before_write(homes, is_written=writes)
+def _lower_fence(refs: list[ir.TensorBox], writes: bool, needs: Sequence[Any] = (), after: None = None) -> None:
+    refs = [each for each in refs if ir.is_storage_and_layout(each)]  # a tiny constant is inlined
+    before_write(refs, is_written=writes)
     if needs:
         _chain_enclosed_calls()
-    for device in dict.fromkeys(each.get_device() for each in homes):  # each may be in another CUDA graph partition
-        Fence(device, [each for each in homes if each.get_device() == device], writes)
+    for device in dict.fromkeys(each.get_device() for each in refs):  # each may be in another CUDA graph partition
+        Fence(device, [each for each in refs if each.get_device() == device], writes)
     Chain.of_graph().end = len(V.graph.operations)
 
 
@@ -133,27 +133,27 @@ def _runs_subgraph(operation: ir.Operation) -> bool:
 
 
 @_register(finish)
-def _lower_finish(homes: list[ir.TensorBox], after: None = None) -> None:
-    if homes:
+def _lower_finish(refs: list[ir.TensorBox], after: None = None) -> None:
+    if refs:
         graph = V.graph
         while getattr(graph, "parent", None) is not None:
             graph = graph.parent
         graph.disable_cudagraphs_reason = "a Triton launch follows the addresses of the graph's own tensors"
     if (last := Chain.of_graph().last) is not None:
-        Finish(last.get_device(), [], False, [each for each in homes if ir.is_storage_and_layout(each)])
+        Finish(last.get_device(), [], False, [each for each in refs if ir.is_storage_and_layout(each)])
 
 
-def before_write(homes: Sequence[ir.TensorBox], is_written: bool = True) -> None:
-    """Computes now all that still needs the homes' values, and copies a load that is itself used later.
+def before_write(refs: Sequence[ir.TensorBox], is_written: bool = True) -> None:
+    """Computes now all that still needs the refs' values, and copies a load that is itself used later.
 
     The traced graph has no such load. Inductor makes one when it folds a copy, or moves a read by fusing it.
     """
     chain = Chain.of_graph()
-    if not (memory := memory_of(homes) & chain.loaded):
+    if not (memory := memory_of(refs) & chain.loaded):
         return
     if is_written:
         chain.loaded -= memory
-    realize_readers_of(homes)
+    realize_readers_of(refs)
     for node, value in list(V.graph.env.items()):
         is_view = isinstance(value, ir.TensorBox) and memory & memory_of(value)
         if is_view and (loaded := _load_behind(node)) is not None:
@@ -164,7 +164,7 @@ def before_write(homes: Sequence[ir.TensorBox], is_written: bool = True) -> None
 
 
 def _load_behind(view: Node) -> Node | None:
-    """None for the home itself and its own views, which are addresses."""
+    """None for the ref itself and its own views, which are addresses."""
     while view.target not in (load, claim, borrow) and view.all_input_nodes:
         view = view.all_input_nodes[0]
     return view if view.target is load else None

@@ -18,7 +18,7 @@ from ..ops.symfloat import float_in
 from .in_place import before_write
 from .launch_ir import TritonLaunch
 from .reinplace.liveness import is_input, memory_of, realize_readers_of, why_input_is_kept, why_not_overwrite
-from .reinplace.report import RemainingCopy, copies_for_home, name_of, note_copy
+from .reinplace.report import RemainingCopy, copies_for_ref, name_of, note_copy
 from .strides import expression, with_strides
 
 aten = torch.ops.aten
@@ -55,20 +55,20 @@ def _lower_in_place(description: str, **values: Any) -> None:
     written = [tensor for base, tensor in zip(bases, tensors, strict=True) if base.written]
     before_write(written)
     launch = dataclasses.replace(launch, operands={**launch.operands, **operands, **_whole_floats(launch)})
-    copies = [each for base, home in zip(bases, tensors, strict=True) for each in copies_for_home(home, _name(base))]
+    copies = [each for base, ref in zip(bases, tensors, strict=True) for each in copies_for_ref(ref, _name(base))]
     TritonLaunch(launch, written, copies, is_ordered=True)
 
 
 @lowering.register_lowering(claim, type_promotion_kind=None)
 def _lower_claim(value: ir.TensorBox, serial: int, after: None = None) -> ir.TensorBox:
     source, strides = V.graph.current_node.args[0], V.graph.current_node.meta["val"].stride()
-    home = with_strides(value, strides)
-    if reason := why_input_is_kept() if is_input(home) else why_not_overwrite(home):
-        home = _new_memory(home, source, strides)
+    ref = with_strides(value, strides)
+    if reason := why_input_is_kept() if is_input(ref) else why_not_overwrite(ref):
+        ref = _new_memory(ref, source, strides)
         if not _is_uninitialized(source):
-            note_copy(home, reason)
-    realize_readers_of(home)
-    return home
+            note_copy(ref, reason)
+    realize_readers_of(ref)
+    return ref
 
 
 def _require_features() -> None:

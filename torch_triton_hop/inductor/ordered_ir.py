@@ -40,7 +40,7 @@ class OrderedKernel(ir.ExternKernel):
 class Chain:
     last: ir.ExternKernel | None = None
     end: int = 0  # how many operations the graph had at the last launch or fence
-    loaded: set[str] = dataclasses.field(default_factory=set)  # the homes' buffers that were, since they were written
+    loaded: set[str] = dataclasses.field(default_factory=set)  # the refs' buffers that were, since they were written
 
     @staticmethod
     def of_graph() -> "Chain":

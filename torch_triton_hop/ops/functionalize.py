@@ -20,7 +20,7 @@ from .bases import base_of, byte_offset, functionalizing, restore_eager_strides,
 from .checks.launch_layouts import laid_out_as_traced
 from .graph_utils import all_nodes
 from .hop import CONFIGURING, PLANNED, functional, in_place, mutation, redispatch, written_bases
-from .in_place.functionalize import bring_home, is_given_to_this_backward, is_kept, keep_in_place
+from .in_place.functionalize import is_given_to_this_backward, is_kept, keep_in_place, store_in_ref
 from .in_place.graph_edits import Edits
 
 
@@ -43,7 +43,7 @@ def _launch(ctx: Any, description: str, values: dict[str, Any]) -> None:
     parsed = Description.from_text(description)
     bases = {name: base_of(values["arguments"][name]) for name in parsed.tensors}
     for base in bases.values():
-        (bring_home if is_kept(base) else restore_eager_strides)(ctx, base)
+        (store_in_ref if is_kept(base) else restore_eager_strides)(ctx, base)
     if _needs_real_memory(ctx, parsed, bases):
         escapes = parsed.may_write_anything
         for name in parsed.tensors if escapes else parsed.writes:

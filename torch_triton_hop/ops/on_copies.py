@@ -47,14 +47,14 @@ def _deliver_writes_around(original: torch.Tensor, result: torch.Tensor) -> None
 
     A graph input can be a view that the kernel steps out of, and no value in the graph stands for the memory around it.
     """
-    home = result._triton_hop_callers_storage = getattr(
+    storage = result._triton_hop_callers_storage = getattr(
         original, "_triton_hop_callers_storage", original.untyped_storage()
     )
     around = result.untyped_storage().clone()
     in_storage(original, around).copy_(original)
     changed = as_bytes(around) != as_bytes(original.untyped_storage())
     if changed.any():
-        as_bytes(home)[changed] = as_bytes(around)[changed]
+        as_bytes(storage)[changed] = as_bytes(around)[changed]
 
 
 def in_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:

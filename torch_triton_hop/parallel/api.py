@@ -17,7 +17,7 @@ from triton.runtime.jit import JITFunction
 
 from ..caches.binaries import Entry
 from ..caches.settings import worker_count
-from ..compat.triton_binary import awaited
+from ..compat.triton_binary import await_binary
 from ..compat.triton_compiler import HOPPER, Specialization, has_driver, specialize, star_position
 from ..compat.triton_language import compilable
 from ..description.address import Address
@@ -80,7 +80,7 @@ class _Case:
         note_version(self.function, fingerprint(self.function))
         compile_checked = functools.partial(patch_do_compile(type(self.function)._do_compile), self.function)
         with replace(self.function, "_do_compile", compile_checked):  # as `install()` has it
-            binary = awaited(self.function.run(*self.call.args, grid=None, warmup=True, **self.call.kwargs))
+            binary = await_binary(self.function.run(*self.call.args, grid=None, warmup=True, **self.call.kwargs))
         if binary is not None:  # a jit_cache_hook may veto it
             binary._init_handles()
         return binary

@@ -25,7 +25,7 @@ class _Value(NamedTuple):
     value: Any
 
 
-class _Watch:
+class _StateCheck:
     def __init__(self, values: list[_Value]) -> None:
         self._values = values
 
@@ -48,18 +48,20 @@ class _Watch:
 
 
 @never_compiled
-def watch_until_backward(
+def check_before_backward(
     outputs: Sequence[Any], written: Sequence[Any], owners: list[Any], reads: Sequence[Any]
 ) -> None:
     """Compiled code calls it after a graph. Each read has a kind, a key and the user's line, and one of the owners."""
     pairs = zip(owners, reads, strict=True)
-    watch = _Watch([_Value(owner, kind, key, line, _read(owner, kind, key)) for owner, (kind, key, line) in pairs])
+    state_check = _StateCheck(
+        [_Value(owner, kind, key, line, _read(owner, kind, key)) for owner, (kind, key, line) in pairs]
+    )
     nodes: Any = {each.grad_fn for each in (*outputs, *written) if isinstance(each, torch.Tensor)} - {None}
     for node in nodes:
         # The garbage collector cannot see into a hook, and an owner may hold the output. It does see into a `ctx`.
         if keeper := _nearest_function(node):
-            vars(keeper).setdefault("triton_hop_watches", []).append(watch)
-            node.register_prehook(_checking(weakref.ref(watch)))
+            vars(keeper).setdefault("triton_hop_state_checks", []).append(state_check)
+            node.register_prehook(_checking(weakref.ref(state_check)))
 
 
 def _nearest_function(node: Any) -> Any:
@@ -73,10 +75,12 @@ def _nearest_function(node: Any) -> Any:
     return None
 
 
-def _checking(watch: Callable[[], _Watch | None]) -> Callable[[Any], None]:
+def _checking(state_check: Callable[[], _StateCheck | None]) -> Callable[[Any], None]:
     @never_compiled
     def check(gradients: Any) -> None:
-        if not torch.compiler.is_compiling() and (alive := watch()) is not None:  # compiled autograd would trace it
+        if (
+            not torch.compiler.is_compiling() and (alive := state_check()) is not None
+        ):  # compiled autograd would trace it
             alive.check()
 
     check.triton_hop_checks_state = True  # type: ignore[attr-defined]

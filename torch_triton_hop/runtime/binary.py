@@ -6,7 +6,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from ..analysis.symbolic import specialization_of
-from ..compat.triton_binary import awaited
+from ..compat.triton_binary import await_binary
 from ..description.launch import Call, Launch
 from ..parallel.compiler import compile_here
 from .launcher.packing import NotCovered
@@ -30,4 +30,4 @@ def compiled_binary(launch: Launch, target: GPUTarget | None = None) -> Any:
 
 def warm_up(kernel: Any, call: Call) -> Any:
     """The binary for this call from the kernel's own cache, into which Triton compiles it if it must."""
-    return awaited(kernel.run(*call.args, grid=None, warmup=True, **call.kwargs))
+    return await_binary(kernel.run(*call.args, grid=None, warmup=True, **call.kwargs))

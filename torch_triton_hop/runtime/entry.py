@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ..description.configs import configured
 from ..description.launch import Description, Launch
 from ..utils import events
-from .launcher.call_site import HANDLE, TENSOR, make_site
+from .launcher.call_site import HANDLE, TENSOR, make_call_site
 from .launcher.packing import Slot
 from .triton_launch import run_directly
 from .tuning import run_tuned
@@ -48,7 +48,7 @@ def launch_site(launches: Sequence[Sequence[str]], roles: str, gpu: int | None) 
         launch = _load_template(description, template)
         return launch if launch.description.tuning is None else TunedLaunch(launch, roles, gpu)
 
-    return make_site([member(*each) for each in launches], roles, gpu)
+    return make_call_site([member(*each) for each in launches], roles, gpu)
 
 
 def launch_site_for_cpp(arguments: str) -> Callable[..., None]:

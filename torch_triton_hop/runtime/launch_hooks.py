@@ -7,12 +7,12 @@ import torch
 from triton import knobs
 from triton.compiler import LazyDict
 
-from .launcher.dispatch_cache import Watch, same_attributes, still_empty
+from .launcher.dispatch_cache import Guard, same_attributes, still_empty
 
 _HOOKS = ("launch_enter_hook", "launch_exit_hook")
 
 
-def guard_no_hooks() -> list[Watch] | None:
+def guard_no_hooks() -> list[Guard] | None:
     """Guards that fail once there is a launch hook, or None if there is one now.
 
     A hook may ask for the launch's arguments, so Triton makes the launches that it sees.
@@ -33,7 +33,7 @@ def profile_range(name: str) -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
-def announced(name: str) -> Iterator[None]:
+def announce_launch(name: str) -> Iterator[None]:
     """Tells the hooks and the profiler of a launch that has no binary and no stream."""
     metadata = LazyDict({"name": name, "function": None, "stream": None})
     if knobs.runtime.launch_enter_hook is not None:

@@ -35,7 +35,7 @@ _REMEDIES = {
 }
 
 
-def refusal(kind: type, location: str | None = None) -> WrapperTensorError:
+def wrapper_error(kind: type, location: str | None = None) -> WrapperTensorError:
     """The error for a kernel that is given a wrapper of this class."""
     cause = f"This {kind.__qualname__} only wraps other tensors, so it has no address that a kernel could use."
     remedies = (_REMEDIES[each.__name__] for each in kind.__mro__ if each.__name__ in _REMEDIES)
@@ -78,7 +78,7 @@ class NullAddress(int):
 
     @never_compiled
     def data_ptr(self) -> NoReturn:
-        raise refusal(self.kind, users_line())
+        raise wrapper_error(self.kind, users_line())
 
     @never_compiled
     def __add__(self, other: Any) -> Any:
@@ -112,7 +112,7 @@ def refuse_wrappers(arguments: Iterable[Any]) -> None:
         if isinstance(value, Address) or (isinstance(value, torch.Tensor) and _may_wrap(type(value))):
             value = value.data_ptr()
         if isinstance(value, NullAddress):
-            raise refusal(value.kind, users_line()) from None
+            raise wrapper_error(value.kind, users_line()) from None
 
 
 def patch_interpreted_run(original_run: Callable[..., Any]) -> Callable[..., Any]:
@@ -164,7 +164,7 @@ def _make_data_ptr(owner: Any) -> Callable[[Any], Any]:
         if type(address) is not int or not _is_null(tensor, address):  # while it is traced, it is no int
             return address
         if runs_tritons_code(caller := sys._getframe(1)):
-            raise refusal(type(tensor), users_line())
+            raise wrapper_error(type(tensor), users_line())
         return NullAddress.of(type(tensor), address) if _may_reach_kernel(caller) else address
 
     return data_ptr

@@ -17,11 +17,11 @@ from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, dtype
 from .interpreter.execute import interpret
 from .launch_hooks import profile_range
 from .scratch import use_torch_allocator
-from .write_check import check_writes, checking_is_on
+from .write_check import check_writes, is_checking
 
 
 def run_directly(launch: Launch) -> None:
-    with check_writes(launch) if checking_is_on() else contextlib.nullcontext():
+    with check_writes(launch) if is_checking() else contextlib.nullcontext():
         _run(launch)
 
 

@@ -14,7 +14,7 @@ CHECK_VARIABLE = "TRITON_HOP_CHECK"
 ON = ("1", "true", "yes", "on")
 
 
-def checking_is_on() -> bool:
+def is_checking() -> bool:
     return os.environ.get(CHECK_VARIABLE, "").strip().lower() in ON
 
 

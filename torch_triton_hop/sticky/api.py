@@ -35,7 +35,7 @@ def sticky_cache(name: str, directory: str | os.PathLike[str] | None = None) -> 
         def cached(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return function(*args, **kwargs)
-            mode = mode_named(os.environ.get(MODE_VARIABLE, ""))
+            mode = parse_mode(os.environ.get(MODE_VARIABLE, ""))
             if mode == "fallback" or _is_traced():
                 return function(*args, **kwargs)
             return cache_for(mode).run(args, kwargs)
@@ -46,7 +46,7 @@ def sticky_cache(name: str, directory: str | os.PathLike[str] | None = None) -> 
 
 
 @functools.lru_cache(maxsize=16)
-def mode_named(setting: str) -> str:
+def parse_mode(setting: str) -> str:
     mode = setting.strip().lower() or "fallback"
     if mode not in _MODES:
         raise StickyModeError(explained(f"{MODE_VARIABLE} is {setting!r}.", f"Set it to one of {', '.join(_MODES)}."))

@@ -17,15 +17,15 @@ from ...compat.dynamo import type_of
 from ...compat.workarounds.autograd_backward import attributes_of
 from ...compat.workarounds.autograd_function import refuse
 from ...errors import UnsafeGradientError, explained
-from ...runtime.backward_check import ATTRIBUTE, GLOBAL, ITEM, watch_until_backward
+from ...runtime.backward_check import ATTRIBUTE, GLOBAL, ITEM, check_before_backward
 from ...utils.patching import replace
-from ..dynamo.restart import Place, break_at, place_of
+from ..dynamo.restart import CallLocation, break_at, call_location
 from ..dynamo.scope import is_in_scope
 from .state_reads import Read, items_of, next_reads, next_tested, users_line_in
 
 
 class _Noted(NamedTuple):
-    place: Place  # of `apply`
+    location: CallLocation  # of `apply`
     line: str
     stored: list[VariableTracker]  # there, by the traced code
 
@@ -34,7 +34,7 @@ def patch_trace_backward_for_state(original_trace: Callable[..., Any]) -> Callab
     def trace_backward_graph(variable: Any, tx: Any, ctx: Any, *args: Any) -> Any:
         if not is_in_scope():
             return original_trace(variable, tx, ctx, *args)
-        place, step, lines, tested = place_of(tx), InstructionTranslatorBase.step, {}, []
+        location, step, lines, tested = call_location(tx), InstructionTranslatorBase.step, {}, []
         saved = dict(attributes_of(tx, ctx))
 
         def noting_step(frame: Any) -> Any:
@@ -48,7 +48,7 @@ def patch_trace_backward_for_state(original_trace: Callable[..., Any]) -> Callab
         _check_context(saved, attributes_of(tx, ctx), tested)
         for read, line in lines.items():  # by now the backward is done with the objects that it has made itself
             if read.owner is not ctx:
-                _noted(tx.output).setdefault(read, _Noted(place, line, _stored(tx.output, read)))
+                _noted(tx.output).setdefault(read, _Noted(location, line, _stored(tx.output, read)))
         return traced
 
     return trace_backward_graph
@@ -100,16 +100,16 @@ def _in_module(output: Any, read: Read) -> list[VariableTracker]:
 def patch_compile_subgraph(original_compile: Callable[..., Any]) -> Callable[..., Any]:
     def compile_subgraph(output: Any, *args: Any, **kwargs: Any) -> Any:
         noted = {} if output.export else _noted(output)
-        for read, (place, line, stored) in noted.items():
+        for read, (location, line, stored) in noted.items():
             if list(map(id, _stored(output, read))) != list(map(id, stored)):
                 cause = f"The backward of an autograd.Function reads state at {line} that is set after its forward."
                 error = UnsafeGradientError(explained(cause, "Set it before `apply`. Or allow a graph break."))
-                break_at(output.root_tx, place, error)
+                break_at(output.root_tx, location, error)
         if not noted:
             return original_compile(output, *args, **kwargs)
         effects = output.side_effects
         is_empty = effects.is_empty if not any(map(_is_from_outside, noted)) else lambda: False
-        replay = _then_watching(effects.codegen_update_mutated, noted, _written_inputs(output))
+        replay = _replay_then_check(effects.codegen_update_mutated, noted, _written_inputs(output))
         with replace(effects, "is_empty", is_empty), replace(effects, "codegen_update_mutated", replay):
             return original_compile(output, *args, **kwargs)
 
@@ -122,10 +122,12 @@ def _is_from_outside(read: Read) -> bool:
     )
 
 
-def _then_watching(replay: Callable[..., None], noted: dict[Read, _Noted], written: list[Any]) -> Callable[..., None]:
+def _replay_then_check(
+    replay: Callable[..., None], noted: dict[Read, _Noted], written: list[Any]
+) -> Callable[..., None]:
     """Adds a call after the replay of side effects. Dynamo generates the code twice, and keeps the second."""
     passes: list[Any] = []
-    outside, function = list(filter(_is_from_outside, noted)), watch_until_backward
+    outside, function = list(filter(_is_from_outside, noted)), check_before_backward
 
     def escaped() -> list[Read]:
         """Those from objects that the traced code has made and hands out."""

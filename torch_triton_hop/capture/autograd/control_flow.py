@@ -12,7 +12,7 @@ from ...compat.dynamo import end_compilation
 from ...compat.higher_order_ops import CONTROL_FLOW_OPS
 from ...compat.workarounds.autograd_function import fake_of
 from ...errors import UnsafeGradientError, explained
-from ..dynamo.restart import place_of
+from ..dynamo.restart import call_location
 from ..dynamo.scope import is_in_scope
 
 
@@ -58,13 +58,13 @@ def patch_loop_variable(original_call: Callable[..., Any]) -> Callable[..., Any]
             return original_call(loop, tx, args, kwargs)
         position = 1 if loop.value is torch.ops.higher_order.scan else 2
         carried = [each.realize() for each in args[position].unpack_var_sequence(tx)]
-        place, trained = place_of(tx), vars(tx.speculation_log).setdefault("triton_hop_trained_loops", set())
-        if place in trained:
+        location, trained = call_location(tx), vars(tx.speculation_log).setdefault("triton_hop_trained_loops", set())
+        if location in trained:
             tracked = TupleVariable([_tracked(tx, each) if _lacks_gradient(each) else each for each in carried])
             return original_call(loop, tx, [*args[:position], tracked, *args[position + 1 :]], kwargs)
         result = original_call(loop, tx, args, kwargs)
         if any(map(_lacks_gradient, carried)) and _needs_gradient(result):
-            trained.add(place)
+            trained.add(location)
             tx.speculation_log.clear()
             raise RestartAnalysis(restart_reason="a loop turns out to need gradients")
         return result

@@ -9,14 +9,14 @@ import operator
 import torch
 from torch.fx import Node
 
-from ...ops.in_place.effects import Usage
+from ...ops.in_place.effects import MemoryUsage
 from ...ops.in_place.schemas import name_of
 
 _SHARE_GRADIENT = ("add", "add_", "iadd", "sub", "sub_", "isub")
 _PASS_GRADIENT_ON = ("cat", "clone", "contiguous", "stack")
 
 
-def copy_shared_gradients(usage: Usage) -> None:
+def copy_shared_gradients(usage: MemoryUsage) -> None:
     for call, subgraphs in usage.subgraphs.items():
         if name_of(call) != "autograd_function_apply":
             continue
@@ -32,7 +32,7 @@ def copy_shared_gradients(usage: Usage) -> None:
             backward.module.recompile()
 
 
-def _shares_callers_gradient(usage: Usage, call: Node) -> bool:
+def _shares_callers_gradient(usage: MemoryUsage, call: Node) -> bool:
     """Whether a result reaches an output through an addition, and only through ops that pass a gradient on as it is."""
     pending = [(user, False) for user in call.users if user.target is operator.getitem]
     seen = set(pending)

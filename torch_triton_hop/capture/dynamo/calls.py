@@ -25,10 +25,10 @@ from ..tuning.state import check_nothing_is_pending, count_launches, note_hook_s
 from ..tuning.variants import describe_tuned_launch, run_only_config
 from ..values import RUN_IT_EAGERLY
 from .allocator import trace_set_allocator
-from .data_ptr import following_distances, is_misaligned
+from .data_ptr import is_misaligned, mark_address_distances
 from .device_queries import driver_query
 from .launch_result import track_result
-from .restart import place_of
+from .restart import call_location
 from .tracer import DynamoTracer
 from .variables import refuse_untraced_wrapper
 
@@ -65,7 +65,7 @@ def _calling(function: Any) -> Handler:
 
 @sharing_ttir()
 def _run(tx: Any, kernel: VariableTracker, /, *args: VariableTracker, **kwargs: VariableTracker) -> VariableTracker:
-    tracer, kernel, place = DynamoTracer(tx), kernel.realize(), place_of(tx)
+    tracer, kernel, place = DynamoTracer(tx), kernel.realize(), call_location(tx)
     check_kernel_is_unwrapped(tracer.read(kernel))
     check_nothing_is_pending(tx, tracer.read(kernel))
     if not issubclass(type_of(kernel), Autotuner):
@@ -79,7 +79,7 @@ def _run(tx: Any, kernel: VariableTracker, /, *args: VariableTracker, **kwargs: 
         kernel.value.best_config = kernel.value.configs[0]
         return UserFunctionVariable(run_only_config).call_function(tx, [kernel, *args], kwargs)
     start_compiling(launch)
-    launch = following_distances(tx, launch)
+    launch = mark_address_distances(tx, launch)
     tx.output.create_proxy("call_function", mutation, (launch.description.to_text(),), op_values(launch))
     forget_written_values(tx, launch)
     return track_result(tx, kernel, Call(args, kwargs), launch, place)

@@ -28,7 +28,7 @@ from ...ops.checks.assertions import allocation_alignment, assert_address
 from ...ops.distances import byte_distance, fixed_distance, start_in_bytes
 from ...ops.graph_utils import launches_of
 from ...ops.strides import is_strided_fake
-from ...runtime.subclasses import is_wrapper, refusal
+from ...runtime.subclasses import is_wrapper, wrapper_error
 from ..values import TracedTensor, example_in_graph, example_of
 from .address_tables import as_tensor
 from .variables import DataPtrVariable
@@ -182,7 +182,7 @@ def _exact(tx: Any, value: VariableTracker) -> VariableTracker | None:
         return None if isinstance(value, _LowBits) else value
     tensor = value.from_tensor.as_proxy().node
     if is_wrapper(_fake(tensor)):
-        break_graph(refusal(type(_fake(tensor))))
+        break_graph(wrapper_error(type(_fake(tensor))))
     if guard_or_false(_fake(tensor).numel() == 0):
         return value.offset
     try:
@@ -234,7 +234,7 @@ def is_misaligned(tx: Any, tensor: TracedTensor, alignment: int) -> bool:
     return guard_or_false(address % alignment != 0)
 
 
-def following_distances(tx: Any, launch: Launch) -> Launch:
+def mark_address_distances(tx: Any, launch: Launch) -> Launch:
     """Marks a launch as untracked if it is given a number that depends on where an input lies.
 
     Such as `b.data_ptr() - a.data_ptr()`, which leads from `a` into `b`. A test of alignment leads nowhere.

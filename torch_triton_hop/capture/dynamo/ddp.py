@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from ...ops.graph_utils import launches_in, storages_given, storages_written
 from ...ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW, setting
-from ...ops.in_place.effects import Usage
+from ...ops.in_place.effects import MemoryUsage
 from ...ops.in_place.schemas import was_mutated
 from ...ops.strides import is_strided_fake, is_whole
 from ...utils.patching import wrap
@@ -26,7 +26,7 @@ def patch_ddp_compile(original_compile: Callable[..., Any]) -> Callable[..., Any
     def compile_fn(optimizer: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if not COMPILING_LAUNCHES.get():
             return original_compile(optimizer, module, *args, **kwargs)
-        if (usage := Usage.of(module)) is not None and usage.sees_all_inputs:  # any input may matter to any part
+        if (usage := MemoryUsage.of(module)) is not None and usage.sees_all_inputs:  # any input may matter to any part
             return optimizer.backend_compile_fn(module, *args, **kwargs)
         with (
             wrap(_CAN_END_BUCKET, _ending_only_at_safe_cuts(module)),

@@ -81,7 +81,7 @@ def _answer(
     try:
         answer = query(*call.args, **call.kwargs)
     except Exception as error:
-        break_graph(UnsupportedLaunchError(explained(f"A query about the device fails: {error!r}", "Mend the call.")))
+        break_graph(UnsupportedLaunchError(explained(f"A query about the device fails: {error!r}", "Fix the call.")))
     return tracer.constant(answer)
 
 

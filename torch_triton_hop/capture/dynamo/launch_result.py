@@ -16,7 +16,7 @@ from ...runtime.triton_launch import choose_device
 from ...runtime.tuning import can_time
 from ...utils.user_code import users_line
 from ..tuning.state import count_launches
-from .restart import Place, break_at
+from .restart import CallLocation, break_at
 
 
 def _refusal() -> UnsupportedLaunchError:
@@ -31,9 +31,9 @@ def _refuse() -> NoReturn:
 class UnknownKernel(LazyKernel):
     """What a launch returns if its kernel cannot be found and the graph may not break. Any use of it raises."""
 
-    def __init__(self, place: Place = ()) -> None:
+    def __init__(self, location: CallLocation = ()) -> None:
         super().__init__(_refuse)
-        object.__setattr__(self, "_place", place)
+        object.__setattr__(self, "_place", location)
 
     def __repr__(self) -> str:
         return self.name if torch.compiler.is_dynamo_compiling() else "<the unknown kernel of a captured launch>"
@@ -77,7 +77,7 @@ def _break_at_launch(tx: Any, result: UnknownKernel, attribute: str) -> NoReturn
 before_attribute_reads(ResultVariable, _break_at_launch)
 
 
-def track_result(tx: Any, kernel: Any, call: Call, launch: Launch, place: Place) -> VariableTracker:
+def track_result(tx: Any, kernel: Any, call: Call, launch: Launch, location: CallLocation) -> VariableTracker:
     if not returns_kernel(launch):
         return ConstantVariable.create(None)
     kwargs = {name: each for name, each in call.kwargs.items() if name not in ("grid", "warmup")}
@@ -90,7 +90,7 @@ def track_result(tx: Any, kernel: Any, call: Call, launch: Launch, place: Place)
         can_be_found = is_outermost and is_latest and kernel.source and all(map(_outlives_graph, values))
         return [kernel, ConstantVariable.create(tuple(kwargs)), *values] if can_be_found else []
 
-    return ResultVariable(UnknownKernel(place), recipe)
+    return ResultVariable(UnknownKernel(location), recipe)
 
 
 def _outlives_graph(value: Any) -> bool:

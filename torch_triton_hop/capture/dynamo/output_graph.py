@@ -20,7 +20,7 @@ from ...ops.address_table import address_table
 from ...ops.checks.assertions import assert_address, assert_apart
 from ...ops.graph_utils import all_nodes, launches_of
 from ...ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW, functional, in_place, setting
-from ...ops.in_place.effects import Usage, example_of
+from ...ops.in_place.effects import MemoryUsage, example_of
 from ...ops.in_place.operators import keep
 from ...ops.in_place.subgraphs import check_subgraphs
 from ...runtime.subclasses import inner_tensors
@@ -39,9 +39,9 @@ def patch_call_user_compiler(original_call: Callable[..., Any]) -> Callable[...,
     def call_user_compiler(output: Any, module: GraphModule, inputs: Sequence[Any]) -> Any:
         is_exported = output.export or torch.compiler.is_exporting()
         with setting(LAUNCH_MAY_FOLLOW, not is_exported and launch_may_follow(output)):
-            if (usage := Usage.of(module)) is None:
+            if (usage := MemoryUsage.of(module)) is None:
                 if not is_exported and _runs_exported_program(module):
-                    _guard_inputs(output, Usage(module), inputs)
+                    _guard_inputs(output, MemoryUsage(module), inputs)
                 return original_call(output, module, inputs)
             if usage.total.given:  # as through a triton_op
                 enter_scope(output.root_tx)
@@ -60,7 +60,7 @@ def patch_call_user_compiler(original_call: Callable[..., Any]) -> Callable[...,
     return call_user_compiler
 
 
-def _check(usage: Usage) -> None:
+def _check(usage: MemoryUsage) -> None:
     try:
         _require_features(usage.module)
         check_subgraphs(usage)
@@ -81,7 +81,7 @@ def _log_launches(module: GraphModule) -> None:
             _log.info("Captured `%s`, which writes %s, at %s", name, writes, line_of_node(node))
 
 
-def _keep_addressed_tensors_alive(usage: Usage) -> None:
+def _keep_addressed_tensors_alive(usage: MemoryUsage) -> None:
     """A backend that runs the graph as it is frees a tensor after its last use, and an address in memory is none."""
     for subgraph in {each for subgraphs in usage.subgraphs.values() for each in subgraphs}:
         _keep_addressed_tensors_alive(subgraph)
@@ -104,7 +104,7 @@ def _runs_exported_program(module: GraphModule) -> bool:
     return any(node.target in (assert_address, assert_apart, functional, in_place) for node in all_nodes(module))
 
 
-def _guard_inputs(output: Any, usage: Usage, inputs: Sequence[Any]) -> None:
+def _guard_inputs(output: Any, usage: MemoryUsage, inputs: Sequence[Any]) -> None:
     compile_notes().has_launches = True
     given = dict(zip(usage.module.graph.find_nodes(op="placeholder"), inputs, strict=True))
     origins, total = [_origin(output, node, given) for node in usage.inputs], usage.total

@@ -7,26 +7,26 @@ from torch._dynamo.exc import RestartAnalysis
 from ...compat.dynamo import break_graph
 from ...errors import TritonHopError
 
-Place = tuple[Any, ...]
+CallLocation = tuple[Any, ...]
 
 
-def place_of(tx: Any) -> Place:
+def call_location(tx: Any) -> CallLocation:
     """Names the call that is being traced, and raises the error with which an earlier attempt has marked it."""
-    place, frame = [], tx
+    location, frame = [], tx
     while frame is not None:
-        place += [frame.f_code, frame.instruction_pointer]
+        location += [frame.f_code, frame.instruction_pointer]
         frame = frame.parent
-    if (error := _marked(tx).get(tuple(place))) is not None:
+    if (error := _marked(tx).get(tuple(location))) is not None:
         break_graph(error)
-    return tuple(place)
+    return tuple(location)
 
 
-def break_at(tx: Any, place: Place, error: TritonHopError) -> NoReturn:
-    _marked(tx)[place] = error
+def break_at(tx: Any, location: CallLocation, error: TritonHopError) -> NoReturn:
+    _marked(tx)[location] = error
     tx.speculation_log.clear()
     raise RestartAnalysis(restart_reason=str(error))
 
 
-def _marked(tx: Any) -> dict[Place, TritonHopError]:
+def _marked(tx: Any) -> dict[CallLocation, TritonHopError]:
     """The log outlives a restart."""
     return vars(tx.speculation_log).setdefault("triton_hop_breaks", {})

@@ -26,13 +26,13 @@ from ...errors import UnsupportedLaunchError, explained
 from ...legacy_tma import UntypedMemory
 from ...ops.strides import is_strided_fake
 from ...ops.symfloat import float_in
-from ...runtime.subclasses import is_wrapper, refusal
-from ..values import RUN_IT_EAGERLY, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, specialized
+from ...runtime.subclasses import is_wrapper, wrapper_error
+from ..values import RUN_IT_EAGERLY, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, specialized
 from .variables import (
     DataPtrVariable,
+    DeferredFieldVariable,
     KernelVariable,
     TMADescriptorVariable,
-    UnsettledFieldVariable,
     refuse_untraced_wrapper,
 )
 
@@ -56,8 +56,8 @@ class DynamoTracer:
             return _read_tensor(variable)
         if isinstance(variable, DataPtrVariable):
             return dataclasses.replace(self.read(variable.from_tensor), dtype=None, offset=self.read(variable.offset))
-        if isinstance(variable, UnsettledFieldVariable):
-            return Unsettled(variable.example)
+        if isinstance(variable, DeferredFieldVariable):
+            return DeferredField(variable.example)
         return self._read_object(variable, type_of(variable))
 
     def constant(self, value: Any) -> VariableTracker:
@@ -86,8 +86,8 @@ class DynamoTracer:
         is_plain = type(function.realize()) in (UserFunctionVariable, NestedUserFunctionVariable)
         return function.get_code() if is_plain else None
 
-    def unsettled(self, example: Any, place: tuple[str, str, str]) -> VariableTracker:
-        return UnsettledFieldVariable(example, place)
+    def deferred(self, example: Any, place: tuple[str, str, str]) -> VariableTracker:
+        return DeferredFieldVariable(example, place)
 
     def _read_object(self, variable: VariableTracker, kind: Any) -> Any:
         if kind is tl.constexpr:
@@ -167,7 +167,7 @@ def _read_tensor(variable: TensorVariable) -> TracedTensor:
         raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
     example = variable.as_proxy().node.meta["example_value"]
     if is_wrapper(example):
-        raise refusal(type(example))
+        raise wrapper_error(type(example))
     if not is_strided_fake(example):
         cause = f"A kernel is given a {type_of(variable).__qualname__} that has no plain memory of its own."
         raise UnsupportedLaunchError(explained(cause, "Pass a dense tensor."))

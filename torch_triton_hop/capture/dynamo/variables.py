@@ -20,10 +20,10 @@ from triton.runtime.jit import KernelInterface
 from ...compat.dynamo import UnknownInteger, before_attribute_reads, break_graph, reconstruct_call
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES
 from ...legacy_tma import create_1d_tma_descriptor, create_2d_tma_descriptor
-from ...runtime.subclasses import NullAddress, is_wrapper, refusal
+from ...runtime.subclasses import NullAddress, is_wrapper, wrapper_error
 from ...runtime.tuning import field_as_tuned
 from ..addresses import TensorAddress, plain_address
-from ..tuning.state import left_by_tuning
+from ..tuning.state import read_tuning_result
 from .live_locals import kept_at_break
 from .scope import enter_scope, is_in_scope
 
@@ -64,7 +64,7 @@ def refuse_untraced_wrapper(variable: VariableTracker) -> None:
     """Breaks the graph for a wrapper tensor without `__tensor_flatten__`, which Dynamo holds as a plain object."""
     value = variable.realize().value if isinstance(variable.realize(), UserDefinedObjectVariable) else None
     if isinstance(value, torch.Tensor) and is_wrapper(value):
-        break_graph(refusal(type(value)))
+        break_graph(wrapper_error(type(value)))
 
 
 class CreateTMADescriptorVariable(UserFunctionVariable):
@@ -85,7 +85,7 @@ class TMADescriptorVariable(UserDefinedObjectVariable):
     """A TensorDescriptor, made in the traced code or passed into it."""
 
 
-class UnsettledFieldVariable(VariableTracker):
+class DeferredFieldVariable(VariableTracker):
     """A field of a descriptor that autotuning will set. Any use breaks the graph, and then it is known."""
 
     def __init__(self, example: Any, place: tuple[str, str, str], **kwargs: Any) -> None:
@@ -100,7 +100,7 @@ class KernelVariable(UserDefinedObjectVariable):
     """A jitted function, or an autotuner or heuristics around one."""
 
 
-before_attribute_reads(KernelVariable, left_by_tuning)
+before_attribute_reads(KernelVariable, read_tuning_result)
 
 
 def patch_variable_builder(original_wrap: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
@@ -127,7 +127,7 @@ def patch_variable_builder(original_wrap: Callable[..., VariableTracker]) -> Cal
             builder.install_guards(GuardBuilder.CLOSURE_MATCH)
             return CreateTMADescriptorVariable(value, source=builder.source)
         if type(value) is NullAddress:
-            break_graph(refusal(value.kind))
+            break_graph(wrapper_error(value.kind))
         if type(value) is TensorAddress and value.tensor is not None:
             enter_scope(builder.tx)
             builder.install_guards(GuardBuilder.TYPE_MATCH)
@@ -153,7 +153,7 @@ def patch_variable_class(original_get_variable_cls: Callable[..., type]) -> Call
 def patch_data_ptr_variable(original_class: type) -> type:
     """Gives our tracker to the result of `Tensor.data_ptr()`, in a function that has to do with Triton."""
 
-    class EitherTracker(type):
+    class ChoosingClass(type):
         def __instancecheck__(cls, variable: Any) -> bool:
             return isinstance(variable, original_class)
 
@@ -164,7 +164,7 @@ def patch_data_ptr_variable(original_class: type) -> type:
 
         create = __call__
 
-    return EitherTracker("DataPtrVariable", (), {})
+    return ChoosingClass("DataPtrVariable", (), {})
 
 
 def patch_translator_run(original_run: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -26,7 +26,7 @@ from ...ops.checks.assert_layout import note_contiguous
 from ...ops.checks.assertions import allocation_alignment, assert_address
 from ...ops.distances import start_in_bytes
 from ...ops.strides import is_strided_fake
-from ...runtime.subclasses import is_wrapper, refusal
+from ...runtime.subclasses import is_wrapper, wrapper_error
 from ...utils.user_code import UNKNOWN_LINE, runs_users_code, users_line
 from ..addresses import TensorAddress
 from ..guards.export_strides import QUERIES, may_launch, note_query, traced_frames
@@ -259,6 +259,6 @@ def _table(
     offsets = [each.offset if isinstance(each, AddressOf) else each for each in entries]
     for tensor in tensors:
         if tensor is not None and is_wrapper(tensor):
-            raise refusal(type(tensor), users_line())
+            raise wrapper_error(type(tensor), users_line())
     place = torch.get_default_device() if device is None else torch.device(device)
     return address_table(tensors, offsets, shape, dtype or torch.int64, place, pin_memory)

@@ -25,7 +25,7 @@ from ...legacy_tma import UntypedMemory
 from ...ops.distances import start_in_bytes
 from ...ops.graph_utils import note_hidden_launch
 from ...ops.hop import mutation, op_values
-from ...runtime.subclasses import NullAddress, is_wrapper, refusal
+from ...runtime.subclasses import NullAddress, is_wrapper, wrapper_error
 from ...utils.user_code import users_line
 from ..async_compile import start_compiling
 from ..descriptor_checks import check_descriptor
@@ -34,13 +34,13 @@ from ..launch import describe_launch
 from ..run_wrappers import check_kernel_is_unwrapped, check_nothing_is_skipped
 from ..tuning.state import note_launched
 from ..tuning.variants import describe_tuned_launch, run_only_config
-from ..values import SYMBOLIC, TracedDescriptor, TracedNumber, TracedTensor, Unsettled, example_of, specialized
+from ..values import SYMBOLIC, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, example_of, specialized
 from .data_ptr import AddressOf, as_traced, check_no_address_is_lost
 
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 
 # By the id of a real tensor that the traced code holds: the fake that stands for it.
-STAND_INS: ContextVar[Mapping[int, torch.Tensor]] = ContextVar("stand_ins", default=types.MappingProxyType({}))
+FAKES_BY_ID: ContextVar[Mapping[int, torch.Tensor]] = ContextVar("stand_ins", default=types.MappingProxyType({}))
 
 is_on = False  # the wrappers below stay in place between two frames of `backend="triton_hop"`, and do nothing then
 
@@ -85,7 +85,7 @@ def patch_wrap_triton(original_class: type) -> Callable[..., Any]:
 
 
 def read_traced(value: Any) -> Any:
-    return _NativeTracer().read(value)
+    return _NonStrictTracer().read(value)
 
 
 @contextlib.contextmanager
@@ -105,8 +105,8 @@ def _is_tracing() -> bool:
 
 def _describe(kernel: Any, call: Call) -> Launch:
     if isinstance(kernel, Autotuner):
-        return describe_tuned_launch(_NativeTracer(), kernel, call)[0]
-    return describe_launch(_NativeTracer(), kernel, call)
+        return describe_tuned_launch(_NonStrictTracer(), kernel, call)[0]
+    return describe_launch(_NonStrictTracer(), kernel, call)
 
 
 def _record(launch: Launch) -> None:
@@ -117,12 +117,12 @@ def _record(launch: Launch) -> None:
 
 
 def _read_tensor(tensor: torch.Tensor, dtype: Any, offset: Any = 0) -> TracedTensor:
-    if is_wrapper(tensor := STAND_INS.get().get(id(tensor), tensor)):
-        raise refusal(type(tensor))
+    if is_wrapper(tensor := FAKES_BY_ID.get().get(id(tensor), tensor)):
+        raise wrapper_error(type(tensor))
     return TracedTensor(tensor, tensor, dtype, offset)
 
 
-class _NativeTracer:
+class _NonStrictTracer:
     own_scratch = True  # a call of triton.set_allocator in the traced function will not be repeated
 
     def read(self, value: Any) -> Any:
@@ -138,7 +138,7 @@ class _NativeTracer:
         if isinstance(value, AddressOf):
             return _read_tensor(value.tensor, None, self.read(value.offset))
         if isinstance(value, NullAddress):
-            raise refusal(value.kind)
+            raise wrapper_error(value.kind)
         if isinstance(value, UntypedMemory) and isinstance(as_traced(value.address), AddressOf | NullAddress):
             return dataclasses.replace(self.read(value.address), dtype=value.dtype, untyped=True)
         if isinstance(value, tuple | list):
@@ -177,5 +177,5 @@ class _NativeTracer:
     def code(self, function: Any) -> types.CodeType | None:
         return function.__code__ if isinstance(function, types.FunctionType) else None
 
-    def unsettled(self, example: Any, place: tuple[str, str, str]) -> Unsettled:
-        return Unsettled(example)
+    def deferred(self, example: Any, place: tuple[str, str, str]) -> DeferredField:
+        return DeferredField(example)

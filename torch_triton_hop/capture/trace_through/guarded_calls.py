@@ -23,7 +23,7 @@ from .disable import is_traced_through
 from .purity import is_repeatable, may_make_tensor, reach_of_uncached
 
 
-def patch_inline_for_lookups(original_inline: Handler) -> Handler:
+def patch_inline_for_guarded_calls(original_inline: Handler) -> Handler:
     def inline(tx: Any, callee: Any, args: Sequence[Any], kwargs: Any, *rest: Any, **options: Any) -> VariableTracker:
         function = function_of(callee)
         may_be_called = is_traced_through(function) and _takes_lock_or_imports(function) and is_repeatable(function)

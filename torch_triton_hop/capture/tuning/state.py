@@ -41,7 +41,7 @@ def _traced_launches(tx: Any) -> list[_TracedLaunch]:
     return vars(tx.output).setdefault("triton_hop_tuners", [])
 
 
-def left_by_tuning(tx: Any, kernel: Any, attribute: str) -> VariableTracker | None:
+def read_tuning_result(tx: Any, kernel: Any, attribute: str) -> VariableTracker | None:
     """A variable tracker for an attribute, such as `best_config`, that a launch in this trace will set.
 
     None if no launch will. Breaks the graph if the value cannot be known ahead.

@@ -18,15 +18,15 @@ from ...description.descriptors import field_value
 from ...description.kernel_id import KernelId, TunerId
 from ...description.launch import Call, Description, Launch, tuning_of
 from ...description.parameters import DataPtr, Descriptor, Parameter, Scalar, item_name, operands_in, parameter_name
-from ...description.source_hash import Survey
+from ...description.source_hash import SourceHash
 from ...description.tuning import ConfigVariant, Tuning, derived_operand, shared_values
 from ...errors import KernelCompilationError, UnsupportedLaunchError, explained
 from ...fast.api import plain_type
 from ...runtime.bytecode import keys_read, reach_of
-from ..launch import analyze_launches, bind, call_with_arguments, finished, read_kernel, split_off_grid, trace_grid
+from ..launch import analyze_launches, bind, call_with_arguments, finish_launch, read_kernel, split_off_grid, trace_grid
 from ..operands import Operands, constant
 from ..snapshot import Snapshot
-from ..values import RUN_IT_EAGERLY, TracedDescriptor, Tracer, Unsettled
+from ..values import RUN_IT_EAGERLY, DeferredField, TracedDescriptor, Tracer
 from .dry_run import DryRun, HookEffects
 
 
@@ -71,7 +71,7 @@ class _TunedCall:
         accesses = analyze_launches(launch, self._distinct_launches(launch, candidates))
         writes_anywhere = any(each.effects.writes is None for each in candidates)
         writes_anywhere |= reach_of(self._tuner.pre_hook, self._tuner.post_hook).has_tensor
-        launch = finished(launch, accesses, self._written_by_hooks(launch, candidates), writes_anywhere)
+        launch = finish_launch(launch, accesses, self._written_by_hooks(launch, candidates), writes_anywhere)
         self._defer_tuned_fields(launch.description, descriptors)
         return launch, dry_run.states
 
@@ -99,7 +99,7 @@ class _TunedCall:
         """
         if not isinstance(value, TracedDescriptor):
             return value
-        examples = {field: each.example for field, each in value.fields.items() if isinstance(each, Unsettled)}
+        examples = {field: each.example for field, each in value.fields.items() if isinstance(each, DeferredField)}
         self._deferred_fields |= {(name, field) for field in examples}
         return dataclasses.replace(value, fields={**value.fields, **examples})
 
@@ -204,7 +204,7 @@ class _TunedCall:
         Configs that differ only in launch options have the same TTIR, unless the kernel asks for those.
         """
         tuning, seen = tuning_of(launch.description), set()
-        reads_options = Survey(self._kernel).mentions("num_warps", "num_threads", "num_ctas")
+        reads_options = SourceHash(self._kernel).mentions("num_warps", "num_threads", "num_ctas")
         for each in candidates:
             variant = tuning.variant_for(each.values)
             key = repr((variant, each.values if reads_options else shared_values(each.values, self._parameters)))
@@ -227,7 +227,7 @@ class _TunedCall:
             for field, value in first.fields[name].items():
                 if any(each.fields[name][field] != value for each in others):
                     place = description.to_text(), name, field
-                    self._tracer.assign(descriptor, field, self._tracer.unsettled(field_value(field, value), place))
+                    self._tracer.assign(descriptor, field, self._tracer.deferred(field_value(field, value), place))
 
 
 def _constants(values: Mapping[str, Any], names: list[str]) -> dict[str, Any]:

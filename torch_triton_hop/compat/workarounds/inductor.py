@@ -22,7 +22,7 @@ def builds_twice(graph: Any) -> bool:
     return getattr(graph, "is_dual_wrapper_mode", False)
 
 
-def indexing_retyped_views_out_of_place() -> contextlib.AbstractContextManager[None]:
+def no_inplace_index_put_on_retyped_views() -> contextlib.AbstractContextManager[None]:
     """Inductor would make an `index_put` in place even on a view of another dtype, and add in the base's dtype."""
     op, rules = torch.ops.aten.index_put.default, reinplace.inplaceable_ops
 

@@ -58,7 +58,7 @@ def _check_driver(built_for: str, driver: tuple[int, int] | None) -> Finding:
         tritons_driver.active.get_current_target()
         extension.launcher()
     except Exception as error:
-        remedy = "Mend the C compiler or the folders, if they are at fault. Else put libcuda.so.1 on LD_LIBRARY_PATH."
+        remedy = "Fix the C compiler or the folders, if they are at fault. Else put libcuda.so.1 on LD_LIBRARY_PATH."
         return fault(f"Triton or the launcher cannot open the driver: {described(error)}", remedy)
     supported = "" if driver is None else f" It supports CUDA {driver[0]}.{driver[1]}, and torch uses {built_for}."
     return ok(f"Triton and the launcher open the driver.{supported}")

@@ -50,7 +50,7 @@ def _surviving(check: Check) -> Iterator[Finding]:
     try:
         yield from check()
     except Exception as error:
-        remedy = "Mend the other faults first. If there are none, install torch and Triton again."
+        remedy = "Fix the other faults first. If there are none, install torch and Triton again."
         yield fault(f"The check failed with {described(error)}", remedy)
 
 

@@ -20,15 +20,15 @@ def _odd_variables() -> Iterator[Finding]:
         yield fault(f"TORCHINDUCTOR_COMPILE_THREADS is {threads!r}.", "Set it to 1 or more, or unset it.")
     from triton import knobs
 
-    from ...runtime.write_check import CHECK_VARIABLE, ON, checking_is_on
-    from ...sticky.api import MODE_VARIABLE, mode_named
+    from ...runtime.write_check import CHECK_VARIABLE, ON, is_checking
+    from ...sticky.api import MODE_VARIABLE, parse_mode
 
-    if checking_is_on():
+    if is_checking():
         yield note(f"{CHECK_VARIABLE} is on, so each launch is slow.")
     elif (value := os.environ.get(CHECK_VARIABLE, "")).strip().lower() not in _OFF:
         yield fault(f"{CHECK_VARIABLE} is {value!r}, which counts as off.", f"Set it to one of {', '.join(ON)}, or 0.")
     try:
-        mode_named(os.environ.get(MODE_VARIABLE, ""))
+        parse_mode(os.environ.get(MODE_VARIABLE, ""))
     except StickyModeError as error:
         yield fault_from(error)
     if knobs.runtime.interpret:
@@ -65,7 +65,7 @@ def _check_folder(role: str, folder: Path, variable: str, holds_code: bool = Fal
     """Writes a file in it, or in the folder in which it would be made."""
     folder = folder.absolute()
     nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
-    remedy = f"Mend that, or set {variable} to another folder."
+    remedy = f"Fix that, or set {variable} to another folder."
     try:
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
             probe.write(b"\0")

@@ -10,10 +10,9 @@ from triton.compiler.errors import CompilationError
 
 from ...analysis.accesses import Accesses, target_for
 from ...analysis.api import Analysis, analyze, summary
-from ...analysis.expansion import is_descriptor
 from ...analysis.symbolic import launch_accesses
 from ...capture.values import hint_of
-from ...description.configs import configured
+from ...description.configs import configured, is_descriptor
 from ...description.launch import Call, Launch
 from ...description.parameters import dtype_name, parameter_name
 from ...runtime.triton_launch import device_of

@@ -14,7 +14,7 @@ from ...compat.workarounds.inductor import builds_twice
 from ...description.launch import Launch
 from ...runtime.launcher import call_site
 from ...runtime.launcher.extension import read_with_headers
-from ...runtime.launcher.packing import filled
+from ...runtime.launcher.packing import fill_slots
 from . import binaries, launch_function
 
 
@@ -77,7 +77,7 @@ def _define(wrapper: Any, definitions: dict[str, str]) -> None:
 
 
 def _symbolic(template: Launch, slots: Sequence[tuple[str, Any]]) -> Launch:
-    launch = filled(template, [_start(value) if role == call_site.TENSOR else value for role, value in slots])
+    launch = fill_slots(template, [_start(value) if role == call_site.TENSOR else value for role, value in slots])
     addresses = {name: launch.operands[name] + offset for name, offset in launch.offsets.items()}
     return dataclasses.replace(launch, operands={**launch.operands, **addresses})
 

@@ -17,7 +17,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Graph, GraphModule, Node
 
-from ...compat.workarounds.inductor import indexing_retyped_views_out_of_place, separate_results_of_regions
+from ...compat.workarounds.inductor import no_inplace_index_put_on_retyped_views, separate_results_of_regions
 from ...ops.graph_utils import holds_launches, is_launch_result, subgraphs_of
 from ...ops.hop import LaunchOperator
 from ...ops.in_place.operators import claim, keeps_in_place
@@ -34,7 +34,7 @@ def patch_post_grad_passes(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(module, *args, **kwargs)
         separate_results_of_regions(module)
         # That pass moves reads of a tensor below the launch that overwrites it, which then needs a copy.
-        with torch._inductor.config.patch(reorder_for_locality=False), indexing_retyped_views_out_of_place():
+        with torch._inductor.config.patch(reorder_for_locality=False), no_inplace_index_put_on_retyped_views():
             result = original(module, *args, **kwargs)
         _prepare(module.graph)
         _fix_strides_of_operands(module)

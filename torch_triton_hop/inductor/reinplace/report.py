@@ -42,18 +42,18 @@ def copies_around(launch: Node) -> Iterator[RemainingCopy]:
             yield RemainingCopy(written_operand(result), _COPIED_BACK_LATER)
 
 
-def note_copy(home: ir.IRNode, reason: str) -> None:
-    """Records a copy that is made of or for a home. The next launch that is given the home reports it."""
-    vars(V.graph).setdefault("triton_hop_copies", {})[home.get_name()] = reason
+def note_copy(ref: ir.IRNode, reason: str) -> None:
+    """Records a copy that is made of or for a ref. The next launch that is given the ref reports it."""
+    vars(V.graph).setdefault("triton_hop_copies", {})[ref.get_name()] = reason
 
 
-def copies_for_home(home: ir.IRNode, name: str) -> Iterator[RemainingCopy]:
-    if (reason := vars(V.graph).get("triton_hop_copies", {}).pop(home.get_name(), None)) is not None:
+def copies_for_ref(ref: ir.IRNode, name: str) -> Iterator[RemainingCopy]:
+    if (reason := vars(V.graph).get("triton_hop_copies", {}).pop(ref.get_name(), None)) is not None:
         yield RemainingCopy(name, reason)
     inputs = V.graph.graph_input_names
-    if _returned_for_inputs(V.graph.current_node.graph) and home.get_name() in inputs:
+    if _returned_for_inputs(V.graph.current_node.graph) and ref.get_name() in inputs:
         metadata = forward_metadata()
-        if inputs.index(home.get_name()) - len(metadata.tokens) in metadata.mutated_inp_runtime_indices:
+        if inputs.index(ref.get_name()) - len(metadata.tokens) in metadata.mutated_inp_runtime_indices:
             yield RemainingCopy(name, _COPIED_BACK_LATER)
 
 

@@ -65,19 +65,19 @@ class Effects:
         return dataclasses.replace(self, **added)
 
 
-class Usage:
+class MemoryUsage:
     def __init__(self, module: GraphModule) -> None:
         self.module, self.total = module, Effects()
         self.memory: dict[Node, Memory] = {}
         self.effects: dict[Node, Effects] = {}
-        self.subgraphs: dict[Node, list[Usage]] = {}
-        self.exposed: set[Memory] = set()  # to launches that follow the graph
-        analysed: dict[GraphModule, Usage] = {}
+        self.subgraphs: dict[Node, list[MemoryUsage]] = {}
+        self.writable_later: set[Memory] = set()  # by launches that follow the graph
+        analysed: dict[GraphModule, MemoryUsage] = {}
         for node in module.graph.nodes:
             if (memory := self._memory_of(node)) is not None:
                 self.memory[node] = memory
             for each in subgraphs_of(module, node):
-                analysed[each] = analysed.get(each) or Usage(each)
+                analysed[each] = analysed.get(each) or MemoryUsage(each)
                 self.subgraphs.setdefault(node, []).append(analysed[each])
             self.effects[node] = self._effects_of(node)
             self.total.add(self.effects[node])
@@ -87,7 +87,7 @@ class Usage:
             self.inputs_by_memory.setdefault(self.memory[node], []).append(node)
 
     @classmethod
-    def of(cls, module: Any) -> "Usage | None":
+    def of(cls, module: Any) -> "MemoryUsage | None":
         """None unless it is a graph with a launch or a table of addresses, or a part of a function that has one."""
         module = module.gm if isinstance(module, GmWrapper) else module  # as compiled autograd gives it
         if not isinstance(module, GraphModule):
@@ -96,7 +96,7 @@ class Usage:
         has_any = (node.target in ours or launches_of(node) for node in all_nodes(module))
         return cls(module) if LAUNCH_MAY_FOLLOW.get() or any(has_any) else None
 
-    def operands(self, call: Node, subgraph: "Usage") -> Iterator[tuple[Node, Node]]:
+    def operands(self, call: Node, subgraph: "MemoryUsage") -> Iterator[tuple[Node, Node]]:
         """Each tensor input of a subgraph, with its operand. A higher-order op takes those last, in that order."""
         if self._is_backward(call, subgraph):
             return iter(())
@@ -104,7 +104,7 @@ class Usage:
         pairs = zip(reversed(subgraph.module.graph.find_nodes(op="placeholder")), reversed(given), strict=False)
         return ((inner, outer) for inner, outer in pairs if inner in subgraph.memory and outer in self.memory)
 
-    def _is_backward(self, call: Node, subgraph: "Usage") -> bool:
+    def _is_backward(self, call: Node, subgraph: "MemoryUsage") -> bool:
         """Such a subgraph takes gradients and saved tensors, whose fakes are those of the forward."""
         return name_of(call) == "autograd_function_apply" and subgraph is self.subgraphs[call][1]
 
@@ -114,10 +114,12 @@ class Usage:
 
     def may_be_written_after(self, call: Node, tensors: Iterable[Node]) -> list[Node]:
         """As `written_after`, with those that a launch after a graph break can get at."""
-        return [each for each in tensors if self.memory.get(each) in self.exposed or self.written_after(call, [each])]
+        return [
+            each for each in tensors if self.memory.get(each) in self.writable_later or self.written_after(call, [each])
+        ]
 
-    def expose_inputs_and_outputs(self) -> None:
-        self.exposed |= self._memories([*self.inputs, *self.module.graph.output_node().all_input_nodes])
+    def mark_writable_later(self) -> None:
+        self.writable_later |= self._memories([*self.inputs, *self.module.graph.output_node().all_input_nodes])
 
     def note_written_by_caller(self, tensor: Node) -> None:
         self._last_writers[self.memory[tensor]] = self.module.graph.output_node()

@@ -1,4 +1,4 @@
-"""Functionalization of the tensors that are kept in place. Their functional value is always their home.
+"""Functionalization of the tensors that are kept in place. Their functional value is always their ref.
 
 So the traced graph reads and writes them in program order, with nothing to show that order. ordering.py adds it.
 """
@@ -20,11 +20,11 @@ from .operators import borrow, call, keep, release, settle, store
 from .partitioning import RECOMPUTED, SAVED_UNCHECKED
 from .schemas import written_by
 
-_HOME, _COPIED_INPUT = "_triton_hop_home", "_triton_hop_copied_input"
+_REF, _COPIED_INPUT = "_triton_hop_ref", "_triton_hop_copied_input"
 
 
 def is_kept(base: torch.Tensor | None) -> bool:
-    return hasattr(base, _HOME)
+    return hasattr(base, _REF)
 
 
 @keep.py_functionalize_impl
@@ -32,20 +32,20 @@ def keep_in_place(ctx: Any, tensors: Iterable[torch.Tensor], reported: bool = Fa
     bases = list({id(base): base for base in map(base_of, tensors)}.values())
     for base in bases:
         if is_kept(base):
-            bring_home(ctx, base)
+            store_in_ref(ctx, base)
         else:
             restore_eager_strides(ctx, base)
-            setattr(base, _HOME, ctx.unwrap_tensors(base))
+            setattr(base, _REF, ctx.unwrap_tensors(base))
         if reported:
-            update(ctx, base, getattr(base, _HOME))
+            update(ctx, base, getattr(base, _REF))
     with ctx.redispatch_to_next():
-        keep([getattr(base, _HOME) for base in bases], **options)
+        keep([getattr(base, _REF) for base in bases], **options)
 
 
 @settle.py_functionalize_impl
 def _settle(ctx: Any, tensors: Sequence[torch.Tensor]) -> None:
     for base in filter(is_kept, map(base_of, tensors)):
-        bring_home(ctx, base)
+        store_in_ref(ctx, base)
 
 
 @release.py_functionalize_impl
@@ -53,24 +53,24 @@ def _release(ctx: Any, tensors: Sequence[torch.Tensor]) -> None:
     _settle(ctx, tensors)
     bases = list(filter(is_kept, map(base_of, tensors)))
     # Copying an input back bumps its version, and that of the inputs in its storage, after they have been saved.
-    bumped = {_storage_address(getattr(base, _HOME)) for base in bases if hasattr(base, _COPIED_INPUT)}
+    bumped = {_storage_address(getattr(base, _REF)) for base in bases if hasattr(base, _COPIED_INPUT)}
     for base in bases:
         if hasattr(base, _COPIED_INPUT):
             with functionalizing(ctx), torch.no_grad():
                 copy = base.new_empty_strided(base.shape, base.stride()).copy_(base)
             update(ctx, base, ctx.unwrap_tensors(copy))
-            delattr(base, _HOME)
+            delattr(base, _REF)
             delattr(base, _COPIED_INPUT)
         elif (
             is_kept(base)
-            and _storage_address(getattr(base, _HOME)) in bumped
-            and (node := _node_of(getattr(base, _HOME)))
+            and _storage_address(getattr(base, _REF)) in bumped
+            and (node := _node_of(getattr(base, _REF)))
         ):
             node.meta[SAVED_UNCHECKED] = True
 
 
-class _Twin(torch.autograd.Function):
-    """Another functional tensor with the same value. Unlike a clone, it has the input's strides and its home."""
+class _SameValue(torch.autograd.Function):
+    """Another functional tensor with the same value. Unlike a clone, it has the input's strides and its ref."""
 
     @staticmethod
     def forward(ctx: Any, given: FunctionalTensor) -> FunctionalTensor:
@@ -88,20 +88,20 @@ def patch_fresh_input(original_fresh: Callable[..., Any]) -> Callable[..., Any]:
         is_copied = PLANNED.get() and index in metadata.mutated_inp_runtime_indices
         if not (is_copied and isinstance(given, FunctionalTensor) and metadata.input_info[index].mutates_data):
             return original_fresh(index, given, metadata)
-        fresh = _Twin.apply(given) if metadata.input_info[index].requires_grad else given
+        fresh = _SameValue.apply(given) if metadata.input_info[index].requires_grad else given
         setattr(fresh, _COPIED_INPUT, True)
         return fresh
 
     return maybe_to_fresh_input
 
 
-def bring_home(ctx: Any, base: torch.Tensor) -> None:
-    """Stores the base's value in its home, if an op has made it a new one and not stored that."""
-    home, value = getattr(base, _HOME), ctx.unwrap_tensors(base)
-    if _storage_address(value) != _storage_address(home):
+def store_in_ref(ctx: Any, base: torch.Tensor) -> None:
+    """Stores the base's value in its ref, if an op has made it a new one and not stored that."""
+    ref, value = getattr(base, _REF), ctx.unwrap_tensors(base)
+    if _storage_address(value) != _storage_address(ref):
         with ctx.redispatch_to_next():
-            store(home, value)
-        update(ctx, base, home)
+            store(ref, value)
+        update(ctx, base, ref)
 
 
 def is_given_to_this_backward(ctx: Any, base: torch.Tensor) -> bool:
@@ -132,19 +132,19 @@ def patch_functional_dispatch(original_dispatch: Callable[..., Any]) -> Callable
             return original_dispatch(mode, op, types, args, kwargs)
 
         if op is address_table:
-            return run(_on_homes(PythonFunctionalizeAPI(mode), *args), kwargs)
+            return run(_on_refs(PythonFunctionalizeAPI(mode), *args), kwargs)
         written = _written_by(op, args, kwargs or {})
         if not (kept := [each for each in written if is_kept(find_base(each))]):
             return run(args, kwargs)
         if _needs_real_views(op, (args, kwargs), kept):
-            return _call_on_homes(PythonFunctionalizeAPI(mode), op, args, kwargs or {}, written)
+            return _call_on_refs(PythonFunctionalizeAPI(mode), op, args, kwargs or {}, written)
         return _run_and_store(PythonFunctionalizeAPI(mode), run, (args, kwargs), kept)
 
     return dispatch
 
 
-def _on_homes(ctx: Any, tensors: Sequence[Any], offsets: Sequence[Any], *options: Any) -> tuple[Any, ...]:
-    """The arguments of a table of addresses, with each view given as an offset from its home."""
+def _on_refs(ctx: Any, tensors: Sequence[Any], offsets: Sequence[Any], *options: Any) -> tuple[Any, ...]:
+    """The arguments of a table of addresses, with each view given as an offset from its ref."""
     bases = [None if each is None else base_of(each) for each in tensors]
     for base in bases:
         if base is not None:
@@ -173,25 +173,25 @@ def _needs_real_views(op: Any, arguments: Any, written: list[torch.Tensor]) -> b
     if any(each.alias_info for each in op._schema.returns):
         return False
     bases = {id(each): base for each in pytree.tree_leaves(arguments) if is_kept(base := find_base(each))}
-    storages = {key: _storage_address(getattr(base, _HOME)) for key, base in bases.items()}
+    storages = {key: _storage_address(getattr(base, _REF)) for key, base in bases.items()}
     counts = collections.Counter(storages.values())
     return any(counts[storages[id(each)]] > 1 or each.dtype != base_of(each).dtype for each in written)
 
 
-def _call_on_homes(ctx: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:
+def _call_on_refs(ctx: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:
     for each in written:
         keep_in_place(ctx, [each])
     _settle(ctx, [each for each in pytree.tree_leaves((args, kwargs)) if is_kept(find_base(each))])
     result = redispatch(ctx, call, str(op), *args, **kwargs)
     for base in map(base_of, written):
-        update(ctx, base, getattr(base, _HOME), is_hidden=False)
+        update(ctx, base, getattr(base, _REF), is_hidden=False)
     return ctx.wrap_tensors(result) if op._schema.returns else None
 
 
 def _run_and_store(ctx: Any, run: Callable[..., Any], arguments: Any, written: list[torch.Tensor]) -> Any:
-    """Runs the op on a tensor of its own for each written view, so that nothing else of the home is computed."""
+    """Runs the op on a tensor of its own for each written view, so that nothing else of the ref is computed."""
     for view in written:
-        bring_home(ctx, base_of(view))
+        store_in_ref(ctx, base_of(view))
     # Inductor cannot store through a view of another dtype. There the op makes a new value of the whole base.
     views = [each for each in written if each.dtype == base_of(each).dtype]
     borrowed = {id(view): ctx.wrap_tensors(redispatch(ctx, borrow, view)) for view in views}
@@ -201,8 +201,8 @@ def _run_and_store(ctx: Any, run: Callable[..., Any], arguments: Any, written: l
     for view in written:
         base = base_of(view)
         if id(view) in borrowed:
-            update(ctx, base, getattr(base, _HOME), is_hidden=False)
-        bring_home(ctx, base)
+            update(ctx, base, getattr(base, _REF), is_hidden=False)
+        store_in_ref(ctx, base)
     return _substituted(result, {id(borrowed[id(view)]): view for view in views})
 
 

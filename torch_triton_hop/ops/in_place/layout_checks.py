@@ -10,7 +10,7 @@ from ...utils.user_code import line_of_node
 from ..checks.assert_layout import assert_layout, layout_of
 from ..checks.assertions import assert_apart
 from ..graph_utils import all_nodes
-from .effects import Usage, example_of
+from .effects import MemoryUsage, example_of
 from .graph_edits import Edits
 
 aten = torch.ops.aten
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 _MAY_COPY = (aten.contiguous, aten.flatten, aten.ravel, aten.reshape, aten.reshape_as)
 
 
-def drop_layout_checks(usage: Usage, edits: Edits) -> list[tuple[Any, ...]]:
+def drop_layout_checks(usage: MemoryUsage, edits: Edits) -> list[tuple[Any, ...]]:
     """Returns the arguments of each."""
     checks = [node for node in all_nodes(usage.module) if node.target is assert_layout]
     arguments = [node.args for node in checks]
@@ -28,7 +28,7 @@ def drop_layout_checks(usage: Usage, edits: Edits) -> list[tuple[Any, ...]]:
     return arguments
 
 
-def check_inputs_instead(usage: Usage, edits: Edits) -> None:
+def check_inputs_instead(usage: MemoryUsage, edits: Edits) -> None:
     """For a graph without guards. The layouts of its inputs decide all others."""
     placeholders = usage.module.graph.find_nodes(op="placeholder")
     inputs, dropped = list(filter(usage.memory.__contains__, placeholders)), drop_layout_checks(usage, edits)
@@ -40,7 +40,7 @@ def check_inputs_instead(usage: Usage, edits: Edits) -> None:
     edits.apply()
 
 
-def check_inputs_are_apart(usage: Usage, edits: Edits) -> None:
+def check_inputs_are_apart(usage: MemoryUsage, edits: Edits) -> None:
     """For a graph without guards. Only inputs that share a storage in the example are kept in place."""
     numbers = {memory: number for number, memory in enumerate(usage.inputs_by_memory)}
     groups = [numbers[usage.memory[node]] for node in usage.inputs]
@@ -50,7 +50,7 @@ def check_inputs_are_apart(usage: Usage, edits: Edits) -> None:
         edits.apply()
 
 
-def _settled_copies(usage: Usage) -> Iterator[Node]:
+def _settled_copies(usage: MemoryUsage) -> Iterator[Node]:
     """Decomposing `contiguous` or `reshape` settles whether it copies, and so whether a launch writes its argument."""
     for node, memory in usage.memory.items():
         if getattr(node.target, "overloadpacket", None) in _MAY_COPY and memory in usage.total.written:

@@ -1,7 +1,7 @@
 """The ops that stand for memory in a functional graph.
 
-A tensor that is *kept in place* has one node for good, its *home*, which is an address and not a value. Each op that
-touches a home takes the token of the one before it, as `after`, and those that write return the next token.
+A tensor that is *kept in place* has one node for good, its *ref*, which is an address and not a value. Each op that
+touches a ref takes the token of the one before it, as `after`, and those that write return the next token.
 """
 
 import functools
@@ -45,7 +45,7 @@ def _keep(
 
 
 def _settle(tensors: Sequence[torch.Tensor]) -> None:
-    """Stores the value of each tensor that is kept in place in its home. Functionalization takes it out."""
+    """Stores the value of each tensor that is kept in place in its ref. Functionalization takes it out."""
 
 
 def _release(tensors: Sequence[torch.Tensor]) -> None:
@@ -53,7 +53,7 @@ def _release(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def _claim(value: torch.Tensor, serial: int, after: Any = None) -> torch.Tensor:
-    """A home with this value, which shares memory with nothing. `serial` keeps two from being merged."""
+    """A ref with this value, which shares memory with nothing. `serial` keeps two from being merged."""
     return _like(value).copy_(value)
 
 
@@ -61,9 +61,9 @@ def _like(value: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     return allocate_like(value, value.stride())
 
 
-def _load(home: torch.Tensor, after: Any = None) -> torch.Tensor:
-    """The value that the home has now. It is no copy, so it holds only until the next write."""
-    return home.detach()
+def _load(ref: torch.Tensor, after: Any = None) -> torch.Tensor:
+    """The value that the ref has now. It is no copy, so it holds only until the next write."""
+    return ref.detach()
 
 
 def _borrow(view: torch.Tensor, after: Any = None) -> torch.Tensor:
@@ -77,7 +77,7 @@ def _store(view: torch.Tensor, value: torch.Tensor, after: Any = None) -> torch.
 
 
 def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs an ordinary op as it is, on loads. So it writes their homes, and finds its operands overlap as in eager.
+    """Runs an ordinary op as it is, on loads. So it writes their refs, and finds its operands overlap as in eager.
 
     For an op without a result it returns a token. A tracer would drop a call that nothing can depend on.
     """
@@ -90,16 +90,16 @@ def op_named(name: str) -> torch._ops.OpOverload:
     return operator.attrgetter(name)(torch.ops)
 
 
-def _fence(homes: Sequence[torch.Tensor], writes: bool, needs: Sequence[Any] = (), after: Any = None) -> torch.Tensor:
-    """Comes after each earlier load of the homes and after `needs`, and before each later load.
+def _fence(refs: Sequence[torch.Tensor], writes: bool, needs: Sequence[Any] = (), after: Any = None) -> torch.Tensor:
+    """Comes after each earlier load of the refs and after `needs`, and before each later load.
 
-    `writes`: the ops around it may change the homes, and do not only need them in order.
+    `writes`: the ops around it may change the refs, and do not only need them in order.
     """
     return new_token()
 
 
-def _finish(homes: Sequence[torch.Tensor], after: Any = None) -> None:
-    """Uses the last token, and the homes whose addresses a kernel may have known until now."""
+def _finish(refs: Sequence[torch.Tensor], after: Any = None) -> None:
+    """Uses the last token, and the refs whose addresses a kernel may have known until now."""
 
 
 keep, settle, release = _define(_keep), _define(_settle), _define(_release)

@@ -1,7 +1,7 @@
-"""Turns the order in which a traced graph touches its homes into edges, which every later pass respects.
+"""Turns the order in which a traced graph touches its refs into edges, which every later pass respects.
 
-The ops that write form a chain of tokens. An ordinary op reads a `load` of the home, which follows the last write.
-A `fence` says which other homes a write concerns: only those that are loaded before or after it, so the graph
+The ops that write form a chain of tokens. An ordinary op reads a `load` of the ref, which follows the last write.
+A `fence` says which other refs a write concerns: only those that are loaded before or after it, so the graph
 grows no faster than the program.
 """
 
@@ -53,14 +53,14 @@ def patch_create_graph(original_create: Callable[..., GraphModule]) -> Callable[
 
 
 def _unlink(graph: Graph) -> None:
-    """Takes out the chain that a decomposed program brings along. Its fences would take the new loads for homes."""
+    """Takes out the chain that a decomposed program brings along. Its fences would take the new loads for refs."""
     fences = _calls(graph, fence)
-    homes = dict.fromkeys(home for each in fences for home in each.args[0])
-    if not all(home.op in ("placeholder", "get_attr") or home.target is claim for home in homes):
-        return  # the caller has computed its inputs, so they are no homes of this graph
-    for home in homes:
+    refs = dict.fromkeys(ref for each in fences for ref in each.args[0])
+    if not all(ref.op in ("placeholder", "get_attr") or ref.target is claim for ref in refs):
+        return  # the caller has computed its inputs, so they are no refs of this graph
+    for ref in refs:
         with graph.inserting_before(graph.output_node()):
-            graph.call_function(keep, ([home],))
+            graph.call_function(keep, ([ref],))
     for node in reversed(graph.nodes):
         if node.target in (load, claim):
             node.replace_all_uses_with(node.args[0])
@@ -90,9 +90,9 @@ def _order(module: GraphModule) -> None:
 
 
 @dataclasses.dataclass(eq=False)
-class _Home:
+class _Ref:
     node: Node
-    group: int  # homes that may overlap have the same
+    group: int  # refs that may overlap have the same
     escapes: bool = False
     adjoins: bool = False
     is_written: bool = False
@@ -109,7 +109,7 @@ class _Home:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Reach:
+class _IndirectAccess:
     """What a launch, or a subgraph with launches, may do to memory that it is not given."""
 
     orders: bool = False
@@ -117,7 +117,7 @@ class _Reach:
     follows_addresses: bool = False
 
     @classmethod
-    def of(cls, launches: Iterable[Node]) -> "_Reach":
+    def of(cls, launches: Iterable[Node]) -> "_IndirectAccess":
         found = [Description.from_text(node.args[0]) for node in launches]
         return cls(
             any(each.untracked or each.waits or each.signals for each in found),
@@ -131,31 +131,31 @@ class _Chain:
 
     def __init__(self, module: GraphModule) -> None:
         self._module, self._graph = module, module.graph
-        self._homes = _find_homes(module.graph)
-        self._home_of = {node: home for node, home in self._homes.items() if node.op == "placeholder"}  # views too
+        self._refs = _find_refs(module.graph)
+        self._ref_of = {node: ref for node, ref in self._refs.items() if node.op == "placeholder"}  # views too
         self._serials, self._borrowed = itertools.count(), set[Node]()
 
     def order(self, nodes: list[Node], end: Node, start_after: list[Node]) -> None:
         """Orders the forward or the backward, which ends before `end`."""
         self._token: Node | None = None
         self._start, self._start_after = nodes[0] if nodes else end, start_after
-        self._loaded: dict[_Home, dict[Node, Node]] = {}  # for each home, the load in place of it and of its views
-        self._stale: dict[_Home, bool] = {}  # concerned by an op that did not name them, and whether it may write them
+        self._loaded: dict[_Ref, dict[Node, Node]] = {}  # for each ref, the load in place of it and of its views
+        self._stale: dict[_Ref, bool] = {}  # concerned by an op that did not name them, and whether it may write them
         self._follows_addresses = not start_after
         for node in nodes:
             self._current = node
             self._visit(node)
-            if node in self._homes:
+            if node in self._refs:
                 self._claim(node)
         with self._graph.inserting_before(end):
             self._take_outputs(is_backward=bool(start_after))
-        for home in self._live():
-            if home.is_written and home.node.op == "placeholder":  # so the next call writes it again
-                home.protect_readers(None)
+        for ref in self._live():
+            if ref.is_written and ref.node.op == "placeholder":  # so the next call writes it again
+                ref.protect_readers(None)
         if self._token is not None:
             with self._graph.inserting_before(end):
-                self._fence([home for home, is_written in self._stale.items() if is_written], writes=True)
-                escaped = [home.node for home in self._live() if home.escapes and self._follows_addresses]
+                self._fence([ref for ref, is_written in self._stale.items() if is_written], writes=True)
+                escaped = [ref.node for ref in self._live() if ref.escapes and self._follows_addresses]
                 self._append(finish, escaped)
             if not start_after:  # or the backward would keep it too, as a side effect
                 self._token.meta["partitioner_tag"] = "must_be_in_forward"
@@ -165,32 +165,32 @@ class _Chain:
 
         A gradient is loaded, because compiled autograd uses one as soon as it can.
         """
-        output, homes = self._graph.output_node(), {home.node: home.node for home in self._live()}
+        output, refs = self._graph.output_node(), {ref.node: ref.node for ref in self._live()}
         results, structure = pytree.tree_flatten(output.args[0])
         kinds = output.meta.get("desc") or [None] * len(results)
         for index, (node, kind) in enumerate(zip(results, kinds, strict=False)):
-            if isinstance(node, Node) and node in self._home_of and is_backward == bool(kind and kind.is_grad()):
-                results[index] = self._replay(node, self._loads(self._home_of[node]) if is_backward else homes)
+            if isinstance(node, Node) and node in self._ref_of and is_backward == bool(kind and kind.is_grad()):
+                results[index] = self._replay(node, self._loads(self._ref_of[node]) if is_backward else refs)
         output.update_arg(0, pytree.tree_unflatten(results, structure))
 
     def _visit(self, node: Node) -> None:
-        inputs = [each for each in node.all_input_nodes if each in self._home_of]
+        inputs = [each for each in node.all_input_nodes if each in self._ref_of]
         if node.target is keep or reads_only_metadata(node) or node.target is address_table:
             return
         if viewed := [each for each in inputs if _is_view_of(node, each)]:
-            self._home_of[node] = self._home_of[viewed[0]]
+            self._ref_of[node] = self._ref_of[viewed[0]]
         elif node.target is in_place:
             self._launch(node)
-        elif node.target in (borrow, store) and node.args[0] in self._home_of:
+        elif node.target in (borrow, store) and node.args[0] in self._ref_of:
             self._store(node)
         elif node.target is call:
             written = written_by(op_named(node.args[0]), node.args[1:], node.kwargs)
-            self._enclose(node, inputs, [each for each in written if each in self._home_of], _Reach())
+            self._enclose(node, inputs, [each for each in written if each in self._ref_of], _IndirectAccess())
             keep_from_recomputation(node)
         elif inner := [each for module in subgraphs_of(self._module, node) for each in all_nodes(module)]:
             self._call_subgraph(node, inputs, inner)
         elif getattr(node.target, "namespace", None) == "streams":
-            self._enclose(node, inputs, [], _Reach(orders=True))
+            self._enclose(node, inputs, [], _IndirectAccess(orders=True))
         elif written_arguments(node):  # AOTAutograd's own, as when an input is given another storage
             self._read(node, [each for each in inputs if each is not node.args[0]])
         else:
@@ -198,50 +198,50 @@ class _Chain:
 
     def _read(self, node: Node, inputs: Iterable[Node]) -> None:
         for each in inputs:
-            home = self._home_of[each]
+            ref = self._ref_of[each]
             with self._graph.inserting_before(node):
-                node.replace_input_with(each, self._replay(each, self._loads(home)))
+                node.replace_input_with(each, self._replay(each, self._loads(ref)))
             if is_forward(node):
-                home.readers.append((node, self._loaded[home][home.node]))
+                ref.readers.append((node, self._loaded[ref][ref.node]))
 
     def _launch(self, node: Node) -> None:
         writes = Description.from_text(node.args[0]).writes
         operands = (node.kwargs["arguments"][name] for name in writes)
-        written = {self._home_of[each]: None for each in operands if each in self._home_of}
-        reach = _Reach.of([node])
+        written = {self._ref_of[each]: None for each in operands if each in self._ref_of}
+        reach = _IndirectAccess.of([node])
         with self._graph.inserting_before(node):
             self._before_write(list(written), reach, names_them=True)
         self._link(node)
 
     def _store(self, node: Node) -> None:
         """The fences around `borrow` and `store` order what Inductor makes of the ops in between."""
-        home = self._home_of[node.args[0]]
+        ref = self._ref_of[node.args[0]]
         if node.target is borrow or node.args[0] not in self._borrowed:
             with self._graph.inserting_before(node):
-                self._before_write([home], _Reach(), names_them=False)
+                self._before_write([ref], _IndirectAccess(), names_them=False)
         if node.target is borrow:
             self._borrowed.add(node.args[0])
             node.update_kwarg("after", self._last_token())
             return
         self._borrowed.discard(node.args[0])
-        if node.args[1] in self._home_of:
+        if node.args[1] in self._ref_of:
             with self._graph.inserting_before(node):
                 value = node.args[1]
-                node.update_arg(1, self._replay(value, self._loads(self._home_of[value])))
+                node.update_arg(1, self._replay(value, self._loads(self._ref_of[value])))
         self._link(node)
         with self._graph.inserting_before(node.next):
-            self._before_write([home], _Reach(), names_them=False)
+            self._before_write([ref], _IndirectAccess(), names_them=False)
 
     def _call_subgraph(self, node: Node, inputs: list[Node], inner: list[Node]) -> None:
         """A subgraph that keeps memory in place is given loads, which are no copies, and writes through them."""
         if not any(each.target is finish for each in inner):
             return self._read(node, inputs)
-        self._enclose(node, inputs, inputs, _Reach.of(each for each in inner if each.target is in_place))
+        self._enclose(node, inputs, inputs, _IndirectAccess.of(each for each in inner if each.target is in_place))
         keep_from_recomputation(node)
 
-    def _enclose(self, node: Node, inputs: list[Node], written: list[Node], reach: _Reach) -> None:
+    def _enclose(self, node: Node, inputs: list[Node], written: list[Node], reach: _IndirectAccess) -> None:
         """Puts one of PyTorch's own ops into the chain, between two fences."""
-        given = list(dict.fromkeys(map(self._home_of.__getitem__, written)))
+        given = list(dict.fromkeys(map(self._ref_of.__getitem__, written)))
         with self._graph.inserting_before(node):
             self._before_write(given, reach, names_them=False)
             self._append(fence, [], False)
@@ -251,61 +251,61 @@ class _Chain:
             self._append(fence, [], False, [each for each in results if _is_tensor(each)] or [node])
             self._before_write(given, reach, names_them=False)
 
-    def _before_write(self, written: list[_Home], reach: _Reach, names_them: bool) -> None:
+    def _before_write(self, written: list[_Ref], reach: _IndirectAccess, names_them: bool) -> None:
         """Ends the loads of all that a write concerns. `names_them`: the op itself tells Inductor of `written`."""
         self._follows_addresses |= reach.follows_addresses
-        groups = {home.group for home in written}
-        adjoins = any(home.adjoins for home in written)
+        groups = {ref.group for ref in written}
+        adjoins = any(ref.adjoins for ref in written)
         concerned = {  # and whether the write is taken to change each
-            home: reach.writes or home.group in groups
-            for home in self._live()
-            if reach.orders or home.group in groups or (adjoins and home.adjoins)
+            ref: reach.writes or ref.group in groups
+            for ref in self._live()
+            if reach.orders or ref.group in groups or (adjoins and ref.adjoins)
         }
         named, unnamed = (set(written), []) if names_them else (set(), written)
-        ended = [home for home in concerned if self._loaded.pop(home, None) and home not in named]
-        self._fence(dict.fromkeys([*unnamed, *(home for home in ended if concerned[home])]), writes=True)
-        self._fence([home for home in ended if not concerned[home]], writes=False)
-        for home, is_written in concerned.items():
-            self._stale[home] = self._stale.get(home, False) or is_written
+        ended = [ref for ref in concerned if self._loaded.pop(ref, None) and ref not in named]
+        self._fence(dict.fromkeys([*unnamed, *(ref for ref in ended if concerned[ref])]), writes=True)
+        self._fence([ref for ref in ended if not concerned[ref]], writes=False)
+        for ref, is_written in concerned.items():
+            self._stale[ref] = self._stale.get(ref, False) or is_written
             if is_written:
-                home.is_written = True
-                home.protect_readers(self._current.meta.get("ac_graph_id"))
-        for home in written:
-            del self._stale[home]
+                ref.is_written = True
+                ref.protect_readers(self._current.meta.get("ac_graph_id"))
+        for ref in written:
+            del self._stale[ref]
 
-    def _live(self) -> list[_Home]:
-        return [home for home in self._homes.values() if home.node in self._home_of]
+    def _live(self) -> list[_Ref]:
+        return [ref for ref in self._refs.values() if ref.node in self._ref_of]
 
-    def _loads(self, home: _Home) -> dict[Node, Node]:
-        if home not in self._loaded:
-            if home in self._stale:
-                self._fence([home], self._stale.pop(home))
-            loaded = self._call(load, (home.node,), home.node.meta["val"])
-            loaded.meta[SAVED_UNCHECKED] = home.node.meta.get(SAVED_UNCHECKED, False)
-            self._loaded[home] = {home.node: loaded}
-        return self._loaded[home]
+    def _loads(self, ref: _Ref) -> dict[Node, Node]:
+        if ref not in self._loaded:
+            if ref in self._stale:
+                self._fence([ref], self._stale.pop(ref))
+            loaded = self._call(load, (ref.node,), ref.node.meta["val"])
+            loaded.meta[SAVED_UNCHECKED] = ref.node.meta.get(SAVED_UNCHECKED, False)
+            self._loaded[ref] = {ref.node: loaded}
+        return self._loaded[ref]
 
     def _replay(self, view: Node, taken: dict[Node, Node]) -> Node:
-        """The same view of what `taken` has in place of its home."""
-        if view not in taken and view in self._home_of:
+        """The same view of what `taken` has in place of its ref."""
+        if view not in taken and view in self._ref_of:
             taken[view] = self._graph.node_copy(view, lambda each: self._replay(each, taken))
             taken[view].meta.pop("recompute", None)
         return taken.get(view, view)
 
     def _claim(self, node: Node) -> None:
-        """Gives a value that the graph has computed a home, for all its users."""
-        home = self._homes[node]
-        if node.op == "get_attr" or node in self._home_of:
-            self._home_of[node] = home
+        """Gives a value that the graph has computed a ref, for all its users."""
+        ref = self._refs[node]
+        if node.op == "get_attr" or node in self._ref_of:
+            self._ref_of[node] = ref
             return
         with self._graph.inserting_before(max(node, self._last_token()).next):  # a subgraph's fences follow its results
-            home.node = self._call(claim, (node, next(self._serials)), node.meta["val"])
-            self._fence([home], writes=False)  # or the partitioner could move the claim into the backward
-        node.replace_all_uses_with(home.node, lambda user: user > home.node)
-        self._home_of[home.node] = home
+            ref.node = self._call(claim, (node, next(self._serials)), node.meta["val"])
+            self._fence([ref], writes=False)  # or the partitioner could move the claim into the backward
+        node.replace_all_uses_with(ref.node, lambda user: user > ref.node)
+        self._ref_of[ref.node] = ref
 
-    def _fence(self, homes: Iterable[_Home], writes: bool) -> None:
-        if nodes := [home.node for home in homes]:
+    def _fence(self, refs: Iterable[_Ref], writes: bool) -> None:
+        if nodes := [ref.node for ref in refs]:
             self._append(fence, nodes, writes)
 
     def _append(self, op: Any, *args: Any) -> None:
@@ -336,15 +336,15 @@ class _Chain:
         return node
 
 
-def _find_homes(graph: Graph) -> dict[Node, _Home]:
-    homes: dict[Node, _Home] = {}
+def _find_refs(graph: Graph) -> dict[Node, _Ref]:
+    refs: dict[Node, _Ref] = {}
     for marker in _calls(graph, keep):
-        known = [homes[node].group for node in marker.args[0] if node in homes]
+        known = [refs[node].group for node in marker.args[0] if node in refs]
         for node in marker.args[0]:
-            home = homes.setdefault(node, _Home(node, known[0] if known else id(marker)))
-            home.escapes |= marker.kwargs.get("escapes", False)
-            home.adjoins |= marker.kwargs.get("adjoins", False)
-    return homes
+            ref = refs.setdefault(node, _Ref(node, known[0] if known else id(marker)))
+            ref.escapes |= marker.kwargs.get("escapes", False)
+            ref.adjoins |= marker.kwargs.get("adjoins", False)
+    return refs
 
 
 def _is_linked(node: Node) -> bool:

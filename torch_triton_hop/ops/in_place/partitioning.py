@@ -19,7 +19,7 @@ from ..hop import LAUNCH_MAY_FOLLOW, functional
 from .operators import claim, keeps_in_place
 
 RECOMPUTED = (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
-# In the `meta` of a load: a checkpoint reads it again in the backward, and then finds what the home holds.
+# In the `meta` of a load: a checkpoint reads it again in the backward, and then finds what the ref holds.
 IS_READ_AGAIN = "triton_hop_is_read_again"
 SAVED_UNCHECKED = "saved_tensor_with_no_vc_check"  # PyTorch's own key
 _FORWARD_ONLY = "triton_hop_forward_only"
@@ -70,14 +70,16 @@ def patch_saved_values(original_choose: Callable[..., list[Node]]) -> Callable[.
         saved = original_choose(graph, node_info, *args, **kwargs)
         if not (functional_launches(graph) or LAUNCH_MAY_FOLLOW.get() or keeps_in_place(graph)):
             return saved
-        kept = {node for node in saved if not isinstance(node.meta.get("val"), tuple | list) and not _is_blank(node)}
+        kept = {
+            node for node in saved if not isinstance(node.meta.get("val"), tuple | list) and not _is_constant_fill(node)
+        }
         order = {node: index for index, node in enumerate(graph.nodes)}
         return sorted(kept | _also_needed(node_info, kept), key=order.__getitem__)
 
     return choose_saved_values_set
 
 
-def _is_blank(node: Node) -> bool:
+def _is_constant_fill(node: Node) -> bool:
     """Whether it is the zeros, or the like, that a launch starts from.
 
     The partitioner merges those of the backward with equal ones of the forward, and would then save them.

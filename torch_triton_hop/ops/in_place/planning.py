@@ -16,10 +16,10 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._inductor import config as inductor_config
 from torch.fx import Node
 
-from ...compat.higher_order_ops import tagging_nested_subgraphs
+from ...compat.higher_order_ops import tag_nested_subgraphs
 from ...runtime.subclasses import inner_tensors
 from ..hop import LAUNCH_MAY_FOLLOW, PLANNED, setting
-from .effects import Memory, Usage, example_of, is_plain
+from .effects import Memory, MemoryUsage, example_of, is_plain
 from .graph_edits import Edits
 from .layout_checks import check_inputs_are_apart, check_inputs_instead, drop_layout_checks
 from .operators import keep, release
@@ -31,7 +31,7 @@ _log = logging.getLogger("torch_triton_hop.capture")
 
 def patch_backend_to_plan(original_call: Callable[..., Any]) -> Callable[..., Any]:
     def compile_graph(backend: Any, module: Any, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        if (usage := Usage.of(module)) is None:
+        if (usage := MemoryUsage.of(module)) is None:
             return original_call(backend, module, inputs, **kwargs)
         if reason := _why_not_functional(usage, inputs):
             _log.info("Running a graph without its backend: %s", reason)
@@ -51,7 +51,7 @@ def _runs_write_backs(backend: Any) -> bool:
 
 def patch_export_to_plan(original_export: Callable[..., Any]) -> Callable[..., Any]:
     def export(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if (usage := Usage.of(module)) is None:
+        if (usage := MemoryUsage.of(module)) is None:
             return original_export(module, *args, **kwargs)
         with _planned(usage, inputs_may_be_constants=True) as edits:
             check_inputs_instead(usage, edits)
@@ -67,16 +67,16 @@ def patch_overlapping_inputs(original_overlapping: Callable[..., set[int]]) -> C
 
 
 @contextlib.contextmanager
-def _planned(usage: Usage, inputs_may_be_constants: bool, keeps_all_written: bool = False) -> Iterator[Edits]:
-    with Edits() as edits, setting(PLANNED, True), tagging_nested_subgraphs():
+def _planned(usage: MemoryUsage, inputs_may_be_constants: bool, keeps_all_written: bool = False) -> Iterator[Edits]:
+    with Edits() as edits, setting(PLANNED, True), tag_nested_subgraphs():
         needs_grad = not torch.compiler.is_exporting() and any(example_of(each).requires_grad for each in usage.inputs)
         groups = usage.inputs_by_memory
         if LAUNCH_MAY_FOLLOW.get():
-            usage.expose_inputs_and_outputs()
+            usage.mark_writable_later()
         kept = _inputs_to_keep(usage, groups, needs_grad or keeps_all_written) | (
             mark_nodes(usage, edits) & groups.keys()
         )
-        adjoining = set() if inputs_may_be_constants else _adjoining_inputs(usage, groups)
+        adjoining = set() if inputs_may_be_constants else _inputs_reached_by_offsets(usage, groups)
         # A constant must be known to change. Anywhere else, that would have AOTAutograd copy it back.
         reported = usage.total.written | usage.total.mutated if inputs_may_be_constants else set()
         marked = kept | adjoining
@@ -88,7 +88,7 @@ def _planned(usage: Usage, inputs_may_be_constants: bool, keeps_all_written: boo
         yield edits
 
 
-def _inputs_to_keep(usage: Usage, groups: dict[Memory, list[Node]], all_written: bool) -> set[Memory]:
+def _inputs_to_keep(usage: MemoryUsage, groups: dict[Memory, list[Node]], all_written: bool) -> set[Memory]:
     total = usage.total
     seen = _on_devices_of(total.given, usage, groups) if usage.sees_all_inputs else set()
 
@@ -104,7 +104,7 @@ def _inputs_to_keep(usage: Usage, groups: dict[Memory, list[Node]], all_written:
     return {memory for memory, nodes in groups.items() if memory in seen or is_needed(memory, nodes)}
 
 
-def _on_devices_of(operands: set[Memory], usage: Usage, groups: dict[Memory, list[Node]]) -> set[Memory]:
+def _on_devices_of(operands: set[Memory], usage: MemoryUsage, groups: dict[Memory, list[Node]]) -> set[Memory]:
     """The inputs that a kernel with these operands can reach. That is not the CPU scalar in which a float arrives."""
     on_gpu = any(not example_of(node).is_cpu for node, memory in usage.memory.items() if memory in operands)
     examples = {memory: example_of(nodes[0]) for memory, nodes in groups.items()}
@@ -115,7 +115,7 @@ def _static(number: Any) -> int | None:
     return number if isinstance(number, int) else None
 
 
-def _adjoining_inputs(usage: Usage, groups: dict[Memory, list[Node]]) -> set[Memory]:
+def _inputs_reached_by_offsets(usage: MemoryUsage, groups: dict[Memory, list[Node]]) -> set[Memory]:
     """The inputs that must be used in order, because a table made outside may hold the distance from one to another.
 
     It cannot lead to a tensor that the graph makes. So a gather costs nothing in a graph that changes no input.
@@ -127,7 +127,7 @@ def _adjoining_inputs(usage: Usage, groups: dict[Memory, list[Node]]) -> set[Mem
     return indexed | changed if indexed and changed else set()
 
 
-def _why_not_functional(usage: Usage, inputs: Sequence[Any]) -> str | None:
+def _why_not_functional(usage: MemoryUsage, inputs: Sequence[Any]) -> str | None:
     """Mostly what ordinary ops do to inputs that share a storage, and that cannot be done to each by itself."""
     if usage.total.given and not usage.memory:  # as when torch 2.11 freezes a graph for the CPU
         return "a pass has dropped its example values, which tell what shares memory"

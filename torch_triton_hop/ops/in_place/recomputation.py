@@ -19,7 +19,7 @@ from torch.fx import Graph, Node
 from ..bases import base_of
 from ..hop import LAUNCH_MAY_FOLLOW
 from ..strides import allocate_like, is_whole, owns_storage
-from .effects import Memory, Usage, example_of
+from .effects import Memory, MemoryUsage, example_of
 from .graph_edits import Edits
 from .operators import keep, load
 
@@ -35,7 +35,7 @@ _snapshot.register_autograd(lambda _, gradient: gradient)
 snapshot = torch.ops.triton_hop.snapshot.default
 
 
-def mark_checkpoint(usage: Usage, region: Node, edits: Edits) -> set[Memory]:
+def mark_checkpoint(usage: MemoryUsage, region: Node, edits: Edits) -> set[Memory]:
     """Returns the memory that it keeps in place."""
     operands = usage.written_after(region, region.all_input_nodes)
     for operand in operands:
@@ -51,7 +51,7 @@ def mark_checkpoint(usage: Usage, region: Node, edits: Edits) -> set[Memory]:
     return {usage.memory[operand] for operand in operands}
 
 
-def _own_results(usage: Usage, region: Node) -> dict[Memory, list[Node]]:
+def _own_results(usage: MemoryUsage, region: Node) -> dict[Memory, list[Node]]:
     """The results that lie in each allocation which the region makes."""
     given, found = set(map(usage.memory.get, region.all_input_nodes)), collections.defaultdict(list)
     for user in region.users:
@@ -99,14 +99,14 @@ class _Moved(torch.autograd.Function):
         return gradient, None
 
 
-def mark_control_flow(usage: Usage, call: Node, edits: Edits) -> None:
+def mark_control_flow(usage: MemoryUsage, call: Node, edits: Edits) -> None:
     operands = usage.may_be_written_after(call, call.all_input_nodes)
     copies = {operand: edits.before(call, snapshot, operand) for operand in operands}
     edits.replace_call(call, call.target, torch.fx.map_arg(call.args, lambda each: copies.get(each, each)))
 
 
 def remove_snapshots(graph: Graph) -> None:
-    """For a functional graph that has been ordered. Only homes can change, and what later launches can get at."""
+    """For a functional graph that has been ordered. Only refs can change, and what later launches can get at."""
     changing = graph.find_nodes(op="call_function", target=load)
     if LAUNCH_MAY_FOLLOW.get():
         changing += [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]

@@ -17,7 +17,7 @@ from ...errors import UnsupportedModeError, explained
 from ...utils.user_code import line_of_node
 from ..graph_utils import all_nodes, subgraphs_of
 from ..hop import mutation
-from .effects import Memory, Usage, example_of
+from .effects import Memory, MemoryUsage, example_of
 from .graph_edits import Edits
 from .operators import keep, release, settle
 from .recomputation import mark_checkpoint, mark_control_flow
@@ -35,7 +35,7 @@ _INLINED = {
 }
 
 
-def mark_nodes(usage: Usage, edits: Edits, is_nested: bool = False) -> set[Memory]:
+def mark_nodes(usage: MemoryUsage, edits: Edits, is_nested: bool = False) -> set[Memory]:
     """Marks what a graph's nodes and subgraphs need kept in place from where they stand. Returns that memory.
 
     `is_nested`: the graph is traced before it is functionalized, and PyTorch would reuse that trace of a region in it.
@@ -54,7 +54,7 @@ def mark_nodes(usage: Usage, edits: Edits, is_nested: bool = False) -> set[Memor
     return needed
 
 
-def _mark_allocations(usage: Usage, edits: Edits) -> None:
+def _mark_allocations(usage: MemoryUsage, edits: Edits) -> None:
     """Keeps a flag in place, and a tensor with gaps that an op changes: its result has none, and a kernel sees them."""
     seen, changed = set(usage.inputs_by_memory), usage.total.mutated & usage.total.given
     for node, memory in usage.memory.items():
@@ -66,7 +66,7 @@ def _mark_allocations(usage: Usage, edits: Edits) -> None:
                 edits.before(node.next, keep, [node])
 
 
-def _must_inline(usage: Usage, call: Node) -> bool:
+def _must_inline(usage: MemoryUsage, call: Node) -> bool:
     """A nested region only saves compile time, so it gives way where PyTorch would copy or recompute its memory."""
     (region,) = usage.subgraphs[call]
     if region.total.given and not region.total.mutated.isdisjoint(region.memory[node] for node in region.inputs):
@@ -77,14 +77,14 @@ def _must_inline(usage: Usage, call: Node) -> bool:
     )
 
 
-def _mark_inlined_call(usage: Usage, call: Node, edits: Edits, is_nested: bool) -> set[Memory]:
+def _mark_inlined_call(usage: MemoryUsage, call: Node, edits: Edits, is_nested: bool) -> set[Memory]:
     needed = set()
     for subgraph in usage.subgraphs[call]:
         for each, outer in usage.operands(call, subgraph):
             if usage.written_after(call, [outer]):
                 subgraph.note_written_by_caller(each)
-            if usage.memory[outer] in usage.exposed:
-                subgraph.exposed.add(subgraph.memory[each])
+            if usage.memory[outer] in usage.writable_later:
+                subgraph.writable_later.add(subgraph.memory[each])
         inner = mark_nodes(subgraph, edits, is_nested)
         needed |= {
             usage.memory[outer] for each, outer in usage.operands(call, subgraph) if subgraph.memory[each] in inner
@@ -94,7 +94,7 @@ def _mark_inlined_call(usage: Usage, call: Node, edits: Edits, is_nested: bool) 
     return needed
 
 
-def _show_new_history(usage: Usage, call: Node, edits: Edits) -> None:
+def _show_new_history(usage: MemoryUsage, call: Node, edits: Edits) -> None:
     """After `mark_dirty` an input has a new gradient function. AOTAutograd looks for that only if an op changes it."""
     for operand in dict.fromkeys(_changed_operands(usage, call)):
         if (
@@ -105,7 +105,7 @@ def _show_new_history(usage: Usage, call: Node, edits: Edits) -> None:
             edits.before(call.next, torch.ops.aten.mul_.Scalar, operand, 1)
 
 
-def _mark_opaque_call(usage: Usage, call: Node, edits: Edits) -> set[Memory]:
+def _mark_opaque_call(usage: MemoryUsage, call: Node, edits: Edits) -> set[Memory]:
     changed, subgraphs = _changed_operands(usage, call), usage.subgraphs[call]
     _check_writes(usage, call)
     if name_of(call).startswith("while_loop"):  # Inductor may copy what it carries
@@ -128,12 +128,12 @@ def _mark_opaque_call(usage: Usage, call: Node, edits: Edits) -> set[Memory]:
     return {usage.memory[operand] for operand in changed}
 
 
-def _changed_operands(usage: Usage, call: Node) -> list[Node]:
+def _changed_operands(usage: MemoryUsage, call: Node) -> list[Node]:
     pairs = ((subgraph, *pair) for subgraph in usage.subgraphs[call] for pair in usage.operands(call, subgraph))
     return [outer for subgraph, inner, outer in pairs if subgraph.memory[inner] in subgraph.total.written]
 
 
-def check_subgraphs(usage: Usage) -> None:
+def check_subgraphs(usage: MemoryUsage) -> None:
     """Refuses the writes that a higher-order op would lose or repeat, even if the graph is run as it is."""
     for call, subgraphs in usage.subgraphs.items():
         if name_of(call) not in (*_INLINED, "invoke_subgraph"):
@@ -142,7 +142,7 @@ def check_subgraphs(usage: Usage) -> None:
             check_subgraphs(subgraph)
 
 
-def _check_writes(usage: Usage, call: Node) -> None:
+def _check_writes(usage: MemoryUsage, call: Node) -> None:
     CONTROL_FLOW.require()
     name, changed = name_of(call).removesuffix("_impl"), _changed_operands(usage, call)
     if changed and _needs_gradient(call):

@@ -17,7 +17,7 @@ from ...description.constants import make_tuple
 from ...description.launch import Call
 from ...errors import InterpreterLimitError, explained
 from ...utils.patching import replace
-from ..launch_hooks import announced
+from ..launch_hooks import announce_launch
 from . import arithmetic, narrow_floats
 from .functions import FunctionRewriter, scalar
 
@@ -34,7 +34,7 @@ def interpret(kernel: Any, grid: Sequence[int], call: Call) -> None:
     bound.apply_defaults()
     sizes = (*grid, 1, 1)[:3]
     name = function.__name__
-    with announced(name), LANGUAGE_LOCK, _patch_language() as rewriter, _explain_failures(rewriter, name):
+    with announce_launch(name), LANGUAGE_LOCK, _patch_language() as rewriter, _explain_failures(rewriter, name):
         # Under TRITON_INTERPRET=1 eager leaves a float a Python float, and eager is what we must match.
         floats = function is kernel
         for each in function.params:

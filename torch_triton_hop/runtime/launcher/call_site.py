@@ -14,10 +14,10 @@ from ..binary import compiled_binary
 from ..launch_hooks import guard_no_hooks
 from ..scratch import from_allocator, from_torch
 from ..triton_launch import run_directly
-from ..write_check import checking_is_on
+from ..write_check import is_checking
 from . import extension
-from .dispatch_cache import LauncherLog, Note, Route, Watch, remember
-from .packing import NotCovered, Slot, filled, pack_launch, template_arguments
+from .dispatch_cache import Assignment, CacheEntry, Guard, LauncherLog, remember
+from .packing import NotCovered, Slot, fill_slots, pack_launch, template_arguments
 
 # The roles of a call site's operands, as csrc/call_site.h knows them. A handle is the address of a C++ tensor.
 TENSOR, HANDLE, OFFSET, SCALAR, SIZE = "t", "h", "o", "s", "n"
@@ -28,12 +28,12 @@ _HOOKED = "a launch hook is set"
 _log = logging.getLogger(__name__)
 
 
-class Settled(NamedTuple):
+class ChosenLaunch(NamedTuple):
     """An autotuned launch with the config that was chosen for a key. It holds for as long as the guards do."""
 
     template: Launch | None  # None if a hook must run before each launch
-    guards: tuple[Watch, ...] = ()
-    assignments: tuple[Note, ...] = ()
+    guards: tuple[Guard, ...] = ()
+    assignments: tuple[Assignment, ...] = ()
 
 
 class Tuned(Protocol):
@@ -45,26 +45,26 @@ class Tuned(Protocol):
     def run(self, *operands: Any) -> None:
         """Makes the launch, and tunes first if it must."""
 
-    def settled(self, operands: Sequence[Any]) -> Settled | None:
+    def chosen_launch(self, operands: Sequence[Any]) -> ChosenLaunch | None:
         """The launch with its config for these operands, or None until it has run with their key."""
 
     def config_for(self, operands: Sequence[Any]) -> Any:
         """The template with the chosen config applied, and that config's values."""
 
 
-def make_site(members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> Callable[..., None]:
+def make_call_site(members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> Callable[..., None]:
     """A function of the launches' operands. `gpu` is the CUDA device that holds all their tensors, if one does."""
     call_site = CallSite(members, roles, gpu)
     launch = call_site.make_dispatcher()
     return functools.partial(call_site.launch_and_emit, launch) if events.is_listening() else launch
 
 
-def bound_site(launch: Launch) -> Callable[[], None]:
+def bind_launch(launch: Launch) -> Callable[[], None]:
     """A function without arguments that makes this launch, for making it many times."""
     names = launch.description.tensors
     gpu = only_gpu({launch.operands[name].device for name in names})
     slots = {name: Slot(index) for index, name in enumerate(names)}
-    run = make_site([dataclasses.replace(launch, operands={**launch.operands, **slots})], TENSOR * len(names), gpu)
+    run = make_call_site([dataclasses.replace(launch, operands={**launch.operands, **slots})], TENSOR * len(names), gpu)
     return functools.partial(run, *(launch.operands[name] for name in names))
 
 
@@ -89,7 +89,7 @@ class CallSite:
     def __init__(self, members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> None:
         self.members, self.roles, self.gpu = members, roles, gpu
         self._distinct = {id(each): each for each in members}
-        self._cache: dict[Any, Route] = {}
+        self._cache: dict[Any, CacheEntry] = {}
         templates = (each if isinstance(each, Launch) else each.template for each in members)
         self._events = LauncherLog(_log, (each.description.kernel.short_name for each in templates), is_eager=False)
 
@@ -107,7 +107,7 @@ class CallSite:
             return NOT_ON_ONE_GPU
         if torch.version.hip:
             return "the GPU is not NVIDIA's"
-        if checking_is_on():
+        if is_checking():
             return "TRITON_HOP_CHECK is set"
         most = extension.launcher().MAX_OPERANDS
         return f"it has over {most} operands" if len(self.roles) > most else None
@@ -119,7 +119,7 @@ class CallSite:
         for member in self.members if events.is_listening() else ():
             template, config = (member, None) if isinstance(member, Launch) else member.config_for(operands)
             values = with_tensors(self.roles, operands)
-            events.emit(events.LaunchRan(filled(template, values), config, self._why_not_in_c(template, values)))
+            events.emit(events.LaunchRan(fill_slots(template, values), config, self._why_not_in_c(template, values)))
 
     def _why_not_in_c(self, template: Launch, values: Sequence[Any]) -> str | None:
         if reason := self._why_no_dispatcher():
@@ -136,19 +136,19 @@ class CallSite:
         values = with_tensors(self.roles, operands)
         for each in self.members:
             if isinstance(each, Launch):
-                run_directly(filled(each, values))
+                run_directly(fill_slots(each, values))
             else:
                 each.run(*operands)
 
-    def learn(self, key: Any, *operands: Any) -> Route:
+    def learn(self, key: Any, *operands: Any) -> CacheEntry:
         """The cache entry for this call. It is stored under `key` unless a launch hook is set or tuning is to come."""
         if (no_hooks := guard_no_hooks()) is None:
             self._events.report_fallback(_HOOKED)
-            return Route(self.run_directly)
-        separately = Route(self.run_directly if len(self.members) == 1 else self._run_one_by_one)
+            return CacheEntry(self.run_directly)
+        separately = CacheEntry(self.run_directly if len(self.members) == 1 else self._run_one_by_one)
         chosen = {}
         for identity, each in self._distinct.items():
-            found = Settled(each) if isinstance(each, Launch) else each.settled(operands)
+            found = ChosenLaunch(each) if isinstance(each, Launch) else each.chosen_launch(operands)
             if found is None:
                 return separately  # a launch is tuned on what those before it have written
             chosen[identity] = found
@@ -163,18 +163,20 @@ class CallSite:
         remember(self._cache, key, entry)
         return entry
 
-    def _make_entry(self, chosen: Mapping[int, Settled], values: Sequence[Any], no_hooks: list[Watch]) -> Route:
+    def _make_entry(
+        self, chosen: Mapping[int, ChosenLaunch], values: Sequence[Any], no_hooks: list[Guard]
+    ) -> CacheEntry:
         packed = {identity: self._pack(each.template, values) for identity, each in chosen.items()}
         guards = (*no_hooks, *(guard for each in chosen.values() for guard in each.guards))
         # Of several assignments to one place, only the last is kept.
         last = {(id(item[0]), item[1]): item for each in self.members for item in chosen[id(each)].assignments}
-        return Route(tuple(packed[id(each)] for each in self.members), guards, tuple(last.values()))
+        return CacheEntry(tuple(packed[id(each)] for each in self.members), guards, tuple(last.values()))
 
     def _pack(self, template: Launch | None, values: Sequence[Any]) -> Any:
         if template is None:
             raise NotCovered("the config's pre_hook must run first")
         assert self.gpu is not None
-        example = filled(template, values)
+        example = fill_slots(template, values)
         arguments = template_arguments(template, example.operands)
         allocate = from_torch if template.description.own_scratch else from_allocator
         with torch.cuda.device(self.gpu):
@@ -186,4 +188,4 @@ class CallSite:
 
     @functools.cached_property
     def _single_call_sites(self) -> dict[int, Callable[..., None]]:
-        return {identity: make_site([each], self.roles, self.gpu) for identity, each in self._distinct.items()}
+        return {identity: make_call_site([each], self.roles, self.gpu) for identity, each in self._distinct.items()}

@@ -13,18 +13,18 @@ MAX_ENTRIES = 1024  # for each call site or kernel
 #   (dict, key, value)           the dict has this very object there, or with `...` for the value, nothing
 #   (dict or list, ..., size)    it has this many items
 #   (list, 0, value)             this very object is its first item
-Watch = tuple[Any, Any, Any]
+Guard = tuple[Any, Any, Any]
 
 # An assignment that each launch makes: a dict, a key, and the value to store there.
-Note = tuple[dict[Any, Any], Any, Any]
+Assignment = tuple[dict[Any, Any], Any, Any]
 
 
-class Route(NamedTuple):
+class CacheEntry(NamedTuple):
     """A cache entry: what the dispatcher does for one key."""
 
     target: Any
-    guards: tuple[Watch, ...] = ()  # the entry holds for as long as they all do
-    assignments: tuple[Note, ...] = ()
+    guards: tuple[Guard, ...] = ()  # the entry holds for as long as they all do
+    assignments: tuple[Assignment, ...] = ()
     details: tuple[Any, ...] = ()
 
 
@@ -53,18 +53,18 @@ def remember(cache: dict[Any, Any], key: Any, entry: Any) -> None:
             cache.pop(next(iter(cache)), None)
 
 
-def same_entries(mapping: dict[Any, Any], keys: Iterable[Any]) -> list[Watch]:
+def same_entries(mapping: dict[Any, Any], keys: Iterable[Any]) -> list[Guard]:
     """Guards that the dict keeps what it now has, or lacks, for these keys."""
     return [(mapping, key, mapping.get(key, ...)) for key in keys] if mapping else [same_size(mapping)]
 
 
-def same_attributes(owner: Any, *names: str) -> list[Watch]:
+def same_attributes(owner: Any, *names: str) -> list[Guard]:
     return same_entries(vars(owner), names)
 
 
-def still_empty(container: dict[Any, Any] | list[Any]) -> Watch:
+def still_empty(container: dict[Any, Any] | list[Any]) -> Guard:
     return container, ..., 0
 
 
-def same_size(container: dict[Any, Any] | list[Any]) -> Watch:
+def same_size(container: dict[Any, Any] | list[Any]) -> Guard:
     return container, ..., len(container)

@@ -15,7 +15,7 @@ from ...compat.triton_binary import (
     TensorMapFormat,
     is_launchable,
     launch_settings,
-    loaded_function,
+    load_function,
     operand_types,
     tensor_map_format,
 )
@@ -34,7 +34,7 @@ class Slot:
     index: int
 
 
-def filled(template: Launch, operands: Sequence[Any]) -> Launch:
+def fill_slots(template: Launch, operands: Sequence[Any]) -> Launch:
     """The template with `operands[slot.index]` in place of each Slot."""
     return template.map(lambda value: operands[value.index] if isinstance(value, Slot) else value)
 
@@ -104,7 +104,7 @@ def pack_launch(
     if not is_launchable(binary.metadata):
         raise NotCovered("the binary is instrumented, has oversized shared memory, or is not for an NVIDIA GPU")
     launcher, (rows, maps) = extension.launcher(), _make_tables(list_parameters(binary, arguments))
-    if (function := loaded_function(binary, device)) is None:
+    if (function := load_function(binary, device)) is None:
         raise NotCovered("the kernel is too large for the GPU")
     if len(rows) > launcher.MAX_PARAMETERS or len(maps) > launcher.MAX_MAPS:
         raise NotCovered(f"it has over {launcher.MAX_PARAMETERS} parameters or {launcher.MAX_MAPS} descriptors")

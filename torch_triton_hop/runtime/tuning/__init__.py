@@ -14,14 +14,15 @@ from triton.runtime.autotuner import Autotuner, Config
 from ...analysis.accesses import target_for
 from ...analysis.symbolic import launch_accesses
 from ...caches.timings import BenchmarkKey
-from ...compat.triton_binary import loaded_function
+from ...compat.triton_binary import load_function
 from ...compat.triton_compiler import Specialization, has_driver, specialize
 from ...description.configs import RESULT_ATTRIBUTES, compiles, key_in_graph, key_of, lock_of, tuner_of, with_grid
 from ...description.descriptors import field_value
 from ...description.kernel_id import TunerId
 from ...description.launch import Call, Description, Launch, tuning_of
 from ...parallel.compiler import compile_together
-from ..launcher.call_site import bound_site, compiled_binary
+from ..binary import compiled_binary
+from ..launcher.call_site import bind_launch
 from ..launcher.packing import NotCovered
 from ..no_gpu import placeholder_timing
 from ..triton_launch import call_arguments, device_of, run_directly
@@ -139,7 +140,7 @@ class _TunerCall:
         if self._benchmark_key is None:
             run_directly(launch)
         else:  # for its own first launch, Triton 3.6 would run the C compiler
-            bound_site(launch)()
+            bind_launch(launch)()
 
     def _prune(self, kwargs: dict[str, Any]) -> Sequence[Config]:
         self._pruned = list(type(self._tuner).prune_configs(self._copy, kwargs))
@@ -162,7 +163,7 @@ class _TunerCall:
 
     def _time(self, config: Config, kwargs: dict[str, Any]) -> Any:
         """Has the autotuner benchmark one config, and then restores the memory that the trials wrote."""
-        self._on_trial = bound_site(self._configured(config))
+        self._on_trial = bind_launch(self._configured(config))
         call = call_arguments(self._launch)  # descriptors of its own
         nargs = self._copy.nargs
         self._copy.nargs = dict(zip(self._tuner.arg_names, call.args, strict=False))
@@ -191,7 +192,7 @@ class _TunerCall:
 
 
 def _load(launch: Launch, gpu: int) -> None:
-    if loaded_function(compiled_binary(launch), gpu) is None:
+    if load_function(compiled_binary(launch), gpu) is None:
         raise NotCovered
 
 

@@ -8,9 +8,9 @@ import torch
 from ...description.configs import call_pre_hook, configured, key_values, must_call_hook, tuner_of, with_grid
 from ...description.launch import Launch, tuning_of
 from ..bytecode import is_self_contained
-from ..launcher.call_site import Settled, make_site, with_tensors
-from ..launcher.dispatch_cache import Note, remember
-from ..launcher.packing import Slot, filled
+from ..launcher.call_site import ChosenLaunch, make_call_site, with_tensors
+from ..launcher.dispatch_cache import Assignment, remember
+from ..launcher.packing import Slot, fill_slots
 from ..triton_launch import call_arguments, device_for, device_of
 from . import LATEST_VARIANTS, Choice, run_tuned
 from .checks import check_descriptors, unforeseen_config
@@ -33,21 +33,21 @@ class TunedLaunch:
 
     def run(self, *operands: Any) -> None:
         if (choice := self._choice(operands)) is None:
-            if (choice := run_tuned(filled(self.template, with_tensors(self._roles, operands)))) is not None:
+            if (choice := run_tuned(fill_slots(self.template, with_tensors(self._roles, operands)))) is not None:
                 remember(self._choices, self._key(operands), choice)
             return
-        for owner, name, value in self._notes(choice):
+        for owner, name, value in self._assignments(choice):
             owner[name] = value
         if (site := self._sites.get(choice.config)) is None:
             site = self._site_for(choice)
             remember(self._sites, choice.config, site)
         site(*operands)
 
-    def settled(self, operands: Sequence[Any]) -> Settled | None:
+    def chosen_launch(self, operands: Sequence[Any]) -> ChosenLaunch | None:
         if (choice := self._choice(operands)) is None:
             return None
         template = None if self._calls_hook(choice) else self._configured(choice)
-        return Settled(template, ((choice.cache, choice.key, choice.config),), self._notes(choice))
+        return ChosenLaunch(template, ((choice.cache, choice.key, choice.config),), self._assignments(choice))
 
     def config_for(self, operands: Sequence[Any]) -> tuple[Launch, dict[str, Any]] | None:
         """The template with the chosen config, and that config's values. None until it has run with this key."""
@@ -66,7 +66,7 @@ class TunedLaunch:
         choice = self._choices.get(self._key(operands))
         return choice if choice is not None and choice.cache.get(choice.key) is choice.config else None
 
-    def _notes(self, choice: Choice) -> tuple[Note, ...]:
+    def _assignments(self, choice: Choice) -> tuple[Assignment, ...]:
         variants = LATEST_VARIANTS[self._tuning.tuner]
         return (vars(self._tuner), "best_config", choice.config), (variants, self._tuning.number, choice.variant)
 
@@ -77,14 +77,14 @@ class TunedLaunch:
         return configured(self.template, choice.variant, choice.config.all_kwargs())
 
     def _site_for(self, choice: Choice) -> Site:
-        site = make_site([self._configured(choice)], self._roles, self._gpu)
+        site = make_call_site([self._configured(choice)], self._roles, self._gpu)
         if not self._calls_hook(choice):
             return site
         template, tuner, roles = self.template, self._tuner, self._roles
         may_be_replayed = self._tuning.hooks_have_state or is_self_contained(choice.config.pre_hook)
 
         def run_with_hook(*operands: Any) -> None:
-            launch = with_views(filled(template, with_tensors(roles, operands)))
+            launch = with_views(fill_slots(template, with_tensors(roles, operands)))
             if not may_be_replayed and device_of(launch).type == "cuda" and torch.cuda.is_current_stream_capturing():
                 what = "pruning has brought in a hook with state, which a CUDA graph cannot replay"
                 raise unforeseen_config(launch, what)

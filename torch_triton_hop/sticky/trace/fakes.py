@@ -21,7 +21,7 @@ from torch._C import _storage_address
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
-from ...capture.nonstrict.tracer import STAND_INS
+from ...capture.nonstrict.tracer import FAKES_BY_ID
 from ...compat.workarounds.autograd_function import OWNER_OF_APPLY
 from ...errors import UncacheableError, explained
 from ...ops.hop import setting
@@ -71,7 +71,7 @@ class FakeInputMode(TorchFunctionMode):
         """Enters the mode. It also swaps where no mode is asked: in launches, `Function.apply`, and `torch.cond`."""
         with (
             self,
-            setting(STAND_INS, self._fakes),
+            setting(FAKES_BY_ID, self._fakes),
             replace(OWNER_OF_APPLY, "apply", classmethod(_apply_with_fakes)),
             wrap("torch._ops:HigherOrderOperator.__call__", _with_fakes),
         ):
@@ -91,7 +91,7 @@ def _swap_in_fakes(value: Any, fakes: Mapping[int, torch.Tensor]) -> Any:
 
 def _with_fakes(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _swap_in_fakes((args, kwargs), STAND_INS.get())
+        args, kwargs = _swap_in_fakes((args, kwargs), FAKES_BY_ID.get())
         return original(*args, **kwargs)
 
     return call

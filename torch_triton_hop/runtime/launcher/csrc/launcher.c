@@ -36,11 +36,11 @@ static PyObject* open_torch(PyObject* module, PyObject* args) {
 
 static PyObject* batch_dispatcher(PyObject* module, PyObject* args) { return new_dispatcher(args, dispatch_batch); }
 static PyObject* kernel_dispatcher(PyObject* module, PyObject* args) { return new_dispatcher(args, dispatch_kernel); }
-static PyObject* tuner_router(PyObject* module, PyObject* args) { return new_dispatcher(args, dispatch_tuner); }
+static PyObject* tuner_dispatcher(PyObject* module, PyObject* args) { return new_dispatcher(args, dispatch_tuner); }
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {METHOD(open_driver),       METHOD(open_torch),   METHOD(batch_dispatcher),
-                                METHOD(kernel_dispatcher), METHOD(tuner_router), {NULL}};
+                                METHOD(kernel_dispatcher), METHOD(tuner_dispatcher), {NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "triton_hop_launcher", NULL, -1, methods};
 
 #define INTERN(name) (names.name = PyUnicode_InternFromString(#name))

@@ -1,5 +1,0 @@
-"""Where `explain` finds `is_descriptor`."""
-
-from ..description.configs import is_descriptor
-
-__all__ = ["is_descriptor"]

@@ -48,8 +48,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper or later NVIDIA GPU"))
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def plugin():
+    """The plugin is installed, and Dynamo has compiled nothing yet."""
     torch._dynamo.reset()
     torch.manual_seed(0)
     with tth.install():

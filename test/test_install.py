@@ -2,6 +2,7 @@ import functools
 import inspect
 import pkgutil
 import re
+import runpy
 import sys
 import threading
 
@@ -9,13 +10,15 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import Recorder, double, double_kernel, numbers, run_python
+from support import ROOT, Recorder, double, double_kernel, numbers, run_python
 from triton.runtime import Autotuner, Heuristics, JITFunction
 
 import torch_triton_hop as tth
-from torch_triton_hop.compat import features, hooks, patches
+from torch_triton_hop.compat import features, hooks, patches, private
 from torch_triton_hop.errors import MissingHookError, UnsupportedLaunchError
 from torch_triton_hop.utils.patching import replace
+
+pytestmark = pytest.mark.usefixtures("plugin")
 
 
 def patched_attributes():
@@ -118,6 +121,17 @@ def test_without_triton_install_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(MissingHookError, match=r"\[triton\]"):
         tth.install()
+
+
+def test_every_private_name_exists():
+    assert [name for name in private.NAMES if not hasattr(private, name)] == []
+
+
+def test_lint_finds_a_private_name_outside_its_adapters(tmp_path):
+    misplaced = runpy.run_path(str(ROOT / "scripts/check_private_names.py"))["misplaced"]
+    (tmp_path / "inductor").mkdir()
+    (tmp_path / "inductor/a.py").write_text("from torch._inductor import ir\nf(torch._dynamo.reset)\nimport triton._C")
+    assert [each.split("`")[1] for each in misplaced(tmp_path)] == ["torch._dynamo.reset", "triton._C"]
 
 
 def test_no_feature_is_off_in_a_supported_torch():

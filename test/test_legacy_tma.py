@@ -9,7 +9,7 @@ from support import Recorder, assert_matches_eager, legacy_kernel, numbers
 import torch_triton_hop as tth
 from torch_triton_hop.description.launch import Description
 
-pytestmark = pytest.mark.usefixtures("legacy_tma")
+pytestmark = [pytest.mark.usefixtures("legacy_tma"), pytest.mark.usefixtures("plugin")]
 
 TYPES = {
     torch.int8: tl.int8,

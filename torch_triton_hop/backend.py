@@ -8,10 +8,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch._dynamo.convert_frame import compile_lock
-
 from .compat.hooks import check_features, require
+from .compat.private import TorchCompileInductorWrapper, compile_lock
 from .compat.recompile import FRAME_CONVERSION
 from .errors import NotInstalledError, explained
 from .plugin import CAPTURE, SUPPORT
@@ -29,7 +27,7 @@ class _Backend:
             cause = "The triton_hop backend was handed a graph that PyTorch's own capture has made."
             remedy = 'Pass `backend="triton_hop"` to torch.compile itself, or call torch_triton_hop.install() first.'
             raise NotInstalledError(explained(cause, remedy))
-        inductor = torch._TorchCompileInductorWrapper(mode, options, None, **named)
+        inductor = TorchCompileInductorWrapper(mode, options, None, **named)
         self._used[repr((mode, options))] = inductor
         return inductor(module, inputs)
 

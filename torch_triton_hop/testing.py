@@ -28,8 +28,7 @@ def captured_graphs(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cap
     Mark dimensions with `torch._dynamo.mark_dynamic` to see symbolic sizes.
     """
     # Here, so that importing this module does not import Dynamo.
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.aot_autograd import make_boxed_func
+    from .compat.private import aot_autograd, make_boxed_func
 
     dynamo: list[str] = []
     functional: list[str] = []

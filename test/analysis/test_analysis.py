@@ -11,6 +11,9 @@ import torch_triton_hop as tth
 from torch_triton_hop.analysis import accesses, op_effects, origins
 from torch_triton_hop.compat.triton_compiler import Specialization
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 HELPERS = """
 import triton
 import triton.language as tl

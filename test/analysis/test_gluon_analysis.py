@@ -16,6 +16,9 @@ from torch_triton_hop.compat.triton_compiler import HOPPER
 from torch_triton_hop.description.address import Address
 from torch_triton_hop.description.launch import Call
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 

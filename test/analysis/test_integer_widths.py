@@ -18,6 +18,9 @@ from torch_triton_hop.description.launch import Description, Launch
 from torch_triton_hop.description.parameters import Pointer, Scalar
 from torch_triton_hop.errors import UnsupportedLaunchError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 PRELUDE = """
 import triton
 import triton.language as tl

@@ -17,6 +17,9 @@ from torch_triton_hop.caches import store
 from torch_triton_hop.description import constants, kernel_id
 from torch_triton_hop.runtime import tuning
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 PROGRAMS = """
 import torch, triton, triton.language as tl
 

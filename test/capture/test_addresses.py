@@ -9,7 +9,7 @@ from support import Recorder, assert_matches_eager, double, legacy_kernel, numbe
 import torch_triton_hop as tth
 from torch_triton_hop.description.launch import Description
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("plugin")]
 
 QUESTIONS = {
     "alignment": lambda a, b: a.data_ptr() % 16 == 0,

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from support import assert_matches_eager, numbers
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("plugin")]
 
 
 @triton.jit

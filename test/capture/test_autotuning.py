@@ -19,6 +19,8 @@ from torch_triton_hop.runtime import tuning
 from torch_triton_hop.runtime.bytecode import is_self_contained, keys_read
 from torch_triton_hop.runtime.tuning import call_site
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @pytest.fixture
 def timed(monkeypatch):

@@ -17,7 +17,7 @@ import torch_triton_hop as tth
 from torch_triton_hop.description.launch import Description
 from torch_triton_hop.errors import InvalidDescriptorError, KernelCompilationError, UnsupportedLaunchError
 
-pytestmark = pytest.mark.usefixtures("legacy_tma")
+pytestmark = [pytest.mark.usefixtures("legacy_tma"), pytest.mark.usefixtures("plugin")]
 
 
 @pytest.mark.parametrize("breaks", [{1}, {2}, {3}, {4}, {1, 2, 3, 4}], ids=str)

@@ -9,7 +9,7 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 
 from torch_triton_hop.inductor.launch_ir import TritonLaunch
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("plugin")]
 
 
 def smooth(x):

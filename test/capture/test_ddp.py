@@ -8,6 +8,8 @@ from support import double, numbers
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.utils import counters
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 def reading_what_an_unrelated_part_writes(x, a, b, c):
     out, start = torch.zeros_like(x), x * c

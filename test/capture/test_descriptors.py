@@ -17,6 +17,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import torch_triton_hop as tth
 from torch_triton_hop.description.launch import Description
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 def test_fields_set_on_the_host(device, backend):
     def fn(x, other):

@@ -13,6 +13,9 @@ from torch._higher_order_ops.map import map as map_rows
 
 from torch_triton_hop.errors import UnsafeGradientError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 SCALE = 1.0
 
 

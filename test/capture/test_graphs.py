@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
 
-pytestmark = pytest.mark.usefixtures("legacy_tma")
+pytestmark = [pytest.mark.usefixtures("legacy_tma"), pytest.mark.usefixtures("plugin")]
 
 
 @triton.jit
@@ -319,7 +319,8 @@ def test_text_does_not_depend_on_earlier_calls():
 
 @pytest.mark.once
 def test_text_is_the_same_in_another_process():
-    code = "import test_graphs as t; print(t.graphs(t.new_2d, 32, 64, dynamic=True))"
+    code = "import sys; sys.path.append('test/capture')\n"
+    code += "import test_graphs as t; print(t.graphs(t.new_2d, 32, 64, dynamic=True))"
     assert run_python("-c", code, PYTHONHASHSEED="7").strip() == str(graphs(new_2d, 32, 64, dynamic=True))
 
 

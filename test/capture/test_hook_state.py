@@ -16,6 +16,9 @@ from torch._inductor.scheduler import Scheduler
 
 from torch_triton_hop.errors import UnforeseenConfigError, UnsupportedLaunchError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 CALLS = 0
 
 

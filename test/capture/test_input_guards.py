@@ -12,6 +12,8 @@ from torch_triton_hop.capture.guards import input_memory
 from torch_triton_hop.runtime.launcher import extension
 from torch_triton_hop.utils import patching
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @pytest.fixture(autouse=True)
 def graphs():

@@ -10,6 +10,8 @@ from support import double, numbers
 from torch._dynamo import graph_break
 from torch.multiprocessing.reductions import StorageWeakRef
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @triton.jit
 def note_kernel(table, x):

@@ -10,6 +10,8 @@ from triton.compiler.compiler import CompiledKernel
 from torch_triton_hop.capture.dynamo import launch_result
 from torch_triton_hop.errors import UnsupportedLaunchError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(device, launches, monkeypatch):

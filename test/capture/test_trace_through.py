@@ -7,6 +7,9 @@ from support import Recorder, load_source, numbers
 import torch_triton_hop as tth
 from torch_triton_hop.errors import PackageNameError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 LIBRARY = """
 import functools, importlib.util, threading
 import torch

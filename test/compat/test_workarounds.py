@@ -11,6 +11,8 @@ from support import Recorder, double, numbers
 from torch_triton_hop.capture.dynamo import scope
 from torch_triton_hop.errors import UnsafeGradientError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @pytest.fixture(autouse=True)
 def as_if_beside_a_launch(monkeypatch):

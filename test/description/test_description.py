@@ -18,6 +18,9 @@ from torch_triton_hop.description.launch import Description
 from torch_triton_hop.description.parameters import Pointer
 from torch_triton_hop.errors import DescriptionFormatError, KernelChangedError, KernelNotFoundError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 SOURCE = """
 import types
 import triton

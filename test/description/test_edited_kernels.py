@@ -10,6 +10,9 @@ from support import Recorder, load_source
 import torch_triton_hop as tth
 from torch_triton_hop.errors import KernelChangedError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 SOURCE = """
 import types, torch, triton, triton.language as tl
 

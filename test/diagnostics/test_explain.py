@@ -21,6 +21,9 @@ import torch_triton_hop as tth
 from torch_triton_hop.diagnostics.explain.report import GraphBreak, Report
 from torch_triton_hop.utils import events
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 CONFIGS = [triton.Config({"BLOCK": 32}), triton.Config({"BLOCK": 64})]
 
 

@@ -12,6 +12,8 @@ from support import double, numbers, run_python
 import torch_triton_hop as tth
 from torch_triton_hop.caches.store import Store
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @pytest.fixture
 def logs(capsys, monkeypatch):

@@ -11,6 +11,9 @@ from _kit import Case
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 TOPICS = sorted(path.stem for path in (Path(__file__).parents[1] / "common/conformance").glob("[!_]*.py"))
 CASES = {
     f"{topic}.{name}": value

@@ -43,7 +43,7 @@ def test_demo_prints_a_few_lines(capsys):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 @pytest.mark.once
-def test_example(path, capsys, legacy_tma):
+def test_example(path, capsys, plugin, legacy_tma):
     """As `python path` runs it, but in this process. The fixtures undo its `install()` and `enable_legacy_tma()`."""
     runpy.run_path(str(path), run_name="__main__")
     assert "matches" in capsys.readouterr().out

@@ -9,7 +9,7 @@ from fuzz import programs, running
 
 from torch_triton_hop.description.launch import Description
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("plugin")]
 
 
 def test_compiled_equals_eager(long_fuzz, part, functional_backend, device):

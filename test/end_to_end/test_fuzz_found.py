@@ -3,6 +3,9 @@
 import pytest
 from fuzz import running
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 PROGRAMS = {
     "a loop's operand is written after a break": """
 def program(self, x, a, b, bits, pool, turns):

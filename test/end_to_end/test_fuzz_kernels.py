@@ -13,7 +13,7 @@ from torch_triton_hop.analysis import accesses, op_effects, points_to
 from torch_triton_hop.description.launch import Call
 from torch_triton_hop.runtime.interpreter.execute import interpret
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("plugin")]
 
 TENSORS, POINTERS, FLAGS = "abcde", "pqr", 3
 

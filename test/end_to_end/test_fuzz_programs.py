@@ -8,7 +8,7 @@ from support import load_source, numbers, observe
 
 from torch_triton_hop.ops import functionalize
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("plugin")]
 
 PRELUDE = """
 import torch

@@ -19,7 +19,7 @@ import torch_triton_hop as tth
 from torch_triton_hop.errors import DriverError
 from torch_triton_hop.runtime.launcher import call_site
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("plugin")]
 
 
 def double_tiles(x):

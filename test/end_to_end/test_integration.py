@@ -17,6 +17,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 TUNED = triton.autotune([triton.Config({"BLOCK": block}) for block in (32, 64)], ["n"])(double_kernel)
 _op_numbers = itertools.count()
 

@@ -19,6 +19,8 @@ from torch.utils.checkpoint import checkpoint
 import torch_triton_hop as tth
 from torch_triton_hop.errors import UnsafeGradientError, UnsupportedLaunchError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 class Reverse(torch.autograd.Function):
     @staticmethod

@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
 
-pytestmark = [pytest.mark.once, pytest.mark.usefixtures("legacy_tma")]
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("legacy_tma"), pytest.mark.usefixtures("plugin")]
 
 N = 256
 

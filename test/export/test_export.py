@@ -21,6 +21,8 @@ from torch_triton_hop.errors import (
     UnsupportedLaunchError,
 )
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 def reloaded(program):
     torch.export.save(program, file := io.BytesIO())

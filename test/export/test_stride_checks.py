@@ -10,6 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_triton_hop.errors import InputMismatchError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @triton.jit
 def add_kernel(x, row_stride, column_stride):

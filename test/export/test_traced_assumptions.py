@@ -13,6 +13,9 @@ from torch.library import triton_op, wrap_triton
 
 from torch_triton_hop.errors import InputMismatchError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 WAYS = ["non_strict", "strict", "decomposed", "loaded", pytest.param("package", marks=pytest.mark.once)]
 
 

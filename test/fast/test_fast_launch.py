@@ -27,6 +27,9 @@ from torch_triton_hop.errors import NotAKernelError
 from torch_triton_hop.ops.hop import mutation
 from torch_triton_hop.runtime.launcher import dispatch_cache, extension
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 Pair = collections.namedtuple("Pair", "first second")
 Level = enum.IntEnum("Level", "LOW HIGH")
 

@@ -12,6 +12,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_triton_hop.runtime.launcher import call_site
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @pytest.fixture
 def direct(launches, monkeypatch):

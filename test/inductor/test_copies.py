@@ -8,6 +8,8 @@ from generated_code import STEPS, steps
 from support import assert_matches_eager, double, numbers
 from torch._inductor.utils import run_and_get_code
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_fresh_output(device, dynamic):

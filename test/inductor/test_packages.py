@@ -29,7 +29,7 @@ from torch_triton_hop.description.launch import Description
 from torch_triton_hop.errors import UnsupportedModeError
 from torch_triton_hop.export.tuning import Choices
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("plugin")]
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="looks at the mock driver")
 

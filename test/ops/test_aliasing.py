@@ -11,7 +11,7 @@ import torch_triton_hop as tth
 from torch_triton_hop.analysis import accesses, op_effects
 from torch_triton_hop.errors import UnexpectedWriteError
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("plugin")]
 
 
 @triton.jit

@@ -13,6 +13,9 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import torch_triton_hop as tth
 from torch_triton_hop.runtime import entry
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 N = 64
 
 

@@ -13,6 +13,8 @@ from torch._inductor.utils import run_and_get_code
 import torch_triton_hop as tth
 from torch_triton_hop.errors import InputMismatchError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @triton.jit
 def bump_kernel(x):

@@ -18,6 +18,8 @@ from torch_triton_hop.compat.higher_order_ops import scan_repeats_first_step
 from torch_triton_hop.errors import UnsupportedModeError
 from torch_triton_hop.testing import captured_graphs
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @triton.jit
 def increment_kernel(x):

@@ -25,6 +25,9 @@ from torch_triton_hop.errors import NotAKernelError, UnknownTargetError, WorkerE
 from torch_triton_hop.parallel import compiler, pool
 from torch_triton_hop.runtime import tuning
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 POINTERS = torch.float32, torch.float32
 
 

@@ -17,6 +17,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import torch_triton_hop as tth
 from torch_triton_hop.ops.hop import LaunchOperator
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 GAIN = tl.constexpr(3)
 
 

@@ -19,6 +19,8 @@ from torch_triton_hop.sticky import runner
 from torch_triton_hop.sticky.manifest import Manifest
 from torch_triton_hop.sticky.variant import environment
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @pytest.fixture(params=["0b7b100"])
 def release(request, tmp_path):

@@ -14,6 +14,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import torch_triton_hop as tth
 from torch_triton_hop.errors import InterpreterLimitError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 NAN = float("nan")
 
 

@@ -8,6 +8,8 @@ from torch.profiler import profile
 
 import torch_triton_hop as tth
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 def program(tuned, decorate=lambda kernel: kernel):
     @triton.jit(launch_metadata=lambda grid, metadata, arguments: {"bytes": arguments["x"].element_size()})

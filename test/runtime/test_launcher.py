@@ -24,6 +24,9 @@ from torch_triton_hop.runtime.launcher import call_site, dispatch_cache, extensi
 from torch_triton_hop.runtime.launcher.packing import Slot
 from torch_triton_hop.runtime.triton_launch import call_arguments
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 DEVICE, STREAM = 1, 77
 
 

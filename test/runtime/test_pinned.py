@@ -10,7 +10,10 @@ from torch_triton_hop.runtime import entry, triton_launch
 from torch_triton_hop.runtime.launcher import call_site
 from torch_triton_hop.runtime.tuning import call_site as tuned_site
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="pins nothing, and needs the mock GPU")
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="pins nothing, and needs the mock GPU"),
+    pytest.mark.usefixtures("plugin"),
+]
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ from triton.backends.compiler import GPUTarget
 
 from torch_triton_hop.compat import triton_binary
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 def metadata(arch=100, **fields):
     plain = {"shared": 0, "global_scratch_size": 0, "profile_scratch_size": 0}

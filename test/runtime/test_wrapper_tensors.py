@@ -22,6 +22,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import torch_triton_hop as tth
 from torch_triton_hop.errors import WrapperTensorError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 def copy_first(src, dst, HOW: tl.constexpr):
     if HOW == "descriptor":

@@ -31,7 +31,7 @@ import torch_triton_hop as tth
 from torch_triton_hop import errors
 from torch_triton_hop.sticky import manifest as store
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("plugin")]
 
 SCALE = 2
 OPTIONS = {"shift": 1, "calls": 0}

@@ -12,6 +12,9 @@ from support import load_source
 from torch_triton_hop import errors
 from torch_triton_hop.__main__ import main
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 X = torch.ones(4)
 OTHERS = {
     "manifest": {"manifest.json": '{"shards": ["weights-0.safetensors"]}'},

@@ -10,6 +10,8 @@ from support import double, numbers, run_python
 from torch_triton_hop import errors
 from torch_triton_hop.sticky import building
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 
 @pytest.fixture
 def packaged(gpu, monkeypatch):

@@ -25,6 +25,9 @@ from support import double, numbers
 
 from torch_triton_hop.errors import UncacheableError
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
 HERE, LOG = pathlib.Path(__file__), logging.getLogger("sticky_rule")
 GAIN = tl.constexpr(2.0)
 BIAS = torch.ones(1)

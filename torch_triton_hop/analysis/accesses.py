@@ -6,10 +6,10 @@ import linecache
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.runtime.driver import driver
 
+from ..compat.private import get_cache_invalidating_env_vars
 from ..compat.triton_compiler import HOPPER, Specialization, specialize
 from ..description import constants
 from ..description.kernel_id import KernelId

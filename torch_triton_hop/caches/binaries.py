@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from triton import knobs
-from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import CompiledKernel, make_backend
-from triton.runtime.cache import _base32, get_cache_key, get_cache_manager
+from triton.runtime.cache import get_cache_key, get_cache_manager
 
+from ..compat.private import base32, get_cache_invalidating_env_vars
 from ..compat.triton_compiler import Specialization
 from ..compat.triton_language import LANGUAGE_LOCK, compiling
 from ..description.kernel_id import binary_caches, known_kernels, was_edited
@@ -130,7 +130,7 @@ class Entry:
         if caches_are_off() or not inductor_is_loaded():
             return
         for folder in _other_cache_folders():
-            yield _read(functools.partial(_paths_in, folder / _base32(self.hash) / f"__grp__{self.name}"))
+            yield _read(functools.partial(_paths_in, folder / base32(self.hash) / f"__grp__{self.name}"))
         packed = _store.get(self.hash) or {}
         yield {name: zlib.decompress(base64.b64decode(text)) for name, text in packed.items()}
 

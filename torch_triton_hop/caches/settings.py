@@ -14,7 +14,7 @@ def inductor_is_loaded() -> bool:
 
 
 def cache_folder() -> Path:
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
+    from ..compat.private import cache_dir
 
     return Path(cache_dir())
 

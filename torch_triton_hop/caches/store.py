@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 import triton
-from torch.compiler._cache import CacheArtifactManager
-from triton._C import libtriton
 
 from ..analysis import accesses
+from ..compat import private
+from ..compat.private import CacheArtifactManager, libtriton
 from ..utils.patching import Undo, replace
 from .settings import cache_folder, caches_are_off
 
@@ -73,9 +73,7 @@ def _record(name: str, entry: dict[str, Any]) -> None:
 
     This kind of artifact is any JSON file in the cache folder, so loading it needs no plugin.
     """
-    import torch._inductor.runtime.autotune_cache  # noqa: F401  # registers the kind; slow to import
-
-    CacheArtifactManager.record_artifact("autotune", name, entry)
+    CacheArtifactManager.record_artifact(private.AutotuneCacheArtifact.type(), name, entry)
 
 
 def _write_atomically(path: Path, text: str) -> None:

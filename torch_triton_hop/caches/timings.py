@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.runtime.autotuner import Autotuner, Config
 
+from ..compat.private import get_cache_invalidating_env_vars
 from ..description.launch import Description, tuning_of
 from .settings import keeps_timings
 from .store import Store

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch._inductor.codecache import torch_key
 from triton.runtime.cache import triton_key
 from triton.runtime.driver import driver
 
 from ..analysis.accesses import target_for
 from ..analysis.symbolic import specialization_of
 from ..caches.timings import was_ever_timed
+from ..compat.private import torch_key
 from ..description.configs import configured, tuner_of
 from ..description.launch import Launch, tuning_of
 from ..ops.distances import start_in_bytes

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from torch._guards import Source, TracingContext
 
+COPIES_VIEW = "a Triton launch is given an input that is a part of a larger storage, and whose address is not static"
+
 
 @dataclasses.dataclass
 class CompileNotes:

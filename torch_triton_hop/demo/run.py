@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton
 
+from ..compat import private
 from ..description.launch import Description
 from ..ops.graph_utils import launches_in
 from ..ops.hop import mutation
@@ -75,7 +76,7 @@ def _show_and_compile(verbose: bool, module: torch.fx.GraphModule, inputs: Any) 
         _show_graph(module)
     else:
         print("To see the captured graph, add --verbose")
-    return torch._dynamo.lookup_backend("inductor")(module, inputs)
+    return private.lookup_backend("inductor")(module, inputs)
 
 
 def _show_graph(module: torch.fx.GraphModule) -> None:

@@ -4,8 +4,9 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
+
+from ..compat.private import detect_fake_mode
 
 _LOADED = "triton_hop_loaded_program"
 

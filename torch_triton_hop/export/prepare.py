@@ -4,11 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch._guards import detect_fake_mode
-from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
 from ..capture.values import SYMBOLIC
+from ..compat.private import V, detect_fake_mode
 from ..description.launch import Launch
 from ..errors import UnsupportedModeError, explained
 from ..inductor.aoti.codegen import gpu_for

@@ -6,9 +6,9 @@ import operator
 from collections.abc import Iterator
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
+from ..compat.private import unset_fake_temporarily
 from ..ops.in_place.effects import MemoryUsage
 from ..ops.in_place.graph_edits import Edits
 from ..ops.strides import may_overlap

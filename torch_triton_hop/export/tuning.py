@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
 from torch.fx import GraphModule, Interpreter
 from triton.runtime.autotuner import Config
 
@@ -18,6 +17,7 @@ from ..capture.nonstrict.tracer import read_traced
 from ..capture.snapshot import Snapshot
 from ..capture.tuning.dry_run import DryRun
 from ..capture.values import SYMBOLIC, hint_of
+from ..compat.private import is_fake, unset_fake_temporarily
 from ..description.configs import (
     call_pre_hook,
     compiles,

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton.language as tl
-from torch._ops import mode_stack_state_for_pre_dispatch
 from triton import knobs
 from triton.compiler import CompiledKernel
 from triton.runtime.driver import driver
 
 from ..compat.frames import never_compiled
+from ..compat.private import mode_stack_state_for_pre_dispatch
 from ..compat.triton_compiler import OPTION_KNOBS, star_position
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..description.launch import Call

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C import _storage_address
 from torch._inductor.codecache import BypassFxGraphCache
-from torch._subclasses.fake_tensor import FakeTensor
 
 from ..caches.store import versions
 from ..compat.compile_notes import compile_notes
+from ..compat.private import FakeTensor, has_storage, storage_address
 from ..ops.graph_utils import hides_launches
 from ..ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW
 
@@ -41,6 +40,6 @@ def _shared_storages(inputs: Sequence[Any]) -> list[list[tuple[int, str]]]:
     """
     groups = collections.defaultdict(list)
     for index, each in enumerate(inputs):
-        if type(each) in (torch.Tensor, torch.nn.Parameter, FakeTensor) and torch._C._has_storage(each):
-            groups[_storage_address(each)].append((index, str(each.storage_offset())))
+        if type(each) in (torch.Tensor, torch.nn.Parameter, FakeTensor) and has_storage(each):
+            groups[storage_address(each)].append((index, str(each.storage_offset())))
     return [group for group in groups.values() if len(group) > 1]

@@ -9,6 +9,7 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import V
 
 from ..compat.features import CUDA_GRAPHS, INDUCTOR, PACKAGES
+from ..compat.private import is_non_overlapping_and_dense_or_false
 from ..description.launch import Launch
 from ..description.parameters import Descriptor
 from ..ops.distances import byte_distance
@@ -142,7 +143,7 @@ def _new_memory(tensor: ir.TensorBox, node: torch.fx.Node, eager_strides: Any) -
     size, strides = tensor.get_size(), [expression(stride) for stride in eager_strides]
     if _is_uninitialized(node):
         return lowering.empty_strided(size, strides, dtype=tensor.get_dtype(), device=tensor.get_device())
-    if torch._prims_common.is_non_overlapping_and_dense_or_false(node.meta["val"]):
+    if is_non_overlapping_and_dense_or_false(node.meta["val"]):
         return with_strides(lowering.clone(tensor), strides)
     # The kernel can see the gaps between the elements too.
     storage, layout = ir.as_storage_and_layout(tensor)

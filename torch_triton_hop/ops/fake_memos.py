@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch._C import _storage_address
-from torch._subclasses.fake_tensor import FakeTensor
 
+from ..compat.private import FakeTensor, storage_address
 from ..description.launch import Launch
 
 _MEMOS = [name for name in vars(FakeTensor) if name.endswith("_memo") and name != "nested_int_memo"]
@@ -37,9 +36,9 @@ def forget_tracked_values(launch: Launch, tracked: Any) -> None:
 
 def _changed_among(values: Iterable[Any], written: list[torch.Tensor], launch: Launch) -> list[torch.Tensor]:
     """The tensors among `values` whose contents the launch may change."""
-    storages = set(map(_storage_address, written))
+    storages = set(map(storage_address, written))
     tensors = (each for each in values if type(each) in _PLAIN_TYPES and each.layout is torch.strided)
-    return [each for each in tensors if launch.description.untracked or _storage_address(each) in storages]
+    return [each for each in tensors if launch.description.untracked or storage_address(each) in storages]
 
 
 def _forget(fake: FakeTensor) -> None:

@@ -5,9 +5,9 @@ import operator
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch._C import _storage_address
 from torch.fx import Graph, GraphModule, Node
 
+from ..compat.private import storage_address
 from ..description.launch import Description, Launch
 from .distances import byte_distance
 from .hop import LaunchOperator, functional, mutation
@@ -46,11 +46,11 @@ def launches_in(module: GraphModule) -> list[TracedLaunch]:
 
 def storages_given(launches: Iterable[TracedLaunch]) -> set[int]:
     """The identities of the fake storages behind all their tensors."""
-    return {_storage_address(fake) for launch in launches for fake in launch.fakes.values()}
+    return {storage_address(fake) for launch in launches for fake in launch.fakes.values()}
 
 
 def storages_written(launches: Iterable[TracedLaunch]) -> set[int]:
-    return {_storage_address(launch.fakes[name]) for launch in launches for name in launch.description.writes}
+    return {storage_address(launch.fakes[name]) for launch in launches for name in launch.description.writes}
 
 
 def functional_launches(graph: Graph) -> list[Node]:

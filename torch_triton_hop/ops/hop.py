@@ -16,15 +16,19 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._C import DispatchKey
 from torch._higher_order_ops.utils import redirect_to_mode
-from torch._ops import HigherOrderOperator
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, disable_proxy_modes_tracing, track_tensor_tree
-from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from ..compat.features import EXPORT
 from ..compat.higher_order_ops import never_eliminate
+from ..compat.private import (
+    AutoDispatchBelowAutograd,
+    CachedTorchDispatchMode,
+    CachingTorchDispatchMode,
+    DispatchKey,
+    FakeTensorMode,
+    HigherOrderOperator,
+)
 from ..description.launch import Description, Launch
 from ..runtime.entry import run_launch
 from .address_table import address_table
@@ -38,7 +42,7 @@ class PluginOperator(HigherOrderOperator):
     def __init__(self, name: str) -> None:
         super().__init__(name, cacheable=True)
         self.py_impl(DispatchKey.Autograd)(self._hide_from_autograd)
-        for mode in (_CachingTorchDispatchMode, _CachedTorchDispatchMode):  # selective activation checkpointing
+        for mode in (CachingTorchDispatchMode, CachedTorchDispatchMode):  # selective activation checkpointing
             redirect_to_mode(self, mode)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +50,7 @@ class PluginOperator(HigherOrderOperator):
 
     def _hide_from_autograd(self, /, *args: Any, **kwargs: Any) -> Any:
         """Autograd does not see an eager launch either."""
-        with torch._C._AutoDispatchBelowAutograd():
+        with AutoDispatchBelowAutograd():
             return self(*args, **kwargs)
 
 

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 
+from ..compat.private import DispatchKey
 from ..runtime.entry import run_launch
 from ..runtime.storages import as_bytes, wait_for_pinned
 from .checks.launch_layouts import check_dtype

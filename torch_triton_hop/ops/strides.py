@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from ..compat.private import FakeTensor, is_non_overlapping_and_dense_or_false
 
 
 def is_strided_fake(value: Any) -> bool:

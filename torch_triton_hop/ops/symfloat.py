@@ -10,11 +10,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import GraphModule, Node
-from torch.utils._sympy.symbol import SymT, symbol_is_type
 
+from ..compat.private import SymT, TensorifyScalarRestartAnalysis, TensorifyState, symbol_is_type
 from ..utils.patching import replace
 from .hop import LaunchOperator
 

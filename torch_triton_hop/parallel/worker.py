@@ -10,8 +10,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from triton._C.libtriton import ir
 from triton.compiler import compiler
+
+from ..compat.private import triton_ir
 
 READY = b"triton_hop is ready\n"
 
@@ -35,7 +36,7 @@ class _Source(compiler.ASTSource):
         self._path.write_text(job.module)
 
     def make_ir(self, target: Any, options: Any, codegen: Any, modules: Any, context: Any) -> Any:
-        module = ir.parse_mlir_module(str(self._path), context)
+        module = triton_ir.parse_mlir_module(str(self._path), context)
         module.context = context
         return module
 

@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
-import torch
 from triton import knobs
 from triton.compiler import LazyDict
 
+from ..compat import private
+from ..compat.private import RecordFunctionFast
 from .launcher.dispatch_cache import Guard, same_attributes, still_empty
 
 _HOOKS = ("launch_enter_hook", "launch_exit_hook")
@@ -28,8 +29,8 @@ def guard_no_hooks() -> list[Guard] | None:
 
 def profile_range(name: str) -> contextlib.AbstractContextManager[object]:
     """A range of this name in PyTorch's profiler, if that is on."""
-    is_on = torch.autograd.profiler._is_profiler_enabled
-    return torch._C._profiler._RecordFunctionFast(name) if is_on else contextlib.nullcontext()
+    is_on = private.is_profiler_enabled
+    return RecordFunctionFast(name) if is_on else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import triton
 from torch.accelerator import current_accelerator
-from triton.runtime._allocation import NullAllocator, _allocator
+
+from ..compat.private import NullAllocator, triton_allocator
 
 
 def from_allocator(size: int, alignment: int, stream: int | None) -> Any:
     """Calls the allocator that `triton.set_allocator` has set."""
-    return _allocator.get()(size, alignment, stream)
+    return triton_allocator.get()(size, alignment, stream)
 
 
 def from_torch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
@@ -20,7 +21,7 @@ def from_torch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
 
     In eager an allocator stays set, so this one sets itself if there is none.
     """
-    if isinstance(_allocator.get(), NullAllocator):
+    if isinstance(triton_allocator.get(), NullAllocator):
         triton.set_allocator(from_torch)
     memory = torch.empty(size + alignment, dtype=torch.int8, device=current_accelerator())
     skipped = -memory.data_ptr() % alignment
@@ -29,7 +30,7 @@ def from_torch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
 
 @contextlib.contextmanager
 def use_torch_allocator() -> Iterator[None]:
-    previous = _allocator.get()
+    previous = triton_allocator.get()
     triton.set_allocator(from_torch)
     try:
         yield

@@ -13,12 +13,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from triton.runtime.jit import TensorWrapper
 
 from ..compat.frames import never_compiled
+from ..compat.private import DisableTorchFunction, FakeTensor, FunctionalTensor, is_traceable_wrapper_subclass
 from ..compat.triton_descriptors import descriptor_kind
 from ..description.address import Address
 from ..description.parameters import leaves
@@ -46,7 +44,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether a real or a traced tensor only wraps others, and has no memory of its own."""
     if not _may_wrap(type(tensor)):
         return False
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return is_traceable_wrapper_subclass(tensor) or _is_null(tensor, torch.Tensor.data_ptr(tensor))
 
 

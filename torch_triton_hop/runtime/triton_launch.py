@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch._subclasses.fake_tensor import is_fake
 
+from ..compat.private import DisableTorchDispatch, is_fake
 from ..compat.triton_language import compilable, compiling_if_interpreted
 from ..description.address import Address
 from ..description.descriptors import make_descriptor
@@ -56,7 +56,7 @@ def _are_pinned(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether a GPU can reach them all. An empty tensor has no memory to pin, and Triton takes its null address."""
     if any(map(is_fake, tensors)):
         return False
-    with torch._C._DisableTorchDispatch():
+    with DisableTorchDispatch():
         return {each.is_pinned() for each in tensors if each.numel()} == {True}
 
 

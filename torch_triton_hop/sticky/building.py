@@ -9,10 +9,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor.package import package_aoti
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from ..compat import private
+from ..compat.private import package_aoti
 from ..errors import UncacheableError, UnsupportedModeError, explained
 from ..inductor.aoti.input_checks import CHECKS_INPUTS
 from ..ops.checks.shape_guards import size_conditions
@@ -94,7 +95,7 @@ def _package(program: ExportedProgram) -> bytes:
             "aot_inductor.metadata": {CHECKS_INPUTS: "1"},
         }
         module, (args, kwargs) = program.module(check_guards=False), program.example_inputs
-        package_aoti(file, torch._inductor.aot_compile(module, args, kwargs, options=options))
+        package_aoti(file, private.aot_compile(module, args, kwargs, options=options))
     return file.getvalue()
 
 

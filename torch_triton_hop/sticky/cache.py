@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
+from ..compat.private import TensorGuards
 from ..errors import (
     ArtifactError,
     DamagedArtifactError,

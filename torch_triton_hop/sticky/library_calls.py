@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ..compat.private import TensorBase
+
 # Paths below `torch`. A variant guards those that its function has read. A stored one may name any, so remove none.
 SETTINGS = (
     *(f"backends.cuda.matmul.allow_{each}_reduced_precision_reduction" for each in ("fp16", "bf16")),
@@ -77,7 +79,7 @@ def locate_builtin(function: Any) -> tuple[str, str]:
     classes = (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__)
     if function.__module__ is None or function.__qualname__.startswith("_VariableFunctions"):
         definer = next((each for each in classes if name in vars(each)), torch.Tensor)
-        is_op = function.__module__ is not None or issubclass(definer, torch._C.TensorBase)
+        is_op = function.__module__ is not None or issubclass(definer, TensorBase)
         return "torch.ops" if is_op else definer.__module__, name
     return function.__module__, name
 

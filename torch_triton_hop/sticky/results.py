@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C import _storage_address
 
+from ..compat.private import storage_address
 from ..description import constants
 from ..errors import UncacheableError, explained
 from .guards.walk import is_plain_memory
@@ -58,7 +58,7 @@ class Encoder:
         for index, (real, fake) in enumerate(zip(self.reals, self.inputs, strict=True)):
             if tensor is real or tensor is fake:
                 return {"input": index}
-            is_view = _storage_address(tensor) == _storage_address(fake) and is_plain_memory(tensor)
+            is_view = storage_address(tensor) == storage_address(fake) and is_plain_memory(tensor)
             if is_view and not real.requires_grad:
                 # The view is taken outside of the artifact, since a package returns a copy if it writes the input.
                 start = tensor.storage_offset() * tensor.element_size() - fake.storage_offset() * fake.element_size()

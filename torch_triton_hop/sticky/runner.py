@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._C import _storage_address
 
+from ..compat.private import AOTIModelPackageLoader, increment_version, storage_address
 from ..errors import ArtifactMismatchError, UncacheableError, explained
 from ..runtime.storages import overlap
 from .variant import StickyVariant
@@ -30,7 +30,7 @@ def _load_package(variant: StickyVariant, data: bytes) -> Run:
     with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
         Path(file.name).write_bytes(data)
         # A runner for one thread records no CUDA event, which would take as long as a launch.
-        package = torch._C._aoti.AOTIModelPackageLoader(file.name, "model", True, 1, -1 if index is None else index)
+        package = AOTIModelPackageLoader(file.name, "model", True, 1, -1 if index is None else index)
     lock = threading.Lock()
     check = _OverlapCheck(variant) if variant.mutated else None
 
@@ -38,7 +38,7 @@ def _load_package(variant: StickyVariant, data: bytes) -> Run:
         if check is not None:
             check(inputs)
             # So that a backward which needs the old value notices.
-            torch._C._increment_version([inputs[index] for index in variant.mutated])
+            increment_version([inputs[index] for index in variant.mutated])
         with lock:
             return package.run(inputs)
 
@@ -65,7 +65,7 @@ class _OverlapCheck:
         self._known_disjoint: Any = None
 
     def __call__(self, inputs: Tensors) -> None:
-        storages = list(map(_storage_address, inputs))
+        storages = list(map(storage_address, inputs))
         if len(set(storages)) == len(storages):
             return
         layouts = [(each.data_ptr(), each.shape, each.stride()) for each in inputs]

@@ -10,6 +10,7 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from ...compat.dynamo import end_compilation
 from ...compat.higher_order_ops import CONTROL_FLOW_OPS
+from ...compat.private import HigherOrderOperator
 from ...compat.workarounds.autograd_function import fake_of
 from ...errors import UnsafeGradientError, explained
 from ..dynamo.restart import call_location
@@ -41,7 +42,7 @@ def patch_call_function(original_call: Callable[..., Any]) -> Callable[..., Any]
 def _control_flow_name(function: Any, args: Sequence[Any]) -> str | None:
     """None for any other function, and for a `cond` on a constant, which Dynamo traces as a plain call."""
     op = vars(function.unwrap()).get("value")
-    if not isinstance(op, torch._ops.HigherOrderOperator) or op.__name__ not in CONTROL_FLOW_OPS:
+    if not isinstance(op, HigherOrderOperator) or op.__name__ not in CONTROL_FLOW_OPS:
         return None
     return None if args and isinstance(args[0].realize(), ConstantVariable) else op.__name__.removesuffix("_impl")
 

@@ -13,15 +13,14 @@ from typing import Any
 
 import sympy
 import torch
-from torch._C import _storage_address
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch.fx import Node, Proxy
 from torch.fx.experimental.symbolic_shapes import DimDynamic, free_unbacked_symbols, guard_or_false
-from torch.utils._sympy.functions import Mod, PythonMod
 
 from ...compat.dynamo import UnknownInteger, break_graph, call_builtin, type_of
+from ...compat.private import Mod, OpOverload, OpOverloadPacket, PythonMod, storage_address
 from ...description.launch import Launch
 from ...errors import UnsupportedLaunchError, explained
 from ...ops.checks.assertions import allocation_alignment, assert_address
@@ -147,7 +146,7 @@ def _relate(tx: Any, op: Any, args: list[Any], exact: list[Any]) -> VariableTrac
     if any(isinstance(each, _LowBits) for each in args):
         return None
     fakes = [_fake(each.from_tensor.as_proxy().node) for each in args if isinstance(each, DataPtrVariable)]
-    storages = list(map(_storage_address, fakes))
+    storages = list(map(storage_address, fakes))
     has_memory = all(each is None for each in exact)  # an empty view's address is null, whatever its storage
     if op in (operator.sub, *_COMPARISONS) and has_memory and len(storages) == 2 and storages[0] == storages[1]:
         return call_builtin(tx, op, *(_within_allocation(tx, each) for each in args))
@@ -289,7 +288,7 @@ def _lineage(tx: Any, tensor: Node) -> list[Node]:
 def _is_opaque(node: Node) -> bool:
     """Whether the node is the result of a custom op, which may return part of some larger memory."""
     node = node.args[0] if node.target is operator.getitem else node
-    is_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    is_op = isinstance(node.target, OpOverload | OpOverloadPacket)
     return is_op and not str(node.target).startswith("aten.") and not launches_of(node)
 
 
@@ -302,7 +301,7 @@ def _tracers(tx: Any) -> Iterator[Any]:
 
 def _sharing_memory(nodes: Iterable[Node], tensor: Node) -> list[Node]:
     dense = (node for node in nodes if is_strided_fake(node.meta.get("example_value")))
-    return [node for node in dense if _storage_address(_fake(node)) == _storage_address(_fake(tensor))]
+    return [node for node in dense if storage_address(_fake(node)) == storage_address(_fake(tensor))]
 
 
 def _address_of_input(tx: Any, placeholder: Node) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._C import _storage_address
 from torch.fx import GraphModule, Node
 
+from ...compat.private import storage_address
 from ...ops.graph_utils import launches_in, storages_given, storages_written
 from ...ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW, setting
 from ...ops.in_place.effects import MemoryUsage
@@ -62,7 +62,7 @@ def _unsafe_cuts(module: GraphModule) -> set[Node]:
     unsafe: set[Node] = set()
     passed_on: dict[int, set[Node]] = collections.defaultdict(set)  # by storage, the cuts that a view of it crosses
     for node, fake, crossed in _crossings(nodes, used):
-        storage = _storage_address(fake)
+        storage = storage_address(fake)
         if node.op != "placeholder" and not is_whole(fake):
             unsafe.update(crossed)
         if storage in written or was_mutated(fake):
@@ -76,7 +76,7 @@ def _crossings(nodes: list[Node], storages: set[int]) -> Iterator[tuple[Node, to
     positions = {node: index for index, node in enumerate(nodes)}
     for node in nodes:
         for fake in pytree.tree_leaves(node.meta.get("example_value")):
-            if is_strided_fake(fake) and _storage_address(fake) in storages:
+            if is_strided_fake(fake) and storage_address(fake) in storages:
                 start = 0 if node.op == "placeholder" else positions[node] + 1
                 last_use = max((positions[user] for user in node.users), default=-1)
                 yield node, fake, nodes[start : last_use + 1]

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch._C import _storage_address
 from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, TensorVariable, VariableTracker
 
+from ...compat.private import has_storage, storage_address
 from ...ops.graph_utils import all_nodes, launches_of
 from ...runtime.kernel_search import globals_named, reaches_kernel
 
@@ -50,7 +50,7 @@ def _identity(variable: Any) -> int | None:
 
 
 def _storage(value: Any) -> int | None:
-    return _storage_address(value) if isinstance(value, torch.Tensor) and torch._C._has_storage(value) else None
+    return storage_address(value) if isinstance(value, torch.Tensor) and has_storage(value) else None
 
 
 def _may_launch_eagerly(tx: Any) -> bool:

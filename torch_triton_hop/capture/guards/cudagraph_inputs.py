@@ -10,20 +10,16 @@ from typing import Any
 
 import torch
 from torch._dynamo.guards import install_guard
-from torch._guards import Guard, Source, TracingContext
+from torch._guards import Guard, Source
 from torch._inductor import config as inductor_config
-from torch._inductor import ir
-from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from ...compat.compile_notes import compile_notes
+from ...compat.compile_notes import COPIES_VIEW, compile_notes
 from ...ops.graph_utils import launches_in
-from ...ops.strides import is_strided_fake, owns_storage
+from ...ops.strides import owns_storage
 from .input_memory import comes_from_frame
 
 _log = logging.getLogger("torch_triton_hop.capture")
-
-_REASON = "a Triton launch is given an input that is a part of a larger storage, and whose address is not static"
 
 
 def note_launched_on(inputs: Iterable[tuple[Node, Source, torch.Tensor]]) -> None:
@@ -47,7 +43,7 @@ def patch_backend_for_cudagraphs(original_call: Callable[..., Any]) -> Callable[
         if not notes.has_launches and isinstance(module, torch.fx.GraphModule) and launches_in(module):
             notes.copies_view, notes.is_guarded = True, False  # `aot_compile` has built its guards
         if replays_whole and notes.copies_view:
-            _log.info("Running a graph without its backend: %s", _REASON)
+            _log.info("Running a graph without its backend: %s", COPIES_VIEW)
             return module.forward
         for source in notes.whole_inputs:
             install_guard(source.make_guard(WHOLE_STORAGE))
@@ -63,44 +59,3 @@ def WHOLE_STORAGE(builder: Any, guard: Guard) -> None:
 
 def _fills_its_storage(value: Any) -> bool:
     return not isinstance(value, torch.Tensor) or owns_storage(value)
-
-
-def _may_be_view(example: Any) -> bool:
-    is_tensor = isinstance(example, torch.Tensor) and (is_strided_fake(example) or torch._C._has_storage(example))
-    return is_tensor and not (compile_notes().is_guarded and owns_storage(example))
-
-
-def _has_view() -> bool:
-    return inductor_config.triton.cudagraphs and compile_notes().copies_view
-
-
-def patch_cache_key_for_views(original_init: Callable[..., None]) -> Callable[..., None]:
-    def init(details: Any, module: Any, examples: Sequence[Any], *args: Any, **kwargs: Any) -> None:
-        original_init(details, module, examples, *args, **kwargs)
-        details.triton_hop_views = _has_view() and list(map(_may_be_view, examples))
-
-    return init
-
-
-def patch_placeholder_for_views(original_placeholder: Callable[..., Any]) -> Callable[..., Any]:
-    def placeholder(graph: Any, target: str, *args: Any, **kwargs: Any) -> Any:
-        if _has_view() and not hasattr(graph, "parent") and _may_be_view(graph.current_node.meta.get("val")):
-            metadata = TracingContext.get().fw_metadata
-            if graph.is_backward or len(graph.graph_input_names) not in metadata.static_input_indices:
-                vars(graph).setdefault("triton_hop_copied_views", set()).add(target)
-                if not inductor_config.graph_partition:
-                    graph.disable_cudagraphs_reason = _REASON
-        return original_placeholder(graph, target, *args, **kwargs)
-
-    return placeholder
-
-
-def patch_partition_for_views(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:
-    def should_partition(scheduler: Any, node: Any, *args: Any, **kwargs: Any) -> str | None:
-        if views := getattr(V.graph, "triton_hop_copied_views", ()):
-            reads = node.node.inputs[0].get_reads() if isinstance(node.node, ir.MultiOutput) else node.read_writes.reads
-            if any(each.name in views for each in reads):  # an op's results stay with it
-                return _REASON
-        return original_should_partition(scheduler, node, *args, **kwargs)
-
-    return should_partition

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from ...compat.private import is_fake
 from ...ops.checks.assert_layout import assert_layout, layout_of, note_maybe_copied
 from ...ops.hop import HAS_LAUNCHED
 from ...runtime.kernel_search import frames_reach_kernel

@@ -12,14 +12,13 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import _storage_address
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.source import FloatTensorSource, GlobalStateSource, NumpyTensorSource
 from torch._guards import Guard, GuardSource, Source
 from torch._inductor import config as inductor_config
-from torch._subclasses.fake_tensor import is_fake
 
 from ...compat.compile_notes import compile_notes
+from ...compat.private import TensorBase, is_fake, storage_address
 from ...runtime.launcher.extension import memory_guard
 
 _ALIGNMENT = 16  # what Inductor assumes of an input
@@ -42,7 +41,7 @@ def guard_memory(
     That is when an input in `changed` shares a storage with one that it does not share with in `tensors`, or when
     Inductor would replace by an aligned copy an input that is in `launched_on` or in a changed storage.
     """
-    storages = [_storage_address(each) for each in tensors]
+    storages = [storage_address(each) for each in tensors]
     groups = {storage: index for index, storage in enumerate(storages)}
     changed, written = set(changed), {storages[index] for index in changed}
     in_place = {*launched_on, *(index for index, storage in enumerate(storages) if storage in written)}
@@ -60,7 +59,7 @@ def guard_memory(
 
 
 def _address(tensor: torch.Tensor) -> int:
-    return _byte_offset(tensor) if is_fake(tensor) else torch._C.TensorBase.data_ptr(tensor)
+    return _byte_offset(tensor) if is_fake(tensor) else TensorBase.data_ptr(tensor)
 
 
 def _byte_offset(tensor: torch.Tensor) -> int:

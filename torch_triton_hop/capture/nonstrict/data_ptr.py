@@ -13,13 +13,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch._C import _storage_address
-from torch._dynamo.utils import get_current_node
-from torch._subclasses.fake_tensor import is_fake
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from ...compat.private import FunctionalTensor, TracingContext, get_current_node, is_fake, storage_address
 from ...errors import UnsupportedLaunchError, explained
 from ...ops.address_table import TABLE_CONSTRUCTORS, address_table
 from ...ops.checks.assert_layout import note_contiguous
@@ -152,7 +149,7 @@ class AddressOf(_LowBits):
         return self.offset if self._is_null() else start_in_bytes(self.tensor) + self.offset
 
     def _shares_storage(self, other: "AddressOf") -> bool:
-        return _storage_address(self.tensor) == _storage_address(other.tensor)
+        return storage_address(self.tensor) == storage_address(other.tensor)
 
     def _assume(self, other: torch.Tensor | None, offset: Any, modulus: int) -> None:
         if isinstance(self.tensor, FunctionalTensor) and not torch.compiler.is_exporting():
@@ -224,7 +221,7 @@ def check_no_address_is_lost() -> None:
 
 
 def _has_no_guards() -> bool:
-    return torch.compiler.is_exporting() or torch._guards.TracingContext.try_get() is None
+    return torch.compiler.is_exporting() or TracingContext.try_get() is None
 
 
 def _is_traced(tensor: torch.Tensor, mode: Any) -> bool:

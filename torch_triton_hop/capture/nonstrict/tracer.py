@@ -10,12 +10,17 @@ from typing import Any
 
 import torch
 import triton.language as tl
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.utils import get_current_node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import TensorWrapper
 
+from ...compat.private import (
+    InstructionTranslator,
+    TorchDispatchModeKey,
+    get_current_node,
+    get_dispatch_mode,
+    len_torch_dispatch_stack,
+)
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
 from ...description.address import Address
 from ...description.constants import make_tuple
@@ -37,7 +42,7 @@ from ..tuning.variants import describe_tuned_launch, run_only_config
 from ..values import SYMBOLIC, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, example_of, specialized
 from .data_ptr import AddressOf, as_traced, check_no_address_is_lost
 
-_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
+_TRACING_MODES = tuple(TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 
 # By the id of a real tensor that the traced code holds: the fake that stands for it.
 FAKES_BY_ID: ContextVar[Mapping[int, torch.Tensor]] = ContextVar("stand_ins", default=types.MappingProxyType({}))
@@ -99,8 +104,8 @@ def _at_users_line() -> Iterator[None]:
 
 
 def _is_tracing() -> bool:
-    has_modes = is_on and torch._C._len_torch_dispatch_stack() > 0  # the quick test, for eager launches
-    return has_modes and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+    has_modes = is_on and len_torch_dispatch_stack() > 0  # the quick test, for eager launches
+    return has_modes and any(get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
 def _describe(kernel: Any, call: Call) -> Launch:

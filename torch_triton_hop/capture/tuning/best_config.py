@@ -6,13 +6,16 @@ A key that the autotuner has not seen is tuned on random tensors, since the laun
 from typing import Any
 
 import torch
-from torch._C import _storage_address
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.variables import VariableTracker
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.autotuner import Autotuner
 
+from ...compat.private import (
+    GuardBuilder,
+    VariableTracker,
+    disable_current_modes,
+    install_guard,
+    storage_address,
+    unset_fake_temporarily,
+)
 from ...description.configs import key_in_graph, key_of, traced_call
 from ...description.launch import Launch
 from ...description.parameters import DataPtr
@@ -52,7 +55,7 @@ def _tune(tuner: Autotuner, examples: Launch) -> None:
     if description.untracked or description.reports:
         raise _not_tuned("its kernel or its hooks may do more than write its arguments")
     earlier = vars(tuner).get("best_config")
-    with _disable_current_modes(), unset_fake_temporarily(), torch.no_grad():
+    with disable_current_modes(), unset_fake_temporarily(), torch.no_grad():
         run_tuned(examples.map(_RandomInputs()))
     # The graph's own launch sets it, and the traced code may have read what it was.
     del tuner.best_config
@@ -69,10 +72,10 @@ class _RandomInputs:
     def __call__(self, example: Any) -> Any:
         if not isinstance(example, torch.Tensor):
             return _hint(example)
-        if (storage := self._storages.get(_storage_address(example))) is None:
+        if (storage := self._storages.get(storage_address(example))) is None:
             count = -(-_hint(example.untyped_storage().nbytes()) // example.element_size())
             noise = torch.rand(count, device=example.device, generator=torch.Generator(example.device))
-            storage = self._storages[_storage_address(example)] = noise.to(example.dtype).untyped_storage()
+            storage = self._storages[storage_address(example)] = noise.to(example.dtype).untyped_storage()
         layout = _hint(example.storage_offset()), [*map(_hint, example.shape)], [*map(_hint, example.stride())]
         return torch.empty(0, dtype=example.dtype, device=example.device).set_(storage, *layout)
 

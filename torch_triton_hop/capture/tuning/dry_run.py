@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._C import _storage_address
-from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.autotuner import Autotuner, Config
 
+from ...compat.private import (
+    EnableTorchFunction,
+    FakeTensorMode,
+    detect_fake_mode,
+    disable_current_modes,
+    storage_address,
+)
 from ...description.configs import call_pre_hook, has_unlisted_hook, prune_early, traced_call, with_grid
 from ...description.descriptors import storable_fields
 from ...description.launch import Call, Launch
@@ -111,7 +114,7 @@ class DryRun:
             name: each for name, each in call.by_operand(self._tuner).items() if name in self._launch.descriptors
         }
         before = {name: dict(vars(each)) for name, each in descriptors.items()}
-        uses = _TensorUses({_storage_address(fake): name for name, fake in self._fakes.items()})
+        uses = _TensorUses({storage_address(fake): name for name, fake in self._fakes.items()})
         try:
             with state, self._outside_graph(), uses:
                 call_pre_hook(self._tuner, config, *call)
@@ -166,7 +169,7 @@ class DryRun:
         """Nothing that happens here enters a graph, but a branch on a symbolic size is guarded."""
         shape_env = self._mode.shape_env
         no_new_symbols = shape_env.ignore_fresh_unbacked_symbols() if shape_env else contextlib.nullcontext()
-        with _disable_current_modes(), self._mode, no_new_symbols, torch._C._EnableTorchFunction():
+        with disable_current_modes(), self._mode, no_new_symbols, EnableTorchFunction():
             yield
 
 
@@ -191,7 +194,7 @@ class _TensorUses(TorchFunctionMode):
         return result
 
     def _names(self, values: Any) -> list[str]:
-        storages = [_storage_address(each) for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor)]
+        storages = [storage_address(each) for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor)]
         if not self._by_storage.keys() >= set(storages):
             raise RuntimeError("it uses a tensor that is no argument of the launch")
         return [self._by_storage[storage] for storage in storages]

@@ -6,10 +6,10 @@ would see the other's changes at the wrong time. The exception is `best_config`,
 
 from typing import Any, NamedTuple
 
-from torch._dynamo.variables import VariableTracker
 from triton.runtime.autotuner import Autotuner
 
 from ...compat.dynamo import break_graph
+from ...compat.private import VariableTracker
 from ...description.configs import RESULT_ATTRIBUTES
 from ...description.kernel_id import layers
 from ...description.launch import Launch

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...compat import private
 from .findings import Finding, described, fault, ok
 
 _CPP_PROGRAM = "#include <omp.h>\n#include <optional>\nint threads() { return *std::optional(omp_get_max_threads()); }"
@@ -37,12 +38,11 @@ def _why_no_launcher(error: Exception) -> Finding:
 
 
 def check_cpp_compiler() -> Iterator[Finding]:
-    import torch._inductor.cpp_builder
 
     remedy = "Install g++, or set CXX to a compiler with C++17 and OpenMP. CPU graphs and packages need it."
     try:
-        compiler = torch._inductor.cpp_builder.get_cpp_compiler()
-    except torch._inductor.exc.InvalidCxxCompiler as error:
+        compiler = private.get_cpp_compiler()
+    except private.InvalidCxxCompiler as error:
         yield fault(str(error), remedy)
         return
     with tempfile.TemporaryDirectory() as folder:

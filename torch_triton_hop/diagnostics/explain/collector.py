@@ -9,12 +9,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch._dynamo.exc import RestartAnalysis
-from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node, Proxy
 
 from ...analysis.accesses import Accesses
 from ...capture.values import example_in_graph
+from ...compat.private import RestartAnalysis, detect_fake_mode
 from ...description.launch import Description, Launch
 from ...description.parameters import parameter_name
 from ...inductor.reinplace.report import is_backward

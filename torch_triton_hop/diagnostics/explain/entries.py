@@ -12,6 +12,7 @@ from ...analysis.accesses import Accesses, target_for
 from ...analysis.api import Analysis, analyze, summary
 from ...analysis.symbolic import launch_accesses
 from ...capture.values import hint_of
+from ...compat.private import current_graph_task_id
 from ...description.configs import configured, is_descriptor
 from ...description.launch import Call, Launch
 from ...description.parameters import dtype_name, parameter_name
@@ -98,7 +99,7 @@ def _eager_analysis(kernel: Any, call: Call, operands: Mapping[str, Any]) -> Ana
 
 
 def _is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return current_graph_task_id() != -1
 
 
 def _analysis(launch: Launch, capture: Capture) -> Analysis:

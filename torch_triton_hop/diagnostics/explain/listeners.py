@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from triton.runtime.jit import JITFunction
 
 from ...compat.frames import never_compiled
+from ...compat.private import TracingContext
 from ...compat.recompile import BREAK_REPORT
 from ...compat.triton_compiler import has_driver
 from ...description.launch import Call
@@ -40,7 +40,7 @@ def listen_to_all(collector: Collector) -> Iterator[None]:
 def _patch_log_graph_break(collector: Collector, original_log: Function) -> Function:
     def log_graph_break(tracer: Any, code_options: Any, reason: str, exc: Any) -> None:
         if events.is_listening() and not exc.logged:
-            stack = getattr(exc, "real_stack", None) or torch._guards.TracingContext.extract_stack()
+            stack = getattr(exc, "real_stack", None) or TracingContext.extract_stack()
             source = innermost_users_line((frame.filename, frame.lineno) for frame in stack)
             collector.graph_breaks[GraphBreak(source, _extract_cause(str(exc)))] = None
         original_log(tracer, code_options, reason, exc)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ...compat import private
+from ...compat.private import get_sequence_nr
 from ...compat.recompile import CompileRequest, isolate_dynamo, read_compile_request
 from ...utils import events
 from ...utils.own_frame import own_frame
@@ -30,7 +32,7 @@ def run_and_report(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
         # Compiled functions that it calls would otherwise run their own graphs, unseen.
         torch.compiler.set_stance("default", force_backend=backend),
     ):
-        first_node = torch._C._autograd._get_sequence_nr()
+        first_node = get_sequence_nr()
         results = torch.compile(own_frame(request.function), backend=backend, dynamic=request.dynamic)(*args, **kwargs)
         if not any(each.backward for each in collector.launches):
             notes += run_backward(results, first_node, (args, kwargs))
@@ -42,7 +44,7 @@ def _make_backend(collector: Collector, options: dict[str, Any]) -> Callable[...
 
     def explain(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         with collector.record_graph(module) if events.is_listening() else contextlib.nullcontext():
-            return torch._inductor.compile_fx.compile_fx(module, inputs, config_patches=options)
+            return private.compile_fx(module, inputs, config_patches=options)
 
     return explain
 

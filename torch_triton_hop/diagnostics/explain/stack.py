@@ -5,10 +5,10 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import KernelInterface
 
+from ...compat.private import InstructionTranslatorBase
 from ...compat.triton_language import compilable
 from ...description.kernel_id import layers
 from ...utils.user_code import UNKNOWN_LINE, cite, is_users

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import sympy
-from torch._C import _storage_address
 from torch._inductor import config
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.virtualized import V
 
+from ...compat.private import storage_address
 from ...description.parameters import dtype_name
 from ...ops.checks.assert_layout import assert_layout
 from ...ops.checks.shape_guards import size_conditions
@@ -92,7 +92,7 @@ def _overlap_check(needing_alignment: Collection[str]) -> Iterator[str]:
     examples = {node.name: node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")}
     entries = []
     for name, buffer in graph.graph_inputs_original.items():
-        group = groups.setdefault(_storage_address(examples[name]), len(groups))
+        group = groups.setdefault(storage_address(examples[name]), len(groups))
         flags = (str(name in each).lower() for each in (graph.mutated_inputs, needing_alignment))
         entries.append(f"{{{name}, {buffer.get_dtype().itemsize}, {group}, {', '.join(flags)}}}")
     if len(entries) > 1 and not graph.mutated_inputs.isdisjoint(graph.graph_inputs_original):

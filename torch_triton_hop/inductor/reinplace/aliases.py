@@ -7,6 +7,7 @@ import torch
 from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Node
 
+from ...compat.private import OpOverload
 from ...ops.graph_utils import is_launch_result
 from ...ops.hop import functional, written_bases
 from ...ops.in_place.schemas import bind
@@ -37,7 +38,7 @@ def _possible_aliases(node: Node, user: Node) -> Iterator[Node]:
         written = written_nodes(user)
         results = filter(is_launch_result, user.users)  # an event that follows the launch uses it too
         yield from (result for result in results if written[result.args[1]] is node)
-    elif not isinstance(user.target, torch._ops.OpOverload):
+    elif not isinstance(user.target, OpOverload):
         if user.target is operator.getitem or not isinstance(user.meta.get("val"), torch.SymInt):
             yield user
     elif _returns_alias_of(node, user) or (is_tensor(user) and get_node_storage(user) == get_node_storage(node)):

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.schemas import OutputType
 from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Graph, GraphModule, Node
 
+from ...compat.private import OutputType
 from ...compat.workarounds.inductor import no_inplace_index_put_on_retyped_views, separate_results_of_regions
 from ...ops.graph_utils import holds_launches, is_launch_result, subgraphs_of
 from ...ops.hop import LaunchOperator

@@ -9,6 +9,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from ...compat.private import TracingContext
 from ...description.launch import Description
 from ...ops.hop import Base, written_bases
 
@@ -78,7 +79,7 @@ def is_backward() -> bool:
 
 def forward_metadata() -> Any:
     """AOTAutograd's record of the forward graph's inputs and outputs. None if it has not made this graph."""
-    return getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    return getattr(TracingContext.try_get(), "fw_metadata", None)
 
 
 def _same_values(result: Node) -> list[Node]:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._C import _storage_address
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ...compat.private import storage_address
 from ...description.launch import Launch
 from ...errors import InputMismatchError, explained
 from ...utils.user_code import UNKNOWN_LINE, users_line
@@ -59,7 +59,7 @@ def _check(tensor: torch.Tensor, dims: Sequence[int], strides: Sequence[int], li
 
 def _check_for_dynamo(*args: Any) -> None:
     """Its guards then take the op's place."""
-    from torch._dynamo.utils import get_current_node  # a process that only loads a program must not import Dynamo
+    from ...compat.private import get_current_node  # a process that only loads a program must not import Dynamo
 
     if get_current_node() is not None:
         _check(*args)
@@ -71,18 +71,18 @@ assert_layout = torch.fx.node.has_side_effect(torch.ops.triton_hop.assert_layout
 
 def note_maybe_copied(tracer: Any, tensor: torch.Tensor, line: str) -> None:
     """For a tensor that is copied only for some layouts. That matters if a launch writes it, or the copy."""
-    _maybe_copied(tracer)[_storage_address(tensor)] = tensor, line
+    _maybe_copied(tracer)[storage_address(tensor)] = tensor, line
 
 
 def note_contiguous(tracer: Any, tensor: torch.Tensor, result: torch.Tensor, line: str) -> None:
     if result is tensor:  # it leaves no node in the graph
         note_maybe_copied(tracer, tensor, line)
-    elif (noted := _maybe_copied(tracer).get(_storage_address(tensor))) is not None:
-        _maybe_copied(tracer)[_storage_address(result)] = noted[0], noted[1], result  # which keeps its address
+    elif (noted := _maybe_copied(tracer).get(storage_address(tensor))) is not None:
+        _maybe_copied(tracer)[storage_address(result)] = noted[0], noted[1], result  # which keeps its address
 
 
 def assert_copied_as_traced(mode: Any, written: Iterable[torch.Tensor]) -> None:
-    for storage in map(_storage_address, written):
+    for storage in map(storage_address, written):
         if (noted := _maybe_copied(mode.tracer).pop(storage, None)) is not None:
             with mode:  # it is off while it calls our rule
                 assert_layout(noted[0], *layout_of(noted[0]), noted[1])
@@ -92,12 +92,12 @@ def assert_outer_strides(tracer: Any, launch: Launch) -> None:
     """A stride of a dimension of size 1 leads out of the view. It counts if the input has memory there."""
     constants = (getattr(each, "value", None) for each in launch.description.parameters.values())
     numbers = {each for each in (*launch.operands.values(), *constants) if type(each) is int}
-    storages = {_storage_address(launch.operands[name]) for name in launch.description.tensors}
+    storages = {storage_address(launch.operands[name]) for name in launch.description.tensors}
     for node in _views_among_inputs(tracer):
         view = node.meta["val"]
         single = [dim for dim, size in enumerate(view.shape) if statically_known_true(size == 1)]
         passed = [dim for dim in single if type(view.stride(dim)) is int and view.stride(dim) in numbers]
-        if passed and _storage_address(view) in storages:
+        if passed and storage_address(view) in storages:
             layout = passed, list(map(view.stride, passed))
             arguments = torch.fx.Proxy(node, tracer), *layout, users_line() or UNKNOWN_LINE
             tracer.create_proxy("call_function", assert_layout, arguments, {}).node.meta["val"] = None

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Sequence
 
 import torch
-from torch._C import _storage_address
 
+from ...compat.private import storage_address
 from ...errors import InputMismatchError, explained
 from ...runtime.storages import overlap
 
@@ -46,7 +46,7 @@ def _assert_apart(tensors: Sequence[torch.Tensor], groups: Sequence[int], writte
     sharers: dict[int, list[tuple[torch.Tensor, int]]] = collections.defaultdict(list)
     changed = set(written)
     for tensor, group in zip(tensors, groups, strict=True):
-        for other, its_group in (earlier := sharers[_storage_address(tensor)]):
+        for other, its_group in (earlier := sharers[storage_address(tensor)]):
             if group != its_group and not changed.isdisjoint((group, its_group)) and overlap(tensor, other):
                 raise InputMismatchError(OVERLAPPING_INPUTS)
         earlier.append((tensor, group))

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._C import _storage_address
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from ...compat.private import storage_address
 from ...description.launch import Description
 from ...description.parameters import dtype_name
 from ...errors import InputMismatchError, explained
@@ -69,7 +69,7 @@ def _strides_differ(tensor: torch.Tensor, strides: list[Any]) -> bool:
 def _check_movable(description: Description, name: str, given: Mapping[str, Any], traced: Mapping[str, Any]) -> None:
     """Raises InputMismatchError unless a copy with the traced strides can stand in for the operand."""
     tensor = given[name]
-    sharers = [each for each in description.tensors if _storage_address(given[each]) == _storage_address(tensor)]
+    sharers = [each for each in description.tensors if storage_address(given[each]) == storage_address(tensor)]
     is_tied = any(given[each] is not tensor for each in sharers) and not set(sharers).isdisjoint(description.writes)
     if is_tied or not traced["whole"] or not _are_dense(traced["strides"], tensor.shape):
         raise _mismatch(description, name, f"the strides {tensor.stride()}", tuple(traced["strides"]))

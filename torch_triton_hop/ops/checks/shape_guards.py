@@ -5,7 +5,8 @@ from typing import Any
 
 import sympy
 from sympy.core.relational import Relational
-from torch.utils._sympy.functions import Max, Min
+
+from ...compat.private import Max, Min
 
 _HUGE = 2**62
 

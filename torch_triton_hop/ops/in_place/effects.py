@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._C import _storage_address
-from torch._dynamo.utils import GmWrapper
 from torch.fx import GraphModule, Node
 
+from ...compat.private import GmWrapper, has_storage, storage_address
 from ...description.launch import Description
 from ...runtime.subclasses import is_wrapper
 from ..address_table import address_table
@@ -154,9 +153,9 @@ class MemoryUsage:
         if not is_plain(value := example_of(node)):
             return self.memory.get(viewed_argument(node)) if "example_value" not in node.meta else None
         if "example_value" in node.meta or node.op == "placeholder":
-            return _storage_address(value)
+            return storage_address(value)
         if node.op == "get_attr":
-            return _storage_address(operator.attrgetter(node.target)(self.module))
+            return storage_address(operator.attrgetter(node.target)(self.module))
         return self.memory.get(viewed_argument(node), node)  # the fake tensors of a loaded program share no memory
 
     def _effects_of(self, node: Node) -> Effects:
@@ -180,7 +179,7 @@ class MemoryUsage:
             yield description, {name: self.memory.get(operands[name], operands[name]) for name in description.tensors}
             return
         for launch in launches_of(node):
-            yield launch.description, {name: _storage_address(fake) for name, fake in launch.fakes.items()}
+            yield launch.description, {name: storage_address(fake) for name, fake in launch.fakes.items()}
 
     def _mutated_by(self, node: Node) -> Iterable[Memory]:
         """A version does not tell which node has changed it, so that counts for each view."""
@@ -206,4 +205,4 @@ def _is_input(node: Node) -> bool:
 
 def is_plain(value: Any) -> bool:
     is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
-    return is_dense and not is_wrapper(value) and torch._C._has_storage(value)
+    return is_dense and not is_wrapper(value) and has_storage(value)

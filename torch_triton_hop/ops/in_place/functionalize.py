@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._C import _storage_address
 from torch._subclasses.functional_tensor import FunctionalTensor, PythonFunctionalizeAPI
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
+from ...compat.private import OpOverload, current_graph_task_id, storage_address
 from ..address_table import address_table
 from ..bases import base_of, byte_offset, find_base, functionalizing, restore_eager_strides, update
 from ..hop import PLANNED, redispatch
@@ -53,7 +53,7 @@ def _release(ctx: Any, tensors: Sequence[torch.Tensor]) -> None:
     _settle(ctx, tensors)
     bases = list(filter(is_kept, map(base_of, tensors)))
     # Copying an input back bumps its version, and that of the inputs in its storage, after they have been saved.
-    bumped = {_storage_address(getattr(base, _REF)) for base in bases if hasattr(base, _COPIED_INPUT)}
+    bumped = {storage_address(getattr(base, _REF)) for base in bases if hasattr(base, _COPIED_INPUT)}
     for base in bases:
         if hasattr(base, _COPIED_INPUT):
             with functionalizing(ctx), torch.no_grad():
@@ -62,9 +62,7 @@ def _release(ctx: Any, tensors: Sequence[torch.Tensor]) -> None:
             delattr(base, _REF)
             delattr(base, _COPIED_INPUT)
         elif (
-            is_kept(base)
-            and _storage_address(getattr(base, _REF)) in bumped
-            and (node := _node_of(getattr(base, _REF)))
+            is_kept(base) and storage_address(getattr(base, _REF)) in bumped and (node := _node_of(getattr(base, _REF)))
         ):
             node.meta[SAVED_UNCHECKED] = True
 
@@ -98,7 +96,7 @@ def patch_fresh_input(original_fresh: Callable[..., Any]) -> Callable[..., Any]:
 def store_in_ref(ctx: Any, base: torch.Tensor) -> None:
     """Stores the base's value in its ref, if an op has made it a new one and not stored that."""
     ref, value = getattr(base, _REF), ctx.unwrap_tensors(base)
-    if _storage_address(value) != _storage_address(ref):
+    if storage_address(value) != storage_address(ref):
         with ctx.redispatch_to_next():
             store(ref, value)
         update(ctx, base, ref)
@@ -109,7 +107,7 @@ def is_given_to_this_backward(ctx: Any, base: torch.Tensor) -> bool:
 
     The caller may hold it too, and a second backward finds what the first has left in it.
     """
-    if torch._C._current_graph_task_id() < 0 or (mode := get_proxy_mode()) is None:
+    if current_graph_task_id() < 0 or (mode := get_proxy_mode()) is None:
         return False
     if not mode.tracer.graph.find_nodes(op="placeholder")[-1].name.startswith("tangents"):
         return False  # the backward of a subgraph computes its forward again
@@ -158,7 +156,7 @@ def _on_refs(ctx: Any, tensors: Sequence[Any], offsets: Sequence[Any], *options:
 
 
 def _written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    if not isinstance(op, torch._ops.OpOverload) or not op._schema.is_mutable or torch.Tag.inplace_view in op.tags:
+    if not isinstance(op, OpOverload) or not op._schema.is_mutable or torch.Tag.inplace_view in op.tags:
         return []
     written = written_by(op, args, kwargs)
     return list({id(each): each for each in written if isinstance(each, FunctionalTensor)}.values())
@@ -173,7 +171,7 @@ def _needs_real_views(op: Any, arguments: Any, written: list[torch.Tensor]) -> b
     if any(each.alias_info for each in op._schema.returns):
         return False
     bases = {id(each): base for each in pytree.tree_leaves(arguments) if is_kept(base := find_base(each))}
-    storages = {key: _storage_address(getattr(base, _REF)) for key, base in bases.items()}
+    storages = {key: storage_address(getattr(base, _REF)) for key, base in bases.items()}
     counts = collections.Counter(storages.values())
     return any(counts[storages[id(each)]] > 1 or each.dtype != base_of(each).dtype for each in written)
 

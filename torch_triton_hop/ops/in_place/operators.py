@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._C import DispatchKey
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
 from ...compat.higher_order_ops import never_eliminate
+from ...compat.private import DispatchKey, FakeTensorMode, OpOverload
 from ..hop import PluginOperator, new_token, redispatch, trace_call
 from ..strides import allocate_like
 
@@ -86,7 +85,7 @@ def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return result if op_named(name)._schema.returns else new_token()
 
 
-def op_named(name: str) -> torch._ops.OpOverload:
+def op_named(name: str) -> OpOverload:
     return operator.attrgetter(name)(torch.ops)
 
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._C import _storage_address
 from torch.fx import Graph, GraphModule, Node
 
+from ...compat.private import OpOverload, detect_fake_mode, storage_address
 from ...description.launch import Description
 from ..address_table import address_table
 from ..graph_utils import all_nodes, reads_only_metadata, subgraphs_of
@@ -325,7 +325,7 @@ class _Chain:
         if self._token is None:
             with self._graph.inserting_before(self._start):
                 self._token = self._placed(self._graph.call_function(fence, ([], False, self._start_after)))
-            with torch._guards.detect_fake_mode([each.meta.get("val") for each in self._graph.nodes]):
+            with detect_fake_mode([each.meta.get("val") for each in self._graph.nodes]):
                 self._token.meta["val"] = fence([], False)
         return self._token
 
@@ -358,10 +358,10 @@ def _calls(graph: Graph, op: Any) -> list[Node]:
 
 def _is_view_of(node: Node, source: Node) -> bool:
     storages = [
-        {_storage_address(fake) for fake in pytree.tree_leaves(each.meta.get("val")) if is_strided_fake(fake)}
+        {storage_address(fake) for fake in pytree.tree_leaves(each.meta.get("val")) if is_strided_fake(fake)}
         for each in (node, source)
     ]
-    is_in_place = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    is_in_place = isinstance(node.target, OpOverload) and node.target._schema.is_mutable
     return bool(storages[0]) and storages[0] == storages[1] and not is_in_place
 
 

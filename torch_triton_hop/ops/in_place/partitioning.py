@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch._functorch import config
 from torch._functorch._aot_autograd.descriptors import ParamAOTInput
-from torch._inductor.fx_utils import get_node_storage
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ...compat.private import get_node_storage
 from ..graph_utils import functional_launches, reads_only_metadata
 from ..hop import LAUNCH_MAY_FOLLOW, functional
 from .operators import claim, keeps_in_place

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._C import _storage_address
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._inductor import config as inductor_config
 from torch.fx import Node
 
 from ...compat.higher_order_ops import tag_nested_subgraphs
+from ...compat.private import storage_address
 from ...runtime.subclasses import inner_tensors
 from ..hop import LAUNCH_MAY_FOLLOW, PLANNED, setting
 from .effects import Memory, MemoryUsage, example_of, is_plain
@@ -134,16 +134,16 @@ def _why_not_functional(usage: MemoryUsage, inputs: Sequence[Any]) -> str | None
     if any(
         name_of(node).startswith(("set_.", "shallow_copy_data_")) or name_of(node) == "set_" for node in usage.effects
     ):
-        storages = [_storage_address(each) for each in inputs if is_plain(each)]  # the fakes have their last ones
+        storages = [storage_address(each) for each in inputs if is_plain(each)]  # the fakes have their last ones
         if len(set(storages)) < len(storages):
             return "it gives a tensor another storage, and some inputs share one"
     given = zip(usage.module.graph.find_nodes(op="placeholder"), inputs, strict=False)
     written = {
-        _storage_address(each)
+        storage_address(each)
         for node, each in given
         if usage.memory.get(node) in usage.total.written and is_plain(each)
     }
-    if any(_storage_address(inner) in written for each in inputs for _, inner in inner_tensors(each)):
+    if any(storage_address(inner) in written for each in inputs for _, inner in inner_tensors(each)):
         return "a launch writes memory that a tensor subclass among the inputs wraps"
     shared = {memory: nodes for memory, nodes in usage.inputs_by_memory.items() if len(nodes) > 1}
     for memory in shared.keys() & usage.total.mutated:

@@ -10,12 +10,16 @@ import operator
 from typing import Any
 
 import torch
-from torch._C._autograd import CreationMeta, _get_creation_meta
-from torch._C._functionalization import apply_view_meta_sequence, get_view_meta_sequence
-from torch._inductor.fx_utils import get_node_storage
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Graph, Node
 
+from ...compat.private import (
+    CreationMeta,
+    apply_view_meta_sequence,
+    get_creation_meta,
+    get_node_storage,
+    get_view_meta_sequence,
+)
 from ..bases import base_of
 from ..hop import LAUNCH_MAY_FOLLOW
 from ..strides import allocate_like, is_whole, owns_storage
@@ -77,7 +81,7 @@ def _same_view_of(copy: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
         return copy
     if not isinstance(view, FunctionalTensor):
         return view._view_func_unsafe(copy)
-    if view._base is base and view.dtype == base.dtype and _get_creation_meta(view) == CreationMeta.DEFAULT:
+    if view._base is base and view.dtype == base.dtype and get_creation_meta(view) == CreationMeta.DEFAULT:
         return _replayed(view, copy)
     return _Moved.apply(view, copy.detach())
 

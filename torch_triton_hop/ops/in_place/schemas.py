@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
+
+from ...compat.private import OpOverload, OpOverloadPacket
 
 # These write tensors, though neither a schema in Dynamo's graph nor the version of a fake tensor says so.
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Node
 
 from ...compat.features import CONTROL_FLOW
 from ...compat.higher_order_ops import CONTROL_FLOW_OPS, scan_repeats_first_step
+from ...compat.private import HigherOrderOperator, is_non_overlapping_and_dense_or_false
 from ...errors import UnsupportedModeError, explained
 from ...utils.user_code import line_of_node
 from ..graph_utils import all_nodes, subgraphs_of
@@ -178,7 +178,7 @@ def patch_is_impure(original_is_impure: Callable[..., bool]) -> Callable[..., bo
     """Keeps a call whose results are unused from dead code elimination, until its launches have been functionalized."""
 
     def is_impure(node: Node, *args: Any, **kwargs: Any) -> bool:
-        if isinstance(node.target, torch._ops.HigherOrderOperator) and (module := node.graph.owning_module) is not None:
+        if isinstance(node.target, HigherOrderOperator) and (module := node.graph.owning_module) is not None:
             inner = (each for subgraph in subgraphs_of(module, node) for each in all_nodes(subgraph))
             if any(each.target is mutation for each in inner):
                 return True

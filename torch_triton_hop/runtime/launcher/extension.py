@@ -13,6 +13,16 @@ from typing import Any
 import torch
 from triton.runtime.build import compile_module_from_src
 
+from ...compat.private import (
+    TORCH_C_FILE,
+    DisableTorchDispatch,
+    DisableTorchFunction,
+    RecordFunctionFast,
+    TensorBase,
+    alloc_tensor_by_stealing_from_void_ptr,
+    len_torch_dispatch_stack,
+    storage_address,
+)
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES
 from ...errors import DriverError
 
@@ -57,8 +67,8 @@ def load_launcher(driver_library: str, stream_library: ctypes.CDLL) -> Any:
         library.aoti_torch_device_type_cuda(),
         *_plain_tensor_types(),
         vars(torch.autograd.profiler),
-        torch._C._profiler._RecordFunctionFast,
-        torch._C._len_torch_dispatch_stack,
+        RecordFunctionFast,
+        len_torch_dispatch_stack,
         {each: _fixed_fields(each) for each in DESCRIPTOR_TYPES.values()},
     )
     return module
@@ -69,8 +79,8 @@ def memory_guard() -> Any:
     """The C module that checks how a graph's inputs lie in memory."""
     module = compile_module_from_src(read_with_headers(__package__, "csrc/memory_guard.c"), "triton_hop_memory_guard")
     getter = ctypes.cast(_torch_library().aoti_torch_get_data_ptr, ctypes.c_void_p).value
-    base = torch._C.TensorBase
-    module.open_torch(base, torch._C._storage_address, base.data_ptr, getter, _storage_field())
+    base = TensorBase
+    module.open_torch(base, storage_address, base.data_ptr, getter, _storage_field())
     return module
 
 
@@ -85,7 +95,7 @@ def tensor_behind(handle: int) -> torch.Tensor:
     """The tensor of an AtenTensorHandle. The handle stays its owner's."""
     own = ctypes.c_void_p()
     _torch_library().aoti_torch_new_tensor_handle(ctypes.c_void_p(handle), ctypes.byref(own))
-    return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(_new_capsule(own, None, None))
+    return alloc_tensor_by_stealing_from_void_ptr(_new_capsule(own, None, None))
 
 
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
@@ -94,7 +104,7 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyC
 @functools.cache
 def _torch_library() -> ctypes.CDLL:
     """torch's extension module as a library. Its symbols include those of the libraries that it needs."""
-    return ctypes.CDLL(torch._C.__file__)
+    return ctypes.CDLL(TORCH_C_FILE)
 
 
 def _plain_tensor_types() -> Sequence[type]:
@@ -102,14 +112,14 @@ def _plain_tensor_types() -> Sequence[type]:
 
     If this build of torch keeps it elsewhere, they are types that no tensor has.
     """
-    return (torch.Tensor, torch.nn.Parameter) if _follows_header(_sample()) else (torch._C.TensorBase,) * 2
+    return (torch.Tensor, torch.nn.Parameter) if _follows_header(_sample()) else (TensorBase,) * 2
 
 
 def _storage_field() -> int:
     """The offset at which a C++ tensor holds its storage, which the stable interface does not give. -1 if unknown."""
     sample = _sample()
     words = list((ctypes.c_void_p * 8).from_address(sample._cdata))
-    storage = torch._C._storage_address(sample)
+    storage = storage_address(sample)
     return words.index(storage) * ctypes.sizeof(ctypes.c_void_p) if storage in words and _follows_header(sample) else -1
 
 
@@ -118,7 +128,7 @@ def _follows_header(tensor: torch.Tensor) -> bool:
 
 
 def _sample() -> torch.Tensor:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with DisableTorchDispatch(), DisableTorchFunction():
         return torch.empty(0, device="cpu")
 
 

@@ -15,8 +15,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
+from ...compat.private import FakeTensor, is_any_autocast_enabled, len_torch_function_stack
 from ...description.parameters import dtype_name
 from ...errors import UncacheableError, explained
 from ..library_calls import Settings
@@ -72,9 +72,9 @@ def is_within(path: str, outer: str) -> bool:
 def global_state() -> tuple[Any, ...]:
     """The default dtype, the default device and autocast, on which every function depends."""
     found: tuple[Any, ...] = (torch.get_default_dtype(),)
-    if torch._C._len_torch_function_stack() and (device := torch.get_default_device()).type != "cpu":
+    if len_torch_function_stack() and (device := torch.get_default_device()).type != "cpu":
         found += (device,)
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         found += tuple(torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in ("cpu", "cuda"))
     return found
 

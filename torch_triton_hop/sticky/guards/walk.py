@@ -23,9 +23,9 @@ from typing import Any
 import numpy
 import torch
 import triton.language as tl
-from torch._subclasses.fake_tensor import FakeTensor
 from triton.runtime.jit import JITCallable, KernelInterface, TensorWrapper
 
+from ...compat.private import FakeTensor, OperatorBase, OpOverloadPacket
 from ...description.kernel_id import current_digest, layers
 from ...errors import UncacheableError, explained
 from ...utils.user_code import is_users
@@ -298,7 +298,7 @@ def closure_of(function: Any) -> dict[str, Any]:
 
 def qualified_name(value: Any) -> str:
     """The name of a function, class or op. It leaves out a module of the user's, which is `__main__` only at times."""
-    if isinstance(value, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+    if isinstance(value, OperatorBase | OpOverloadPacket):
         return str(value)
     module = getattr(value, "__module__", None) or ""
     name = getattr(value, "__qualname__", type(value).__qualname__)

@@ -13,12 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._C import _storage_address
-from torch._subclasses.fake_tensor import is_fake
 from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ...compat.private import DisableTorchFunction, disable_current_modes, is_fake, storage_address
 from ...errors import UncacheableError, explained
 from ...ops.checks.assertions import assert_address
 from ...ops.graph_utils import all_nodes
@@ -111,9 +109,9 @@ class Tracer:
         module = _Forward(lambda fakes: self._run(state, fakes))
         with contextlib.nullcontext() if self.reads_autograd else without_autograd():
             program = torch.export.export(module, examples, dynamic_shapes=shapes and (shapes,), strict=False)
-        paths = dict(zip(map(_storage_address, inputs_of(program)), state.tensors, strict=True))
+        paths = dict(zip(map(storage_address, inputs_of(program)), state.tensors, strict=True))
         for node in all_nodes(program.graph_module):
-            if node.target is assert_address and (path := paths.get(_storage_address(node.args[0].meta["val"]))):
+            if node.target is assert_address and (path := paths.get(storage_address(node.args[0].meta["val"]))):
                 self.moduli[path] = max(self.moduli.get(path, 1), node.args[3])
         return program
 
@@ -233,7 +231,7 @@ def _untraced_imports() -> contextlib.AbstractContextManager[None]:
     original = machinery._find_and_load
 
     def find_and_load(*args: Any) -> Any:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with disable_current_modes(), DisableTorchFunction():
             return original(*args)
 
     return replace(machinery, "_find_and_load", find_and_load)

@@ -17,11 +17,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._C import _storage_address
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from ...capture.nonstrict.tracer import FAKES_BY_ID
+from ...compat.private import FakeTensor, FunctionBase, TensorBase, storage_address
 from ...compat.workarounds.autograd_function import OWNER_OF_APPLY
 from ...errors import UncacheableError, explained
 from ...ops.hop import setting
@@ -37,7 +36,7 @@ _MESSAGE_MODULES = (logging, torch, warnings)
 _METADATA_MUTATIONS = {"grad", "requires_grad", "requires_grad_", "detach_", "register_hook", "retain_grad"}
 _METADATA_MUTATIONS |= {"as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "t_", "transpose_", "unsqueeze_"}
 _FAKE_ATTRIBUTES = {*FakeTensor.__annotations__, "constant", "fake_device", "fake_mode", "real_tensor"}
-_DATA: Any = vars(torch._C.TensorBase)["data"]
+_DATA: Any = vars(TensorBase)["data"]
 
 
 class FakeInputMode(TorchFunctionMode):
@@ -98,7 +97,7 @@ def _with_fakes(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _apply_with_fakes(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    return _with_fakes(vars(torch._C._FunctionBase)["apply"].__get__(None, cls))(*args, **kwargs)
+    return _with_fakes(vars(FunctionBase)["apply"].__get__(None, cls))(*args, **kwargs)
 
 
 def check_no_attributes(fake: torch.Tensor) -> None:
@@ -113,7 +112,7 @@ def _access_data(tensor: torch.Tensor, *assigned: torch.Tensor) -> torch.Tensor 
     """`.data` as a `detach()`, since export cannot trace it. `x.data += 1` assigns what it has read."""
     if not assigned:
         return tensor.detach()
-    if _storage_address(assigned[0]) != _storage_address(tensor) or not same_view(assigned[0], tensor):
+    if storage_address(assigned[0]) != storage_address(tensor) or not same_view(assigned[0], tensor):
         raise UncacheableError(explained("The function assigns to a tensor's `.data`.", "Use `copy_`."))
     return None
 

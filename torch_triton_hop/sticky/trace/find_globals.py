@@ -21,8 +21,8 @@ from typing import Any
 
 import numpy
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
+from ...compat.private import DisableTorchFunction, InstructionTranslatorBase
 from ...errors import UncacheableError, explained
 from ...utils.user_code import is_users, runs_users_code, users_line
 from ..guards import walk
@@ -183,7 +183,7 @@ class GlobalsFinder:
                 return
             self.sources += new
             self._pending.clear()
-            with torch._C.DisableTorchFunction():  # the modes of the traced code must not see us look at tensors
+            with DisableTorchFunction():  # the modes of the traced code must not see us look at tensors
                 self._scan_values(self._on_found(new))
 
     def _module_attributes(self) -> Iterator[GlobalSource]:

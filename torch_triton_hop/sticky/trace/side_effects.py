@@ -10,9 +10,9 @@ from typing import Any
 import numpy
 import torch
 import torch.utils._pytree as pytree
-from torch._subclasses.fake_tensor import is_fake
 
 from ...capture.values import SYMBOLIC
+from ...compat.private import is_fake
 from ...errors import UncacheableError, explained
 from ...utils.user_code import users_line
 from ..guards import walk

@@ -1,1 +1,1 @@
-"""Dynamo's side: follows addresses and descriptors to their tensors, and puts each launch in the graph."""
+"""Follows addresses and descriptors to their tensors, and puts each launch in the graph."""

@@ -1,9 +1,9 @@
 """The parts of the plugin that can be turned off alone, if this torch lacks a private name that only they need."""
 
 import dataclasses
-import importlib
 
 from ..errors import MissingHookError, explained
+from .versions import SUPPORTED, format_version, version_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,8 +31,5 @@ TRAINING = Feature("gradients")
 def missing_error(names: tuple[str, ...], purpose: str) -> MissingHookError:
     versions = f"torch {version_of('torch')} with Triton {version_of('triton')}"
     cause = f"For {purpose}, torch_triton_hop needs {', '.join(names).replace(':', '.')}, which {versions} lacks."
-    return MissingHookError(explained(cause, "Use torch 2.11 to 2.16, with the Triton that it ships with."))
-
-
-def version_of(package: str) -> str:
-    return str(importlib.import_module(package).__version__)
+    oldest, newest = map(format_version, SUPPORTED["torch"])
+    return MissingHookError(explained(cause, f"Use torch {oldest} to {newest}, with the Triton that it ships with."))

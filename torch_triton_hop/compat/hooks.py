@@ -3,15 +3,13 @@
 import collections
 import importlib.util
 import pkgutil
-import re
 import warnings
 from collections.abc import Iterable, Iterator
 
 from ..errors import MissingHookError, explained
 from . import patches
-from .features import CORE, DDP, INDUCTOR, PACKAGES, TRAINING, Feature, missing_error, version_of
-
-_NEWEST_TORCH = 2, 16
+from .features import CORE, DDP, INDUCTOR, PACKAGES, TRAINING, Feature, missing_error
+from .versions import SUPPORTED, parse_version, version_of
 
 # The attributes that are used but not patched. What is imported needs no entry, since importing finds it missing.
 _ATTRIBUTES = {
@@ -58,7 +56,7 @@ def check_features() -> list[Feature]:
     for feature, names in needed.items():
         feature.missing = _missing(names)
     CORE.require()
-    if _release(version := version_of("torch")) > _NEWEST_TORCH:
+    if parse_version(version := version_of("torch")) > SUPPORTED["torch"][1]:
         text = f"torch_triton_hop is not tested with torch {version}, and keeps its workarounds on."
         warnings.warn(text, stacklevel=1)
     return [feature for feature in needed if feature.missing]
@@ -71,7 +69,7 @@ def require(names: Iterable[str], purpose: str = "`explain`") -> None:
 
 
 def is_needed(patch: patches.Patch) -> bool:
-    return patch.fixed_in is None or _release(version_of("torch")) < _release(patch.fixed_in)
+    return patch.fixed_in is None or parse_version(version_of("torch")) < parse_version(patch.fixed_in)
 
 
 def own_name(name: str) -> str:
@@ -104,7 +102,3 @@ def _require_triton() -> None:
     if importlib.util.find_spec("triton") is None:
         cause = "Triton is not installed. A build of torch for the CPU does not bring it."
         raise MissingHookError(explained(cause, 'Run `pip install ".[triton]"` in the clone of torch_triton_hop.'))
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))

@@ -1,1 +1,1 @@
-"""The two higher-order ops that stand for a launch in a graph."""
+"""The higher-order ops that stand for a launch in a graph, and their rules for AOTAutograd."""

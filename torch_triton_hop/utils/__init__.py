@@ -1,1 +1,1 @@
-"""Helpers that know nothing of launches."""
+"""Helpers that every other folder may import."""

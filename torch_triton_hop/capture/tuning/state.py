@@ -15,7 +15,7 @@ from ...description.kernel_id import layers
 from ...description.launch import Launch
 from ...errors import UnsupportedLaunchError, explained
 from ...runtime.bytecode import reach_of
-from ..dynamo.restart import Place, break_at
+from ..dynamo.restart import CallLocation, break_at
 from ..dynamo.side_effects import changed_by_traced_code
 from ..snapshot import Snapshot
 from ..values import RUN_IT_EAGERLY
@@ -75,7 +75,7 @@ def check_nothing_is_pending(tx: Any, kernel: Any) -> None:
         raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
 
 
-def note_hook_states(tx: Any, place: Place, states: list[Snapshot]) -> None:
+def note_hook_states(tx: Any, place: CallLocation, states: list[Snapshot]) -> None:
     changing = ((place, each) for each in states if each.changed_objects or each.changed_globals)
     vars(tx.output).setdefault("triton_hop_hook_states", []).extend(changing)
 

@@ -9,13 +9,11 @@ import sys
 from collections.abc import Iterator
 
 from ...compat.features import missing_error
+from ...compat.versions import SUPPORTED, Version, format_version, parse_version
 from ...errors import MissingHookError
 from .findings import FAULT, Finding, fault, fault_from, note, ok
 
-Version = tuple[int, ...]
-
 OLDEST_PYTHON = (3, 10)
-SUPPORTED = {"torch": ((2, 11), (2, 16)), "triton": ((3, 6), (3, 9))}
 
 
 class CannotImport(Finding):
@@ -25,7 +23,7 @@ class CannotImport(Finding):
 def check_python() -> Iterator[Finding]:
     found = f"{platform.python_version()} on {platform.system()}, at {sys.executable}"
     if sys.version_info < OLDEST_PYTHON or platform.system() != "Linux":
-        yield fault(f"{found}, is not supported.", f"Use Python {_text(OLDEST_PYTHON)} or later, on Linux.")
+        yield fault(f"{found}, is not supported.", f"Use Python {format_version(OLDEST_PYTHON)} or later, on Linux.")
     else:
         yield ok(found)
 
@@ -41,7 +39,11 @@ def check_triton() -> Iterator[Finding]:
 def _check_library(name: str, wanted: Version | None) -> Finding:
     """Checks a library's version. It is imported in another process, because a broken one can crash this one."""
     oldest, newest = SUPPORTED[name]
-    requirement = f"{name}=={_text(wanted)}.*" if wanted else f"{name}>={_text(oldest)},<{newest[0]}.{newest[1] + 1}"
+    requirement = (
+        f"{name}=={format_version(wanted)}.*"
+        if wanted
+        else f"{name}>={format_version(oldest)},<{newest[0]}.{newest[1] + 1}"
+    )
     remedy = f"Run `pip install '{requirement}'`."
     code = f"import {name}; print(); print({name}.__version__)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, errors="replace")
@@ -49,10 +51,10 @@ def _check_library(name: str, wanted: Version | None) -> Finding:
         remedy = f"If that names no setting of yours, run `pip install --force-reinstall '{requirement}'`."
         return CannotImport(FAULT, f"`import {name}` fails: {_failure(result)}", remedy)
     version = result.stdout.splitlines()[-1]
-    if not oldest <= _release(version) <= newest:
-        return fault(f"{version} is not supported; {_text(oldest)} to {_text(newest)} are.", remedy)
-    if wanted and _release(version) != wanted:
-        return fault(f"{version} is not the {_text(wanted)} that this torch ships with.", remedy)
+    if not oldest <= parse_version(version) <= newest:
+        return fault(f"{version} is not supported; {format_version(oldest)} to {format_version(newest)} are.", remedy)
+    if wanted and parse_version(version) != wanted:
+        return fault(f"{version} is not the {format_version(wanted)} that this torch ships with.", remedy)
     return ok(f"{version}, which this torch ships with" if wanted else version)
 
 
@@ -70,15 +72,7 @@ def _triton_of_torch() -> Version | None:
     except importlib.metadata.PackageNotFoundError:
         return None
     pins = (re.match(r"[\w-]*triton[\w-]* *\(?[=~]=([\d.]+)", each) for each in requirements)
-    return next((_release(pin[1]) for pin in pins if pin), None)
-
-
-def _release(version: str) -> Version:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
-
-
-def _text(version: Version) -> str:
-    return ".".join(map(str, version))
+    return next((parse_version(pin[1]) for pin in pins if pin), None)
 
 
 def check_hooks() -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Programs that the hunt has found to be wrong, shrunk."""
+"""Programs that fuzzing has found to be wrong, shrunk."""
 
 import pytest
 from fuzz import running

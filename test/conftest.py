@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 import uuid
@@ -29,9 +30,11 @@ collect_ignore = ["analysis/triton_3_2"]  # .ci/run gives it an environment of i
 HAS_TMA = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (9, 0)
 
 torch._inductor.config.compile_threads = 1  # the tests run in parallel already
+torch._inductor.config.aot_inductor.compile_wrapper_opt_level = "O0"
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every test, and not only the quick set")
     parser.addoption("--long-fuzz", action="store_true", help="generate 5,000 kernels and 1,000 programs")
 
 
@@ -42,10 +45,31 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(("long_fuzz", "part"), [(long_fuzz, part) for part in range(10 if long_fuzz else 1)])
 
 
-def pytest_collection_modifyitems(items):
+def quick_set(items):
+    """The first case of each test that takes no more than a few seconds."""
+    first_cases = {}
+    for item in items:
+        if not (item.get_closest_marker("slow") or item.get_closest_marker("long")):
+            first_cases.setdefault(item.nodeid.partition("[")[0], item)
+    return list(first_cases.values())
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (config.option.all or config.option.file_or_dir or config.option.keyword or config.option.markexpr):
+        quick = quick_set(items)
+        config.hook.pytest_deselected(items=list(set(items) - set(quick)))
+        items[:] = quick
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_TMA:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper or later NVIDIA GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all that the imports have made
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -41,6 +41,7 @@ def test_analysis_imports_no_torch():
     assert run_python("-c", code).strip() == "False"
 
 
+@pytest.mark.long
 def test_public_names_can_first_be_used_in_compiled_code():
     code = (
         "import torch, torch_triton_hop as tth; tth.install(); "
@@ -107,6 +108,7 @@ def test_failure_half_way_through_changes_nothing(monkeypatch):
     assert patched_attributes() == before
 
 
+@pytest.mark.long
 def test_a_missing_import_is_named():
     code = (
         "import triton.runtime.jit as jit, torch_triton_hop as tth; del jit.create_function_from_signature\n"

@@ -14,6 +14,8 @@ from torch_triton_hop.description.address import Address
 from torch_triton_hop.description.launch import Call, Description
 from torch_triton_hop.ops.hop import mutation
 
+pytestmark = pytest.mark.usefixtures("plugin")
+
 PRELUDE = """
 import triton
 import triton.language as tl

@@ -60,6 +60,7 @@ def sum_and_product(x): return torch.addmm(x, x, x)
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_new_processes_reuse_all_that_has_not_changed(device, tmp_path):
     def run(action, cache, **fields):
         (tmp_path / "programs.py").write_text(PROGRAMS.format(**fields))

@@ -627,7 +627,7 @@ def test_autotuning_in_forward_and_backward(device, functional_backend):
         assert x.grad.unique().item() == 1 + block
 
 
-def test_a_hundred_configs_need_one_ttir_and_few_variants(device, monkeypatch):
+def test_a_hundred_configs_need_few_ttirs_and_few_variants(device, monkeypatch):
     many = [
         triton.Config({"BLOCK": 2**b}, num_warps=2**w, num_stages=s)
         for b in range(5, 10)
@@ -641,7 +641,8 @@ def test_a_hundred_configs_need_one_ttir_and_few_variants(device, monkeypatch):
     )
     recorder = Recorder(lambda module, inputs: lambda *inputs: (None,))
     torch.compile(launcher(kernel), backend=recorder, dynamic=True)(numbers(device, 100), numbers(device, 100))
-    assert (len(analyzed), len(Description.from_text(recorder.launches[0].args[0]).tuning.variants)) == (1, 5)
+    assert len(Description.from_text(recorder.launches[0].args[0]).tuning.variants) == 5
+    assert len(analyzed) == 5 * 3  # for each BLOCK, `n` is an int32, an int64 or 1
 
 
 SAVED = """

@@ -318,6 +318,7 @@ def test_text_does_not_depend_on_earlier_calls():
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_text_is_the_same_in_another_process():
     code = "import sys; sys.path.append('test/capture')\n"
     code += "import test_graphs as t; print(t.graphs(t.new_2d, 32, 64, dynamic=True))"

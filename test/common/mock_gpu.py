@@ -123,7 +123,7 @@ def run_binary(binary, geometry, values):
 
 def run_on_device(kernel, grid, args):
     """A GPU tells no hook and no profiler."""
-    with LANGUAGE_LOCK, mock.patch.object(execute, "announced", contextlib.nullcontext):
+    with LANGUAGE_LOCK, mock.patch.object(execute, "announce_launch", contextlib.nullcontext):
         execute.interpret(kernel, grid, Call(tuple(args), {}))
 
 

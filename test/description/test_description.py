@@ -81,6 +81,7 @@ def test_identity_follows_what_the_kernel_uses(old, new, matters, tmp_path):
 
 @pytest.mark.parametrize("interpret", ["0", "1"])
 @pytest.mark.once
+@pytest.mark.long
 def test_another_process_finds_the_kernel(interpret):
     found = f"KernelId.parse({str(KernelId.of(double_kernel))!r}).resolve()"
     code = f"from torch_triton_hop.description.kernel_id import KernelId; print({found}.__name__)"
@@ -107,6 +108,7 @@ scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | 
 @given(
     st.recursive(scalars, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner))
 )
+@pytest.mark.long
 def test_constants_come_back_the_same(value):
     text = json.dumps(constants.encode(value), allow_nan=False)
     assert repr(constants.decode(json.loads(text))) == repr(value)

@@ -61,6 +61,7 @@ for name in ("caches.store", "runtime.launcher.call_site"):
         ),
     ],
 )
+@pytest.mark.long
 def test_torch_logs(imports, setting, expected):
     printed = run_python("-c", PROGRAM, imports, TORCH_LOGS=setting)
     assert [" ".join(each) for each in re.findall(r"^([IV])\d{4} .*\] (.*)$", printed, re.MULTILINE)] == expected

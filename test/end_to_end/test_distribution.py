@@ -11,6 +11,7 @@ from torch_triton_hop.demo.run import run_demo
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "torch_triton_hop", source / "torch_triton_hop")

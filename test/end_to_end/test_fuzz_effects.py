@@ -12,6 +12,7 @@ from torch_triton_hop.description.launch import Description
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("plugin")]
 
 
+@pytest.mark.long
 def test_compiled_equals_eager(long_fuzz, part, functional_backend, device):
     count = ({"aot_eager": 80, "inductor": 20} if long_fuzz else {"aot_eager": 20, "inductor": 3})[functional_backend]
     first = 1000 * part + (500 if functional_backend == "inductor" else 0)

@@ -120,6 +120,7 @@ def program(self, x, a, b, bits, pool, turns):
 
 @pytest.mark.once
 @pytest.mark.parametrize("name", FOUND_UNDER_INDUCTOR)
+@pytest.mark.long
 def test_program_under_inductor(name, device):
     settings = "Settings('compile', (Call(6, 'separate', 'whole', 0, 1),), 1, dynamic=False)"
     outcome = running.judge(f"{FOUND_UNDER_INDUCTOR[name]}\nSETTINGS = {settings}\n", "inductor", device)

@@ -151,6 +151,7 @@ def test_what_the_long_fuzz_found(kind, lines, functional_backend, device, tmp_p
     check_program(kind, lines, False, functional_backend, device, tmp_path)
 
 
+@pytest.mark.long
 def test_compiled_equals_eager(long_fuzz, part, functional_backend, device, tmp_path):
     counts = {"aot_eager": 80, "inductor": 20} if long_fuzz else {"aot_eager": 60, "inductor": 12}
     hunt(counts[functional_backend], functional_backend, device, tmp_path, part)

@@ -171,6 +171,7 @@ def text_kernel(dst, number, flag, TEXT: tl.constexpr):
     tl.store(dst, number + flag + (100 if TEXT == "plain" else 200))
 
 
+@pytest.mark.long
 def test_cpp_wrapper(device):
     def fn(x, factor):
         y = tiled_double(tuned_double(x + 1))

@@ -125,6 +125,7 @@ def test_graphs_guards_and_breaks_are_pytorchs_own(model):
 
 @pytest.mark.once
 @pytest.mark.parametrize("model", ["mlp", "mutates", "breaks"])
+@pytest.mark.long
 def test_generated_code_is_pytorchs_own(model):
     alone, installed = (compiled_form(MODELS[model], "inductor", each) for each in (False, True))
     assert alone == installed and installed[1][3]

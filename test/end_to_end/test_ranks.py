@@ -12,7 +12,7 @@ import rank_models as models
 import torch
 from support import ROOT, run_python
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.long, pytest.mark.once]
 
 RANKS, STEPS = 2, 3
 STACK_LAUNCHES = 15  # 8 for each layer, forward and backward, but nothing needs the gradient of the input

@@ -81,6 +81,7 @@ def double_op(x: torch.Tensor) -> torch.Tensor:
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_loaded_program_of_triton_ops_keeps_its_guards(device, package, refused):
     run = package(reloaded(export(by_blocks, numbers(device, 32))))
     torch.testing.assert_close(run(x := numbers(device, 48)), x * 2 + 2)
@@ -92,6 +93,7 @@ def by_blocks(x):
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_guard_that_holds_maxsize(device, deploy):
     def fn(x):
         return double(x)[1:] + (1 if torch.sym_min(x.shape[0], sys.maxsize) % 16 else 2)
@@ -126,6 +128,7 @@ def test_written_input_that_overlaps_another(device, deploy, way):
 
 @pytest.mark.once
 @pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.long
 def test_package_takes_the_overlap_of_its_example_unless_it_must_copy(device, deploy):
     def views(start):
         return (pool := numbers(device, 40))[:16].view(4, 4), pool[start : start + 16].view(4, 4)
@@ -138,6 +141,7 @@ def test_package_takes_the_overlap_of_its_example_unless_it_must_copy(device, de
 @pytest.mark.once
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("way", ["package", "compiled"])
+@pytest.mark.long
 def test_alignment_is_checked_on_the_callers_tensor(device, deploy, way):
     def fn(x):
         return double(x) + x if x.data_ptr() % 16 == 0 else x * 0
@@ -150,6 +154,7 @@ def test_alignment_is_checked_on_the_callers_tensor(device, deploy, way):
 @pytest.mark.once
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("way", ["package", "compiled"])
+@pytest.mark.long
 def test_halo_of_a_view_that_loses_its_alignment(device, deploy, way):
     def fn(read, written):
         written.mul_(2)
@@ -169,6 +174,7 @@ def test_halo_of_a_view_that_loses_its_alignment(device, deploy, way):
 @pytest.mark.once
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("way", ["package", "compiled"])
+@pytest.mark.long
 def test_halo_that_lies_in_another_input(device, deploy, way):
     def fn(left, right):
         right.mul_(2)

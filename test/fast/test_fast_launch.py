@@ -454,6 +454,7 @@ def test_without_a_gpu_it_is_interpreted(device):
     assert added(tth.fast_launch(tuned(3, 3)), device) == 3
 
 
+@pytest.mark.long
 def test_it_imports_no_compiler():
     code = "import sys, torch_triton_hop as tth; tth.fast_launch, tth.warmup; "
     code += "print({'torch._dynamo', 'torch._inductor'} & {*sys.modules})"

@@ -54,6 +54,7 @@ def test_ops_and_launches_take_turns_on_an_input(device):
     assert steps(fn, lambda: [numbers(device, 100)])[0] == ["launch", "compute", "launch"]
 
 
+@pytest.mark.long
 def test_what_reads_an_inputs_old_value_is_done_before_it_changes(device):
     def fn(x):
         wide, plain = x.view(torch.int64) + 1, x + 2  # Inductor would compute these where they are used
@@ -88,6 +89,7 @@ def test_row_of_a_cache(device, dynamic):
     assert steps(fn, lambda: [numbers(device, 8, 9, 64), numbers(device, 64)], dynamic=dynamic)[0] == ["launch"] * 2
 
 
+@pytest.mark.long
 def test_rows_of_a_cache_written_by_launches_and_by_torch(device):
     def fn(cache, row):
         cache[0, 0] = row

@@ -75,6 +75,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.long
 def test_package_is_right_at_other_sizes_without_the_plugin(device, gpu, package, legacy_tma, tmp_path, case):
     function, reference, make_inputs, sizes = CASES[case]
     calls = [make_inputs(device, *each) for each in sizes]
@@ -227,6 +228,7 @@ def test_eagers_binary_runs_at_likely_sizes(gpu, package):
 
 
 @pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.long
 def test_what_tracing_assumed_is_checked(device, package, refused, loaded):
     def fn(x, y):
         total = deployed.row_sum(x) + y
@@ -368,6 +370,7 @@ def test_the_older_interface_on_other_threads_and_streams(device, gpu):
 
 
 @without_gpu
+@pytest.mark.long
 def test_a_launch_runs_in_a_context_of_its_device(gpu, package):
     model = package(export(double, x := numbers("cpu", 100)))
     current, of_launch = (ctypes.c_ssize_t.in_dll(gpu.library, name) for name in ("context", "context_of_launch"))

@@ -269,6 +269,7 @@ def test_parameters_and_buffers(device, functional_backend):
     assert [each[0].item() for each in (layer.weight, layer.state, layer.weight.grad, x.grad)] == [201, 4, 2, 302]
 
 
+@pytest.mark.long
 def test_kernel_sees_eagers_strides(device):
     @triton.jit
     def copy_kernel(src, dst, N: tl.constexpr):

@@ -104,6 +104,7 @@ class Pooled(torch.nn.Module):
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_package_keeps_overlapping_buffers_together(device, gpu, tmp_path):
     x, reference = numbers(device, 16), Pooled(device)
     path = torch._inductor.aoti_compile_and_package(

@@ -127,6 +127,7 @@ def test_write_in_an_exported_subgraph(device, name, strict):
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_branch_allocates_nothing_for_the_cache(device):
     def fn(x, cache):
         return torch.cond(x.sum() > 0, lambda y: layer(y, cache[:16]), torch.neg, (x,))

@@ -291,6 +291,7 @@ print({each.item() for each in results}, set(tth.analyze(kernel, x, x, helper).w
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_eager_and_compiled_take_turns_under_triton_interpret(tmp_path):
     (tmp_path / "program.py").write_text(UNDER_TRITON_INTERPRET)
     assert run_python(tmp_path / "program.py", TRITON_INTERPRET="1").strip() == "{992.0} {'dst'}"

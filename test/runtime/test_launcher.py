@@ -145,6 +145,7 @@ def test_a_bool_that_is_a_constexpr_picks_the_binary(driver):
     assert [binary.src.constants for binary in driver.binaries] == [{(1,): True}, {(1,): False}]
 
 
+@pytest.mark.long
 def test_a_cache_entry_serves_only_what_triton_specializes_alike(driver):
     edges = st.sampled_from([0, 1, 16, 2**31, -(2**31), 2**32, 2**63, 2**64 - 16])
     integers = st.builds(lambda edge, step: edge + step, edges, st.sampled_from([-16, -1, 0, 1, 15]))

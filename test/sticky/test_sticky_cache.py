@@ -212,6 +212,7 @@ class Layer(torch.nn.Module):
         return double(self.inner(x)) + self.shift + self.bonus
 
 
+@pytest.mark.long
 def test_a_modules_weights_are_inputs_and_its_attributes_are_constants(sticky, monkeypatch):
     original, x = Layer.forward, x_of(3, 4)
     monkeypatch.setattr(Layer, "forward", sticky.wrap(original, "auto"))

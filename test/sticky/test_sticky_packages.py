@@ -29,6 +29,7 @@ print([name for name in ("torch._dynamo", "torch._inductor") if name in sys.modu
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_runtime_mode_imports_no_compiler(sticky, packaged, device):
     x = numbers(device, 40, 64)
     assert torch.equal(sticky.wrap(deployed.tiled_double, "compile")(x), x * 2)

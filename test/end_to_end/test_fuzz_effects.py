@@ -1,4 +1,4 @@
-"""A seeded run of common/fuzz/: programs with gradients, subgraphs, graph breaks and pools must equal eager or be refused."""
+"""A seeded run of common/fuzz/: each program must equal eager or be refused."""
 
 import collections
 import dataclasses

@@ -315,7 +315,7 @@ if sys.argv[1] == "save":
     torch.export.save(torch.export.export(kernels.Model(), (torch.zeros(1),)), "model.pt2")
 for source in sys.argv[2:]:
     sys.modules.pop("kernels", None)
-    pathlib.Path("fast/kernel.py").write_text(source) if source else pathlib.Path("fast/kernel.py").unlink()
+    pathlib.Path("kernels.py").write_text(source) if source else pathlib.Path("kernels.py").unlink()
     importlib.invalidate_caches()
     try:
         print(torch.export.load("model.pt2").module()(torch.zeros(1)).item())
@@ -326,7 +326,7 @@ for source in sys.argv[2:]:
 
 @pytest.mark.once
 def test_another_process_loads_the_program_or_says_what_is_wrong(tmp_path):
-    (tmp_path / "fast/kernel.py").write_text(KERNELS.format(value=3))
+    (tmp_path / "kernels.py").write_text(KERNELS.format(value=3))
     run_python("-c", SAVE_THEN_LOAD, "save", cwd=tmp_path)
     sources = "", KERNELS.format(value=40), "# moved down\n" + KERNELS.format(value=3)
     printed = run_python("-c", SAVE_THEN_LOAD, "load", *sources, cwd=tmp_path)

@@ -1,4 +1,4 @@
-"""Dynamo as a `Tracer`: reads its trackers into the values of values.py."""
+"""Dynamo as a `Tracer`: reads its trackers into the values of ../values.py."""
 
 import dataclasses
 import types

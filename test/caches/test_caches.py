@@ -81,8 +81,7 @@ def test_new_processes_reuse_all_that_has_not_changed(device, tmp_path):
     assert run("load", "b", **original) == {name: (result, 2, []) for name, (result, *_) in cold.items()}
     # The last two have changed sides: what was compiled with the plugin is now compiled without, and the reverse.
     edited = run("-", "a", n=3, first="sum_and_product", second="product")
-    new_config = (3, 0, ["ttir"] * (device == "cuda") + ["tuning"])  # the mock times it without a binary
-    assert edited == {"unchanged": (7, 2, []), **missed(3), "configs": new_config}
+    assert edited == {"unchanged": (7, 2, []), **missed(3)}
 
 
 @pytest.fixture

@@ -24,7 +24,11 @@ ADAPTERS = {
     "triton.runtime.interpreter": ("runtime/interpreter",),
 }
 # PyTorch documents these for its users, underscore or not.
-DOCUMENTED = ("torch.utils._pytree", "torch._inductor.config", "torch._functorch.config", "torch.ops")
+DOCUMENTED = (
+    "torch.utils._pytree",
+    "torch.ops",
+    *(f"torch._{each}.config" for each in ("dynamo", "functorch", "inductor")),
+)
 
 
 def dotted_names(node: ast.AST) -> Iterator[tuple[int, str]]:

@@ -115,7 +115,7 @@ def test_a_missing_import_is_named():
         "try: tth.install()\n"
         "except tth.TritonHopError as error: print(type(error).__name__, error)"
     )
-    assert re.match("MissingHookError .*create_function_from_signature", run_python("-c", code))
+    assert re.match("MissingHookError .*triton_compiler.py.*create_function_from_signature", run_python("-c", code))
 
 
 def test_without_triton_install_says_how_to_get_it(monkeypatch):
@@ -142,7 +142,12 @@ def test_no_feature_is_off_in_a_supported_torch():
 
 def test_a_patch_is_skipped_from_the_version_that_fixes_it(monkeypatch):
     patch = patches.Patch("target", "wrapper", "why", fixed_in="2.14")
-    for version, is_needed in {"2.9.1": True, "2.13.0+cu130": True, "2.14.0a0+git1": False, "3.0.0": False}.items():
+    for version, is_needed in {
+        "2.13.0+cu130": True,
+        "2.14.0a0+git1": True,
+        "2.14.0+cpu": False,
+        "3.0.0": False,
+    }.items():
         monkeypatch.setattr(torch, "__version__", version)
         assert hooks.is_needed(patch) == is_needed
 

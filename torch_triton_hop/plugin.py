@@ -61,6 +61,8 @@ def _supporting() -> Iterator[Undo]:
 
     for name in importlib.import_module(__package__).__all__:  # Dynamo could not trace their lazy import
         getattr(importlib.import_module(__package__), name)
+    for module in patches.RULES:
+        _ours(module)
     yield from _patched(patches.SUPPORT)
     functions = (*map(pkgutil.resolve_name, patches.NEVER_COMPILED), *map(_ours, patches.OURS_NEVER_COMPILED))
     for code in [function.__code__ for function in functions]:
@@ -82,7 +84,7 @@ def _ours(name: str) -> Any:
 
 
 SUPPORT = _Changes(_supporting)
-CAPTURE = _Changes(_capturing)  # only above SUPPORT
+CAPTURE = _Changes(_capturing)  # hold SUPPORT first, since these patches wrap some of those
 
 
 def capturing() -> contextlib.ExitStack:

@@ -732,3 +732,14 @@ def test_a_config_that_needs_too_much_memory_is_passed_over():
     expected = x * 2
     torch.compile(lambda: kernel[(1,)](*placeholders(x, x)), fullgraph=True)()
     assert torch.equal(x, expected)
+
+
+@pytest.mark.parametrize("dtype", [tl.int32, torch.int32], ids=["triton", "torch"])
+def test_best_config_of_a_launch_on_reinterpreted_tensors(device, dtype):
+    kernel = triton.autotune([triton.Config({"BLOCK": n}) for n in (64, 128)], ["n"])(triton.jit(double_kernel.fn))
+
+    def fn(x):
+        kernel[(1,)](triton.reinterpret(x, dtype), triton.reinterpret(torch.empty_like(x), dtype), 4)
+        return x + 1, kernel.best_config
+
+    assert torch.compile(fn, backend="eager", fullgraph=True)(numbers(device, 4))[1] is kernel.best_config

@@ -163,6 +163,25 @@ def test_a_method_that_is_replaced_after_the_forward(device):
         result.sum().backward()
 
 
+ACTIVATION = torch.relu
+
+
+def test_a_library_function_in_a_global_is_state_too(device, monkeypatch):
+    activating = function_of(backward=lambda ctx, grad: ACTIVATION(grad))
+    result = compiled(lambda x: activating.apply(x), fullgraph=True)(leaf(device))
+    monkeypatch.setitem(globals(), "ACTIVATION", torch.sigmoid)
+    with pytest.raises(UnsafeGradientError, match="`ACTIVATION`"):
+        result.sum().backward()
+
+
+def test_an_object_whose_method_is_called_may_be_replaced_by_an_equal_one(device):
+    kind = type("Scale", (), {"factor": 2, "apply": lambda self, grad: grad * self.factor})
+    holder = types.SimpleNamespace(scale=kind())
+    scaling = function_of(backward=lambda ctx, grad: holder.scale.apply(grad))
+    result, holder.scale = compiled(lambda x: scaling.apply(x), fullgraph=True)(x := leaf(device)), kind()
+    assert torch.autograd.grad(result.sum(), x)[0].unique().item() == 2
+
+
 def test_each_call_watches_its_own_objects_and_not_what_the_forward_saved(device):
     def forward(ctx, x, settings):
         ctx.settings, ctx.early = settings, settings.early

@@ -91,6 +91,11 @@ def test_missing_hook(doctor, monkeypatch, name):
     assert_fault(doctor("hooks"), name)
 
 
+def test_missing_private_name_that_install_does_not_import(doctor, monkeypatch):
+    monkeypatch.delattr("torch._inductor.aot_compile")
+    assert_fault(doctor("hooks"), "aot_compile")
+
+
 @pytest.fixture
 def chosen_compiler(monkeypatch):
     """Later Tritons remember the first one that they find."""

@@ -123,7 +123,7 @@ def test_summary_gives_the_cause_and_fix_of_each_finding(device):
         "  fix    Allow a graph break",
         f"Copy of `dst` at {report.launches[2].source}",
         "  cause  its old value",
-        "  fix    The result needs this copy",
+        "  fix    To avoid it",
         "For each launch",
     ]
     lines = [line for line in str(report).splitlines() if not line.startswith("   ")]
@@ -525,3 +525,12 @@ def test_copy_that_aot_autograd_makes(device):
     report, (code, *_) = run_and_get_code(tth.explain, fn, x)
     assert copies_in(code) == 2  # the product, and what AOTAutograd copies back
     assert ["AOTAutograd copies" in copy.reason for copy in report.launches[0].copies] == [True], report
+
+
+def test_item_is_a_break_with_a_fix_unless_the_function_has_fullgraph(device):
+    def fn(x, n):
+        return double(x, torch.zeros_like(x), n.item())
+
+    inputs = numbers(device, 64), torch.tensor(64, device=device)
+    assert "fullgraph=True" in str(tth.explain(fn, *inputs))
+    assert tth.explain(torch.compile(fn, fullgraph=True), *inputs).graph_breaks == ()

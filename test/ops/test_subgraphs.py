@@ -15,7 +15,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 from torch_triton_hop.compat.higher_order_ops import scan_repeats_first_step
-from torch_triton_hop.errors import UnsupportedModeError
+from torch_triton_hop.errors import UnsafeGradientError, UnsupportedModeError
 from torch_triton_hop.testing import captured_graphs
 
 pytestmark = pytest.mark.usefixtures("plugin")
@@ -230,7 +230,8 @@ def test_write_in_an_old_scan_is_refused(device):
         torch.compile(PROGRAMS["scan"][0], backend="aot_eager", fullgraph=True)(*make_inputs_on(device)())
 
 
-def test_gradient_goes_through_every_turn_of_a_loop_that_starts_without_one(device, functional_backend):
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_gradient_goes_through_every_turn_of_a_loop_that_starts_without_one(device, functional_backend, fullgraph):
     def body(turn, total, weight):
         return turn + 1, total * weight + double(total.detach())
 
@@ -242,7 +243,7 @@ def test_gradient_goes_through_every_turn_of_a_loop_that_starts_without_one(devi
     expected = start
     for turn in range(3):
         expected = body(turn, expected, weight)[1]
-    actual = torch.compile(looped, backend=functional_backend, fullgraph=True)(start, weight)
+    actual = torch.compile(looped, backend=functional_backend, fullgraph=fullgraph)(start, weight)
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), weight) for each in (actual, expected)))
 
 
@@ -282,3 +283,24 @@ def test_a_checkpoints_result_is_changed_in_a_scan_with_dynamic_sizes(device):
     x, rows = numbers(device, 16), numbers(device, 2, 16)
     compiled = torch.compile(lambda x, rows: scan(step, x, rows)[0], backend="aot_eager", dynamic=True, fullgraph=True)
     torch.testing.assert_close(compiled(x, rows), step(step(x, rows[0])[0], rows[1])[0])
+
+
+def looped_beside_a_launch(start, weight):
+    state = torch.zeros((), dtype=torch.int64, device=start.device), start
+    return torch.while_loop(lambda turn, _: turn < 3, lambda turn, x: (turn + 1, x * weight), state)[1] + double(start)
+
+
+def test_a_loop_beside_a_launch_trains_under_default_settings(device, functional_backend):
+    weight = torch.full((4,), 2.0, device=device, requires_grad=True)
+    result = torch.compile(looped_beside_a_launch, backend=functional_backend)(torch.ones(4, device=device), weight)
+    assert torch.autograd.grad(result.sum(), weight)[0].tolist() == [12] * 4
+
+
+def test_a_backend_that_gives_up_does_not_send_a_loop_to_eager(device):
+    def giving_up(module, inputs):
+        raise torch._subclasses.fake_tensor.DataDependentOutputException(torch.ops.aten.equal.default)
+
+    with pytest.raises(UnsafeGradientError, match="breaks inside `while_loop`"):
+        torch.compile(looped_beside_a_launch, backend=giving_up)(
+            numbers(device, 4), numbers(device, 4).requires_grad_()
+        )

@@ -8,7 +8,7 @@ from ..description.descriptors import make_descriptor
 from ..description.parameters import Descriptor
 from ..errors import InvalidDescriptorError, explained
 from .operands import descriptor_fields
-from .values import TracedDescriptor, example_of
+from .values import TracedDescriptor, example_of, hint_of
 
 
 def check_descriptor(descriptor: TracedDescriptor, is_misaligned: bool) -> None:
@@ -23,5 +23,7 @@ def check_descriptor(descriptor: TracedDescriptor, is_misaligned: bool) -> None:
     except GuardOnDataDependentSymNode:
         pass  # the launch checks again, when the sizes are known
     except (AssertionError, TypeError, ValueError) as error:
-        remedy = "Change the tensor's layout or the descriptor's arguments; eager Triton refuses it too."
-        raise InvalidDescriptorError(explained(f"Invalid TMA descriptor: {error}.", remedy)) from error
+        shape, strides = ([hint_of(each, "?") for each in fields[name]] for name in ("shape", "strides"))
+        cause = f"Invalid TMA descriptor: {error}.\n  It has shape {shape} and strides {strides}, of {address.dtype}."
+        remedy = "Pad the rows, copy the tensor, or change the descriptor's arguments; eager Triton refuses it too."
+        raise InvalidDescriptorError(explained(cause, remedy)) from error

@@ -91,7 +91,7 @@ def trace_grid(
         grid = _call_grid(tracer, compilable(kernel), grid, call, config or {})
     sizes = tracer.read(grid)
     if not (isinstance(sizes, tuple | list) and 1 <= len(sizes) <= 3 and all(map(_is_size, sizes))):
-        remedy = "Give one to three integers; for a tensor, use `.item()`."
+        remedy = "Give one to three integers; for a tensor, use `.item()` and `fullgraph=True`."
         raise UnsupportedLaunchError(explained("The grid is not a sequence of integers.", remedy))
     return [*sizes, 1, 1][:3]
 

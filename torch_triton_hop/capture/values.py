@@ -81,7 +81,8 @@ def specialized(value: Any) -> Any:
             return value.node.pytype(value)
         except GuardOnDataDependentSymNode:
             cause = "A constexpr, a launch option or a block shape depends on the contents of a tensor."
-            raise UnsupportedLaunchError(explained(cause, "Pass it as a run-time number.")) from None
+            remedy = "Pass it as a run-time number, or use a fixed upper bound."
+            raise UnsupportedLaunchError(explained(cause, remedy)) from None
     if isinstance(value, tuple | list):
         items = [specialized(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -15,11 +15,11 @@ COPIES_VIEW = "a Triton launch is given an input that is a part of a larger stor
 class CompileNotes:
     has_launches: bool = False
     misaligned: tuple[int, ...] = ()  # the positions of the inputs that Inductor must not replace by aligned copies
-    looks_aligned: bool = False  # Inductor would take one of those for aligned
+    seems_aligned_to_inductor: bool = False  # at least one of those
     # Of the launches' inputs that CUDA graphs copy:
     whole_inputs: Sequence[Source] = ()  # those that fill their storage
     copies_view: bool = False  # one does not
-    is_guarded: bool = True  # a guard can keep the whole ones so
+    can_add_guards: bool = True  # False under `aot_compile`, which has built its guards by then
 
 
 def compile_notes() -> CompileNotes:

@@ -3,13 +3,17 @@
 import collections
 import importlib.util
 import pkgutil
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from ..errors import MissingHookError, explained
 from . import patches
 from .features import CORE, DDP, INDUCTOR, PACKAGES, TRAINING, Feature, missing_error
 from .versions import SUPPORTED, parse_version, version_of
+
+_PACKAGE = str(Path(__file__).parents[1])
 
 # The attributes that are used but not patched. What is imported needs no entry, since importing finds it missing.
 _ATTRIBUTES = {
@@ -69,7 +73,9 @@ def require(names: Iterable[str], purpose: str = "`explain`") -> None:
 
 
 def is_needed(patch: patches.Patch) -> bool:
-    return patch.fixed_in is None or parse_version(version_of("torch")) < parse_version(patch.fixed_in)
+    """A nightly build counts as older than its release, since it may lack the fix."""
+    torch_version = pkgutil.resolve_name("torch.torch_version:TorchVersion")(version_of("torch"))
+    return patch.fixed_in is None or bool(torch_version < patch.fixed_in)
 
 
 def own_name(name: str) -> str:
@@ -94,7 +100,10 @@ def _what_is_missing(name: str) -> str | None:
     try:
         pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
-        return f"a name ({error})" if name.startswith(own_name("")) else name
+        if not name.startswith(own_name("")):
+            return name
+        ours = [each for each in traceback.extract_tb(error.__traceback__) if each.filename.startswith(_PACKAGE)]
+        return f"a name that line {ours[-1].lineno} of {ours[-1].filename} uses ({error})"
     return None
 
 

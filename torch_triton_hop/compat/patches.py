@@ -26,7 +26,7 @@ class Patch(NamedTuple):
     wrapper: str  # our function that takes the original and returns its replacement
     why: str
     feature: Feature = CORE  # what is turned off if the target is missing
-    fixed_in: str | None = None  # the first version of torch that does not need it
+    fixed_in: str | None = None  # the first release of torch that does not need it
     only_with_triton: bool = False  # it acts only while Dynamo traces a function that has to do with Triton
 
 
@@ -109,6 +109,9 @@ CAPTURE = (
     Patch("torch._dynamo.output_graph:OutputGraph.call_user_compiler",
           "capture.dynamo.output_graph:patch_call_user_compiler",
           "A finished graph gets its checks and guards."),
+    Patch("torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+          "capture.autograd.control_flow:patch_backend_call",
+          "If the backend fails on a loop, it runs in eager and loses gradients.", CONTROL_FLOW),
     Patch("torch._dynamo.backends.distributed:DDPOptimizer.compile_fn", "capture.dynamo.ddp:patch_ddp_compile",
           "DDP's split of a graph must not lose or reorder a write.", DDP),
     Patch("torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars", "ops.symfloat:patch_tensorify",

@@ -37,6 +37,7 @@ class CompileRequest(NamedTuple):
     dynamic: bool | None
     backend: str
     options: dict[str, Any]  # Inductor's
+    fullgraph: bool = False
 
 
 def read_compile_request(fn: Callable[..., Any]) -> CompileRequest:
@@ -55,7 +56,8 @@ def read_compile_request(fn: Callable[..., Any]) -> CompileRequest:
         return CompileRequest(fn, None, "inductor", {})
     backend = eval_frame.innermost_backend(context.callback)  # type: ignore[union-attr]
     name = getattr(backend, "compiler_name", None) or getattr(backend, "__name__", type(backend).__name__)
-    return CompileRequest(function, getattr(backend, "dynamic", None), name, _inductor_options(backend, name))
+    options, fullgraph = _inductor_options(backend, name), getattr(context, "fullgraph", False)
+    return CompileRequest(function, getattr(backend, "dynamic", None), name, options, fullgraph)
 
 
 def _context_of(wrapper: Any) -> Any:

@@ -13,7 +13,7 @@ def version_of(package: str) -> str:
 
 
 def parse_version(text: str) -> Version:
-    """Only the major and the minor number count, so a nightly build is taken for its release."""
+    """Only the major and the minor number."""
     return tuple(map(int, re.findall(r"\d+", text)[:2]))
 
 

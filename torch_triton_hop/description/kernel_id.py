@@ -99,7 +99,7 @@ class KernelId:
         """The jitted function: one that this process has named before, or else the one that it can import."""
         if (tracked := self._named()).digest() != self.digest:
             cause = f"The source of {self.module}:{self.name}, or of something it uses, has changed."
-            raise KernelChangedError(explained(cause, "Capture the graph again, or restore the source."))
+            raise KernelChangedError(explained(cause, "Export or compile again, or restore the source."))
         return tracked.kernel
 
     def guard(self) -> Callable[[], bool] | None:
@@ -124,7 +124,7 @@ class KernelId:
 
     def _import(self) -> Any:
         cause = f"The graph launches {self.module}:{self.name}, which is not an importable Triton kernel."
-        remedy = "Define the kernel at the top level of a module that this process can import."
+        remedy = "Define the kernel at the top level of a module, and put that module on this process's `sys.path`."
         try:
             *_, found = layers(import_object(self.module, self.name))
         except (ImportError, AttributeError, ValueError) as error:
@@ -169,8 +169,8 @@ class TunerId:
         found = [tuner for tuner in tuners if _tuner_digest(tuner) == self.digest] or _tuners.get(self.digest, [])
         equals = list({_state(tuner): tuner for tuner in found}.values())
         if len(equals) != 1:
-            cause = f"The graph autotunes {kernel.name}, but {kernel.module} has {len(equals)} such autotuners."
-            remedy = "Restore its configs, define it beside the kernel, or capture the graph again."
+            cause = f"The graph tunes {kernel.name}, but {kernel.module} has {len(equals)} autotuners with its configs."
+            remedy = "Restore its configs, define it beside the kernel, or export or compile again."
             raise KernelNotFoundError(explained(cause, remedy))
         return equals.pop()
 

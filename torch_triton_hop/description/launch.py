@@ -103,7 +103,7 @@ class Description:
             )
             return Description(**fields)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            remedy = "Upgrade torch_triton_hop, or capture the graph again."
+            remedy = "Upgrade torch_triton_hop, or export again."
             raise DescriptionFormatError(explained(f"Cannot read a launch description: {error}.", remedy)) from error
 
     def with_new_call_id(self) -> "Description":

@@ -107,7 +107,9 @@ def _encode(parameter: Parameter) -> Any:
             return {"constant": constants.encode(value)}
         case Group(items, fields):
             return constants.encode_tuple([_encode(item) for item in items], fields)
-    return "scalar"
+        case Scalar():
+            return "scalar"
+    raise TypeError(f"{parameter!r} has no JSON form")
 
 
 def _decode(data: Any) -> Parameter:

@@ -27,7 +27,7 @@ def patch_cache_key(original_init: Callable[..., None]) -> Callable[..., None]:
             COMPILING_LAUNCHES.get(),
             LAUNCH_MAY_FOLLOW.get(),
             # AOTAutograd's key has no offsets, so it would answer a recompilation with the graph for aligned inputs.
-            (notes.has_launches, notes.misaligned, notes.looks_aligned),
+            (notes.has_launches, notes.misaligned, notes.seems_aligned_to_inductor),
         )
 
     return init

@@ -18,7 +18,7 @@ from ..ops.strides import is_strided_fake, owns_storage
 
 def _may_be_view(example: Any) -> bool:
     is_tensor = isinstance(example, torch.Tensor) and (is_strided_fake(example) or has_storage(example))
-    return is_tensor and not (compile_notes().is_guarded and owns_storage(example))
+    return is_tensor and not (compile_notes().can_add_guards and owns_storage(example))
 
 
 def _has_view() -> bool:

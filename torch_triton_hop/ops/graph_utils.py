@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Iterator
 
 import torch
+import torch.utils._pytree as pytree
 from torch.fx import Graph, GraphModule, Node
 
 from ..compat.private import storage_address
@@ -81,6 +82,12 @@ def subgraphs_of(module: GraphModule, node: Node) -> list[GraphModule]:
     """The subgraphs that a node of `module` runs."""
     attributes = (operator.attrgetter(each.target)(module) for each in node.all_input_nodes if each.op == "get_attr")
     return [each for each in attributes if isinstance(each, GraphModule)]
+
+
+def needs_gradient(call: Node) -> bool:
+    """For a node of Dynamo's graph."""
+    results = pytree.tree_leaves(call.meta.get("example_value"))
+    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in results)
 
 
 def reads_only_metadata(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -42,6 +43,8 @@ class _StateCheck:
         """An object may be replaced by one in which the backward would find the same."""
         if (now := _read(owner, read.kind, read.key)) is read.value:
             return False
+        if isinstance(now, types.MethodType) and now.__self__ is owner:  # what it reads of `self` is checked too
+            return now.__func__ is not getattr(read.value, "__func__", None)
         if depth and (inner := [each for each in self._values if each.owner is read.value]):
             return type(now) is not type(read.value) or any(self._differs(now, each, depth - 1) for each in inner)
         return not _is_equal(now, read.value)

@@ -89,5 +89,8 @@ def _pointer(tensor: torch.Tensor, offset: int, dtype: str) -> Any:
         return tensor
     if offset == 0 and not hasattr(torch, dtype):
         return triton.reinterpret(tensor, tl.dtype(dtype))
-    element_type = getattr(torch, dtype, None) or tl.dtype(dtype)
-    return Address(tensor.data_ptr() + offset, element_type, tensor.untyped_storage().nbytes())
+    return Address(tensor.data_ptr() + offset, element_type(dtype), tensor.untyped_storage().nbytes())
+
+
+def element_type(name: str) -> Any:
+    return getattr(torch, name, None) or tl.dtype(name)

@@ -102,8 +102,7 @@ def _judge(module, is_one_graph, backend, device):
     if module.SETTINGS.backwards > 1:  # PyTorch refuses to retain a graph that has donated its saved tensors
         options["donated_buffer"] = False
     try:
-        # Inductor needs scalar outputs for `scan` and `map`. `fullgraph=True` implies them.
-        with torch._functorch.config.patch(options), torch._dynamo.config.patch(capture_scalar_outputs=True):
+        with torch._functorch.config.patch(options):
             actual = _observe(module, device, functools.partial(_build, module.SETTINGS, is_one_graph, backend))
     except Exception as error:
         return _outcome_of(error)

@@ -36,7 +36,7 @@ class Read(NamedTuple):
 
 
 def next_reads(frame: Any) -> Iterator[Read]:
-    """Leaves out the variables of torch, Triton and Python themselves, and those that hold their code."""
+    """Leaves out the variables of torch, Triton and Python themselves."""
     instruction, stack = frame.instructions[frame.instruction_pointer], frame.stack
     operation, name = instruction.opname, instruction.argval
     if operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
@@ -84,7 +84,7 @@ def _variable(frame: Any, operation: str, name: str) -> Iterator[Read]:
         if name in frame.f_code.co_freevars:
             yield Read(ATTRIBUTE, frame.symbolic_locals[name], "cell_contents")
     elif module is not None and vars(module) is frame.f_globals and name in frame.f_globals:
-        yield from () if is_library(frame.f_globals[name]) else [Read(GLOBAL, module.__name__, name)]
+        yield Read(GLOBAL, module.__name__, name)
 
 
 def _callee_and_arguments(frame: Any) -> list[Any]:
@@ -144,10 +144,10 @@ def _attribute(owner: Any, name: str) -> Iterator[Read]:
     if (owner := owner.realize()).is_tensor():
         yield from () if hasattr(torch.Tensor, name) else [Read(ATTRIBUTE, owner, name)]
     elif (value := vars(owner).get("value")) is not None and not isinstance(owner, ConstantVariable):
-        yield from [Read(ATTRIBUTE, owner, name)] if _is_stored(value, name) else ()
+        yield from [Read(ATTRIBUTE, owner, name)] if _is_plain_attribute(value, name) else ()
 
 
-def _is_stored(owner: Any, name: str) -> bool:
+def _is_plain_attribute(owner: Any, name: str) -> bool:
     """Whether reading the attribute again gives the same object, unless it has been assigned."""
     if type(owner).__module__.startswith("torch.backends"):  # these keep their flags in C++
         return isinstance(getattr(owner, name, None), bool | str)
@@ -157,7 +157,7 @@ def _is_stored(owner: Any, name: str) -> bool:
         return isinstance(owner, torch.nn.Module) or not hasattr(type(owner), "__getattr__")
     is_own = not isinstance(owner, type | types.ModuleType) and name in getattr(owner, "__dict__", ())
     is_computed = hasattr(type(found), "__get__") and not isinstance(found, _PLAIN_DESCRIPTORS)
-    return is_own or not (is_computed or is_library(found))
+    return is_own or not is_computed
 
 
 def _item(owner: Any, key: Any) -> Iterator[Read]:

@@ -41,7 +41,7 @@ def patch_backend_for_cudagraphs(original_call: Callable[..., Any]) -> Callable[
             return original_call(backend, module, inputs, **kwargs)
         notes = compile_notes()
         if not notes.has_launches and isinstance(module, torch.fx.GraphModule) and launches_in(module):
-            notes.copies_view, notes.is_guarded = True, False  # `aot_compile` has built its guards
+            notes.copies_view, notes.can_add_guards = True, False
         if replays_whole and notes.copies_view:
             _log.info("Running a graph without its backend: %s", COPIES_VIEW)
             return module.forward

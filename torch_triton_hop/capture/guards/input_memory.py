@@ -118,13 +118,13 @@ def _note_misaligned(tensors: dict[int, torch.Tensor]) -> None:
     # Inductor judges by the offset in the storage, and a storage from DLPack may start anywhere.
     always = inductor_config.assume_aligned_inputs
     fooled = (always or _byte_offset(each) % _ALIGNMENT == 0 for each in tensors.values())
-    compile_notes().misaligned, compile_notes().looks_aligned = tuple(tensors), any(fooled)
+    compile_notes().misaligned, compile_notes().seems_aligned_to_inductor = tuple(tensors), any(fooled)
 
 
 def patch_assume_aligned(original: Callable[[torch.Tensor], bool]) -> Callable[[torch.Tensor], bool]:
     """Has Inductor assume no alignment in a graph with a misaligned input that it would take for aligned, and copy."""
 
     def should_assume_input_aligned(example: torch.Tensor) -> bool:
-        return not compile_notes().looks_aligned and original(example)
+        return not compile_notes().seems_aligned_to_inductor and original(example)
 
     return should_assume_input_aligned

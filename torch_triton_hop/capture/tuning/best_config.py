@@ -3,6 +3,7 @@
 A key that the autotuner has not seen is tuned on random tensors, since the launch's own tensors do not exist yet.
 """
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from ...compat.private import (
     storage_address,
     unset_fake_temporarily,
 )
+from ...description.address import Address
 from ...description.configs import key_in_graph, key_of, traced_call
 from ...description.launch import Launch
-from ...description.parameters import DataPtr
+from ...description.parameters import DataPtr, Pointer, dtype_name
 from ...errors import UnsupportedLaunchError, explained
-from ...runtime.triton_launch import device_of
+from ...runtime.triton_launch import device_of, element_type
 from ...runtime.tuning import caches_of, run_tuned
 from ..guards.calls import guarded_call
 from ..values import SYMBOLIC, example_in_graph, hint_of, specialized
@@ -31,7 +33,7 @@ _RUN_IT_ONCE = "Run the function once in eager with such inputs before you compi
 def trace_best_config(tx: Any, tuner: Autotuner, launch: Launch) -> VariableTracker:
     """A variable tracker for the config that the launch will run with. `launch` holds proxies."""
     examples = launch.map(example_in_graph)
-    call, device = traced_call(examples, lambda _: None), device_of(examples)  # no key names an address
+    call, device = traced_call(_as_launched(examples), lambda _: None), device_of(examples)  # no key names an address
     key = specialized(key_in_graph(key_of(tuner, call)))
 
     def config() -> Any:
@@ -41,9 +43,20 @@ def trace_best_config(tx: Any, tuner: Autotuner, launch: Launch) -> VariableTrac
         if any(id(each) in tx.output.side_effects.id_to_variable for each in caches_of(tuner, device)):
             raise _not_tuned("the traced code has read its cache")
         _tune(tuner, examples)
+        if config() is None:
+            raise _not_tuned("its key on real tensors is not the traced one")
     variable = guarded_call(tx, config)
     install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
     return variable
+
+
+def _as_launched(examples: Launch) -> Launch:
+    """Gives each reinterpreted tensor the dtype that the autotuner's key will have at run time."""
+    operands = dict(examples.operands)
+    for name, operand in examples.description.operands.items():
+        if isinstance(operand, Pointer) and operand.dtype != dtype_name(operands[name].dtype):
+            operands[name] = Address(0, element_type(operand.dtype))
+    return dataclasses.replace(examples, operands=operands)
 
 
 def _tune(tuner: Autotuner, examples: Launch) -> None:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+from ...compat import private
 from ...compat.features import missing_error
 from ...compat.versions import SUPPORTED, Version, format_version, parse_version
 from ...errors import MissingHookError
@@ -85,6 +86,7 @@ def check_hooks() -> Iterator[Finding]:
         from ...compat.recompile import HOOKS
 
         require(HOOKS)
+        require(private.NAMES.values(), "the names in compat/private.py")
     except MissingHookError as error:
         yield fault_from(error)
         return

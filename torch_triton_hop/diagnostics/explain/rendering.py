@@ -11,8 +11,10 @@ _MOST_FINDINGS = 3  # of each kind in the summary
 
 _FIX_EAGER = "Remove the graph break or the `torch.compiler.disable` around the launch. It still runs, as in eager."
 _FIX_BREAK = "Move this line out of the compiled function, or accept the break: it only splits the graph."
-_FIX_WRITTEN = "The result needs this copy. To avoid it, let the kernel write all of a new `torch.empty` tensor."
-_FIX_READ = "The result needs this copy. To avoid it, pass the original tensor, if the kernel can read it as it is."
+_FIX_ITEM = "Compile with `fullgraph=True`, or set `torch._dynamo.config.capture_scalar_outputs = True`."
+_FIX_WRITTEN = "To avoid it, let the kernel write all of a new `torch.empty` tensor."
+_FIX_READ = "To avoid it, pass the original tensor, if the kernel can read it as it is."
+_FIX_MUTATION = "To avoid it, make that op out of place, as in `x = x * w`."
 
 
 class _Section(NamedTuple):
@@ -82,12 +84,14 @@ def _first_findings(findings: Iterable[_Section]) -> list[str]:
 def _break_finding(graph_break: Any) -> _Section:
     """The plugin's own reasons end in a remedy, and Dynamo's do not."""
     cause, _, remedy = graph_break.reason.partition("\nRemedy: ")
-    rows = [("cause", "\n".join(cause.splitlines()[:2])), ("fix", remedy.partition("\n")[0] or _FIX_BREAK)]
+    fix = remedy.partition("\n")[0] or (_FIX_ITEM if "capture_scalar_outputs" in cause else _FIX_BREAK)
+    rows = [("cause", "\n".join(cause.splitlines()[:2])), ("fix", fix)]
     return _Section(f"Graph break at {graph_break.source}", rows)
 
 
 def _copy_finding(launch: Any, copy: Any) -> _Section:
     fix = _FIX_WRITTEN if copy.parameter in launch.writes else _FIX_READ
+    fix = _FIX_MUTATION if copy.reason.startswith("AOTAutograd") else fix
     return _Section(f"Copy of `{copy.parameter}` at {launch.source}", [("cause", copy.reason), ("fix", fix)])
 
 

@@ -18,6 +18,7 @@ from .report import Report
 
 # A cache hit would skip the stages that emit events, and a CUDA graph would outlive the call.
 _OPTIONS = {"fx_graph_cache": False, "fx_graph_remote_cache": False, "triton.cudagraphs": False}
+_IMPLIED_BY_FULLGRAPH = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
 
 
 def run_and_report(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
@@ -26,6 +27,7 @@ def run_and_report(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
     with (
         isolate_dynamo(),
         torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        torch._dynamo.config.patch(_IMPLIED_BY_FULLGRAPH if request.fullgraph else {}),
         listen_to_all(collector),
         # The settings above, and the listener, hold for this thread only.
         torch.autograd.set_multithreading_enabled(False),

@@ -17,7 +17,7 @@ from ...ops.hop import Base, written_bases
 ADDED_CLONES = "triton_hop_added_clones"
 
 _COPIED_BACK = "the launch works in other memory, and its result is copied back into an input of the graph"
-_COPIED_BACK_LATER = "AOTAutograd copies its new value back into the input, which an op that has a gradient changes too"
+_COPIED_BACK_LATER = "AOTAutograd copies the result back into the input, since an in-place op with a gradient writes it"
 
 
 class RemainingCopy(NamedTuple):

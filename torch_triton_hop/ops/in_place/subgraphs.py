@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch.fx import Node
 
 from ...compat.features import CONTROL_FLOW
@@ -15,7 +14,7 @@ from ...compat.higher_order_ops import CONTROL_FLOW_OPS, scan_repeats_first_step
 from ...compat.private import HigherOrderOperator, is_non_overlapping_and_dense_or_false
 from ...errors import UnsupportedModeError, explained
 from ...utils.user_code import line_of_node
-from ..graph_utils import all_nodes, subgraphs_of
+from ..graph_utils import all_nodes, needs_gradient, subgraphs_of
 from ..hop import mutation
 from .effects import Memory, MemoryUsage, example_of
 from .graph_edits import Edits
@@ -72,7 +71,7 @@ def _must_inline(usage: MemoryUsage, call: Node) -> bool:
     if region.total.given and not region.total.mutated.isdisjoint(region.memory[node] for node in region.inputs):
         return True
     changes_state = _changed_operands(usage, call) or region.is_ordered or region.total.overwrites_saved
-    return _needs_gradient(call) and bool(
+    return needs_gradient(call) and bool(
         changes_state or usage.may_be_written_after(call, [*call.all_input_nodes, *call.users])
     )
 
@@ -110,7 +109,7 @@ def _mark_opaque_call(usage: MemoryUsage, call: Node, edits: Edits) -> set[Memor
     _check_writes(usage, call)
     if name_of(call).startswith("while_loop"):  # Inductor may copy what it carries
         _check_not_carried(call, changed)
-    if name_of(call) in CONTROL_FLOW_OPS and _needs_gradient(call):
+    if name_of(call) in CONTROL_FLOW_OPS and needs_gradient(call):
         mark_control_flow(usage, call, edits)
     for subgraph in subgraphs:
         if edits.is_first_visit(subgraph.module):
@@ -145,10 +144,10 @@ def check_subgraphs(usage: MemoryUsage) -> None:
 def _check_writes(usage: MemoryUsage, call: Node) -> None:
     CONTROL_FLOW.require()
     name, changed = name_of(call).removesuffix("_impl"), _changed_operands(usage, call)
-    if changed and _needs_gradient(call):
+    if changed and needs_gradient(call):
         remedy = f"Write a tensor that the body makes, and return it. Or call `{name}` without gradients."
         raise _refusal(call, f"writes `{changed[0].name}`, and the backward pass would launch it again", remedy)
-    if name == "scan" and _needs_gradient(call) and any(each.is_ordered for each in usage.subgraphs[call]):
+    if name == "scan" and needs_gradient(call) and any(each.is_ordered for each in usage.subgraphs[call]):
         raise _refusal(call, "prints, waits or follows addresses, but training reorders the body", "Use a Python loop.")
     if name == "scan" and changed and scan_repeats_first_step():
         cause = f"writes `{changed[0].name}`, and this version of `scan` repeats its first step"
@@ -167,11 +166,6 @@ def _check_not_carried(call: Node, changed: list[Node]) -> None:
 def _refusal(call: Node, what: str, remedy: str) -> UnsupportedModeError:
     cause = f"A launch in `{name_of(call).removesuffix('_impl')}` {what}."
     return UnsupportedModeError(explained(cause, remedy, line_of_node(call)))
-
-
-def _needs_gradient(call: Node) -> bool:
-    results = pytree.tree_leaves(call.meta.get("example_value"))
-    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in results)
 
 
 def patch_is_impure(original_is_impure: Callable[..., bool]) -> Callable[..., bool]:

@@ -85,7 +85,9 @@ def judge(source, backend, device):
     module = _load(source)
     try:
         is_one_graph = "_break" not in source and "InPlace" not in source  # Dynamo may break at `mark_dirty`
-        return dataclasses.replace(_judge(module, is_one_graph, backend, device), source=source)
+        may_nest = len(re.findall(r"\b(?:cond|while_loop|scan|map_sum)\(", source)) > 1
+        with torch._dynamo.config.patch(capture_scalar_outputs=may_nest):  # Dynamo needs it for a loop in a loop
+            return dataclasses.replace(_judge(module, is_one_graph, backend, device), source=source)
     finally:
         torch._dynamo.reset()
         del sys.modules[module.__name__], linecache.cache[module.__file__]

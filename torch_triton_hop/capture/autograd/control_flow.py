@@ -1,5 +1,6 @@
 """Gradients that Dynamo would lose in `cond` and in loops."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -45,7 +46,7 @@ def patch_backend_call(original_call: Callable[..., Any]) -> Callable[..., Any]:
         if not (calls and is_in_scope()):
             return original_call(output, module, inputs)
         # The usual cause: loops are lowered with `.item()`, which Dynamo allows only under `fullgraph=True`.
-        output.shape_env.allow_scalar_outputs = True
+        output.shape_env.settings = dataclasses.replace(output.shape_env.settings, allow_scalar_outputs=True)
         try:
             return original_call(output, module, inputs)
         except (Unsupported, SkipFrame) as error:

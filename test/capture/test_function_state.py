@@ -262,6 +262,20 @@ def test_the_caller_sees_a_write_to_its_gradient(device, backend, by_launch):
     assert grad.tolist() == x.grad.tolist() == [2] * 4
 
 
+@pytest.mark.parametrize("is_asked", [False, True])
+@pytest.mark.parametrize("given", ["base", "sibling view"])
+def test_an_argument_that_got_its_gradient_by_a_write_through_a_view(device, given, is_asked):
+    tripling = function_of(backward=lambda ctx, grad: grad * 3 * ctx.needs_input_grad[0])
+
+    def fn(x):
+        base = x.new_zeros(8)
+        argument = base if given == "base" else base[:6]
+        base[:4].copy_(x)
+        return double(argument) if is_asked and not argument.requires_grad else tripling.apply(argument)
+
+    assert gradients(compiled(fn, fullgraph=True), device) == gradients(fn, device) == [3]
+
+
 def test_a_forward_runs_without_gradients(device):
     weight, recorder = leaf(device), Recorder()
     asking = function_of(lambda ctx, x, others: double(x) * others[0] * weight + torch.is_grad_enabled())

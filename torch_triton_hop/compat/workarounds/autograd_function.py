@@ -80,6 +80,8 @@ def patch_call_apply(original_apply: Handler) -> Handler:
     def call_apply(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
         if any("apply" in vars(each) for each in variable.fn_cls.__mro__ if not each.__module__.startswith("torch.")):
             refuse("has an `apply` of its own", "Move that code into a function that calls `apply`.")
+        for each in (*args, *kwargs.values()):
+            _refresh_requires_grad(each)
         if not torch.is_grad_enabled() or any(map(_requires_grad, (*args, *kwargs.values()))):
             return original_apply(variable, tx, args, kwargs)
         # Autograd has nothing to record. Dynamo would inline the forward with gradients on.
@@ -94,6 +96,20 @@ def patch_call_apply(original_apply: Handler) -> Handler:
         return result
 
     return call_apply
+
+
+def patch_requires_grad(original_read: Handler) -> Handler:
+    def method_attr_requires_grad(tensor: Any, tx: Any) -> Any:
+        _refresh_requires_grad(tensor)
+        return original_read(tensor, tx)
+
+    return method_attr_requires_grad
+
+
+def _refresh_requires_grad(variable: Any) -> None:
+    """A write through another view can give a tensor a gradient. Its fake knows that, but its tracker does not."""
+    if _requires_grad(variable):
+        variable.realize().requires_grad = True
 
 
 def _check_none_is_foreign(outputs: list[Any], args: Sequence[Any]) -> None:

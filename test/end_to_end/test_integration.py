@@ -13,6 +13,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.library import triton_op, wrap_triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaDriver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
@@ -229,6 +230,19 @@ def test_queries_go_to_the_driver_that_is_asked(monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", first)
     compiled = torch.compile(lambda x, asked: x + asked.get_current_target().arch, backend="eager", fullgraph=True)
     assert [compiled(torch.zeros(1), each).item() for each in (first, second)] == [80, 90]
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_query_that_is_kept_as_a_bound_method(monkeypatch, is_stored):
+    driver = object.__new__(CudaDriver)  # Dynamo skips the functions in its file
+    vars(driver).update(get_current_device=lambda: 0, get_device_capability=lambda _: (9, 0))
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    query = driver.get_current_target
+    if is_stored:
+        driver.get_current_target = query
+    recorder = Recorder("eager")
+    compiled = torch.compile(lambda x: x + query().arch + driver.get_current_target().arch, backend=recorder)
+    assert [compiled(torch.zeros(1)).item() for _ in range(2)] == [180, 180] and recorder.graphs == 1
 
 
 def test_queries_that_need_no_gpu():

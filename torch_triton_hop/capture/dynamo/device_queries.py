@@ -18,6 +18,7 @@ from ...errors import UnsupportedLaunchError, explained
 from ..values import specialized
 from .tracer import DynamoTracer
 
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 _OF_DRIVER = ("get_active_torch_device", "get_current_device", "get_current_target", "get_device_capability")
 _OF_TORCH = (
     torch.cuda.current_device,
@@ -38,7 +39,7 @@ def patch_builder_for_queries(original_wrap: Callable[..., VariableTracker]) -> 
     def wrap(builder: Any, value: Any) -> VariableTracker:
         if value is driver and has_driver():
             _ = driver.active  # Dynamo could not trace its creation
-        elif isinstance(value, types.FunctionType | types.BuiltinFunctionType) and _is_query(value):
+        elif isinstance(value, _FUNCTIONS) and _is_query(value):
             builder.install_guards(GuardBuilder.ID_MATCH)
             return QueryVariable(value, source=builder.source)
         return original_wrap(builder, value)

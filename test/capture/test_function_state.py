@@ -182,6 +182,16 @@ def test_an_object_whose_method_is_called_may_be_replaced_by_an_equal_one(device
     assert torch.autograd.grad(result.sum(), x)[0].unique().item() == 2
 
 
+def test_a_method_that_is_bound_to_another_object_after_the_forward(device):
+    kind = type("Scale", (), {"factor": 2, "apply": lambda self, grad: grad * self.factor})
+    first, holder = kind(), kind()
+    holder.callback, holder.factor = first.apply, 3
+    scaling = function_of(backward=lambda ctx, grad: holder.callback(grad))
+    result, holder.callback = compiled(lambda x: scaling.apply(x), fullgraph=True)(leaf(device)), holder.apply
+    with pytest.raises(UnsafeGradientError, match="`callback`"):
+        result.sum().backward()
+
+
 def test_each_call_watches_its_own_objects_and_not_what_the_forward_saved(device):
     def forward(ctx, x, settings):
         ctx.settings, ctx.early = settings, settings.early

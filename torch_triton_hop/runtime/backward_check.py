@@ -43,8 +43,8 @@ class _StateCheck:
         """An object may be replaced by one in which the backward would find the same."""
         if (now := _read(owner, read.kind, read.key)) is read.value:
             return False
-        if isinstance(now, types.MethodType) and now.__self__ is owner:  # what it reads of `self` is checked too
-            return now.__func__ is not getattr(read.value, "__func__", None)
+        if _is_method_of(now, owner) and _is_method_of(read.value, read.owner):  # its reads of `self` are checked too
+            return now.__func__ is not read.value.__func__
         if depth and (inner := [each for each in self._values if each.owner is read.value]):
             return type(now) is not type(read.value) or any(self._differs(now, each, depth - 1) for each in inner)
         return not _is_equal(now, read.value)
@@ -118,6 +118,10 @@ def _read(owner: Any, kind: str, key: Any) -> Any:
         return getattr(sys.modules[owner] if kind == GLOBAL else owner, key)
     except (AttributeError, LookupError, ValueError):
         return _ABSENT
+
+
+def _is_method_of(value: Any, owner: Any) -> bool:
+    return isinstance(value, types.MethodType) and value.__self__ is owner
 
 
 def _is_equal(one: Any, other: Any) -> bool:

@@ -157,6 +157,13 @@ def test_distance_that_the_caller_passes(device, functional_backend, dynamic):
         assert [each.unique().tolist() for each in (result, a, b)] == [[4], [1], [3]]
 
 
+def test_a_small_step_back_may_leave_a_large_tensor(device):
+    x = torch.zeros(128, device=device)
+    graph = torch._dynamo.export(lambda x: increment_at_kernel[(1,)](x, -16, 0))(x).graph_module.graph
+    (launch,) = graph.find_nodes(op="call_function", target=mutation)
+    assert Description.from_text(launch.args[0]).indexed == ("base",)
+
+
 def test_an_offset_within_the_tensor_leads_nowhere(device):
     x = torch.zeros(128, device=device)
     graph = torch._dynamo.export(lambda x: increment_at_kernel[(1,)](x, 64, 64))(x).graph_module.graph

@@ -181,8 +181,8 @@ def _find_far_offsets(launch: Launch, accesses: Accesses) -> Iterator[str]:
         value = examples.get(number)  # a config's own numbers are absent
         if not isinstance(value, int | torch.SymInt):
             continue
-        is_large = abs(hint_of(value, unknown=0)) >= hint_of(examples[tensor].numel(), unknown=1)
-        if is_large or not free_symbols(value) <= sizes:
+        is_within = 0 <= hint_of(value, unknown=0) < hint_of(examples[tensor].numel(), unknown=1)
+        if not is_within or not free_symbols(value) <= sizes:
             yield tensor
 
 

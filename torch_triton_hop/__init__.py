@@ -15,11 +15,15 @@ if TYPE_CHECKING:  # type checkers and editors cannot follow `__getattr__`
     from .diagnostics.explain.api import explain
     from .fast.api import fast_launch
     from .legacy_tma import create_1d_tma_descriptor, create_2d_tma_descriptor, enable_legacy_tma
+    from .ops.launch_info import LaunchInfo, launch_info
     from .parallel.api import precompile, warmup
     from .plugin import install, uninstall
     from .sticky.api import sticky_cache
 
+__version__ = "0.1.0"
+
 __all__ = [
+    "LaunchInfo",
     "TritonHopError",
     "analyze",
     "create_1d_tma_descriptor",
@@ -28,6 +32,7 @@ __all__ = [
     "explain",
     "fast_launch",
     "install",
+    "launch_info",
     "precompile",
     "sticky_cache",
     "testing",
@@ -36,6 +41,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "LaunchInfo": ".ops.launch_info",
     "analyze": ".analysis.api",
     "create_1d_tma_descriptor": ".legacy_tma",
     "create_2d_tma_descriptor": ".legacy_tma",
@@ -43,6 +49,7 @@ _MODULES = {
     "explain": ".diagnostics.explain.api",
     "fast_launch": ".fast.api",
     "install": ".plugin",
+    "launch_info": ".ops.launch_info",
     "precompile": ".parallel.api",
     "sticky_cache": ".sticky.api",
     "uninstall": ".plugin",

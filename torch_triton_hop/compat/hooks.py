@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import MissingHookError, explained
 from . import patches
-from .features import CORE, DDP, INDUCTOR, PACKAGES, TRAINING, Feature, missing_error
+from .features import CORE, DDP, FLOP_COUNTS, INDUCTOR, PACKAGES, TRAINING, Feature, missing_error
 from .versions import SUPPORTED, parse_version, version_of
 
 _PACKAGE = str(Path(__file__).parents[1])
@@ -30,6 +30,12 @@ _ATTRIBUTES = {
         "triton.runtime.jit": "JITFunction._pack_args",
     },
     DDP: {"torch._dynamo.backends.distributed": "bucket_has_external_output"},
+    FLOP_COUNTS: {
+        "torch._library.custom_ops": "_maybe_get_opdef",
+        "torch._library.triton": "triton_ops_to_kernels",
+        "torch.utils._python_dispatch": "_get_current_dispatch_mode_stack",
+        "torch.utils.flop_counter": "FlopCounterMode._count_flops",
+    },
     INDUCTOR: {
         "torch": "_TorchCompileInductorWrapper",
         "torch._inductor.codegen.cpp_wrapper_cpu": "CppWrapperCpu.generate_scoped_gil_acquire",

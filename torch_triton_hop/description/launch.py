@@ -126,6 +126,11 @@ class Description:
         return self.untracked and not self.untracked_reads_only
 
     @property
+    def has_other_effects(self) -> bool:
+        """Whether it does more than read and write its operands."""
+        return self.reports or self.untracked or bool(self.waits or self.signals)
+
+    @property
     def sees_other_writes(self) -> bool:
         """Whether memory that is not among its operands may change while it runs: it writes that, or waits for it.
 

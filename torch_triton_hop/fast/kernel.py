@@ -31,6 +31,7 @@ from ..runtime.launcher.dispatch_cache import (
     still_empty,
 )
 from ..runtime.launcher.packing import Argument, NotCovered, Slot, pack_launch
+from ..runtime.saved_tensors import WATCHED, before_eager_launch
 from ..runtime.scratch import from_allocator
 from ..utils import events
 
@@ -93,7 +94,11 @@ class FastKernel:
 
     def _details(self, binary: Any) -> tuple[Any, ...]:
         defaults = {each.name: each.default for each in self._kernel.params}
-        return binary, tuple(defaults), defaults, _call_grid, functools.partial(_launch_binary, binary)
+        launch_binary, announce = (
+            functools.partial(_launch_binary, binary),
+            functools.partial(before_eager_launch, self._kernel),
+        )
+        return binary, tuple(defaults), defaults, _call_grid, launch_binary, WATCHED, announce
 
 
 def _read_call(kernel: Any, call: Call) -> tuple[dict[str, Argument], list[Slot]]:

@@ -41,6 +41,7 @@ class TritonLaunch(OrderedKernel):
         layout = ir.NoneLayout(device=choose_device(tensor.get_device() for tensor in tensors))
         super().__init__(None, layout, tensors, tuple(numbers))
         self.register(written, is_ordered)
+        self.origin_node = self._fx_launch  # the scheduler counts the FLOPs of that node
         if not config.graph_partition and (reason := self.why_not_replayed()):
             V.graph.disable_cudagraphs_reason = reason
 

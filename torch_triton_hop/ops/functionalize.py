@@ -6,18 +6,20 @@ work on whole bases, and the operands that share a base keep their distance from
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..description.launch import Description
 from ..description.parameters import dtype_name
 from ..errors import UnsupportedModeError, explained
 from .bases import base_of, byte_offset, functionalizing, restore_eager_strides, update
 from .checks.launch_layouts import laid_out_as_traced
+from .flops import has_formula
 from .graph_utils import all_nodes
 from .hop import CONFIGURING, PLANNED, functional, in_place, mutation, redispatch, written_bases
 from .in_place.functionalize import is_given_to_this_backward, is_kept, keep_in_place, store_in_ref
@@ -73,6 +75,8 @@ def _on_bases(ctx: Any, description: Description, values: dict[str, Any], bases:
     values, views = dict(values), {}
     displacements = values.pop("offsets", {})
     is_unguarded = values.pop("traced", None) is not None
+    # Hooks and FLOP formulas see views. An exported program may be counted by a formula that is registered later.
+    needs_layouts = description.tuning is not None or is_unguarded or has_formula(description)
     numbers: dict[int, int] = {}
     for name, base in bases.items():
         view = values["arguments"][name]
@@ -84,7 +88,7 @@ def _on_bases(ctx: Any, description: Description, values: dict[str, Any], bases:
         }
         if is_unguarded:
             views[name]["dtype"] = dtype_name(base.dtype)
-        if description.tuning is not None and name not in displacements:
+        if needs_layouts and name not in displacements:
             views[name]["layout"] = _layout(ctx, view)
     return {**values, "arguments": {**values["arguments"], **bases}, "views": views}
 
@@ -124,6 +128,16 @@ def patch_materialize_graph(original_materialize: Callable[..., GraphModule]) ->
             return original_materialize(dispatch_functionalize(module, FunctionalTensorMode()), args, **options)
 
     return materialize_as_graph
+
+
+def functionalized(module: GraphModule, examples: Sequence[Any]) -> GraphModule:
+    """The graph that `make_fx` has traced on these very examples, with functional launches. It changes no input."""
+    for node in module.graph.find_nodes(op="call_function", target=mutation):
+        node.kwargs = {name: value for name, value in node.kwargs.items() if name != "traced"}
+    module.recompile()
+    result = make_fx(dispatch_functionalize(module, FunctionalTensorMode()))(*examples)
+    result.graph.eliminate_dead_code()
+    return result
 
 
 def _next_serial(ctx: Any) -> int:

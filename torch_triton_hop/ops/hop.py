@@ -108,9 +108,14 @@ def read_launch(description: str, values: Mapping[str, Any]) -> Launch:
     """The launch that the arguments of either op stand for."""
     views = values.get("views", {})
     offsets = values.get("offsets") or {name: view["offset"] for name, view in views.items()}
-    layouts = {name: view["layout"] for name, view in views.items() if "layout" in view}
     parsed = Description.from_text(description)
+    layouts = {} if parsed.tuning is None else layouts_in(values)  # a plain launch needs only addresses
     return Launch(parsed, values["grid"], values["arguments"], values["tma_descriptor_metadata"], offsets, layouts)
+
+
+def layouts_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    """By operand, the layout of the user's view, where the op holds a base and something can ask for the view."""
+    return {name: view["layout"] for name, view in values.get("views", {}).items() if "layout" in view}
 
 
 def read_bases(description: str, values: Mapping[str, Any]) -> list[Base]:

@@ -5,7 +5,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -16,6 +16,10 @@ from ..errors import UnsafeGradientError, explained
 GLOBAL, ATTRIBUTE, ITEM = "global", "attribute", "item"
 SIZE, CONTENTS = "size", "contents"  # of a container
 _ABSENT = object()
+
+
+class Check(Protocol):
+    def check(self) -> None: ...
 
 
 class _Value(NamedTuple):
@@ -64,7 +68,12 @@ def check_before_backward(
         # The garbage collector cannot see into a hook, and an owner may hold the output. It does see into a `ctx`.
         if keeper := _nearest_function(node):
             vars(keeper).setdefault("triton_hop_state_checks", []).append(state_check)
-            node.register_prehook(_checking(weakref.ref(state_check)))
+            add_check(node, state_check)
+
+
+def add_check(node: Any, owner: Check) -> None:
+    """Has `owner.check()` called before the node's backward, for as long as something else keeps the owner alive."""
+    node.register_prehook(_checking(weakref.ref(owner)))
 
 
 def _nearest_function(node: Any) -> Any:
@@ -78,7 +87,7 @@ def _nearest_function(node: Any) -> Any:
     return None
 
 
-def _checking(state_check: Callable[[], _StateCheck | None]) -> Callable[[Any], None]:
+def _checking(state_check: Callable[[], Check | None]) -> Callable[[Any], None]:
     @never_compiled
     def check(gradients: Any) -> None:
         if (

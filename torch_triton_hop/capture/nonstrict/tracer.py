@@ -24,12 +24,15 @@ from ...compat.private import (
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
 from ...description.address import Address
 from ...description.constants import make_tuple
+from ...description.kernel_id import layers
 from ...description.launch import Call, Launch
 from ...errors import UnsupportedLaunchError, explained, located
 from ...legacy_tma import UntypedMemory
 from ...ops.distances import start_in_bytes
+from ...ops.flops import is_counted
 from ...ops.graph_utils import note_hidden_launch
 from ...ops.hop import mutation, op_values
+from ...runtime.saved_tensors import WATCHED, before_eager_launch
 from ...runtime.subclasses import NullAddress, is_wrapper, wrapper_error
 from ...utils.user_code import users_line
 from ..async_compile import start_compiling
@@ -47,13 +50,17 @@ _TRACING_MODES = tuple(TorchDispatchModeKey.__members__.values())  # fake, proxy
 # By the id of a real tensor that the traced code holds: the fake that stands for it.
 FAKES_BY_ID: ContextVar[Mapping[int, torch.Tensor]] = ContextVar("stand_ins", default=types.MappingProxyType({}))
 
+_NOT_ARGUMENTS = {"grid", "warmup"}
+
 is_on = False  # the wrappers below stay in place between two frames of `backend="triton_hop"`, and do nothing then
 
 
 def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not _is_tracing() or kwargs.get("warmup"):
+        if not (_is_tracing() or _is_counted(kernel)) or kwargs.get("warmup"):
+            if WATCHED and not (isinstance(kernel, Autotuner) or kwargs.get("warmup")):
+                before_eager_launch(kernel, *args, **{name: kwargs[name] for name in kwargs.keys() - _NOT_ARGUMENTS})
             return original_run(kernel, *args, **kwargs)
         with _at_users_line():
             check_kernel_is_unwrapped(kernel)
@@ -106,6 +113,10 @@ def _at_users_line() -> Iterator[None]:
 def _is_tracing() -> bool:
     has_modes = is_on and len_torch_dispatch_stack() > 0  # the quick test, for eager launches
     return has_modes and any(get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+
+
+def _is_counted(kernel: Any) -> bool:
+    return is_on and len_torch_dispatch_stack() > 0 and is_counted([*layers(kernel)][-1])
 
 
 def _describe(kernel: Any, call: Call) -> Launch:

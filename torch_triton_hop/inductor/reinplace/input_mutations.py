@@ -9,6 +9,7 @@ a tensor that eager keeps apart. This pass gives such a tensor its copy back:
 """
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,12 +31,15 @@ _LENDS_MEMORY = "triton_hop_lends_memory"
 
 def patch_post_grad_passes(original: Callable[..., Any]) -> Callable[..., Any]:
     def post_grad_passes(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        if not (holds_launches(module) or keeps_in_place(module.graph)):
-            return original(module, *args, **kwargs)
-        separate_results_of_regions(module)
-        # That pass moves reads of a tensor below the launch that overwrites it, which then needs a copy.
-        with torch._inductor.config.patch(reorder_for_locality=False), no_inplace_index_put_on_retyped_views():
+        with contextlib.ExitStack() as stack:
+            if holds_launches(module) or keeps_in_place(module.graph):
+                separate_results_of_regions(module)
+                # That pass moves reads of a tensor below the launch that overwrites it, which then needs a copy.
+                stack.enter_context(torch._inductor.config.patch(reorder_for_locality=False))
+                stack.enter_context(no_inplace_index_put_on_retyped_views())
             result = original(module, *args, **kwargs)
+        if not (holds_launches(module) or keeps_in_place(module.graph)):  # a pass may have put one in
+            return result
         _prepare(module.graph)
         _fix_strides_of_operands(module)
         module.recompile()

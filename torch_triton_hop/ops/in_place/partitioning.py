@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...compat.private import get_node_storage
-from ..graph_utils import functional_launches, reads_only_metadata
+from ..graph_utils import functional_launches, is_launch_result, reads_only_metadata
 from ..hop import LAUNCH_MAY_FOLLOW, functional
 from .operators import claim, keeps_in_place
 
@@ -63,6 +63,11 @@ def _is_trained(placeholder: Node) -> bool:
     return isinstance(placeholder.meta.get("desc"), ParamAOTInput) or isinstance(
         placeholder.meta.get("val"), torch.nn.Parameter
     )
+
+
+def patch_is_fusible(original_is_fusible: Callable[[Any, Node], bool]) -> Callable[[Any, Node], bool]:
+    """A launch's result is in memory anyway, so saving it costs less than saving what is computed from it."""
+    return lambda op_types, node: not is_launch_result(node) and original_is_fusible(op_types, node)
 
 
 def patch_saved_values(original_choose: Callable[..., list[Node]]) -> Callable[..., list[Node]]:

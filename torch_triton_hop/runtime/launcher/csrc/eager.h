@@ -42,7 +42,7 @@ static void start_key_unless_traced(Key* key) {
 
 /* ---- A jitted function. An entry's target is a tuple of one PackedLaunch, or None if it needs Triton. ---- */
 
-enum { BINARY, PARAMETER_NAMES, DEFAULTS, CALL_GRID, LAUNCH_BINARY }; /* the items of its details */
+enum { BINARY, PARAMETER_NAMES, DEFAULTS, CALL_GRID, LAUNCH_BINARY, WATCHED, BEFORE_LAUNCH }; /* its details */
 
 static inline PyObject* detail(PyObject* entry, int index) {
   return PyTuple_GET_ITEM(PyTuple_GET_ITEM(entry, DETAILS), index);
@@ -110,6 +110,14 @@ static PyObject* launch_over_function(Dispatcher* dispatcher, PyObject* entry, K
   return result;
 }
 
+/* While a compiled backward pass is pending, runtime/saved_tensors.py must see the arguments. */
+static inline int announce_launch(PyObject* entry, Call call) {
+  if (PyDict_GET_SIZE(detail(entry, WATCHED)) == 0) return 0;
+  PyObject* result = PyObject_Vectorcall(detail(entry, BEFORE_LAUNCH), call.values + 1, call.positional - 1, call.keywords);
+  Py_XDECREF(result);
+  return result == NULL ? -1 : 0;
+}
+
 static PyObject* dispatch_kernel(Dispatcher* dispatcher, PyObject* const* args, size_t flagged_count,
                                  PyObject* keywords) {
   Call call = {args, PyVectorcall_NARGS(flagged_count), keywords};
@@ -118,6 +126,8 @@ static PyObject* dispatch_kernel(Dispatcher* dispatcher, PyObject* const* args, 
   PyObject *stored, *entry = find_entry(dispatcher, &key, &stored), *result;
   if (entry == NULL || PyTuple_GET_ITEM(entry, TARGET) == Py_None)
     result = call_after(dispatcher->learn, entry == NULL ? stored : Py_None, args, call.positional, keywords);
+  else if (announce_launch(entry, call) < 0)
+    result = NULL;
   else if (PyCallable_Check(args[0]))
     result = launch_over_function(dispatcher, entry, &key, stored, call);
   else

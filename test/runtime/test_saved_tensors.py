@@ -1,0 +1,203 @@
+"""A launch outside of a graph, between the graph's forward and its backward."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support import double, double_kernel, numbers
+from torch._dynamo import compiled_autograd
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import torch_triton_hop as tth
+from torch_triton_hop.errors import UnsafeGradientError
+from torch_triton_hop.runtime import saved_tensors
+
+pytestmark = pytest.mark.usefixtures("plugin")
+
+PARTITIONING = "aot_eager_decomp_partition"
+
+
+def recomputes(x, weight):
+    """Eager saves `x + 1` and its sine. A compiled backward computes both again from `x`."""
+    return (x + 1).sin().sin() * weight
+
+
+def reads_both_ways(x, weight):
+    """Eager's backward reads `x` too, so no one version of it would do."""
+    return x.sin().sin() * weight
+
+
+def overwrite(x, _):
+    double(x, x)
+
+
+def assert_as_in_eager(fn, device, between, backend=PARTITIONING, **options):
+    actual = gradient(torch.compile(fn, backend=backend), device, between, **options)
+    torch.testing.assert_close(actual, gradient(fn, device, between, **options), equal_nan=True)
+
+
+def gradient(fn, device, between, make_x=lambda device: numbers(device, 64)):
+    torch.manual_seed(0)
+    x, weight = make_x(device).requires_grad_(), numbers(device, 64).requires_grad_()
+    out = fn(x, weight)
+    between(x.detach(), out.detach())
+    return torch.autograd.grad(out.sum(), (x, weight))
+
+
+@triton.jit
+def descriptor_kernel(x):
+    x.store([0], x.load([0]) * 2)
+
+
+@triton.jit
+def optional_kernel(x, out, IN_PLACE: tl.constexpr):
+    tl.store(x if IN_PLACE else out, tl.load(x) * 2)
+
+
+def by_flag(x):
+    for in_place in (False, True):
+        optional_kernel[(1,)](x, torch.empty_like(x), in_place)
+
+
+TUNED = triton.autotune([triton.Config({"BLOCK": size}) for size in (64, 128)], key=[])(double_kernel)
+WRITERS = {
+    "eager": lambda x: double(x, x),
+    "a part": lambda x: double(x[60:], x[60:]),
+    "by a flag": by_flag,
+    "tuned": lambda x: TUNED[(1,)](x, x, 64),
+    "descriptor": lambda x: descriptor_kernel[(1,)](TensorDescriptor.from_tensor(x, [64])),
+    "another graph": lambda x: torch.compile(lambda x: double(x, x), backend="inductor")(x),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_backward_recomputes_from_the_old_contents(device, writer):
+    assert_as_in_eager(recomputes, device, lambda x, _: WRITERS[writer](x))
+
+
+@pytest.mark.parametrize(
+    ("fn", "make_x"),
+    [
+        (reads_both_ways, lambda device: numbers(device, 64)),
+        (recomputes, lambda device: torch.nn.Parameter(numbers(device, 64))),
+        (recomputes, lambda device: numbers(device, 128)[::2]),
+    ],
+    ids=["read both ways", "parameter", "with gaps"],
+)
+def test_a_backward_raises_where_a_copy_cannot_stand_in(device, fn, make_x):
+    with pytest.raises(UnsafeGradientError, match=r"overwritten a tensor of shape \(64,\)(.|\n)*At: .*support.py:\d+"):
+        gradient(torch.compile(fn, backend=PARTITIONING), device, overwrite, make_x)
+
+
+def test_fast_launch_is_seen_without_leaving_c(device, launches):
+    kernel = tth.fast_launch(triton.jit(double_kernel.fn))
+    kernel[(1,)](numbers(device, 64), numbers(device, 64), 64, BLOCK=64)
+    assert_as_in_eager(recomputes, device, lambda x, _: kernel[(1,)](x, x, 64, BLOCK=64))
+    assert len(launches) == 1
+
+
+@pytest.mark.once
+def test_a_graph_from_the_cache_is_watched(device):
+    gradient(torch.compile(recomputes), device, lambda *_: None)
+    torch._dynamo.reset()
+    counters.clear()
+    assert_as_in_eager(recomputes, device, overwrite, "inductor")
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
+def test_compiled_autograd(device):
+    def backward(fn):
+        x = torch.ones(64, device=device, requires_grad=True)
+        loss = torch.compile(fn, backend=PARTITIONING)(x, 2).sum()
+        double(x.detach(), x.detach())
+        with compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+        return x.grad
+
+    two = torch.full((64,), 2.0, device=device)
+    torch.testing.assert_close(backward(recomputes), 2 * two.cos() * two.sin().cos())
+    with pytest.raises(UnsafeGradientError):
+        backward(reads_both_ways)
+
+
+def test_a_kernel_after_a_break_that_no_name_leads_to(device):
+    holder = type("Holder", (), {"run_double": staticmethod(double)})
+
+    def fn(x, weight, name="double"):
+        out = recomputes(x, weight)
+        torch._dynamo.graph_break()
+        getattr(holder, f"run_{name}")(x.detach(), x.detach())
+        return out
+
+    assert_as_in_eager(fn, device, lambda *_: None)
+
+
+@pytest.mark.once
+def test_an_output_whose_clone_inductor_has_removed(device):
+    def fn(x, weight):
+        return (x @ weight * x / 1e5).exp().clone()
+
+    assert_as_in_eager(fn, device, lambda _, out: double(out, out), "inductor")
+
+
+def other_half(x, _):
+    rest = x.as_strided([64], [1], 64)
+    double(rest, rest)
+
+
+def with_nan(device):
+    pool = numbers(device, 128)
+    pool[0] = torch.nan
+    return pool[:64]
+
+
+HARMLESS = {
+    "it only reads": (reads_both_ways, lambda x, _: double(x)),
+    "it writes another part of the storage": (reads_both_ways, other_half),
+    "eager saves the input too": (lambda x, weight: x * weight, lambda x, _: double(x, x)),
+    "a checkpoint": (lambda *args: checkpoint(recomputes, *args, use_reentrant=False), lambda x, _: double(x, x)),
+    "the output is not saved": (recomputes, lambda _, out: double(out, out)),
+}
+
+
+@pytest.mark.parametrize("case", HARMLESS)
+def test_what_eager_agrees_with_is_allowed(device, case):
+    fn, between = HARMLESS[case]
+    assert_as_in_eager(fn, device, between, make_x=with_nan)
+
+
+def test_a_tensor_that_a_hook_has_copied_may_be_overwritten(device):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda each: each):
+        assert_as_in_eager(reads_both_ways, device, overwrite)
+
+
+def test_a_second_backward_is_checked(device):
+    x = numbers(device, 64).requires_grad_()
+    loss = torch.compile(reads_both_ways, backend=PARTITIONING)(x, 2).sum()
+    loss.backward(retain_graph=True)
+    double(x.detach(), x.detach())
+    with pytest.raises(UnsafeGradientError):
+        loss.backward()
+
+
+@pytest.mark.parametrize("runs_backward", [True, False])
+def test_the_watch_ends_and_holds_no_memory(device, runs_backward):
+    compiled, weight = torch.compile(recomputes, backend=PARTITIONING), numbers(device, 64).requires_grad_()
+    compiled(numbers(device, 64), weight)
+    gc.collect()
+    x = numbers(device, 64)
+    out, storage = compiled(x, weight), weakref.ref(x.untyped_storage())
+    double(x)
+    assert saved_tensors.WATCHED
+    assert x.data_ptr() in [each.data_ptr() for each in out.grad_fn.saved_tensors]  # a reader causes no copy
+    del x
+    if runs_backward:
+        out.sum().backward()
+    else:
+        del out
+    assert not saved_tensors.WATCHED and storage() is None

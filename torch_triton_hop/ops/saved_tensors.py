@@ -1,0 +1,86 @@
+"""Finds the saved tensors that a compiled backward needs unchanged, although eager's backward would not.
+
+AOTAutograd may save an input or an output, and recompute from it what eager saves. runtime/saved_tensors.py watches
+those tensors, because a launch that writes one bumps no version counter.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ..compat.frames import never_compiled
+from ..compat.private import get_node_storage
+from ..runtime.saved_tensors import unwatch, watch
+from .graph_utils import reads_only_metadata
+from .in_place.partitioning import RECOMPUTED, is_forward
+
+_POSITIONS = "triton_hop_watched"  # on AOTAutograd's metadata, which its cache stores
+
+
+def patch_partition(original_partition: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
+    def partition(joint: GraphModule, inputs: Any, subclasses: Any, metadata: Any, *args: Any, **kwargs: Any) -> Any:
+        examples = [node.meta.get("val") for node in joint.graph.nodes]  # so that no storage's address is used again
+        reads = _storages_read(node for node in joint.graph.nodes if not _is_forward_in_eager(node))
+        read_in_eager = reads & _visible(joint.graph, joint.graph.output_node().all_input_nodes)
+        forward, backward, count, *_ = result = original_partition(joint, inputs, subclasses, metadata, *args, **kwargs)
+        recomputed_from = _storages_read(filter(_is_forward_in_eager, backward.graph.nodes))
+        setattr(metadata, _POSITIONS, _positions(forward.graph, count, read_in_eager, recomputed_from))
+        del examples
+        return result
+
+    return partition
+
+
+def _positions(forward: Graph, saved_count: int, read_in_eager: set[int], recomputed_from: set[int]) -> dict[int, bool]:
+    """The saved tensors that other code can write, but for those which are read only as eager's backward reads them."""
+    results = forward.output_node().args[0]
+    returned, saved = results[: len(results) - saved_count], results[len(results) - saved_count :]
+    watched = _visible(forward, returned) - (read_in_eager - recomputed_from)
+    storages = (get_node_storage(node) for node in saved if isinstance(node.meta.get("val"), torch.Tensor))
+    return {position: each in read_in_eager for position, each in enumerate(storages) if each in watched}
+
+
+def _is_forward_in_eager(node: Node) -> bool:
+    """A checkpoint runs its ops in the backward in eager too."""
+    return is_forward(node) and node.meta.get("recompute") not in RECOMPUTED
+
+
+def _visible(graph: Graph, outputs: Iterable[Any]) -> set[int]:
+    nodes = (*graph.find_nodes(op="placeholder"), *(each for each in outputs if isinstance(each, Node)))
+    return set(map(get_node_storage, nodes)) - {None}
+
+
+def _storages_read(nodes: Iterable[Node]) -> set[int]:
+    """A view reads nothing."""
+    readers = (node for node in nodes if node.op == "call_function" and not reads_only_metadata(node))
+    pairs = ((get_node_storage(node), get_node_storage(each)) for node in readers for each in node.all_input_nodes)
+    return {read for own, read in pairs if read != own}
+
+
+def patch_runtime_wrapper(original_post_compile: Callable[..., Any]) -> Callable[..., Any]:
+    """For a graph with gradients it is given the `apply` of AOTAutograd's `autograd.Function`, from the cache too."""
+
+    def post_compile(wrapper: Any, compiled: Any, *args: Any, runtime_metadata: Any, **kwargs: Any) -> Any:
+        if wrapper.trace_joint and (positions := getattr(runtime_metadata, _POSITIONS, None)):
+            _add_watch(compiled.__self__, positions)
+        return original_post_compile(wrapper, compiled, *args, runtime_metadata=runtime_metadata, **kwargs)
+
+    return post_compile
+
+
+def _add_watch(function: Any, positions: dict[int, bool]) -> None:
+    original_forward, original_backward = function.forward, function.backward
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        results = original_forward(ctx, *args)
+        watch(ctx, positions)
+        return results
+
+    @never_compiled
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        unwatch(ctx)
+        return original_backward(ctx, *gradients)
+
+    function.forward, function.backward = staticmethod(forward), staticmethod(backward)

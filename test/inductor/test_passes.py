@@ -7,6 +7,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from generated_code import steps
 from support import assert_matches_eager, double, double_kernel, numbers
 from torch._inductor import config
 from torch._inductor.pattern_matcher import (
@@ -176,3 +177,59 @@ def test_a_base_of_a_dtype_that_inductor_cannot_compute_with(device, dtype):
     x = numbers(device, 64, dtype=torch.uint8)
     expected = fn(x.clone().view(dtype))
     torch.testing.assert_close(torch.compile(fn, fullgraph=True)(x.view(dtype)), expected, rtol=0, atol=0)
+
+
+def writes_a_part_of_a_cat(x):
+    parts = x @ x, x.sum(0, keepdim=True) @ x
+    joined = torch.cat(parts)
+    return joined, double(parts[0], parts[0])
+
+
+def writes_a_cat(x):
+    parts = x @ x, x.sum(0, keepdim=True) @ x
+    joined = torch.cat(parts)
+    return double(joined, joined), parts[0] + 1
+
+
+def writes_what_is_split_off_a_cat(x):
+    y = x + 1
+    first, second = torch.cat([y, y.clone()]).split(8)
+    double(second.t(), first)
+    return first, second, y
+
+
+def steps_into_the_next_part_of_a_cat(x):
+    first, _ = torch.cat([x + 1, x + 2]).split(8)
+    return double(first, x.new_zeros(128), 128)
+
+
+def writes_one_of_two_equal_fills(x):
+    written, other = torch.ones_like(x), torch.ones_like(x)
+    return double(written, written) + x, other + x
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        writes_a_part_of_a_cat,
+        writes_a_cat,
+        writes_what_is_split_off_a_cat,
+        steps_into_the_next_part_of_a_cat,
+        writes_one_of_two_equal_fills,
+    ],
+)
+def test_tensors_that_inductor_would_merge(device, fn):
+    assert_matches_eager(fn, lambda: (numbers(device, 8, 8),), "inductor")
+
+
+def test_an_operand_is_not_padded(device):
+    with config.patch(disable_padding_cpu=False, padding_stride_threshold=0, pad_outputs=False):
+        found, _ = steps(lambda x: double(x + 1).sum(1), lambda: (numbers(device, 4, 50),))
+    assert found.count("compute") == 2
+
+
+def test_a_pass_that_sorts_nodes_keeps_reads_on_their_side_of_a_launch(device):
+    canonicalize = pytest.importorskip("torch.fx.passes.canonicalize", reason="it came with torch 2.14")
+    graph = torch._dynamo.export(lambda x: double(x, x))(numbers(device, 8)).graph_module.graph
+    (launch,) = filter(tth.launch_info, graph.nodes)
+    assert not canonicalize._is_safe_to_reorder(launch)

@@ -437,3 +437,15 @@ def test_function_in_place_on_a_slice_with_dynamic_sizes(device, backend):
     x = numbers(device, 5, 12).requires_grad_()
     torch.compile(lambda x: InPlace.apply((x + 1)[:, 1:]) * 2, backend=backend, dynamic=True)(x).sum().backward()
     assert x.grad[:, 0].eq(0).all() and x.grad[:, 1:].eq(4).all()
+
+
+def test_a_launchs_result_is_saved_rather_than_what_is_computed_from_it(device):
+    saved = []
+
+    def fn(x, weight):
+        return (double(x) + 1).sin() * weight
+
+    x, weight = numbers(device, N), numbers(device, N).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        torch.compile(fn, backend="aot_eager_decomp_partition", fullgraph=True)(x, weight)
+    torch.testing.assert_close(saved, [2 * x])

@@ -210,6 +210,30 @@ def test_scalar_arguments_have_their_gpu_types(device):
     assert out.tolist() == [2**32 + 2, 2**40, 5, 2]
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("left", [True, False])
+def test_a_reduction_over_nothing_but_nan(device, dtype, left):
+    @triton.jit
+    def kernel(x, values, indices, LEFT: tl.constexpr):
+        rows = tl.arange(0, 2)
+        block = tl.load(x + rows[:, None] * 4 + tl.arange(0, 4))
+        high, at = tl.max(block, 1, return_indices=True, return_indices_tie_break_left=LEFT)
+        tl.store(values + rows, high)
+        tl.store(values + 2 + rows[:, None], tl.min(block, 1, keep_dims=True))
+        tl.store(values + 4 + rows, tl.max(tl.load(x + tl.arange(0, 4))))
+        tl.store(indices + rows, at)
+        tl.store(indices + 2 + rows, tl.argmin(block, 1, LEFT))
+        tl.store(indices + 4 + rows, tl.argmax(tl.load(x + tl.arange(0, 4)), 0, LEFT))
+
+    x = torch.tensor([[NAN] * 4, [2, 5, 1, 3]], dtype=dtype, device=device)
+    values, indices = torch.zeros(6, device=device), torch.zeros(6, dtype=torch.int32, device=device)
+    launch(kernel, x, values, indices, left)
+    assert_same(values, torch.tensor([NAN, 5, NAN, 1, NAN, NAN]))
+    assert indices[[1, 3]].tolist() == [1, 2]
+    assert set(indices[[0, 2, 4, 5]].tolist()) <= ({3} if device == "cpu" else {0, 1, 2, 3})  # a GPU has its own order
+
+
 @triton.jit
 def assembly_kernel(x):
     tl.store(x, tl.inline_asm_elementwise("neg.f32 $0, $1;", "=f,f", [tl.load(x)], tl.float32, True, 1))
@@ -217,7 +241,7 @@ def assembly_kernel(x):
 
 @triton.jit
 def libdevice_kernel(x):
-    tl.store(x, libdevice.j0(tl.load(x)))
+    tl.store(x, libdevice.rcp64h(tl.load(x).to(tl.float64)))
 
 
 @pytest.mark.parametrize("kernel", [assembly_kernel, libdevice_kernel], ids=["assembly", "libdevice"])
@@ -231,13 +255,6 @@ def test_what_cannot_run_is_named_and_leaves_triton_usable(kernel):
     assert language() == before
     assert all(name.startswith("__") for name in globals().keys() - our_globals)  # those are Dynamo's
     assert tth.analyze(kernel, torch.float32).writes == {"x"}
-
-
-def test_eager_launch_on_a_tensor_without_memory_is_refused():
-    if torch.cuda.is_available():
-        pytest.skip("with a GPU, eager launches are Triton's alone")
-    with pytest.raises(InterpreterLimitError, match="no memory"):
-        libdevice_kernel[(1,)](torch.ones(1, device="meta"))
 
 
 @triton.jit

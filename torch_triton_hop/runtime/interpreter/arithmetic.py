@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from triton._C.libtriton import ir
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime.interpreter import ReduceOps, TensorHandle
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from ...compat.triton_interpreter import addressed, load, store
 from ...utils.patching import Undo, replace
+from .libdevice import call_extern
 
 _original_binary_op = builder.binary_op
+_original_min_max = ReduceOps.min_max
 
 
 def apply_fixes() -> Iterator[Undo]:
@@ -25,9 +27,11 @@ def apply_fixes() -> Iterator[Undo]:
         "create_histogram": _histogram,
         "create_int_to_ptr": _int_to_pointer,
         "create_descriptor_reduce": _descriptor_reduce,
+        "create_extern_elementwise": call_extern,
     }
     for name, method in methods.items():
         yield replace(builder, name, method)
+    yield replace(ReduceOps, "min_max", _min_max)
     # Triton 3.6 calls int() on a one-element array, which NumPy refuses from 2.4 on.
     yield replace(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
 
@@ -42,6 +46,25 @@ def _binary_op(lhs: TensorHandle, rhs: TensorHandle, op: Any) -> TensorHandle:
 def _clamp(value: TensorHandle, low: TensorHandle, high: TensorHandle, nans: Any) -> TensorHandle:
     larger, smaller = (np.fmax, np.fmin) if nans == ir.PROPAGATE_NAN.NONE else (np.maximum, np.minimum)
     return builder.binary_op(builder.binary_op(value, low, larger), high, smaller)
+
+
+def _min_max(reduction: ReduceOps, block: tl.tensor, val_reduce_op: Any, idx_reduce_op: Any = None) -> Any:
+    """Over nothing but NaN, the value is NaN. The index is the last: `tl.argmax` keeps the earlier of two only if it
+    compares as greater or equal.
+    """
+    data, axis, keep_dims = block.handle.data, reduction.axis, reduction.keep_dims
+    if data.dtype.kind != "f" or not (only_nan := np.isnan(data).all(axis, keepdims=True)).any():
+        return _original_min_max(reduction, block, val_reduce_op, idx_reduce_op)
+
+    def filling(reduce: Any, filler: Any) -> Any:
+        def reduce_block(*_: Any, **__: Any) -> Any:
+            others = reduce(np.where(only_nan, 0, data), axis=axis, keepdims=keep_dims)
+            return np.where(only_nan.reshape(np.shape(others)), filler, others)
+
+        return reduce and reduce_block
+
+    last = data.size // only_nan.size - 1
+    return _original_min_max(reduction, block, filling(val_reduce_op, np.nan), filling(idx_reduce_op, last))
 
 
 def _high_product(lhs: TensorHandle, rhs: TensorHandle) -> TensorHandle:

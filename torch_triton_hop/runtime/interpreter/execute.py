@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import traceback
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,9 +59,21 @@ def _patch_language() -> Iterator[FunctionRewriter]:
         stack.enter_context(np.errstate(all="ignore"))  # masked lanes overflow and divide by zero all the time
         for kernel_type in KERNEL_TYPES:
             stack.enter_context(replace(kernel_type, "__call__", lambda *args, **kw: rewriter.call(*args, **kw)))
+        for owner, name in ((interpreter.ReduceOps, "generic_reduce"), (interpreter.ScanOps, "generic_scan")):
+            stack.enter_context(replace(owner, name, _with_rewritten_combiner(getattr(owner, name))))
         for name, method in methods.items():
             stack.enter_context(replace(tl.tensor, name, lambda *args, _method=method, **kw: _method(*args, **kw)))
         yield rewriter
+
+
+def _with_rewritten_combiner(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter would call the plain Python function behind the jitted one that combines two elements."""
+
+    def combine_all(operation: Any, *args: Any) -> Any:
+        with replace(operation, "combine_fn", types.SimpleNamespace(fn=operation.combine_fn)):
+            return original(operation, *args)
+
+    return combine_all
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.language.extra import libdevice as libdevice_stubs
+from triton.language.extra.cuda import libdevice
 from triton.runtime import interpreter
 
 from ...compat.triton_language import compilable
@@ -59,11 +61,19 @@ def _as_patched(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _rewrite(source: str, file: str, line: int) -> types.CodeType:
-    tree = _TritonSemantics().visit(interpreter.ASTTransformer().visit(ast.parse(source)))
+    tree = _TritonSemantics().visit(interpreter.ASTTransformer().visit(_ResolvedCalls().visit(ast.parse(source))))
     ast.increment_lineno(ast.fix_missing_locations(tree), line - 1)
     name = tree.body[0].name
     codes = compile(tree, file, "exec").co_consts
     return next(code for code in codes if isinstance(code, types.CodeType) and code.co_name == name)
+
+
+class _ResolvedCalls(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        if not _is_range(node):
+            node.func = _call(_resolve, node.func, node.func)
+        return node
 
 
 class _TritonSemantics(ast.NodeTransformer):
@@ -79,13 +89,28 @@ class _TritonSemantics(ast.NodeTransformer):
 
     def visit_For(self, node: ast.For) -> ast.stmt:
         self.generic_visit(node)
-        if isinstance(node.iter, ast.Call) and ast.unparse(node.iter.func).rpartition(".")[2] == "range":
+        if isinstance(node.iter, ast.Call) and _is_range(node.iter):
             node.iter = _call(_run_time_range, node.iter, *node.iter.args, keywords=node.iter.keywords)
         return node
 
 
+def _is_range(call: ast.Call) -> bool:
+    return ast.unparse(call.func).rpartition(".")[2] == "range"
+
+
 def _call(helper: Any, at: ast.expr, *args: ast.expr, keywords: list[ast.keyword] | None = None) -> ast.expr:
     return ast.copy_location(ast.Call(ast.Name(f"_hop{helper.__name__}", ast.Load()), list(args), keywords or []), at)
+
+
+def _resolve(callee: Any) -> Any:
+    """What the compiler would call. The interpreter knows only the builtins of `triton.language` itself."""
+    function = callee.value if isinstance(callee, tl.constexpr) else callee
+    if not isinstance(function, types.FunctionType):
+        return callee
+    if function.__module__ == libdevice_stubs.__name__:
+        function = getattr(libdevice, function.__name__)
+    is_builtin = tl.core.is_builtin(function)
+    return functools.partial(function, _semantic=interpreter.interpreter_semantic) if is_builtin else function
 
 
 def _logical(is_or: bool, *terms: Callable[[], Any]) -> Any:
@@ -115,4 +140,4 @@ def _run_time_range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__
     return (scalar(index, dtype) for index in range(*map(operator.index, bounds)))
 
 
-_HELPERS = {f"_hop{helper.__name__}": helper for helper in (_logical, _logical_not, _run_time_range)}
+_HELPERS = {f"_hop{helper.__name__}": helper for helper in (_logical, _logical_not, _resolve, _run_time_range)}

@@ -19,10 +19,11 @@ __all__ = ["captured_graphs"]
 class CapturedGraphs:
     dynamo: str
     functional: str
+    backward: str = ""  # empty if no result requires a gradient
 
 
 def captured_graphs(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CapturedGraphs:
-    """Compile `fn` whole, call it once, and return Dynamo's graph and the functionalized forward graph as text.
+    """Compile `fn` whole, call it once, and return Dynamo's graph and the functionalized forward and backward as text.
 
     The text leaves out what varies between runs: source locations, and each kernel's module and hash.
     Mark dimensions with `torch._dynamo.mark_dynamic` to see symbolic sizes.
@@ -32,10 +33,14 @@ def captured_graphs(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cap
 
     dynamo: list[str] = []
     functional: list[str] = []
+    backward: list[str] = []
 
-    def record_functional(module: torch.fx.GraphModule, inputs: Any) -> Any:
-        functional.append(stable_text(module))
-        return make_boxed_func(module.forward)
+    def recording(texts: list[str]) -> Callable[..., Any]:
+        def compiler(module: torch.fx.GraphModule, inputs: Any) -> Any:
+            texts.append(stable_text(module))
+            return make_boxed_func(module.forward)
+
+        return compiler
 
     def recording_dynamo(original: Callable[..., Any]) -> Callable[..., Any]:
         def call_user_compiler(output: Any, module: torch.fx.GraphModule, inputs: Any) -> Any:
@@ -44,10 +49,14 @@ def captured_graphs(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cap
 
         return call_user_compiler
 
-    backend = aot_autograd(fw_compiler=record_functional, bw_compiler=lambda module, _: make_boxed_func(module))
-    with capturing(), wrap("torch._dynamo.output_graph:OutputGraph.call_user_compiler", recording_dynamo):
+    backend = aot_autograd(fw_compiler=recording(functional), bw_compiler=recording(backward))
+    with (
+        capturing(),
+        wrap("torch._dynamo.output_graph:OutputGraph.call_user_compiler", recording_dynamo),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # so that no backward has to run
+    ):
         torch.compile(own_frame(fn), backend=backend, fullgraph=True)(*args, **kwargs)
-    return CapturedGraphs("\n".join(dynamo), "\n".join(functional))
+    return CapturedGraphs("\n".join(dynamo), "\n".join(functional), "\n".join(backward))
 
 
 def stable_text(module: torch.fx.GraphModule) -> str:

@@ -21,11 +21,9 @@ from .subclasses import refuse_wrappers
 
 def patch_run_without_gpu(original_run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original_run)
-    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:  # naming any of them would slow each launch
         try:
-            if has_driver():
-                return original_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-            return _launch(kernel, grid, warmup, Call(args, kwargs))
+            return (original_run if has_driver() else _launch)(*args, **kwargs)
         except Exception:  # Triton's C code puts errors of its own in the place of a wrapper's refusal
             refuse_wrappers((*args, *kwargs.values()))
             raise
@@ -66,7 +64,8 @@ def _compile_config(tuner: Any, config: Any, call: Call) -> None:
     tuner.fn.run(*call.args, **{**call.kwargs, "warmup": True})
 
 
-def _launch(kernel: Any, grid: Any, warmup: bool, call: Call) -> None:
+def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    call = Call(args, kwargs)
     for hook in kernel.pre_run_hooks:
         hook(*call.args, **call.kwargs)
     refuse_wrappers((*call.args, *call.kwargs.values()))
@@ -81,9 +80,9 @@ def _launch(kernel: Any, grid: Any, warmup: bool, call: Call) -> None:
 
 
 def _require_real_memory(call: Call) -> None:
-    """Fake, meta and freed tensors have a null address, and the interpreter would follow it."""
+    """A freed tensor has a null address, and the interpreter would follow it."""
     for value in call.flattened():
         tensor = getattr(value, "base", value)
-        if isinstance(tensor, torch.Tensor) and tensor.numel() and not (tensor.is_cpu and tensor.data_ptr()):
+        if isinstance(tensor, torch.Tensor) and not (tensor.is_cpu and tensor.data_ptr()) and tensor.numel():
             cause = f"A kernel was launched on a {type(tensor).__name__} that has no memory."
             raise InterpreterLimitError(explained(cause, "Pass real tensors, or launch under torch.compile."))

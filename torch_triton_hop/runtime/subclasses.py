@@ -16,7 +16,13 @@ import torch
 from triton.runtime.jit import TensorWrapper
 
 from ..compat.frames import never_compiled
-from ..compat.private import DisableTorchFunction, FakeTensor, FunctionalTensor, is_traceable_wrapper_subclass
+from ..compat.private import (
+    DisableTorchFunction,
+    FakeTensor,
+    FunctionalTensor,
+    is_functorch_wrapped,
+    is_traceable_wrapper_subclass,
+)
 from ..compat.triton_descriptors import descriptor_kind
 from ..description.address import Address
 from ..description.parameters import leaves
@@ -38,6 +44,17 @@ def wrapper_error(kind: type, location: str | None = None) -> WrapperTensorError
     cause = f"This {kind.__qualname__} only wraps other tensors, so it has no address that a kernel could use."
     remedies = (_REMEDIES[each.__name__] for each in kind.__mro__ if each.__name__ in _REMEDIES)
     return WrapperTensorError(explained(cause, next(remedies, "Pass the plain tensor inside it."), location))
+
+
+def refuse_transformed(tensor: torch.Tensor, location: str | None = None) -> None:
+    """Raises WrapperTensorError if `vmap`, `grad` or another transform has wrapped the real or traced tensor."""
+    if is_functorch_wrapped(tensor):
+        cause = "A kernel is given a tensor that a `torch.func` transform has wrapped, so it has no address."
+        remedy = (
+            "Launch in the `forward` of an autograd.Function that has `setup_context`, and a `vmap` method if it is "
+            "batched. For a launch in `backward`, apply a second such Function there."
+        )
+        raise WrapperTensorError(explained(cause, remedy, location)) from None
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -105,12 +122,19 @@ def refuse_wrappers(arguments: Iterable[Any]) -> None:
     A wrapper whose class has a working `data_ptr` of its own passes.
     """
     for _, value in leaves("", tuple(arguments)):
-        while isinstance(value, TensorWrapper) or descriptor_kind(type(value)) is not None:
-            value = value.base
+        if isinstance(value := base_of(value), torch.Tensor) and is_functorch_wrapped(value):
+            refuse_transformed(value, users_line())
         if isinstance(value, Address) or (isinstance(value, torch.Tensor) and _may_wrap(type(value))):
             value = value.data_ptr()
         if isinstance(value, NullAddress):
             raise wrapper_error(value.kind, users_line()) from None
+
+
+def base_of(argument: Any) -> Any:
+    """What is behind a descriptor or the result of `triton.reinterpret`. Any other argument stays."""
+    while isinstance(argument, TensorWrapper) or descriptor_kind(type(argument)) is not None:
+        argument = argument.base
+    return argument
 
 
 def patch_interpreted_run(original_run: Callable[..., Any]) -> Callable[..., Any]:

@@ -26,7 +26,7 @@ from ...errors import UnsupportedLaunchError, explained
 from ...legacy_tma import UntypedMemory
 from ...ops.strides import is_strided_fake
 from ...ops.symfloat import float_in
-from ...runtime.subclasses import is_wrapper, wrapper_error
+from ...runtime.subclasses import is_wrapper, refuse_transformed, wrapper_error
 from ..values import RUN_IT_EAGERLY, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, specialized
 from .variables import (
     DataPtrVariable,
@@ -168,6 +168,7 @@ def _read_tensor(variable: TensorVariable) -> TracedTensor:
     example = variable.as_proxy().node.meta["example_value"]
     if is_wrapper(example):
         raise wrapper_error(type(example))
+    refuse_transformed(example)
     if not is_strided_fake(example):
         cause = f"A kernel is given a {type_of(variable).__qualname__} that has no plain memory of its own."
         raise UnsupportedLaunchError(explained(cause, "Pass a dense tensor."))

@@ -10,27 +10,35 @@ from typing import Any
 
 import torch
 import triton.language as tl
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import TensorWrapper
 
+from ...compat.dynamo import break_graph
 from ...compat.private import (
     InstructionTranslator,
     TorchDispatchModeKey,
+    TracingContext,
     get_current_node,
     get_dispatch_mode,
+    is_jit_tracing,
     len_torch_dispatch_stack,
 )
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
 from ...description.address import Address
 from ...description.constants import make_tuple
+from ...description.kernel_id import layers
 from ...description.launch import Call, Launch
 from ...errors import UnsupportedLaunchError, explained, located
 from ...legacy_tma import UntypedMemory
 from ...ops.distances import start_in_bytes
 from ...ops.graph_utils import note_hidden_launch
 from ...ops.hop import mutation, op_values
-from ...runtime.subclasses import NullAddress, is_wrapper, wrapper_error
+from ...runtime.jit_trace import check_trace_keeps_launch
+from ...runtime.no_data import lacks_data, may_lack_data, skip_launch
+from ...runtime.subclasses import NullAddress, is_wrapper, refuse_transformed, wrapper_error
+from ...runtime.tuning.proxies import KernelProxy
 from ...utils.user_code import users_line
 from ..async_compile import start_compiling
 from ..descriptor_checks import check_descriptor
@@ -53,8 +61,16 @@ is_on = False  # the wrappers below stay in place between two frames of `backend
 def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not _is_tracing() or kwargs.get("warmup"):
+        if kwargs.get("warmup"):
             return original_run(kernel, *args, **kwargs)
+        if not _is_tracing():
+            if is_jit_tracing():
+                check_trace_keeps_launch([*layers(kernel)][-1].__name__)
+            if may_lack_data(args, kwargs) and _may_skip(kernel) and lacks_data(kernel, Call(args, kwargs)):
+                return skip_launch(kernel, Call(args, kwargs))
+            return original_run(kernel, *args, **kwargs)
+        if _only_infers_shapes():
+            return skip_launch(kernel, Call(args, kwargs))
         with _at_users_line():
             check_kernel_is_unwrapped(kernel)
             check_nothing_is_skipped(original_run)
@@ -74,7 +90,7 @@ def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
 def patch_descriptor_checks(original_post_init: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(original_post_init)
     def __post_init__(descriptor: Any) -> None:
-        if not _is_tracing() or type(descriptor.base) is Address:
+        if not _is_tracing() or type(descriptor.base) is Address or _has_null_address(descriptor):
             return original_post_init(descriptor)
         with _at_users_line():
             traced = read_traced(descriptor)
@@ -100,12 +116,29 @@ def _at_users_line() -> Iterator[None]:
         yield
     except UnsupportedLaunchError as error:
         error.args = (located(str(error), users_line()),)
+        if (node := get_current_node()) is not None and isinstance(node.target, types.FunctionType):
+            break_graph(error)  # Dynamo runs the rules of a Function under `torch.func`, which eager can do instead
         raise
 
 
 def _is_tracing() -> bool:
     has_modes = is_on and len_torch_dispatch_stack() > 0  # the quick test, for eager launches
     return has_modes and any(get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+
+
+def _only_infers_shapes() -> bool:
+    """Whether a FakeTensorMode is on for its own sake. No graph is made then, and `data_ptr()` is a plain number."""
+    is_functional = get_dispatch_mode(TorchDispatchModeKey.FUNCTIONAL) is not None
+    return not (is_functional or get_proxy_mode() or TracingContext.try_get() or torch.compiler.is_exporting())
+
+
+def _has_null_address(descriptor: Any) -> bool:
+    return type(descriptor.base) is UntypedMemory and _only_infers_shapes()
+
+
+def _may_skip(kernel: Any) -> bool:
+    """Not a launch that another tracer would then lack, nor a graph's copy of an autotuner, which must choose."""
+    return get_proxy_mode() is None and not isinstance(kernel.fn, KernelProxy)
 
 
 def _describe(kernel: Any, call: Call) -> Launch:
@@ -124,6 +157,7 @@ def _record(launch: Launch) -> None:
 def _read_tensor(tensor: torch.Tensor, dtype: Any, offset: Any = 0) -> TracedTensor:
     if is_wrapper(tensor := FAKES_BY_ID.get().get(id(tensor), tensor)):
         raise wrapper_error(type(tensor))
+    refuse_transformed(tensor)
     return TracedTensor(tensor, tensor, dtype, offset)
 
 

@@ -1,0 +1,128 @@
+"""Skips an eager launch on meta or fake tensors, which have shapes and no memory.
+
+Triton would give the kernel null addresses, and an autotuner would time that and keep the result.
+"""
+
+import contextlib
+import types
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from triton.compiler.errors import CompilationError
+from triton.runtime.autotuner import Autotuner
+
+from ..analysis.accesses import Accesses, find_accesses, target_for
+from ..analysis.op_effects import Access
+from ..compat.private import FakeTensor
+from ..compat.triton_language import compilable
+from ..description.address import Address
+from ..description.configs import compile_each, expand, is_descriptor, jitted_function, key_of
+from ..description.launch import Call
+from ..errors import UnsupportedLaunchError, explained
+from ..utils.user_code import users_line
+from .subclasses import base_of, refuse_wrappers
+
+_TENSOR, _PARAMETER = torch.Tensor, torch.nn.Parameter
+_NO_MEMORY = frozenset((float, str, types.NoneType, types.FunctionType))
+_RUN_KEYWORDS = ("grid", "warmup")
+_LOWEST_ADDRESS = 2**16  # Linux maps nothing below it
+_LOWEST_GPU_ADDRESS = 2**32
+
+
+def may_lack_data(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """The quick test that each eager launch makes."""
+    grid, has_tensor = kwargs.get("grid"), False
+    for each in (*args, *kwargs.values()):
+        if (kind := type(each)) is int or kind is bool or each is grid:
+            continue
+        if kind is _TENSOR or kind is _PARAMETER:
+            if each.is_meta:
+                return True
+            has_tensor = True
+        elif kind not in _NO_MEMORY:
+            if _is_absent(each):
+                return True
+            has_tensor = has_tensor or _is_memory(each)
+    return not has_tensor
+
+
+def lacks_data(kernel: Any, call: Call) -> bool:
+    """Whether the launch has nothing to compute."""
+    if not (memory := {name: each for name, each in call.by_operand(kernel).items() if _is_memory(each)}):
+        return _has_only_null_addresses(kernel, call)
+    absent = {name for name, each in memory.items() if _is_absent(each)}
+    return len(absent) == len(memory) or (bool(absent) and _writes_only_absent(kernel, call, memory, absent))
+
+
+def skip_launch(kernel: Any, call: Call) -> None:
+    refuse_wrappers(call.flattened())
+    if isinstance(kernel, Autotuner):  # for code that reads it after the launch
+        kernel.best_config = kernel.configs[0]
+        with contextlib.suppress(KeyError, TypeError):  # a symbolic size has no hash
+            kernel.best_config = kernel.cache[key_of(kernel, call)]
+
+
+def _is_memory(value: Any) -> bool:
+    return is_descriptor(value) or (hasattr(value, "data_ptr") and not isinstance(value, int))
+
+
+def _is_absent(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_absent, value))
+    base = base_of(value)
+    if isinstance(base, Address):  # a Triton 3.2 descriptor is never empty, so only `data_ptr()` can have been null
+        return base is not value and base.address < _LOWEST_ADDRESS
+    return isinstance(base, FakeTensor) or (isinstance(base, torch.Tensor) and base.is_meta)
+
+
+def _writes_only_absent(kernel: Any, call: Call, memory: dict[str, Any], absent: set[str]) -> bool:
+    """For a launch that has real tensors too. False if the others are placeholders that the kernel leaves alone."""
+    real = memory.keys() - absent
+    devices = (getattr(base_of(memory[name]), "device", None) for name in real)
+    accesses = _analyze(kernel, call, next((each for each in devices if each and each.type != "cpu"), None))
+    used = {name for name in absent & _used(accesses) if not _is_empty(memory[name])}
+    if not (written := real & accesses.operands(Access.WRITE)):
+        return bool(absent & _used(accesses))
+    if used:
+        cause = (
+            f"`{min(used)}` is a meta or fake tensor, so the kernel has no data with which to write `{min(written)}`."
+        )
+        raise UnsupportedLaunchError(explained(cause, "Allocate on the device of the inputs.", users_line()))
+    return False
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() == 0
+
+
+def _has_only_null_addresses(kernel: Any, call: Call) -> bool:
+    """For a launch without tensors. The `data_ptr()` of a meta tensor is a plain 0, plus the offset of a view."""
+    numbers = {name: each for name, each in call.by_operand(kernel).items() if type(each) is int}
+    if 0 not in numbers.values() or max(numbers.values()) >= _LOWEST_GPU_ADDRESS:
+        return False
+    for candidates in (list(numbers), [name for name, each in numbers.items() if each == 0]):
+        with contextlib.suppress(CompilationError, RuntimeError):  # some number must keep its 32 bits
+            addresses = [numbers[name] for name in _used(_analyze(kernel, call, None, candidates)) & numbers.keys()]
+            return 0 in addresses and max(addresses) < _LOWEST_ADDRESS
+    return False
+
+
+def _analyze(kernel: Any, call: Call, device: torch.device | None, addresses: Collection[str] = ()) -> Accesses:
+    """The accesses under all configs. `addresses` are integer operands that may stand for tensors."""
+    function, target = compilable(jitted_function(kernel, "run")), target_for(device)
+    wide = {each.name for each in function.params if not each.is_constexpr}.intersection(addresses)
+
+    def widened(name: str, value: Any) -> Any:
+        return value + _LOWEST_GPU_ADDRESS if name in wide else value  # only 64 bits make a pointer
+
+    def analyze(configured: Call) -> Accesses:
+        args = (*map(widened, function.arg_names, configured.args), *configured.args[len(function.arg_names) :])
+        kwargs = {name: widened(name, each) for name, each in configured.kwargs.items() if name not in _RUN_KEYWORDS}
+        return find_accesses(function, Call(args, kwargs), target, addresses)
+
+    return Accesses.union(compile_each(analyze, expand(kernel, call, lambda tuner, _: tuner.configs)))
+
+
+def _used(accesses: Accesses) -> set[str]:
+    return {*accesses.operands(Access.READ), *accesses.operands(Access.WRITE)}

@@ -50,7 +50,8 @@ class Snapshot:
         instructions = list(reach.instructions())
         rebound = [(function, each.argval) for function, each in instructions if each.opname in bytecode.GLOBAL_STORES]
         self._globals = [(each.__globals__, name, each.__globals__.get(name, _ABSENT)) for each, name in rebound]
-        self.is_complete = all(map(_can_be_restored, objects))
+        self.unrestorable = [each for each in objects if not _can_be_restored(each)]
+        self.is_complete = not self.unrestorable
         # What some call may change, though the one during tracing need not. A descriptor's block shape is no state.
         stores = any(each.opname in bytecode.ITEM_STORES and each.argval != "block_shape" for _, each in instructions)
         may_write = stores or not reach.names.isdisjoint(_MUTATING_METHODS)
@@ -64,6 +65,10 @@ class Snapshot:
 
     def __exit__(self, *_: Any) -> None:
         self.restore()
+
+    def leave_out(self, namespace: dict[str, Any]) -> None:
+        """Stops watching the module that has these globals."""
+        self._saved = [pair for pair in self._saved if getattr(pair[0], "__dict__", None) is not namespace]
 
     def restore(self) -> None:
         """Puts back what has changed, and notes it in `changed_objects`."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..compat.private import FakeTensor, storage_address
+from ..compat.private import FakeTensor, has_storage, storage_address
 from ..description.launch import Launch
 
 _MEMOS = [name for name in vars(FakeTensor) if name.endswith("_memo") and name != "nested_int_memo"]
@@ -38,7 +38,8 @@ def _changed_among(values: Iterable[Any], written: list[torch.Tensor], launch: L
     """The tensors among `values` whose contents the launch may change."""
     storages = set(map(storage_address, written))
     tensors = (each for each in values if type(each) in _PLAIN_TYPES and each.layout is torch.strided)
-    return [each for each in tensors if launch.description.untracked or storage_address(each) in storages]
+    unwrapped = filter(has_storage, tensors)  # by `vmap` or `grad`
+    return [each for each in unwrapped if launch.description.untracked or storage_address(each) in storages]
 
 
 def _forget(fake: FakeTensor) -> None:

@@ -6,9 +6,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch._C import _storage_address
-from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.variables import AutogradFunctionVariable, ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._functorch.autograd_function import DynamoAutogradFunctionTraceHelper
+from torch._functorch.vmap import _get_name
 
 from ...errors import UnsafeGradientError, explained
 from ..dynamo import Handler, break_graph, type_of
@@ -96,6 +97,18 @@ def patch_call_apply(original_apply: Handler) -> Handler:
         return result
 
     return call_apply
+
+
+def patch_inline_for_name(original_inline: Handler) -> Handler:
+    """`vmap(Function.apply)` asks for the method's name, for its error messages, and Dynamo may not know it."""
+
+    def inline(tx: Any, callee: Any, args: Sequence[Any], *rest: Any, **options: Any) -> VariableTracker:
+        owner = vars(args[0].realize()).get("obj") if callee.get_code() is _get_name.__code__ else None
+        if isinstance(owner, AutogradFunctionVariable):
+            return ConstantVariable.create("apply")
+        return original_inline(tx, callee, args, *rest, **options)
+
+    return inline
 
 
 def patch_requires_grad(original_read: Handler) -> Handler:

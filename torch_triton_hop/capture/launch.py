@@ -166,11 +166,20 @@ def finish_launch(
         untracked=untracked or accesses.untracked,
         untracked_reads_only=not untracked and accesses.untracked_reads_only,
     )
+    _check_meta_is_alone(launch, description.writes)
     if events.is_listening():
         description = description.with_new_call_id()
     in_graph = dataclasses.replace(launch, description=description).map(lambda value: getattr(value, "proxy", value))
     events.emit(events.LaunchTraced(in_graph, accesses))
     return in_graph
+
+
+def _check_meta_is_alone(launch: Launch, writes: Iterable[str]) -> None:
+    """A graph skips a launch whose device is meta, and makes any other. Eager goes by what the kernel accesses."""
+    devices = {name: launch.operands[name].example.device for name in launch.description.tensors}
+    deciding = (choose_device(devices.values()), *(devices[name] for name in writes))
+    if any(each.type == "meta" for each in devices.values()) and any(each.type != "meta" for each in deciding):
+        raise UnsupportedLaunchError(explained("The launch has both meta tensors and real ones.", RUN_IT_EAGERLY))
 
 
 def _find_far_offsets(launch: Launch, accesses: Accesses) -> Iterator[str]:

@@ -92,6 +92,9 @@ CAPTURE = (
     Patch("torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return",
           "compat.workarounds.autograd_function:patch_inline_for_forward",
           "Dynamo gives gradients to the items of a list that a forward returns.", TRAINING, only_with_triton=True),
+    Patch("torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return",
+          "compat.workarounds.autograd_function:patch_inline_for_name",
+          "Dynamo cannot trace `vmap(Function.apply)`.", TRAINING, only_with_triton=True),
     Patch("torch._dynamo.variables.functions:SkipFunctionVariable.call_function",
           "capture.trace_through.disable:patch_skipped_call",
           "A function under `disable` is traced.", TRACE_THROUGH),
@@ -139,6 +142,12 @@ CAPTURE = (
     Patch("torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
           "compat.workarounds.autograd_function:patch_call_apply",
           "Dynamo gives wrong gradients for some kinds of Function.", TRAINING, only_with_triton=True),
+    Patch("torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
+          "capture.autograd.transforms:patch_apply_under_transform",
+          "Under `torch.func`, Dynamo would give a Function's launches the wrapped tensors.", TRAINING),
+    Patch("torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+          "capture.autograd.transforms:patch_compiler_for_transforms",
+          "Under `torch.func`, a Function with side effects must run in eager.", TRAINING),
     Patch("torch._dynamo.backends.common:AotAutograd.__call__",
           "compat.workarounds.autograd_views:patch_backend_for_views",
           "AOTAutograd can skip the backward of a Function that returns a view.", TRAINING, only_with_triton=True),
@@ -267,6 +276,7 @@ SUPPORT = (
 OTHER_CHANGES = (
     "runtime.subclasses:mark_null_addresses",  # Tensor.__init_subclass__, and `data_ptr` of each wrapper subclass
     "caches.store:store_analyses",
+    "capture.nonstrict.wrap_triton:accept_all_kernels",  # the code of torch.library.wrap_triton
 )
 
 # After a graph break these run as in eager. Dynamo must not try to compile them as frames of their own.

@@ -28,9 +28,11 @@ from ..compat.private import (
     DispatchKey,
     FakeTensorMode,
     HigherOrderOperator,
+    TransformType,
 )
 from ..description.launch import Description, Launch
 from ..runtime.entry import run_launch
+from ..runtime.subclasses import refuse_transformed
 from .address_table import address_table
 from .checks.assert_layout import assert_copied_as_traced, assert_outer_strides
 from .checks.launch_layouts import check_in_place, laid_out_as_traced, layouts_of
@@ -44,6 +46,8 @@ class PluginOperator(HigherOrderOperator):
         self.py_impl(DispatchKey.Autograd)(self._hide_from_autograd)
         for mode in (CachingTorchDispatchMode, CachedTorchDispatchMode):  # selective activation checkpointing
             redirect_to_mode(self, mode)
+        for transform in (TransformType.Vmap, TransformType.Grad, TransformType.Jvp):
+            self.py_impl(transform)(self._hide_from_transform)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs)
@@ -51,6 +55,12 @@ class PluginOperator(HigherOrderOperator):
     def _hide_from_autograd(self, /, *args: Any, **kwargs: Any) -> Any:
         """Autograd does not see an eager launch either."""
         with AutoDispatchBelowAutograd():
+            return self(*args, **kwargs)
+
+    def _hide_from_transform(self, interpreter: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """As in eager, a launch under `torch.func` works only on tensors that the transform has not wrapped."""
+        pytree.tree_map_only_(torch.Tensor, refuse_transformed, (args, kwargs))
+        with interpreter.lower():
             return self(*args, **kwargs)
 
 

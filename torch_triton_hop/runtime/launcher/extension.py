@@ -20,6 +20,7 @@ from ...compat.private import (
     RecordFunctionFast,
     TensorBase,
     alloc_tensor_by_stealing_from_void_ptr,
+    is_jit_tracing,
     len_torch_dispatch_stack,
     storage_address,
 )
@@ -69,6 +70,7 @@ def load_launcher(driver_library: str, stream_library: ctypes.CDLL) -> Any:
         vars(torch.autograd.profiler),
         RecordFunctionFast,
         len_torch_dispatch_stack,
+        is_jit_tracing,
         {each: _fixed_fields(each) for each in DESCRIPTOR_TYPES.values()},
     )
     return module

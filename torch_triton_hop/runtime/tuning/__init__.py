@@ -60,7 +60,7 @@ def caches_of(tuner: Autotuner, device: torch.device) -> list[dict[Any, Config]]
 
     A choice that was not timed is kept apart, so that it does not pass for the GPU's.
     """
-    if has_driver() and not can_time(device):
+    if device.type == "meta" or (has_driver() and not can_time(device)):
         return [vars(tuner).setdefault("_triton_hop_cpu_cache", {}), tuner.cache]
     return [tuner.cache]
 

@@ -32,12 +32,16 @@ static void add_call(Key* key, Dispatcher* dispatcher, Call call, char role_of_o
   }
 }
 
+static void give_up_if(Key* key, PyObject* question) {
+  PyObject* answer = PyObject_CallNoArgs(question);
+  if (answer == NULL || PyObject_IsTrue(answer)) give_up(key);
+  Py_XDECREF(answer);
+}
+
 /* A tracer, such as make_fx, sees only what goes through Triton's own launch. */
 static void start_key_unless_traced(Key* key) {
   start_key(key);
-  PyObject* modes = PyObject_CallNoArgs(torch.count_dispatch_modes);
-  if (modes == NULL || PyObject_IsTrue(modes)) give_up(key);
-  Py_XDECREF(modes);
+  give_up_if(key, torch.count_dispatch_modes);
 }
 
 /* ---- A jitted function. An entry's target is a tuple of one PackedLaunch, or None if it needs Triton. ---- */
@@ -51,6 +55,7 @@ static inline PyObject* detail(PyObject* entry, int index) {
 static void read_kernel_call(Key* key, Dispatcher* dispatcher, Call call) {
   void* context = NULL;
   start_key_unless_traced(key);
+  give_up_if(key, torch.is_jit_tracing);
   if (driver.cuCtxGetCurrent(&context) != 0 || driver.cuCtxGetDevice(&key->device) != 0) return give_up(key);
   add_word(key, (int64_t)context);
   add_call(key, dispatcher, call, CONSTANT);

@@ -12,7 +12,7 @@ static struct {
   int cuda; /* the device type */
   PyTypeObject *tensor_type, *parameter_type;
   PyObject *profiler_globals, *range_type;
-  PyObject* count_dispatch_modes;
+  PyObject *count_dispatch_modes, *is_jit_tracing;
   PyObject* descriptor_fields; /* by type: the names of those that a binary fixes */
 } torch;
 

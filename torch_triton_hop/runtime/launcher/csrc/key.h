@@ -109,7 +109,13 @@ static int is_on_current_device(const Key* key, void* handle) {
          torch.get.device_index(handle, &index) == 0 && index == key->device;
 }
 
-enum { DEVICE_POINTER = 3 };
+enum { DEVICE_POINTER = 3, CPU_DEVICE = 0 };
+
+/* For a null address off the GPU: false only for an empty CPU tensor. A fake tensor has no handle. */
+static int may_lack_data(void* handle) {
+  int32_t type;
+  return handle == NULL || torch.get.device_type(handle, &type) != 0 || type != CPU_DEVICE;
+}
 
 static void add_pointer(Key* key, PyObject* value, int depth) {
   int64_t address;
@@ -117,8 +123,9 @@ static void add_pointer(Key* key, PyObject* value, int depth) {
   add_word(key, POINTER | (address & 15 ? 0 : 1 << 8));
   add_dtype(key, value, depth);
   /* Pinned memory and a peer's will do. Anything else is Triton's to refuse. */
-  if (address != 0 && !is_on_current_device(key, handle_of(value)) &&
-      driver.cuPointerGetAttribute(&address, DEVICE_POINTER, address) != 0)
+  if (!is_on_current_device(key, handle_of(value)) &&
+      (address == 0 ? may_lack_data(handle_of(value))
+                    : driver.cuPointerGetAttribute(&address, DEVICE_POINTER, address) != 0))
     return give_up(key);
   add_operand(key, address);
 }

@@ -25,10 +25,10 @@ static PyObject* open_driver(PyObject* module, PyObject* args) {
 }
 
 static PyObject* open_torch(PyObject* module, PyObject* args) {
-  if (!PyArg_ParseTuple(args, "(KKKKK)iOOOOOO", &torch.get.data_ptr, &torch.get.dtype, &torch.get.device_type,
+  if (!PyArg_ParseTuple(args, "(KKKKK)iOOOOOOO", &torch.get.data_ptr, &torch.get.dtype, &torch.get.device_type,
                         &torch.get.device_index, &torch.get.current_stream, &torch.cuda, &torch.tensor_type,
                         &torch.parameter_type, &torch.profiler_globals, &torch.range_type,
-                        &torch.count_dispatch_modes, &torch.descriptor_fields))
+                        &torch.count_dispatch_modes, &torch.is_jit_tracing, &torch.descriptor_fields))
     return NULL;
   Py_INCREF(args); /* keeps them all */
   Py_RETURN_NONE;

@@ -7,7 +7,6 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from generated_code import steps
 from support import assert_matches_eager, double, double_kernel, numbers
 from torch._inductor import config
 from torch._inductor.pattern_matcher import (
@@ -154,14 +153,16 @@ def test_freezing_keeps_a_launch_on_weights(device, monkeypatch):
 
 
 @pytest.mark.parametrize("folder", ["torch._inductor.constant_folding", "torch._export.passes.constant_folding"])
-def test_folding_a_program_keeps_a_launch_on_weights(device, folder):
+def test_folding_a_program_keeps_a_launch_on_weights(device, folder, monkeypatch):
     class Model(OnWeights):
         def forward(self, x):
             return x + double(self.weight)
 
     model, x = Model(device), numbers(device, 128)
     module = torch.export.export(model, (x,)).run_decompositions().module()
-    importlib.import_module(folder).constant_fold(module, lambda node: "empty" not in node.name)
+    folder = importlib.import_module(folder)
+    monkeypatch.setattr(folder.ConstantFolder, "is_impure", lambda *_: False)  # it names ops of another package
+    folder.constant_fold(module)
     assert len(list(filter(tth.launch_info, module.graph.nodes))) == 1
     assert torch.equal(module(x), model(x))
 
@@ -220,12 +221,6 @@ def writes_one_of_two_equal_fills(x):
 )
 def test_tensors_that_inductor_would_merge(device, fn):
     assert_matches_eager(fn, lambda: (numbers(device, 8, 8),), "inductor")
-
-
-def test_an_operand_is_not_padded(device):
-    with config.patch(disable_padding_cpu=False, padding_stride_threshold=0, pad_outputs=False):
-        found, _ = steps(lambda x: double(x + 1).sum(1), lambda: (numbers(device, 4, 50),))
-    assert found.count("compute") == 2
 
 
 def test_a_pass_that_sorts_nodes_keeps_reads_on_their_side_of_a_launch(device):

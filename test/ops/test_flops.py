@@ -106,9 +106,20 @@ def test_other_ops_count_beside_a_launch_and_a_kernel_without_a_formula_does_not
     assert outer.get_flop_counts()["Global"][square_kernel] == 8000
 
 
-def test_a_launch_on_fake_tensors_counts(device):
+@pytest.mark.parametrize("kind", KERNELS)
+def test_a_launch_without_data_counts(device, kind):
+    assert counted(square, torch.empty(4, 32, device="meta"), KERNELS[kind]())[0] == 4000
     with FakeTensorMode():
-        assert counted(square, torch.empty(4, 32, device=device))[0] == 4000
+        assert counted(square, torch.empty(4, 32, device=device), KERNELS[kind]())[0] == 4000
+
+
+def test_a_wrapped_kernel_without_a_formula_is_listed_as_unsupported(device):
+    if not hasattr(FlopCounterMode, "get_unsupported_ops"):
+        pytest.skip("this torch keeps no such list")
+    flop_registry.pop(square_kernel)
+    with pytest.warns(match="no FLOP formula"), FlopCounterMode(display=False, skip_unsupported=True) as counter:
+        square(numbers(device, 64), wrap_triton(square_kernel))
+    assert counter.get_unsupported_ops() == {"square_kernel": 1}
 
 
 def make_op():

@@ -27,6 +27,7 @@ from ..errors import UnsafeGradientError, explained
 from ..utils.user_code import users_line
 from .backward_check import add_check
 from .launcher.dispatch_cache import remember
+from .subclasses import base_of
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -128,7 +129,7 @@ def before_eager_launch(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
     """Takes the arguments between the launch's parentheses. Call it only if WATCHED is not empty."""
     if not any(map(_is_watched, (call := Call(args, kwargs)).flattened())):
         return
-    given = {name: _tensor_in(value) for name, value in call.by_operand(kernel).items() if _is_watched(value)}
+    given = {name: base_of(value) for name, value in call.by_operand(kernel).items() if _is_watched(value)}
     written = _written_operands(kernel, call, next(iter(given.values())).device)
     _before_writes(given[name] for name in written & given.keys())
 
@@ -148,7 +149,7 @@ def _kind(value: Any) -> Any:
     """What a kernel can tell of an argument at compile time."""
     if type(value) is int:
         return value == 1, value.bit_length() // 32
-    return type(value), getattr(_tensor_in(value), "dtype", None)
+    return type(value), getattr(base_of(value), "dtype", None)
 
 
 def call_writing(graph: Callable[..., Any], written: Sequence[int], /, *inputs: Any) -> Any:
@@ -158,13 +159,8 @@ def call_writing(graph: Callable[..., Any], written: Sequence[int], /, *inputs: 
     return graph(*inputs)
 
 
-def _tensor_in(argument: Any) -> Any:
-    """A descriptor and the result of `triton.reinterpret` have theirs as `base`."""
-    return argument if isinstance(argument, torch.Tensor) else getattr(argument, "base", None)
-
-
 def _is_watched(argument: Any) -> bool:
-    tensor = _tensor_in(argument)
+    tensor = base_of(argument)
     is_real = isinstance(tensor, torch.Tensor) and not isinstance(tensor, FakeTensor) and has_storage(tensor)
     return is_real and storage_address(tensor) in WATCHED
 

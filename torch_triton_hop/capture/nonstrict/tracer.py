@@ -10,13 +10,17 @@ from typing import Any
 
 import torch
 import triton.language as tl
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import TensorWrapper
 
+from ...compat.dynamo import break_graph
 from ...compat.private import (
     InstructionTranslator,
     TorchDispatchModeKey,
+    TracingContext,
+    dispatch_modes,
     get_current_node,
     get_dispatch_mode,
     len_torch_dispatch_stack,
@@ -31,9 +35,9 @@ from ...legacy_tma import UntypedMemory
 from ...ops.distances import start_in_bytes
 from ...ops.flops import is_counted
 from ...ops.graph_utils import note_hidden_launch
-from ...ops.hop import mutation, op_values
-from ...runtime.saved_tensors import WATCHED, before_eager_launch
-from ...runtime.subclasses import NullAddress, is_wrapper, wrapper_error
+from ...ops.hop import mutation, op_values, setting
+from ...runtime.eager_launch import prepare_launch
+from ...runtime.subclasses import NullAddress, is_wrapper, refuse_transformed, wrapper_error
 from ...utils.user_code import users_line
 from ..async_compile import start_compiling
 from ..descriptor_checks import check_descriptor
@@ -50,7 +54,7 @@ _TRACING_MODES = tuple(TorchDispatchModeKey.__members__.values())  # fake, proxy
 # By the id of a real tensor that the traced code holds: the fake that stands for it.
 FAKES_BY_ID: ContextVar[Mapping[int, torch.Tensor]] = ContextVar("stand_ins", default=types.MappingProxyType({}))
 
-_NOT_ARGUMENTS = {"grid", "warmup"}
+_SHOWN_TO_MODES = ContextVar("shown_to_modes", default=False)
 
 is_on = False  # the wrappers below stay in place between two frames of `backend="triton_hop"`, and do nothing then
 
@@ -58,10 +62,10 @@ is_on = False  # the wrappers below stay in place between two frames of `backend
 def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (_is_tracing() or _is_counted(kernel)) or kwargs.get("warmup"):
-            if WATCHED and not (isinstance(kernel, Autotuner) or kwargs.get("warmup")):
-                before_eager_launch(kernel, *args, **{name: kwargs[name] for name in kwargs.keys() - _NOT_ARGUMENTS})
+        if kwargs.get("warmup"):
             return original_run(kernel, *args, **kwargs)
+        if not (is_on and len_torch_dispatch_stack() > 0 and _becomes_op(kernel)):
+            return original_run(kernel, *args, **kwargs) if prepare_launch(kernel, args, kwargs) else None
         with _at_users_line():
             check_kernel_is_unwrapped(kernel)
             check_nothing_is_skipped(original_run)
@@ -81,7 +85,7 @@ def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
 def patch_descriptor_checks(original_post_init: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(original_post_init)
     def __post_init__(descriptor: Any) -> None:
-        if not _is_tracing() or type(descriptor.base) is Address:
+        if not _is_tracing() or type(descriptor.base) is Address or _has_null_address(descriptor):
             return original_post_init(descriptor)
         with _at_users_line():
             traced = read_traced(descriptor)
@@ -93,7 +97,26 @@ def patch_descriptor_checks(original_post_init: Callable[[Any], None]) -> Callab
 
 def patch_wrap_triton(original_class: type) -> Callable[..., Any]:
     """`wrap_triton` would hand the kernel to PyTorch's own capture."""
-    return lambda kernel, *_: kernel
+    return lambda kernel, *_: _Wrapped(kernel) if _a_mode_takes_our_ops() else kernel
+
+
+class _Wrapped:
+    """What `wrap_triton` returns under a mode such as `DebugMode`, which then sees the launch as an op."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self.run, grid=grid, warmup=False)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        with setting(_SHOWN_TO_MODES, True):
+            return self._kernel.run(*args, **kwargs)
+
+
+def _a_mode_takes_our_ops() -> bool:
+    modes = [each for each in dispatch_modes() if not each.is_infra_mode()]
+    return bool(modes) and all(each.supports_higher_order_operators for each in modes)
 
 
 def read_traced(value: Any) -> Any:
@@ -107,6 +130,8 @@ def _at_users_line() -> Iterator[None]:
         yield
     except UnsupportedLaunchError as error:
         error.args = (located(str(error), users_line()),)
+        if (node := get_current_node()) is not None and isinstance(node.target, types.FunctionType):
+            break_graph(error)  # Dynamo runs the rules of a Function under `torch.func`, which eager can do instead
         raise
 
 
@@ -115,8 +140,19 @@ def _is_tracing() -> bool:
     return has_modes and any(get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
-def _is_counted(kernel: Any) -> bool:
-    return is_on and len_torch_dispatch_stack() > 0 and is_counted([*layers(kernel)][-1])
+def _becomes_op(kernel: Any) -> bool:
+    """For a launch under a dispatch mode."""
+    return (_is_tracing() and not _only_infers_shapes()) or _SHOWN_TO_MODES.get() or is_counted([*layers(kernel)][-1])
+
+
+def _only_infers_shapes() -> bool:
+    """Whether a FakeTensorMode is on for its own sake. No graph is made then, and `data_ptr()` is a plain number."""
+    is_functional = get_dispatch_mode(TorchDispatchModeKey.FUNCTIONAL) is not None
+    return not (is_functional or get_proxy_mode() or TracingContext.try_get() or torch.compiler.is_exporting())
+
+
+def _has_null_address(descriptor: Any) -> bool:
+    return type(descriptor.base) is UntypedMemory and _only_infers_shapes()
 
 
 def _describe(kernel: Any, call: Call) -> Launch:
@@ -135,6 +171,7 @@ def _record(launch: Launch) -> None:
 def _read_tensor(tensor: torch.Tensor, dtype: Any, offset: Any = 0) -> TracedTensor:
     if is_wrapper(tensor := FAKES_BY_ID.get().get(id(tensor), tensor)):
         raise wrapper_error(type(tensor))
+    refuse_transformed(tensor)
     return TracedTensor(tensor, tensor, dtype, offset)
 
 

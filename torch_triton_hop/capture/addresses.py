@@ -16,6 +16,7 @@ class TensorAddress(int):
 
     _tensor: torch.Tensor
     offset: int
+    is_snapshot = False  # in guards that were saved, where the tensor is fake
 
     def __new__(cls, tensor: torch.Tensor, offset: int) -> Any:
         if isinstance(value := plain_address(tensor, offset), NullAddress):
@@ -27,7 +28,7 @@ class TensorAddress(int):
     @property
     def tensor(self) -> torch.Tensor | None:
         """The tensor, or None once it has been given other memory."""
-        return self._tensor if plain_address(self._tensor, self.offset) == self else None
+        return self._tensor if self.is_snapshot or plain_address(self._tensor, self.offset) == self else None
 
     def __reduce__(self) -> Any:
         return int, (int(self),)

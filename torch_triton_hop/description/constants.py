@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.runtime.jit import JITCallable
 
 from ..compat.triton_language import KERNEL_TYPES
-from .kernel_id import KernelId, import_object
+from .kernel_id import KernelId, import_object, put_at
 
 # A class that is defined in a function cannot be imported. Equal names are told apart by a number.
 _classes: dict[str, list[type]] = {}
@@ -64,9 +64,9 @@ def decode(data: Any) -> Any:
         case {"function": identity}:
             return KernelId.parse(identity).resolve()
         case {"enum": name, "value": value}:
-            return _decode_member(_named_class(name), decode(value))
+            return _decode_member(named_class(name), decode(value))
         case {"record": name, "values": values}:
-            return make_record(_named_class(name), decode_values(values))
+            return make_record(named_class(name), decode_values(values))
         case dict() | list():
             raise ValueError(f"unknown constant {data!r}")
     return data
@@ -113,7 +113,13 @@ def _class_name(cls: type) -> str:
     return f"{name}#{namesakes.index(cls)}"
 
 
-def _named_class(text: str) -> type:
+def adopt_class(text: str, cls: type) -> None:
+    """Has `cls` stand for the class that another process has named so."""
+    name, _, number = text.rpartition("#")
+    put_at(_classes.setdefault(name, []), int(number), cls)
+
+
+def named_class(text: str) -> type:
     name, _, number = text.rpartition("#")
     if int(number) < len(_classes.get(name, ())):
         return _classes[name][int(number)]

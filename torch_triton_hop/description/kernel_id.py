@@ -19,6 +19,7 @@ _registry: dict["KernelId", "_TrackedKernel"] = {}
 _latest: dict[int, "_TrackedKernel"] = {}  # by the id of the kernel
 _tuners: dict[str, list[Autotuner]] = {}  # by digest
 _DIGEST, _WAS_EDITED = "triton_hop_digest", "triton_hop_was_edited"
+_ADOPTED = "triton_hop_adopted"  # maps the digest of a copy in a repro script to that of its original
 
 
 class _TrackedKernel:
@@ -34,7 +35,7 @@ class _TrackedKernel:
                 self.hash = SourceHash(self.kernel)
                 break
         note_version(self.kernel, self.hash.digest)
-        return self.hash.digest
+        return vars(self.kernel).get(_ADOPTED, {}).get(self.hash.digest, self.hash.digest)
 
 
 def current_digest(kernel: Any) -> str:
@@ -102,6 +103,11 @@ class KernelId:
             raise KernelChangedError(explained(cause, "Export or compile again, or restore the source."))
         return tracked.kernel
 
+    def adopt(self, kernel: Any) -> None:
+        """Has a copy stand for the kernel that another process has named so. Its own hash may differ."""
+        vars(kernel)[_ADOPTED] = {fingerprint(kernel): self.digest}
+        _registry[self] = _TrackedKernel(kernel)
+
     def guard(self) -> Callable[[], bool] | None:
         """A test that the kernel is unchanged. None if it reads nothing that could change."""
         tracked = self._named()
@@ -109,7 +115,7 @@ class KernelId:
 
     def _named(self) -> _TrackedKernel:
         if (tracked := _registry.get(self)) is None:
-            kernel = self._known_by_another_module()
+            kernel = self._known_by_another_module() or self._made_by_factory()
             tracked = _TrackedKernel(self._import() if kernel is None else kernel)
             if tracked.digest() == self.digest:
                 _registry[self] = tracked
@@ -121,6 +127,18 @@ class KernelId:
             return None
         matches = (known for known in _registry if (known.name, known.digest) == (self.name, self.digest))
         return next((_registry[known].kernel for known in matches), None)
+
+    def _made_by_factory(self) -> Any:
+        """A kernel that is defined in a function cannot be imported, but a global of its module may hold it."""
+        if "<locals>" not in self.name:
+            return None
+        try:
+            values = list(vars(importlib.import_module(self.module)).values())
+        except (ImportError, ValueError):
+            return None
+        kernels = (each for value in values for each in layers(value) if issubclass(type(each), KERNEL_TYPES))
+        namesakes = (each for each in kernels if each.fn.__qualname__ == self.name)
+        return next((each for each in namesakes if fingerprint(each) == self.digest), None)
 
     def _import(self) -> Any:
         cause = f"The graph launches {self.module}:{self.name}, which is not an importable Triton kernel."
@@ -160,9 +178,17 @@ class TunerId:
     def __str__(self) -> str:
         return f"{self.digest}.{self.ordinal}"
 
+    def adopt(self, tuner: Autotuner) -> None:
+        """Has a copy stand for the autotuner that another process has named so."""
+        put_at(_tuners.setdefault(self.digest, []), self.ordinal, tuner)
+
+    @property
+    def is_traced(self) -> bool:
+        return self.ordinal < len(_tuners.get(self.digest, ()))
+
     def resolve(self, kernel: KernelId) -> Autotuner:
         """The autotuner: one that this process has traced, or else the only such one in the kernel's module."""
-        if self.ordinal < len(_tuners.get(self.digest, ())):
+        if self.is_traced:
             return _tuners[self.digest][self.ordinal]
         neighbours = kernel.resolve().fn.__globals__.values()
         tuners = (each for value in neighbours for each in layers(value) if issubclass(type(each), Autotuner))
@@ -191,6 +217,12 @@ def layers(kernel: Any) -> Iterator[Any]:
     while issubclass(type(kernel), KernelInterface) and not issubclass(type(kernel), KERNEL_TYPES):
         kernel = kernel.fn
         yield kernel
+
+
+def put_at(items: list[Any], index: int, item: Any) -> None:
+    """If the list is too short, the item also fills the gap."""
+    items += [item] * (index + 1 - len(items))
+    items[index] = item
 
 
 def import_object(module: str, qualified_name: str) -> Any:

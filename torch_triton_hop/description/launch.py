@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import json
+import re
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import DescriptionFormatError, explained
@@ -161,6 +162,17 @@ class Launch:
     def map(self, convert: Callable[[Any], Any]) -> "Launch":
         """The same launch with each value converted."""
         return Launch(self.description, **_converted(self.values(), convert))
+
+
+def names_in(texts: Iterable[str], *keys: str) -> list[str]:
+    """The names of kernels or classes that stand under these keys, anywhere in some descriptions."""
+    pattern = rf'"(?:{"|".join(keys)})": ("(?:[^"\\]|\\.)*#\w+")'
+    return sorted({json.loads(name) for text in texts for name in re.findall(pattern, text)})
+
+
+def kernels_named_in(texts: Iterable[str]) -> list[KernelId]:
+    """The kernels of some descriptions, and each function that is passed as a constexpr."""
+    return [KernelId.parse(name) for name in names_in(texts, "kernel", "function")]
 
 
 def tuning_of(description: Description) -> Tuning:

@@ -129,7 +129,7 @@ class SourceHash:
 
     def _may_read(self, name: str, member: Any) -> bool:
         if name.startswith("__"):
-            return _is_handwritten(member) and name not in (*_CONSTRUCTORS, _ANNOTATIONS)
+            return is_handwritten(member) and name not in (*_CONSTRUCTORS, _ANNOTATIONS)
         return name in self._attributes or ("getattr" in self._attributes and not name.startswith("_"))
 
     def _was_visited(self, value: Any) -> bool:
@@ -151,7 +151,7 @@ class SourceHash:
             members = _own_members(definition)
             self._namespaces.append(members)
             is_aggregate = hasattr(definition, "hash_attrs")
-            self.is_complete &= is_aggregate or not any(_is_handwritten(members.get(name)) for name in _CONSTRUCTORS)
+            self.is_complete &= is_aggregate or not any(is_handwritten(members.get(name)) for name in _CONSTRUCTORS)
         elif not module:
             self._add_function(definition)
 
@@ -199,7 +199,7 @@ def _own_members(cls: type) -> dict[str, Any]:
     return {name: each for base in cls.__mro__[::-1] if is_users(base.__module__) for name, each in vars(base).items()}
 
 
-def _is_handwritten(member: Any) -> bool:
+def is_handwritten(member: Any) -> bool:
     """Whether it is a function of the user's, and not one that `dataclass` or `namedtuple` has generated."""
     function = inspect.unwrap(member) if isinstance(member, types.FunctionType) else None
     is_from_file = isinstance(function, types.FunctionType) and not function.__code__.co_filename.startswith("<string")

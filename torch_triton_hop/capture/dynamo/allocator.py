@@ -7,6 +7,7 @@ memory from torch. The call itself is made once the graph has run, for the sake 
 from typing import Any
 
 import triton
+from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 
 from ...compat.dynamo import reconstruct_call
@@ -28,11 +29,14 @@ class _Holder:
     pass
 
 
+HOLDER = _Holder()  # code that was saved finds it by an import
+
+
 def trace_set_allocator(tx: Any, allocator: VariableTracker) -> VariableTracker:
     tx.output.triton_hop_sets_allocator = True
     if _runs_with_graph(tx.output.current_tracer):
-        tracer = DynamoTracer(tx)
-        tracer.assign(tracer.constant(_Holder()), "result", _DeferredCall(allocator))
+        holder = VariableTracker.build(tx, HOLDER, AttrSource(tx.import_source(__name__), "HOLDER"))
+        DynamoTracer(tx).assign(holder.realize(), "result", _DeferredCall(allocator))
     return ConstantVariable.create(None)
 
 

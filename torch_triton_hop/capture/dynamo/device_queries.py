@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSource
+from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables import SkipFunctionVariable, VariableTracker
+from torch._guards import Guard
 from triton.runtime.driver import driver
 
 from ...compat.dynamo import break_graph
@@ -18,6 +19,7 @@ from ...errors import UnsupportedLaunchError, explained
 from ..values import specialized
 from .tracer import DynamoTracer
 
+_IS_GUARDED = "triton_hop_guards_device"
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 _OF_DRIVER = ("get_active_torch_device", "get_current_device", "get_current_target", "get_device_capability")
 _OF_TORCH = (
@@ -76,8 +78,9 @@ def _answer(
     query: Callable[..., Any], tx: Any, /, *args: VariableTracker, **kwargs: VariableTracker
 ) -> VariableTracker:
     tracer = DynamoTracer(tx)
-    ours = GlobalSource(tx.output.install_global_by_id("__triton_hop_queries", _Guarded))
-    install_guard(CallFunctionNoArgsSource(AttrSource(ours, "current_device")).make_guard(GuardBuilder.EQUALS_MATCH))
+    if not vars(tx.output).get(_IS_GUARDED):
+        vars(tx.output)[_IS_GUARDED] = True
+        install_guard(Guard(GlobalStateSource(), functools.partial(CURRENT_DEVICE, index=_current_device())))
     call = Call(args, kwargs).map(lambda each: specialized(tracer.read(each)))
     try:
         answer = query(*call.args, **call.kwargs)
@@ -86,9 +89,12 @@ def _answer(
     return tracer.constant(answer)
 
 
-class _Guarded:
-    @staticmethod
-    def current_device() -> int:
-        if driver._active is not None:
-            return driver._active.get_current_device()
-        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+def CURRENT_DEVICE(builder: Any, guard: Guard, index: int) -> None:
+    summary = f"the current device, about which the code has asked, is {index}"
+    builder.guard_manager.root.add_epilogue_lambda_guard(lambda _: _current_device() == index, [summary], None)
+
+
+def _current_device() -> int:
+    if driver._active is not None:
+        return driver._active.get_current_device()
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0

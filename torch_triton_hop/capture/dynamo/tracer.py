@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch._dynamo.exc import TorchRuntimeError
-from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import (
@@ -27,6 +26,7 @@ from ...legacy_tma import UntypedMemory
 from ...ops.strides import is_strided_fake
 from ...ops.symfloat import float_in
 from ...runtime.subclasses import is_wrapper, wrapper_error
+from ..guards.saved import install_global
 from ..values import RUN_IT_EAGERLY, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, specialized
 from .variables import (
     DataPtrVariable,
@@ -158,7 +158,7 @@ def constant_variable(tx: Any, value: Any) -> VariableTracker:
         return VariableTracker.build(tx, built if isinstance(value, dict) else type(value)(built.values()))
     if ConstantVariable.is_literal(value):
         return ConstantVariable.create(value)
-    return VariableTracker.build(tx, value, GlobalSource(tx.output.install_global("__triton_hop", value))).realize()
+    return VariableTracker.build(tx, value, install_global(tx.output, "__triton_hop", value, value)).realize()
 
 
 def _read_tensor(variable: TensorVariable) -> TracedTensor:

@@ -23,6 +23,7 @@ from ...legacy_tma import create_1d_tma_descriptor, create_2d_tma_descriptor
 from ...runtime.subclasses import NullAddress, is_wrapper, wrapper_error
 from ...runtime.tuning import field_as_tuned
 from ..addresses import TensorAddress, plain_address
+from ..guards.saved import guard_kernel_content
 from ..tuning.state import read_tuning_result
 from .live_locals import kept_at_break
 from .scope import enter_scope, is_in_scope
@@ -110,6 +111,7 @@ def patch_variable_builder(original_wrap: Callable[..., VariableTracker]) -> Cal
         if issubclass(type(value), KernelInterface):
             enter_scope(builder.tx)
             builder.install_guards(GuardBuilder.ID_MATCH)
+            guard_kernel_content(builder.tx.output, builder.source, value)
             builder.tx.speculation_log.names_kernels = True  # so a call that breaks the graph may be a launch
             kernel = KernelVariable(value, source=builder.source)
             return builder.tx.output.side_effects.track_object_existing(value, kernel)

@@ -4,6 +4,7 @@ A key that the autotuner has not seen is tuned on random tensors, since the laun
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from ...compat.private import (
 )
 from ...description.address import Address
 from ...description.configs import key_in_graph, key_of, traced_call
-from ...description.launch import Launch
+from ...description.kernel_id import KernelId, TunerId
+from ...description.launch import Launch, tuning_of
 from ...description.parameters import DataPtr, Pointer, dtype_name
 from ...errors import UnsupportedLaunchError, explained
 from ...runtime.triton_launch import device_of, element_type
@@ -35,10 +37,7 @@ def trace_best_config(tx: Any, tuner: Autotuner, launch: Launch) -> VariableTrac
     examples = launch.map(example_in_graph)
     call, device = traced_call(_as_launched(examples), lambda _: None), device_of(examples)  # no key names an address
     key = specialized(key_in_graph(key_of(tuner, call)))
-
-    def config() -> Any:
-        return next((cache[key] for cache in caches_of(tuner, device) if key in cache), None)
-
+    config = functools.partial(_chosen, tuning_of(launch.description).tuner, launch.description.kernel, device, key)
     if config() is None:
         if any(id(each) in tx.output.side_effects.id_to_variable for each in caches_of(tuner, device)):
             raise _not_tuned("the traced code has read its cache")
@@ -48,6 +47,11 @@ def trace_best_config(tx: Any, tuner: Autotuner, launch: Launch) -> VariableTrac
     variable = guarded_call(tx, config)
     install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
     return variable
+
+
+def _chosen(tuner: TunerId, kernel: KernelId, device: torch.device, key: Any) -> Any:
+    """It takes names and not objects, so that its guard can be saved."""
+    return next((cache[key] for cache in caches_of(tuner.resolve(kernel), device) if key in cache), None)
 
 
 def _as_launched(examples: Launch) -> Launch:

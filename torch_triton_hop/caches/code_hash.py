@@ -1,0 +1,100 @@
+"""A hash of Python that runs while a graph is traced, but that Dynamo does not see: hooks, and the body of an op."""
+
+import functools
+import inspect
+import types
+from typing import Any
+
+import torch
+from triton.runtime.autotuner import Autotuner, Config, Heuristics
+from triton.runtime.jit import JITCallable
+
+from ..compat.custom_ops import OP_TYPES, op_name, traced_functions
+from ..compat.triton_language import KERNEL_TYPES
+from ..description.kernel_id import KernelId, TunerId
+from ..description.source_hash import SourceHash
+from ..utils.user_code import is_users
+
+_TUNER_SETTINGS = ("fn", "keys", "configs", "reset_to_zero", "restore_value", "configs_top_k")
+_TUNER_CALLBACKS = ("pre_hook", "post_hook", "early_config_prune", "perf_model")
+_CALLED_BY_AUTOGRAD = ("forward", "setup_context", "backward")
+_OUTSIDE_INPUTS = ("os", "posix", "io", "pathlib", "importlib", "random", "time")  # what they answer is in no source
+
+
+class CodeHash(SourceHash):
+    """Follows the user's code as a source hash does, and also into autotuners, heuristics and ops.
+
+    It registers each kernel and autotuner on its way, so that a graph from a cache finds those made in a function too.
+    """
+
+    def __init__(self, *values: Any) -> None:
+        self.tuners: list[TunerId] = []
+        try:
+            super().__init__(*values)
+        except Exception:  # a container may hold itself, and the user's `repr` or property may raise anything
+            self.is_complete = False
+
+    @classmethod
+    def of_op(cls, name: str) -> "CodeHash":
+        return cls(name, traced_functions(name))
+
+    @property
+    def identity(self) -> str:
+        """The digest, and which of several equal autotuners the code leads to."""
+        return " ".join((self.portable_digest, *map(str, self.tuners)))
+
+    def _add(self, value: Any, is_nested: bool = True) -> None:
+        if isinstance(value, OP_TYPES):
+            self._add_op(op_name(value), value)
+        elif isinstance(value, (JITCallable, *KERNEL_TYPES)):
+            self._texts.append(KernelId.of(value).digest)
+        elif isinstance(value, Autotuner | Heuristics):
+            self._add_layer(value)
+        elif isinstance(value, Config):
+            self._add((value.all_kwargs(), value.pre_hook))
+        elif isinstance(value, torch.Tensor | torch.nn.Module):
+            self.is_complete = False
+        elif isinstance(value, functools.partial):
+            self._add((value.func, value.args, value.keywords))
+        elif isinstance(value, types.MethodType):
+            self._add((value.__func__, value.__self__))
+        elif inspect.isroutine(value) and hasattr(value, "__wrapped__"):
+            self._add_decorated(value)
+        elif (inspect.isroutine(value) or isinstance(value, type)) and not is_users(_module_of(value)):
+            self._texts.append(f"{_module_of(value)}:{getattr(value, '__qualname__', '')}")
+            self.is_complete &= _module_of(value) not in _OUTSIDE_INPUTS
+        else:
+            # Code that holds a namespace of ops may pick any of them.
+            self.is_complete &= not (isinstance(value, types.ModuleType) and value.__name__.startswith("torch.ops"))
+            self.is_complete &= type(value).__module__ not in _OUTSIDE_INPUTS
+            super()._add(value, is_nested)
+
+    def _add_op(self, name: str, op: Any) -> None:
+        self._texts.append(name)
+        if not self._was_visited(op):
+            self._add(traced_functions(name))
+
+    def _add_layer(self, layer: Any) -> None:
+        if self._was_visited(layer):
+            return
+        if isinstance(layer, Heuristics):
+            self._add((layer.fn, layer.values))
+        else:
+            self.tuners.append(TunerId.of(layer))
+            self._add([getattr(layer, name, None) for name in (*_TUNER_SETTINGS, *_TUNER_CALLBACKS)])
+
+    def _add_decorated(self, wrapper: Any) -> None:
+        """`inspect` would skip the code of a decorator that uses `functools.wraps`."""
+        if self._was_visited(wrapper):
+            return
+        self._add(wrapper.__wrapped__)
+        if isinstance(wrapper, types.FunctionType) and is_users(wrapper.__globals__.get("__name__")):
+            code, names = wrapper.__code__, wrapper.__globals__
+            self._add(types.FunctionType(code, names, None, wrapper.__defaults__, wrapper.__closure__))
+
+    def _may_read(self, name: str, member: Any) -> bool:
+        return name in _CALLED_BY_AUTOGRAD or super()._may_read(name, member)
+
+
+def _module_of(definition: Any) -> str:
+    return getattr(definition, "__module__", None) or "builtins"

@@ -1,0 +1,36 @@
+"""What PyTorch keeps of an op that was defined in Python, by `triton_op` or `custom_op`."""
+
+from typing import Any
+
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._library.triton import triton_ops_to_kernels
+from torch._ops import OpOverload, OpOverloadPacket
+
+from ..errors import KernelNotFoundError, explained
+
+OP_TYPES = (CustomOpDef, OpOverload, OpOverloadPacket)
+
+
+def op_name(op: Any) -> str:
+    """The `namespace::name` of any of OP_TYPES."""
+    if isinstance(op, CustomOpDef):
+        return op._qualname
+    return op._qualified_op_name if isinstance(op, OpOverloadPacket) else op._schema.name
+
+
+def is_triton_op(value: Any) -> bool:
+    """Whether it is what `triton_op` returns."""
+    return type(value) is CustomOpDef and value._qualname in triton_ops_to_kernels
+
+
+def op_definition(name: str) -> CustomOpDef:
+    if name not in OPDEFS:
+        cause = f"The saved function calls the op {name}, which this process has not defined."
+        raise KernelNotFoundError(explained(cause, "Import its module first."))
+    return OPDEFS[name]
+
+
+def traced_functions(name: str) -> list[Any] | None:
+    """The op's functions that AOTAutograd runs: a `triton_op`'s body is its fake. None for another kind of op."""
+    op = OPDEFS.get(name)
+    return None if op is None else [op._abstract_fn, op._setup_context_fn, op._backward_fn]

@@ -6,6 +6,7 @@ own library functions are no exception. The plugin needs both: TTIR to analyse, 
 
 import contextlib
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Iterator
@@ -36,6 +37,13 @@ def compilable(kernel: Any) -> JITFunction:
         state = object.__getattribute__(kernel, "__dict__")
         _twins[kernel] = JITFunction(state["fn"], **state["kwargs"])
     return _twins[kernel]
+
+
+def unmade_aggregate(cls: type) -> tuple[Any, tuple[type]] | None:
+    """If the class is an aggregate: Triton's decorator, and the arguments from which it has made the class."""
+    if "__triton_aggregate__" not in vars(cls):
+        return None
+    return tl.core._aggregate, (inspect.getclosurevars(cls.__new__).nonlocals["cls"],)
 
 
 @functools.cache

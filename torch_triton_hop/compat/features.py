@@ -24,6 +24,8 @@ DDP = Feature("DistributedDataParallel")
 EXPORT = Feature("torch.export")
 INDUCTOR = Feature("Inductor")
 PACKAGES = Feature("AOTInductor packages")
+PRECOMPILATION = Feature("saving compiled functions")
+REPROS = Feature("repro scripts")
 TRACE_THROUGH = Feature("`trace_through`")
 TRAINING = Feature("gradients")
 

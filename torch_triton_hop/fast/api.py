@@ -35,7 +35,7 @@ def fast_launch(kernel: Kernel) -> Kernel:
         message = f"fast_launch cannot skip the code of {type(kernel).__qualname__}. Put it right above @triton.jit."
         warnings.warn(message, stacklevel=2)
         return kernel
-    fast: Any = object.__new__(_fast_type(type(kernel)))
+    fast: Any = object.__new__(fast_type(type(kernel)))
     fast.__dict__, fast._launcher = vars(kernel), None
     return fast
 
@@ -65,7 +65,7 @@ class _Fast:
 
 
 @functools.cache
-def _fast_type(plain: type) -> type:
+def fast_type(plain: type) -> type:
     return type(plain.__name__, (_Fast, plain), {"__slots__": ("_launcher",), "__module__": plain.__module__})
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from ..description.configs import configured
 from ..description.launch import Description, Launch
 from ..utils import events
+from .late_site import now_or_at_first_call
 from .launcher.call_site import HANDLE, TENSOR, make_call_site
 from .launcher.packing import Slot
 from .triton_launch import run_directly
@@ -48,7 +49,8 @@ def launch_site(launches: Sequence[Sequence[str]], roles: str, gpu: int | None) 
         launch = _load_template(description, template)
         return launch if launch.description.tuning is None else TunedLaunch(launch, roles, gpu)
 
-    return make_call_site([member(*each) for each in launches], roles, gpu)
+    texts = (description for description, _ in launches)
+    return now_or_at_first_call(lambda: make_call_site([member(*each) for each in launches], roles, gpu), texts)
 
 
 def launch_site_for_cpp(arguments: str) -> Callable[..., None]:

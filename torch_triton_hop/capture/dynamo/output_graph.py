@@ -53,7 +53,7 @@ def patch_call_user_compiler(original_call: Callable[..., Any]) -> Callable[...,
                 copy_shared_gradients(usage)
                 _keep_addressed_tensors_alive(usage)
                 _guard_inputs(output, usage, inputs)
-                guard_kernels(module)
+                guard_kernels(output, module)
             with setting(COMPILING_LAUNCHES, not is_exported):
                 return original_call(output, module, inputs)
 

@@ -25,6 +25,8 @@ EXPORT = Feature("torch.export")
 FLOP_COUNTS = Feature("counting FLOPs")
 INDUCTOR = Feature("Inductor")
 PACKAGES = Feature("AOTInductor packages")
+PRECOMPILATION = Feature("saving compiled functions")
+REPROS = Feature("repro scripts")
 TRACE_THROUGH = Feature("`trace_through`")
 TRAINING = Feature("gradients")
 

@@ -31,8 +31,6 @@ _ATTRIBUTES = {
     },
     DDP: {"torch._dynamo.backends.distributed": "bucket_has_external_output"},
     FLOP_COUNTS: {
-        "torch._library.custom_ops": "_maybe_get_opdef",
-        "torch._library.triton": "triton_ops_to_kernels",
         "torch.utils._python_dispatch": "_get_current_dispatch_mode_stack",
         "torch.utils.flop_counter": "FlopCounterMode._count_flops",
     },

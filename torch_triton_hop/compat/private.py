@@ -70,8 +70,6 @@ NAMES = {
     "AutotuneCacheArtifact": "torch._inductor.runtime.autotune_cache:AutotuneCacheArtifact",
     "cache_dir": "torch._inductor.runtime.cache_dir_utils:cache_dir",
     "V": "torch._inductor.virtualized:V",
-    "get_op_definition": "torch._library.custom_ops:_maybe_get_opdef",
-    "triton_ops_to_kernels": "torch._library.triton:triton_ops_to_kernels",
     "is_wrap_triton_enabled": "torch._library.triton:is_wrap_triton_enabled",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "OpOverload": "torch._ops:OpOverload",

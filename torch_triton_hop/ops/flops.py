@@ -11,6 +11,7 @@ from torch.utils.flop_counter import flop_registry
 from triton.runtime.jit import JITFunction
 
 from ..compat import private
+from ..compat.custom_ops import op_name, triton_op_body
 from ..compat.features import FLOP_COUNTS
 from ..compat.frames import never_compiled
 from ..description.launch import Description
@@ -51,12 +52,9 @@ def patch_counter_dispatch(original_dispatch: Callable[..., Any]) -> Callable[..
 
 
 def _body_to_count(counter: Any, op: Any) -> Callable[..., Any] | None:
-    """The function of a `triton_op`, unless the op has a formula of its own, or another kernel for some device."""
-    if not isinstance(op, private.OpOverload) or op.name() not in private.triton_ops_to_kernels:
-        return None
-    definition = private.get_op_definition(op)
-    is_plain = definition is not None and list(definition._backend_fns) == [None]
-    return definition._init_fn if is_plain and op.overloadpacket not in counter.flop_registry else None
+    """The function of a `triton_op`, unless the op has a formula of its own."""
+    has_none = isinstance(op, private.OpOverload) and op.overloadpacket not in counter.flop_registry
+    return triton_op_body(op_name(op)) if has_none else None
 
 
 def _count(counter: Any, description: str, values: Mapping[str, Any]) -> None:

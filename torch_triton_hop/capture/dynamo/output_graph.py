@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from ...compat.compile_notes import compile_notes
 from ...compat.dynamo import end_compilation
-from ...compat.features import COMPILED_AUTOGRAD, DDP, TRAINING
+from ...compat.features import COMPILED_AUTOGRAD, DDP, PRECOMPILATION, TRAINING
 from ...compat.workarounds.autograd_function import read_sizes_from_inputs
 from ...errors import MissingHookError, UnsupportedModeError
 from ...ops.address_table import address_table
@@ -30,6 +30,7 @@ from ..autograd.shared_gradients import copy_shared_gradients
 from ..guards.cudagraph_inputs import note_launched_on
 from ..guards.input_memory import guard_memory
 from ..guards.kernels import guard_kernels
+from ..guards.saved import will_be_saved
 from ..tuning.state import check_hooks_change_nothing_traced
 from .scope import enter_scope, launch_may_follow
 
@@ -48,14 +49,14 @@ def patch_call_user_compiler(original_call: Callable[..., Any]) -> Callable[...,
                 enter_scope(output.root_tx)
             check_hooks_change_nothing_traced(output)
             _log_launches(module)
-            _check(usage)
+            _check(output, usage)
             written = [] if is_exported else _written_inputs(usage)
             if not is_exported:
                 read_sizes_from_inputs(module)
                 copy_shared_gradients(usage)
                 _keep_addressed_tensors_alive(usage)
                 _guard_inputs(output, usage, inputs)
-                guard_kernels(module)
+                guard_kernels(output, module)
             with setting(COMPILING_LAUNCHES, not is_exported):
                 compiled = original_call(output, module, inputs)
             return functools.partial(call_writing, compiled, written) if written else compiled
@@ -68,8 +69,9 @@ def _written_inputs(usage: MemoryUsage) -> list[int]:
     return [position for position, node in inputs if usage.memory.get(node) in usage.total.written]
 
 
-def _check(usage: MemoryUsage) -> None:
+def _check(output: Any, usage: MemoryUsage) -> None:
     try:
+        PRECOMPILATION.require(will_be_saved(output))
         _require_features(usage.module)
         check_subgraphs(usage)
     except (MissingHookError, UnsupportedModeError) as error:

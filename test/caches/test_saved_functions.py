@@ -9,10 +9,12 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import ROOT, run_python
+from support import ROOT, double, run_python
 from torch._dynamo.utils import counters
 from torch.library import triton_op, wrap_triton
 from triton.runtime import driver
+
+from torch_triton_hop.errors import UnsafeGradientError
 
 pytestmark = pytest.mark.usefixtures("plugin")
 
@@ -48,6 +50,40 @@ def test_guards_on_the_driver_can_be_saved(launches, device, tmp_path):
         compiled.aot_compile(((x,), {})).save_compiled_function(tmp_path / "saved")
         with (tmp_path / "saved").open("rb") as file:
             assert torch.compiler.load_compiled_function(file, f_globals=globals())(x).shape == function(x).shape
+
+
+SETTINGS = {"scale": 2}
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return double(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return double(grad.contiguous()) * SETTINGS["scale"] / triton.cdiv(4, 2)
+
+
+def scale(x):
+    return Scale.apply(x)
+
+
+@pytest.mark.once
+def test_a_backward_that_reads_globals_loads_without_them_and_is_checked(device, tmp_path, monkeypatch):
+    x = torch.ones(8, device=device, requires_grad=True)
+    with (
+        torch._dynamo.config.patch(enable_aot_compile=True),
+        torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True),
+    ):
+        torch.compile(scale, fullgraph=True).aot_compile(((x,), {})).save_compiled_function(tmp_path / "saved")
+        with (tmp_path / "saved").open("rb") as file:
+            loaded = torch.compiler.load_compiled_function(file)
+    assert torch.autograd.grad(loaded(x).sum(), x)[0].tolist() == [2] * 8
+    loss = loaded(x).sum()
+    monkeypatch.setitem(SETTINGS, "scale", 3)
+    with pytest.raises(UnsafeGradientError):
+        loss.backward()
 
 
 @triton.jit

@@ -21,6 +21,7 @@ from ...runtime.backward_check import ATTRIBUTE, GLOBAL, ITEM, check_before_back
 from ...utils.patching import replace
 from ..dynamo.restart import CallLocation, break_at, call_location
 from ..dynamo.scope import is_in_scope
+from ..guards.saved import by_import
 from .state_reads import Read, items_of, next_reads, next_tested, users_line_in
 
 
@@ -145,7 +146,8 @@ def _replay_then_check(
         codegen.foreach(written)
         codegen.append_output(create_instruction("BUILD_TUPLE", arg=len(written)))
         for read in outside:  # before the replay, which may change the way to them
-            codegen(ConstantVariable.create(read.owner) if read.kind == GLOBAL else read.owner.source)
+            is_global = read.kind == GLOBAL
+            codegen(ConstantVariable.create(read.owner) if is_global else by_import(codegen.tx, read.owner.source))
         replay(codegen, *args, **kwargs)
         handed_out = escaped()
         codegen.foreach([read.owner for read in handed_out])

@@ -4,8 +4,10 @@ PyTorch pickles each guard with a snapshot of the values that it reads, and buil
 the guards on an object's identity, so kernels are compared by their content instead.
 """
 
+import dataclasses
 import functools
 import re
+import sys
 import types
 import uuid
 from collections.abc import Callable
@@ -14,8 +16,8 @@ from typing import Any
 import torch
 from torch._dynamo.bytecode_transformation import unique_id
 from torch._dynamo.guards import install_guard
-from torch._dynamo.source import DefaultsSource, GlobalSource
-from torch._guards import Guard, Source
+from torch._dynamo.source import AttrSource, DefaultsSource, GlobalSource
+from torch._guards import ChainedSource, Guard, Source
 from triton.backends.driver import DriverBase
 from triton.runtime.autotuner import Config
 from triton.runtime.driver import driver
@@ -100,6 +102,18 @@ def install_global(output: Any, prefix: str, value: Any, when_loaded: Any) -> Gl
     output.install_global_unsafe(name, value)
     install_guard(GlobalSource(name).make_guard(functools.partial(INSTALLED_GLOBAL, name=name, value=when_loaded)))
     return GlobalSource(name)
+
+
+def by_import(tx: Any, source: Source) -> Source:
+    """The source, for code that `aot_compile` loads without the frame's globals. It does repeat Dynamo's imports."""
+    scope = tx.output.global_scope
+    if not will_be_saved(tx.output) or getattr(sys.modules.get(scope.get("__name__")), "__dict__", None) is not scope:
+        return source
+    if isinstance(source, ChainedSource):
+        return dataclasses.replace(source, base=by_import(tx, source.base))
+    if type(source) is GlobalSource and not source.global_name.startswith("__import_"):
+        return AttrSource(tx.import_source(scope["__name__"]), source.global_name)
+    return source
 
 
 def INSTALLED_GLOBAL(builder: Any, guard: Guard, name: str, value: Any) -> None:

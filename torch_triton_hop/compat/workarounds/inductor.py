@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from sympy.logic.boolalg import Boolean
 from torch._inductor.dependencies import MemoryDep, StarDep, WeakDep
 from torch._inductor.fx_passes import reinplace
+from torch._inductor.fx_utils import FakeTensorUpdater
 
 from ...utils.patching import replace
 from ..compile_notes import compile_notes
@@ -20,6 +22,20 @@ from ..compile_notes import compile_notes
 def builds_twice(graph: Any) -> bool:
     """Whether AOTInductor also builds the C++ as a Python extension, to tune its kernels. It can from 2.14 on."""
     return getattr(graph, "is_dual_wrapper_mode", False)
+
+
+def tracks_provenance() -> bool:
+    """Newer versions have other options that turn it on."""
+    config = torch._inductor.config
+    return bool(
+        getattr(config, "effective_provenance_tracking_level", lambda: config.trace.provenance_tracking_level)()
+    )
+
+
+def reinplace_ops(module: torch.fx.GraphModule) -> None:
+    """Runs Inductor's re-inplacing alone. Its helper takes the graph in older versions, and later the module."""
+    takes_graph = "graph" in inspect.signature(FakeTensorUpdater).parameters
+    reinplace.reinplace_inplaceable_ops(FakeTensorUpdater(module.graph if takes_graph else module), module.graph)
 
 
 def no_inplace_index_put_on_retyped_views() -> contextlib.AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from triton.backends.nvidia import driver as nvidia
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
+from torch_triton_hop.runtime.launcher import packing
 
 LAUNCHES, TILE = 100, [16, 32]
 WORKLOADS = {"pointers": LAUNCHES, "descriptors": LAUNCHES, "autotuned": LAUNCHES, "one launch": 1}
@@ -69,6 +70,22 @@ def compiled(workload, total, step, *, plugin=False, **options):
     for tensor in (total, step) if options.get("triton.cudagraphs") else ():
         torch._dynamo.mark_static_address(tensor)  # or a graph that writes its input is not recorded
     return torch.compile(chain(workload), fullgraph=True, dynamic=False, options=options)
+
+
+def hooked(workload, total, step, **options):
+    """With a launch hook that does nothing, as under a profiler. It is set first, since stock reads it only once."""
+    triton.knobs.runtime.launch_enter_hook.add(_ignore)
+    return compiled(workload, total, step, **options)
+
+
+def _ignore(metadata):
+    pass
+
+
+def without_c_launcher(workload, total, step):
+    """The path that other vendors' GPUs take. Stock takes the same path on all of them."""
+    packing.is_launchable = lambda metadata: False
+    return compiled(workload, total, step, plugin=True)
 
 
 def custom_op(workload, total, step):
@@ -143,8 +160,11 @@ MODES = {
     "stock, static launcher": functools.partial(compiled, **STATIC),
     "stock, cpp_wrapper": functools.partial(compiled, cpp_wrapper=True),
     "stock, CUDA graphs": functools.partial(compiled, **CUDA_GRAPHS),
+    "stock, launch hook": hooked,
     "plugin": functools.partial(compiled, plugin=True),
     "plugin, cpp_wrapper": functools.partial(compiled, plugin=True, cpp_wrapper=True),
     "plugin, CUDA graphs": functools.partial(compiled, plugin=True, **CUDA_GRAPHS),
+    "plugin, launch hook": functools.partial(hooked, plugin=True),
+    "plugin, Triton's launcher": without_c_launcher,
     "plugin, AOTInductor": package,
 }

@@ -1,3 +1,4 @@
+import functools
 import gc
 import json
 import re
@@ -131,9 +132,15 @@ def launches(device, mock_library, monkeypatch):
 
     Kernels remember their GPU, so a test that uses this defines its own.
     """
-    names, original = [], CompiledKernel.launch_metadata
+    names, launcher_of = [], CompiledKernel.run.fget
+
+    def counting(binary):
+        launcher = launcher_of(binary)
+        raises = isinstance(launcher, functools.partial)
+        return launcher if raises else lambda *args: names.append(binary.name) or launcher(*args)
+
     mock = mock_triton.MockTriton(mock_library, monkeypatch) if device == "cpu" else None
-    monkeypatch.setattr(CompiledKernel, "launch_metadata", lambda *args: names.append(args[0].name) or original(*args))
+    monkeypatch.setattr(CompiledKernel, "run", property(counting))
     yield names
     if mock is not None:
         mock.close()

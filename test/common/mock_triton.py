@@ -22,6 +22,7 @@ from torch_triton_hop.compat.triton_language import LANGUAGE_LOCK
 from torch_triton_hop.fast import api as decorator
 from torch_triton_hop.runtime import entry, scratch
 from torch_triton_hop.runtime.launcher import extension
+from torch_triton_hop.runtime.launcher.packing import NotCovered
 
 
 class MockTriton:
@@ -98,6 +99,11 @@ class MockTriton:
                 leave(about)
 
         return launch
+
+
+def no_replay(*args):
+    """In place of `make_replay`, it sends all that the C launcher does not take to `run_directly`."""
+    raise NotCovered
 
 
 def _apart_from_the_interpreter(function):

@@ -32,6 +32,7 @@ def double_tiles(x):
 @pytest.fixture
 def fast_path_only(monkeypatch):
     monkeypatch.setattr(call_site, "run_directly", lambda launch: pytest.fail("the launch went through Triton"))
+    monkeypatch.setattr(call_site, "make_replay", lambda *args: pytest.fail("the launch went through Triton"))
 
 
 def test_compiled_launch_uses_eagers_binary(fast_path_only):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from mock_triton import no_replay
 from support import assert_matches_eager, double_kernel, numbers, tile_kernel
 from torch._inductor.utils import run_and_get_code
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -22,6 +23,7 @@ def direct(launches, monkeypatch):
     monkeypatch.setattr(
         call_site, "run_directly", lambda each: names.append(each.description.kernel.short_name) or run(each)
     )
+    monkeypatch.setattr(call_site, "make_replay", no_replay)
     return names
 
 

@@ -12,6 +12,7 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mock_gpu import contexts, fail_call, parameter_sizes, set_on_launch
+from mock_triton import no_replay
 from support import tile_kernel
 
 from torch_triton_hop.compat.triton_compiler import HOPPER, specialize
@@ -73,6 +74,7 @@ def driver(mock_library, monkeypatch):
     monkeypatch.setattr(extension, "launcher", lambda: module)
     monkeypatch.setattr(call_site, "compiled_binary", mock.compiled_binary)
     monkeypatch.setattr(call_site, "run_directly", mock.handed_to_triton.append)
+    monkeypatch.setattr(call_site, "make_replay", no_replay)
     monkeypatch.setattr(packing, "load_function", lambda binary, device: 1)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     yield mock

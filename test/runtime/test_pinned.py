@@ -22,6 +22,7 @@ def pin(launches, monkeypatch):
     pinned = {}
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: torch._C._storage_address(tensor) in pinned)
     monkeypatch.setattr(triton_launch, "current_gpu", lambda: torch.device("cuda", 0))
+    monkeypatch.setattr(call_site, "has_gpu", lambda: True)
     for module in torch.accelerator, torch.cuda:
         monkeypatch.setattr(module, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
@@ -70,6 +71,14 @@ def test_each_call_of_one_graph_runs_where_its_tensors_allow(pin, launches, back
         check(*pins)
         counts.append(len(launches))
     assert counts == [1, 1, 1, 2]
+
+
+def test_a_compiled_launch_skips_tritons_choice_of_a_binary(pin, launches, monkeypatch):
+    check = compiled_sum(kernel := new_kernel(), "inductor")
+    check(pin, pin)
+    monkeypatch.setattr(type(kernel), "run", None)
+    check(pin, pin)
+    assert len(launches) == 2
 
 
 def test_configs_are_timed_though_an_earlier_call_was_interpreted(pin, launches, backend):

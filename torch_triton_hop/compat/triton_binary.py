@@ -1,4 +1,4 @@
-"""What the C launcher and packages must know about a kernel that Triton has compiled for an NVIDIA GPU."""
+"""What the C launcher and packages must know about a kernel that Triton has compiled."""
 
 import contextlib
 import dataclasses
@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from triton import knobs
+from triton.backends.compiler import BaseBackend, GPUTarget
 from triton.backends.nvidia import driver as nvidia
-from triton.compiler.compiler import max_shared_mem
+from triton.compiler.compiler import make_backend, max_shared_mem
 from triton.runtime.driver import driver
 from triton.runtime.errors import OutOfResources
 
@@ -73,6 +74,19 @@ def missing_from_packages(metadata: Any, scratch_alignment: int) -> str | None:
 def is_launchable(metadata: Any) -> bool:
     """Whether the C launcher can launch the binary."""
     return metadata.target.backend == "cuda" and _special_need(metadata) is None
+
+
+def storage_limit(target: GPUTarget) -> int | None:
+    """The size in bytes up to which a storage gets other binaries than a larger one does, if the target has such."""
+    return 2**31 - 1 if target.backend == "hip" else None
+
+
+def specializes_as_keyed(target: GPUTarget) -> bool:
+    """Whether the C launcher's key and `storage_limit` hold all that the target's backend asks of an argument."""
+    if target.backend in ("cuda", "hip"):
+        return True
+    backend, rules = type(make_backend(target)), ("get_int_specialization", "get_tensor_specialization")
+    return all(getattr(backend, name) is getattr(BaseBackend, name) for name in rules)
 
 
 def _special_need(metadata: Any) -> str | None:

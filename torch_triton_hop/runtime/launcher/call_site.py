@@ -3,21 +3,23 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ...compat.triton_compiler import has_driver
 from ...description.launch import Launch
 from ...utils import events
 from ..binary import compiled_binary
-from ..launch_hooks import guard_no_hooks
+from ..launch_hooks import guard_hooks, has_hooks
 from ..scratch import from_allocator, from_torch
-from ..triton_launch import run_directly
+from ..triton_launch import device_for, run_directly
 from ..write_check import is_checking
 from . import extension
 from .dispatch_cache import Assignment, CacheEntry, Guard, LauncherLog, remember
 from .packing import NotCovered, Slot, fill_slots, pack_launch, template_arguments
+from .replay import make_replay
 
 # The roles of a call site's operands, as csrc/call_site.h knows them. A handle is the address of a C++ tensor.
 TENSOR, HANDLE, OFFSET, SCALAR, SIZE = "t", "h", "o", "s", "n"
@@ -78,9 +80,17 @@ def only_gpu(devices: set[torch.device]) -> int | None:
 
 def with_tensors(roles: str, operands: Sequence[Any]) -> list[Any]:
     """The operands with a tensor in place of each handle."""
-    return [
-        extension.tensor_behind(each) if role == HANDLE else each for role, each in zip(roles, operands, strict=True)
-    ]
+    pairs = zip(roles, operands, strict=True)
+    return [extension.tensor_behind(each) if role == HANDLE and type(each) is int else each for role, each in pairs]
+
+
+def has_gpu() -> bool:
+    return has_driver() and torch.accelerator.is_available()
+
+
+def _runs_on_gpu(template: Launch, values: Sequence[Any]) -> bool:
+    tensors = [values[template.operands[name].index] for name in template.description.tensors]
+    return device_for(tensors).type not in ("cpu", "meta")
 
 
 class CallSite:
@@ -90,27 +100,31 @@ class CallSite:
         self.members, self.roles, self.gpu = members, roles, gpu
         self._distinct = {id(each): each for each in members}
         self._cache: dict[Any, CacheEntry] = {}
-        templates = (each if isinstance(each, Launch) else each.template for each in members)
-        self._events = LauncherLog(_log, (each.description.kernel.short_name for each in templates), is_eager=False)
+        self._templates = [each if isinstance(each, Launch) else each.template for each in self._distinct.values()]
+        names = (each.description.kernel.short_name for each in self._templates)
+        self._events = LauncherLog(_log, names, is_eager=False)
 
     def make_dispatcher(self) -> Callable[..., None]:
         """The C launcher's function for these launches, or ours if the launcher cannot take them."""
-        if reason := self._why_no_dispatcher():
+        if reason := self._why_never_packed():
             self._events.report_fallback(reason)
+        if is_checking() or (self.gpu is None and not has_gpu()) or self._has_too_many_operands():
             return self.run_directly
         keyed = {position for each in self.members if not isinstance(each, Launch) for position in each.key_positions}
         roles = "".join(role.upper() if position in keyed else role for position, role in enumerate(self.roles))
         return extension.launcher().batch_dispatcher(roles.encode(), self._cache, self.learn)
 
-    def _why_no_dispatcher(self) -> str | None:
+    def _why_never_packed(self) -> str | None:
         if self.gpu is None:
             return NOT_ON_ONE_GPU
         if torch.version.hip:
             return "the GPU is not NVIDIA's"
         if is_checking():
             return "TRITON_HOP_CHECK is set"
-        most = extension.launcher().MAX_OPERANDS
-        return f"it has over {most} operands" if len(self.roles) > most else None
+        return f"it has over {extension.launcher().MAX_OPERANDS} operands" if self._has_too_many_operands() else None
+
+    def _has_too_many_operands(self) -> bool:
+        return len(self.roles) > extension.launcher().MAX_OPERANDS
 
     def launch_and_emit(self, launch: Callable[..., None], *operands: Any) -> None:
         """Reports each launch with the path that it takes from now on, which is without the autotuner."""
@@ -122,9 +136,9 @@ class CallSite:
             events.emit(events.LaunchRan(fill_slots(template, values), config, self._why_not_in_c(template, values)))
 
     def _why_not_in_c(self, template: Launch, values: Sequence[Any]) -> str | None:
-        if reason := self._why_no_dispatcher():
+        if reason := self._why_never_packed():
             return reason
-        if guard_no_hooks() is None:
+        if has_hooks():
             return _HOOKED
         try:
             self._pack(template, values)
@@ -141,40 +155,61 @@ class CallSite:
                 each.run(*operands)
 
     def learn(self, key: Any, *operands: Any) -> CacheEntry:
-        """The cache entry for this call. It is stored under `key` unless a launch hook is set or tuning is to come."""
-        if (no_hooks := guard_no_hooks()) is None:
-            self._events.report_fallback(_HOOKED)
+        """The cache entry for this call. It is stored under `key` unless tuning is to come, or no GPU runs it."""
+        guards, values = guard_hooks(), with_tensors(self.roles, operands)
+        if self.gpu is None and not all(_runs_on_gpu(each, values) for each in self._templates):
             return CacheEntry(self.run_directly)
-        separately = CacheEntry(self.run_directly if len(self.members) == 1 else self._run_one_by_one)
+        separately = self.run_directly if len(self.members) == 1 else self._run_one_by_one
         chosen = {}
         for identity, each in self._distinct.items():
             found = ChosenLaunch(each) if isinstance(each, Launch) else each.chosen_launch(operands)
             if found is None:
-                return separately  # a launch is tuned on what those before it have written
+                return CacheEntry(separately)  # a launch is tuned on what those before it have written
             chosen[identity] = found
         try:
-            entry = self._make_entry(chosen, with_tensors(self.roles, operands), no_hooks)
-            self._events.report_packed()
-        except NotCovered as need:
-            entry = separately
-            # Otherwise the call site that is made for the single launch reports it.
-            if len(self.members) == 1 and all(each.template for each in chosen.values()):
-                self._events.report_fallback(str(need))
+            entry = self._make_entry([chosen[id(each)] for each in self.members], values, guards)
+        except NotCovered:
+            entry = CacheEntry(separately, tuple(guards))
         remember(self._cache, key, entry)
         return entry
 
-    def _make_entry(
-        self, chosen: Mapping[int, ChosenLaunch], values: Sequence[Any], no_hooks: list[Guard]
-    ) -> CacheEntry:
-        packed = {identity: self._pack(each.template, values) for identity, each in chosen.items()}
-        guards = (*no_hooks, *(guard for each in chosen.values() for guard in each.guards))
-        # Of several assignments to one place, only the last is kept.
-        last = {(id(item[0]), item[1]): item for each in self.members for item in chosen[id(each)].assignments}
-        return CacheEntry(tuple(packed[id(each)] for each in self.members), guards, tuple(last.values()))
-
-    def _pack(self, template: Launch | None, values: Sequence[Any]) -> Any:
-        if template is None:
+    def _make_entry(self, chosen: Sequence[ChosenLaunch], values: Sequence[Any], guards: list[Guard]) -> CacheEntry:
+        templates = [each.template for each in chosen if each.template is not None]
+        if len(templates) < len(chosen):
             raise NotCovered("the config's pre_hook must run first")
+        target: Any = self._pack_all(templates, values)
+        if target is None:
+            target, needed = self._replay(templates, values)
+            guards = [*guards, *needed]
+        distinct = {id(each): each for each in chosen}.values()
+        # Of several assignments to one place, only the last is kept.
+        last = {(id(item[0]), item[1]): item for each in chosen for item in each.assignments}
+        return CacheEntry(target, (*guards, *(item for each in distinct for item in each.guards)), tuple(last.values()))
+
+    def _pack_all(self, templates: Sequence[Launch], values: Sequence[Any]) -> tuple[Any, ...] | None:
+        """None if none of them can be packed. Raises NotCovered if some may be, each in a call site of its own."""
+        if self._why_never_packed():
+            return None
+        if has_hooks():
+            self._events.report_fallback(_HOOKED)
+            return None
+        try:
+            packed = {key: self._pack(each, values) for key, each in {id(each): each for each in templates}.items()}
+        except NotCovered as need:
+            if len(self._distinct) > 1:
+                raise
+            self._events.report_fallback(str(need))
+            return None
+        self._events.report_packed()
+        return tuple(packed[id(each)] for each in templates)
+
+    def _replay(self, templates: Sequence[Launch], values: Sequence[Any]) -> tuple[Callable[..., None], list[Guard]]:
+        replay, guards = make_replay(templates, values, self.gpu, self.run_directly)
+        if HANDLE in self.roles:
+            return lambda *operands: replay(*with_tensors(self.roles, operands)), guards
+        return replay, guards
+
+    def _pack(self, template: Launch, values: Sequence[Any]) -> Any:
         assert self.gpu is not None
         example = fill_slots(template, values)
         arguments = template_arguments(template, example.operands)

@@ -31,8 +31,8 @@ _TENSOR_GETTERS = ("data_ptr", "dtype", "device_type", "device_index")
 
 @functools.cache
 def launcher() -> Any:
-    """The C module, built and connected to the CUDA driver and to torch."""
-    return load_launcher("libcuda.so.1", _torch_library())
+    """The C module, built and connected to torch and to the CUDA driver. For other vendors it only dispatches."""
+    return load_launcher("libcuda.so.1" if torch.version.cuda else None, _torch_library())
 
 
 @functools.cache
@@ -55,15 +55,15 @@ def build_launcher() -> Any:
 _built = functools.cache(build_launcher)
 
 
-def load_launcher(driver_library: str, stream_library: ctypes.CDLL) -> Any:
+def load_launcher(driver_library: str | None, stream_library: ctypes.CDLL) -> Any:
     if start_building.cache_info().currsize:
         start_building().join()
     module, library = _built(), _torch_library()
     module.open_driver(driver_library, DriverError)
     getters = [getattr(library, f"aoti_torch_get_{name}") for name in _TENSOR_GETTERS]
-    getters.append(stream_library.aoti_torch_get_current_cuda_stream)
+    getters.append(stream_library.aoti_torch_get_current_cuda_stream if driver_library else None)
     module.open_torch(
-        [ctypes.cast(getter, ctypes.c_void_p).value for getter in getters],
+        [ctypes.cast(getter, ctypes.c_void_p).value or 0 for getter in getters],
         library.aoti_torch_device_type_cuda(),
         *_plain_tensor_types(),
         vars(torch.autograd.profiler),

@@ -15,8 +15,9 @@
 
 static PyObject* open_driver(PyObject* module, PyObject* args) {
   PyObject *path, *error_type;
-  if (!PyArg_ParseTuple(args, "UO", &path, &error_type)) return NULL;
+  if (!PyArg_ParseTuple(args, "OO", &path, &error_type)) return NULL;
   Py_XSETREF(driver_error, Py_NewRef(error_type));
+  if (path == Py_None) Py_RETURN_NONE;
   const char* text = PyUnicode_AsUTF8(path);
   if (text == NULL) return NULL;
   if (!bind_driver(text)) return PyErr_Format(driver_error, "cannot load the CUDA driver: %s", dlerror());

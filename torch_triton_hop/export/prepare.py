@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from ..capture.values import SYMBOLIC
@@ -21,7 +22,9 @@ from .tuning import Choices
 
 def patch_aot_export_module(original_export: Callable[..., Any]) -> Callable[..., Any]:
     def aot_export_module(model: Any, inputs: Sequence[Any], **options: Any) -> Any:
-        if has_launches := isinstance(model, GraphModule) and holds_launches(model):
+        is_package = not torch._inductor.config.fx_wrapper  # an FX graph runs in Python, and can hold any launch
+        has_launches = isinstance(model, GraphModule) and holds_launches(model)
+        if has_launches and is_package:
             _check_inputs(model)
         shape_env = getattr(detect_fake_mode(inputs), "shape_env", None)
         merged = merge_overlapping_buffers(model) if has_launches else contextlib.nullcontext()
@@ -29,10 +32,12 @@ def patch_aot_export_module(original_export: Callable[..., Any]) -> Callable[...
             module, signature = original_export(model, inputs, **options)
             nodes = (node for node in all_nodes(module) if node.target in (functional, in_place))
             launches = [read_launch(node.args[0], node.kwargs) for node in nodes]
-            if launches and isinstance(model, GraphModule):  # those in a triton_op show only now
-                _check_inputs(model)
             if launches:
                 restore_guards(shape_env)
+            if not is_package:
+                return module, signature
+            if launches and isinstance(model, GraphModule):  # those in a triton_op show only now
+                _check_inputs(model)
             _check_graph(module, launches)
             if all(launch.description.tuning is None for launch in launches):
                 return module, signature

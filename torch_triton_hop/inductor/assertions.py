@@ -13,6 +13,7 @@ from ..ops.checks.assert_layout import assert_layout
 from .aoti.codegen import include_header
 from .codegen import outermost
 from .cpp_literals import string_literal
+from .fx_wrapper import CallLine
 
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _CHECK = """\
@@ -27,13 +28,22 @@ _CHECK = """\
 
 
 class Assertion(ir.ExternKernel):
-    """`lines` makes the code from the names of the tensors and the text of the numbers."""
+    """Calls the op that is being lowered, with the arguments that `arguments` makes of the tensors and the numbers.
 
-    def __init__(self, tensors: list[ir.IRNode], numbers: Sequence[Any], lines: Callable[..., list[str]]) -> None:
+    `cpp` makes the same check in C++, from the code of those.
+    """
+
+    def __init__(
+        self,
+        tensors: list[ir.IRNode],
+        numbers: Sequence[Any],
+        arguments: Callable[..., list[Any]],
+        cpp: Callable[..., str] | None = None,
+    ) -> None:
         inputs = self.unwrap_storage([self.realize_input(each) for each in tensors])
         device = tensors[0].get_device() if tensors else torch.device("cpu")
         super().__init__(None, ir.NoneLayout(device=device), inputs, tuple(map(sympy.sympify, numbers)))
-        self.lines = lines
+        self.op, self.arguments, self.cpp = V.graph.current_node.target, arguments, cpp
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
 
@@ -44,9 +54,22 @@ class Assertion(ir.ExternKernel):
         return True
 
     def codegen(self, wrapper: Any) -> None:
-        tensors = [each.codegen_reference() for each in self.inputs]
-        lines = self.lines(tensors, *map(wrapper.codegen_sizevar, map(sympy.sympify, self.constant_args)))
-        wrapper.writelines(lines if V.graph.cpp_wrapper else [f"{self.get_name()} = {line}" for line in lines])
+        numbers = list(map(sympy.sympify, self.constant_args))
+        if V.graph.fx_wrapper:
+            wrapper.writeline(CallLine(self.op, self.arguments(list(self.inputs), *numbers)))
+            return
+        tensors = [_Code(each.codegen_reference()) for each in self.inputs]
+        codes = [_Code(wrapper.codegen_sizevar(each)) for each in numbers]
+        if not V.graph.cpp_wrapper:
+            arguments = ", ".join(map(repr, self.arguments(tensors, *codes)))
+            wrapper.writeline(f"{self.get_name()} = torch.ops.{self.op}({arguments})")
+        elif self.cpp is not None:
+            wrapper.writelines(self.cpp(tensors, *codes).splitlines())
+
+
+class _Code(str):
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def _cpp_check(tensors: list[str], offset: str, modulus: str) -> str:
@@ -66,32 +89,27 @@ def _cpp_check(tensors: list[str], offset: str, modulus: str) -> str:
 
 @lowering.register_lowering(assertions.assert_address, type_promotion_kind=None)
 def _lower_assertion(tensor: ir.TensorBox, other: ir.TensorBox | None, offset: Any, modulus: int) -> None:
-    def lines(tensors: list[str], offset: str, modulus: str) -> list[str]:
-        if V.graph.cpp_wrapper:
-            return _cpp_check(tensors, offset, modulus).splitlines()
-        return [f"torch.ops.triton_hop.assert_address({', '.join([*tensors, 'None'][:2])}, {offset}, {modulus})"]
-
-    Assertion([tensor] if other is None else [tensor, other], [offset, modulus], lines)
+    tensors = [tensor] if other is None else [tensor, other]
+    Assertion(tensors, [offset, modulus], lambda given, *numbers: [*[*given, None][:2], *numbers], _cpp_check)
 
 
 @lowering.register_lowering(assertions.assert_comparison, type_promotion_kind=None)
 def _lower_comparison(left: Any, name: str, right: Any, answer: bool, line: str) -> None:
-    def lines(tensors: list[str], left: str, right: str) -> list[str]:
-        if not V.graph.cpp_wrapper:
-            return [f"torch.ops.triton_hop.assert_comparison({left}, {name!r}, {right}, {answer}, {line!r})"]
+    def cpp(tensors: list[str], left: str, right: str) -> str:
         message = string_literal(assertions.other_size_branch(line))
-        return [f"if ((({left}) {_SIGNS[name]} ({right})) != {int(answer)}) throw std::runtime_error({message});"]
+        return f"if ((({left}) {_SIGNS[name]} ({right})) != {int(answer)}) throw std::runtime_error({message});"
 
-    Assertion([], [left, right], lines)
+    Assertion([], [left, right], lambda _, left, right: [left, name, right, answer, line], cpp)
 
 
 @lowering.register_lowering(assertions.assert_apart, type_promotion_kind=None)
 def _lower_apart(tensors: list[ir.TensorBox], groups: list[int], written: list[int]) -> None:
     if not V.graph.cpp_wrapper:  # a package checks that with its other inputs
-        call = f"torch.ops.triton_hop.assert_apart([{{}}], {list(groups)}, {list(written)})"
-        Assertion(tensors, [], lambda names: [call.format(", ".join(names))])
+        Assertion(tensors, [], lambda given: [given, list(groups), list(written)])
 
 
 @lowering.register_lowering(assert_layout, type_promotion_kind=None)
 def _lower_layout(tensor: ir.TensorBox, *traced: Any) -> None:
-    """Guards, or a package's own checks, have fixed the strides of the inputs."""
+    """Guards, or a package's own checks, have fixed the strides of the inputs. An FX graph has neither."""
+    if V.graph.fx_wrapper and V.aot_compilation and V.graph.current_node.args[0].op == "placeholder":
+        Assertion([tensor], [], lambda given: [*given, *traced])

@@ -16,10 +16,11 @@ from ..runtime import entry
 from ..runtime.launcher import call_site
 from ..runtime.launcher.packing import Slot, fill_slots
 from .cpp_literals import string_literal
+from .debugging import provenance_comment
 
 # A new class of any operand has the whole batch packed again.
 _MOST_LAUNCHES, _MOST_OPERANDS = 64, 128
-_INERT_LINES = CommentLine, FreeIfNotReusedLine, LineContext
+_INERT_LINES = FreeIfNotReusedLine, LineContext
 
 # With `cpp_wrapper=True` the C++ is a Python extension, and so can use the same call site.
 # A Python error is already set when this returns early, and the wrapper's caller raises it.
@@ -41,11 +42,13 @@ class _Batch:
     gpu: int | None
     call: str  # its line in the wrapper
     definition: str  # and in the header
+    templates: list[Launch] = dataclasses.field(default_factory=list)
     launches: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     slots: dict[tuple[str, Any], Slot] = dataclasses.field(default_factory=dict)  # by role and code
 
     def add(self, template: Launch, operands: Sequence[tuple[str, Any]]) -> None:
         slots = [self.slots.setdefault(operand, Slot(len(self.slots))) for operand in operands]
+        self.templates.append(template)
         self.launches.append((template.description.to_text(), entry.dump_template(fill_slots(template, slots))))
 
     def call_site_arguments(self) -> tuple[Any, ...]:
@@ -59,13 +62,15 @@ def write_launch(wrapper: Any, name: str, template: Launch, slots: Sequence[tupl
     if batch is None or not _can_join(wrapper, batch, gpu, len(operands)):
         batch = wrapper.triton_hop_batch = _start_batch(wrapper, name, gpu)
     batch.add(template, operands)
-    codes = [code for _, code in batch.slots]
+    codes, kernels = [code for _, code in batch.slots], provenance_comment(wrapper, batch.templates)
     if V.graph.cpp_wrapper:
-        batch.call = _rewrite(wrapper.lines, batch.call, _cpp_call(wrapper, batch.call_site_arguments(), codes))
+        call = _cpp_call(wrapper, batch.call_site_arguments(), codes)
     else:
         definition = f"{batch.name} = {entry.launch_site.__name__}{batch.call_site_arguments()!r}"
         batch.definition = _rewrite(outermost(wrapper).header._lines, batch.definition, definition)
-        batch.call = _rewrite(wrapper.lines, batch.call, f"{batch.name}({', '.join(codes)})")
+        call = f"{batch.name}({', '.join(codes)})"
+    batch.call = _rewrite(wrapper.lines, batch.call, call + kernels)
+    _move_below_comments(wrapper, batch.call)
 
 
 def outermost(wrapper: Any) -> Any:
@@ -107,14 +112,29 @@ def _cpp_operand(role: str, value: Any) -> tuple[str, str]:
 def _can_join(wrapper: Any, batch: _Batch, gpu: int | None, operand_count: int) -> bool:
     """Whether the batch has room, and only comments and frees follow it. A launch may move up past those."""
     has_room = len(batch.launches) < _MOST_LAUNCHES and len(batch.slots) + operand_count <= _MOST_OPERANDS
-    last = next((line for line in reversed(wrapper.lines) if type(line) not in _INERT_LINES), None)
+    lines = (line for line in reversed(wrapper.lines) if type(line) not in _INERT_LINES)
+    last = next((line for line in lines if not _is_comment(wrapper, line)), None)
     return has_room and batch.gpu == gpu and last is batch.call
 
 
 def _rewrite(lines: list[Any], old: str, new: str) -> str:
     """Replaces the line that is the very object `old`, and returns `new`."""
-    lines[next(index for index in reversed(range(len(lines))) if lines[index] is old)] = new
+    lines[_position(lines, old)] = new
     return new
+
+
+def _move_below_comments(wrapper: Any, call: str) -> None:
+    """The comments of each launch that joins a batch go above the call, where tools look for them."""
+    start = _position(wrapper.lines, call)
+    wrapper.lines[start:] = sorted(wrapper.lines[start:], key=lambda line: not _is_comment(wrapper, line))
+
+
+def _is_comment(wrapper: Any, line: Any) -> bool:
+    return type(line) is CommentLine or (type(line) is str and line.startswith(wrapper.comment) and "\n" not in line)
+
+
+def _position(lines: list[Any], line: str) -> int:
+    return next(index for index in reversed(range(len(lines))) if lines[index] is line)
 
 
 def _start_batch(wrapper: Any, name: str, gpu: int | None) -> _Batch:

@@ -14,6 +14,7 @@ from ..ops.address_table import address_table
 from ..ops.in_place.operators import borrow, call, claim, fence, finish, load, op_named, store
 from ..ops.in_place.partitioning import IS_READ_AGAIN
 from ..ops.in_place.schemas import written_by
+from .fx_wrapper import CallLine
 from .ordered_ir import Chain, OrderedKernel
 from .reinplace.liveness import later_users, memory_of, realize_readers_of
 from .reinplace.report import note_copy
@@ -39,6 +40,11 @@ class Fence(OrderedKernel):
 
 class Finish(Fence):
     def codegen(self, wrapper: Any) -> None:
+        if V.graph.fx_wrapper and self.inputs:  # an FX graph frees each tensor after its last use
+            wrapper.writeline(CallLine(finish, [list(self.inputs)]))
+        self._unmark_inputs()
+
+    def _unmark_inputs(self) -> None:
         """An input that is only kept in order may still be copied into a CUDA graph, so it is not a mutated one."""
         writers = (each for each in V.graph.operations if getattr(each, "writes", True))
         written = {name for each in writers for output in each.get_outputs() for name in output.get_mutation_names()}

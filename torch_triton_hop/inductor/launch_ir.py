@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,13 +11,14 @@ from torch._inductor import config, ir
 from torch._inductor.virtualized import V
 
 from ..description.launch import Launch
-from ..errors import UnsupportedModeError, explained
 from ..runtime.launcher import call_site
 from ..runtime.launcher.packing import Slot
 from ..runtime.triton_launch import choose_device
 from ..utils import events
+from . import fx_wrapper
 from .aoti import codegen as aoti
 from .codegen import outermost, write_launch
+from .debugging import identifier_of, print_operands
 from .ordered_ir import OrderedKernel
 from .reinplace.report import RemainingCopy, copies_around
 
@@ -78,19 +78,19 @@ class TritonLaunch(OrderedKernel):
         return "a Triton launch with a float that changes" if takes_float else None
 
     def codegen(self, wrapper: Any) -> None:
-        kernel = self.template.description.kernel
-        if V.graph.fx_wrapper:
-            cause = f"The launch of `{kernel.name}` cannot be part of the graph that `fx_wrapper` makes."
-            raise UnsupportedModeError(explained(cause, "Leave that option off.", kernel.location()))
         if events.is_listening() or _log.isEnabledFor(logging.INFO):  # finding the copies takes a pass over the graph
             copies = [*self._copied_operands, *copies_around(self._fx_launch)]
             events.emit(events.LaunchLowered(self.template.description, copies), _log)
-        self.codegen_comment(wrapper)
-        if V.graph.cpp_wrapper and V.graph.aot_mode:
-            aoti.write_launch(outermost(wrapper), self.template, self.slots)
-        else:
-            name = re.sub(r"\W", "_", f"launch_{kernel.short_name}_{self.get_operation_name()}", flags=re.ASCII)
-            write_launch(wrapper, name, self.template, self.slots, call_site.only_gpu(self.devices))
+        self.codegen_comment(wrapper, identifier_of(self.template))
+        if V.graph.fx_wrapper:
+            fx_wrapper.write_launch(wrapper, self.template, self.slots)
+            return
+        with print_operands(wrapper, self.template, self.slots):
+            if V.graph.cpp_wrapper and V.graph.aot_mode:
+                aoti.write_launch(outermost(wrapper), self.template, self.slots)
+            else:
+                name = f"launch_{identifier_of(self.template)}_{self.get_operation_name()}"
+                write_launch(wrapper, name, self.template, self.slots, call_site.only_gpu(self.devices))
 
 
 def patch_should_partition(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:

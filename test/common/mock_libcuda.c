@@ -13,6 +13,7 @@ char failing_call[64];
 
 /* `on_launch`, if it is set, stands for the GPU. In a package, a function is its cubin. */
 int (*on_launch)(const void* cubin, const unsigned* geometry, void** values);
+const void* (*on_load)(const void* image); /* if it is set: the cubin that stands for the image, or null to refuse it */
 struct {
   CUfunction function;
   int shared_bytes;
@@ -28,9 +29,13 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) { return *out
 CUresult cuCtxGetCurrent(CUcontext* current) { return *current = (CUcontext)context, STATUS; }
 CUresult cuCtxSetCurrent(CUcontext current) { return context = (intptr_t)current, STATUS; }
 CUresult cuCtxGetDevice(CUdevice* out) { return *out = context % 100, context ? STATUS : CUDA_ERROR_INVALID_CONTEXT; }
-CUresult cuModuleLoadData(CUmodule* module, const void* cubin) { return *module = (CUmodule)cubin, STATUS; }
 CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* name) { return *out = (void*)module, STATUS; }
 CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return STATUS; }
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  *module = (CUmodule)(on_load == NULL ? image : on_load(image));
+  return *module == NULL ? CUDA_ERROR_NO_BINARY_FOR_GPU : STATUS;
+}
 
 CUresult cuPointerGetAttribute(void* out, CUpointer_attribute attribute, CUdeviceptr address) {
   return *(CUdeviceptr*)out = address, attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER ? STATUS : CUDA_ERROR_UNKNOWN;

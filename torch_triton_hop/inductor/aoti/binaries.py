@@ -19,9 +19,10 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from ...analysis.accesses import target_for
-from ...analysis.symbolic import specialization_of
+from ...analysis.op_effects import Access
+from ...analysis.symbolic import launch_accesses, specialization_of
 from ...compat.triton_binary import check_resources
-from ...compat.triton_compiler import Specialization
+from ...compat.triton_compiler import Specialization, answering_for
 from ...description.launch import Launch
 from ...description.parameters import Scalar
 from ...errors import KernelCompilationError, UnsupportedModeError, explained
@@ -44,6 +45,7 @@ Sample = Mapping[str, Any]  # a value for each operand; for a tensor, the low bi
 class Gpu:
     target: GPUTarget
     shared_bytes: int
+    is_other: bool = False  # than the one for which the launches were traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +80,8 @@ def compile_binaries(launch: Launch, gpu: Gpu) -> list[Binary]:
             binaries.append(Binary(_compile(sampled, gpu), sampled.operands))
         except (CompilationError, OutOfResources, PTXASError, RuntimeError) as failure:  # eager would raise there too
             failures.append(failure)
+    if binaries and gpu.is_other:
+        _check_writes(dataclasses.replace(launch, operands=binaries[0].sample, offsets={}), gpu.target)
     if not binaries:
         kernel = launch.description.kernel
         cause = f"Triton cannot compile `{kernel.short_name}` for the package: {failures[0]}"
@@ -89,6 +93,15 @@ def cannot_package(launch: Launch, why: str, remedy: str) -> UnsupportedModeErro
     kernel = launch.description.kernel
     cause = f"The launch of `{kernel.short_name}` cannot be part of a package: {why}."
     return UnsupportedModeError(explained(cause, remedy, kernel.location()))
+
+
+def _check_writes(launch: Launch, target: GPUTarget) -> None:
+    """A kernel can branch on its target, and the graph has room only for the writes that it was traced with."""
+    with answering_for(target):
+        writes = launch_accesses(launch, target).operands(Access.WRITE)
+    if not writes <= set(launch.description.writes):
+        why = f"on sm_{target.arch} it writes other tensors than on this GPU"
+        raise cannot_package(launch, why, "Build the package on such a GPU.")
 
 
 def _compile(launch: Launch, gpu: Gpu) -> Any:

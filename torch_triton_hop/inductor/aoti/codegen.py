@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.virtualized import V
 
 from ...compat.workarounds.inductor import builds_twice
@@ -15,7 +15,9 @@ from ...description.launch import Launch
 from ...runtime.launcher import call_site
 from ...runtime.launcher.extension import read_with_headers
 from ...runtime.launcher.packing import fill_slots
+from ..debugging import profiled, provenance_comment
 from . import binaries, launch_function
+from .architectures import oldest_target
 
 
 def write_launch(wrapper: Any, template: Launch, slots: Sequence[tuple[str, Any]]) -> None:
@@ -25,7 +27,10 @@ def write_launch(wrapper: Any, template: Launch, slots: Sequence[tuple[str, Any]
     if builds_twice(V.graph):
         raise binaries.cannot_package(template, "`triton.autotune_at_compile_time` is off", "Leave it at its default.")
     compiled = binaries.compile_binaries(_symbolic(template, slots), gpu)
-    definitions = {launch_function.binary_name(each): launch_function.binary_definition(each) for each in compiled}
+    include_header(wrapper, devices.pop().type)
+    by_name = {launch_function.binary_name(each): each for each in compiled}
+    new = {name: each for name, each in by_name.items() if name not in wrapper.triton_hop_names}
+    definitions = {name: launch_function.binary_definition(each) for name, each in new.items()}
     function = launch_function.launch_definition(template, [_type(*slot) for slot in slots], compiled)
     name = f"launch_{_digest(function)}"
     definitions[name] = f"__attribute__((noinline)) void {name}{function}"
@@ -37,10 +42,10 @@ def write_launch(wrapper: Any, template: Launch, slots: Sequence[tuple[str, Any]
         cache = f"maps_{_digest(repr((name, operands)))}"
         definitions[cache] = f"thread_local CachedMap {cache}[{len(template.descriptors) * len(compiled)}];"
         maps = f"triton_hop::{cache}"
-    include_header(wrapper, devices.pop().type)
     _define(wrapper, definitions)
     arguments = ["std::max(this->device_idx_, 0)", "stream", maps, *operands]
-    V.graph.wrapper_code.writeline(f"triton_hop::{name}({', '.join(arguments)});")
+    call = profiled(f"triton_hop::{name}({', '.join(arguments)});", template, slots)
+    V.graph.wrapper_code.writeline(call + provenance_comment(wrapper, [template]))
 
 
 def _digest(text: str) -> str:
@@ -48,12 +53,15 @@ def _digest(text: str) -> str:
 
 
 def gpu_for(launch: Launch, devices: set[torch.device]) -> binaries.Gpu:
-    """The one GPU that `devices` holds. Raises UnsupportedModeError for anything else."""
+    """What to compile for, if `devices` holds one GPU. Raises UnsupportedModeError for anything else."""
     gpu = binaries.gpu_of(next(iter(devices))) if len(devices) == 1 else None
     if gpu is None:
         why = f"its tensors are on {' and '.join(sorted(map(str, devices)))}, and not on one NVIDIA GPU"
         raise binaries.cannot_package(launch, why, "Move them there, or save the exported program itself.")
-    return gpu
+    if config.aot_inductor.cross_target_platform == "windows":
+        raise binaries.cannot_package(launch, "it is for Windows", "Build it for Linux.")
+    target = oldest_target(gpu.target)
+    return dataclasses.replace(gpu, target=target, is_other=target != gpu.target)
 
 
 def has_header(wrapper: Any) -> bool:

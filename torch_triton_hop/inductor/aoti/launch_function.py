@@ -11,6 +11,7 @@ from ...description.launch import Launch
 from ...description.parameters import Descriptor, Scalar
 from ...runtime.launcher.packing import BinaryParameter, NotCovered, Slot, list_parameters, template_arguments
 from ..cpp_literals import string_literal
+from .architectures import other_images
 from .binaries import Binary, cannot_package
 
 _CONVERSIONS = {
@@ -34,10 +35,18 @@ def binary_name(binary: Binary) -> str:
 
 
 def binary_definition(binary: Binary) -> str:
-    name, cubin = binary_name(binary), binary.compiled.kernel
-    lines = "\n".join(string_literal(cubin[start : start + 1024]) for start in range(0, len(cubin), 1024))
-    settings = _launch_settings(binary.compiled.metadata)
-    return f"alignas(16) const char {name}_cubin[] =\n{lines};\nBinary {name} = {{{name}_cubin, {settings}, {{}}}};"
+    name, settings = binary_name(binary), _launch_settings(binary.compiled.metadata)
+    others = {f"{name}_image_{index}": image for index, image in enumerate(other_images(binary.compiled))}
+    lines = [_array(*each) for each in {f"{name}_cubin": binary.compiled.kernel, **others}.items()]
+    if others:
+        lines.append(f"const char* const {name}_others[] = {{{', '.join(others)}, nullptr}};")
+    lines.append(f"Binary {name} = {{{name}_cubin, {settings}, {{}}, {f'{name}_others' if others else 'nullptr'}}};")
+    return "\n".join(lines)
+
+
+def _array(name: str, data: bytes) -> str:
+    lines = "\n".join(string_literal(data[start : start + 1024]) for start in range(0, len(data), 1024))
+    return f"alignas(16) const char {name}[] =\n{lines};"
 
 
 def _launch_settings(metadata: Any) -> str:

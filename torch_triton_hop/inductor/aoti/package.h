@@ -216,6 +216,7 @@ struct Binary {
   const char *cubin, *entry, *architecture;
   Settings settings;
   std::atomic<void*> functions[MAX_DEVICES];
+  const char* const* others;  // null, or what to try in turn if the cubin is not for this GPU, and then null
 };
 
 // One launch. While it lives, a context of the device is current: a new thread has none.
@@ -293,7 +294,10 @@ class Launch {
   void* load(const Binary& binary) const {
     void *module, *function;
     std::string loading = "cuModuleLoadData, of a binary for " + std::string(binary.architecture) + ",";
-    check(driver.cuModuleLoadData(&module, binary.cubin), loading.c_str());
+    int status = driver.cuModuleLoadData(&module, binary.cubin);
+    for (auto other = binary.others; status != 0 && other != nullptr && *other != nullptr; other++)
+      status = driver.cuModuleLoadData(&module, *other);
+    check(status, loading.c_str());
     check(driver.cuModuleGetFunction(&function, module, binary.entry), "cuModuleGetFunction");
     if (int bytes = binary.settings.shared_bytes; bytes > DEFAULT_SHARED_BYTES) {
       check(driver.cuFuncSetCacheConfig(function, PREFER_SHARED), "cuFuncSetCacheConfig");

@@ -9,6 +9,7 @@ from support import assert_matches_eager, double, double_kernel, numbers
 
 from torch_triton_hop.errors import InputMismatchError
 from torch_triton_hop.ops.hop import mutation
+from torch_triton_hop.runtime.storages import IN_ADDRESS_TABLES
 
 pytestmark = pytest.mark.usefixtures("plugin")
 
@@ -75,15 +76,19 @@ def load_through(table, out):
     tl.store(out + tl.arange(0, 8), tl.load(tl.load(table).to(tl.pointer_type(tl.float32)) + tl.arange(0, 8)))
 
 
-def test_a_tensor_in_a_table_of_addresses_stays_alive(device):
+def test_a_tensor_in_a_table_of_addresses_stays_alive(device, monkeypatch):
     def fn(x):
         doubled = double(x)
         table = torch.tensor([doubled.data_ptr()], device=device)
-        other = double(double(double(x)))  # would take its memory
         load_through[(1,)](table, x)
-        return other
 
-    check(fn, lambda: [numbers(device, 8)])
+    alive, x = [], torch.ones(8, device=device)
+    IN_ADDRESS_TABLES.clear()  # it holds storages weakly
+    monkeypatch.setattr(
+        triton.knobs.runtime.launch_enter_hook, "calls", [lambda _: alive.append(len(IN_ADDRESS_TABLES))]
+    )
+    torch.compile(fn, fullgraph=True, options=OPTIONS)(x)
+    assert (alive, x.sum()) == ([0, 1], 16)
 
 
 def test_branches(device):

@@ -74,9 +74,9 @@ def test_each_call_of_one_graph_runs_where_its_tensors_allow(pin, launches, back
 
 
 def test_a_compiled_launch_skips_tritons_choice_of_a_binary(pin, launches, monkeypatch):
-    check = compiled_sum(kernel := new_kernel(), "inductor")
+    check = compiled_sum(new_kernel(), "inductor")
     check(pin, pin)
-    monkeypatch.setattr(type(kernel), "run", None)
+    monkeypatch.setattr(triton_launch, "_run", None)
     check(pin, pin)
     assert len(launches) == 2
 

@@ -3,12 +3,9 @@
 import functools
 import itertools
 import logging
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import triton.language as tl
-from triton import knobs
 from triton.compiler import CompiledKernel
 from triton.runtime.driver import driver
 
@@ -20,16 +17,8 @@ from ..description.launch import Call
 from ..description.parameters import Descriptor, Pointer, Scalar, leaves
 from ..runtime.launch_hooks import guard_no_hooks, profile_range
 from ..runtime.launcher import extension
-from ..runtime.launcher.dispatch_cache import (
-    CacheEntry,
-    Guard,
-    LauncherLog,
-    remember,
-    same_attributes,
-    same_entries,
-    same_size,
-    still_empty,
-)
+from ..runtime.launcher.dispatch_cache import CacheEntry, Guard, LauncherLog, remember, still_empty
+from ..runtime.launcher.kernel_guards import guard_cached_binary, guard_globals, guard_settings
 from ..runtime.launcher.packing import Argument, NotCovered, Slot, pack_launch
 from ..runtime.scratch import from_allocator
 from ..utils import events
@@ -71,8 +60,8 @@ class FastKernel:
         arguments, grid_slots = _read_call(kernel, Call(args, kwargs))
         binary = self._launch_through_triton(grid, args, kwargs)
         device = driver.active.get_current_device()
-        if isinstance(binary, CompiledKernel) and (cached := _guard_cached_binary(kernel, device, binary)):
-            guards += [*cached, *_guard_globals(kernel)]
+        if isinstance(binary, CompiledKernel) and (cached := guard_cached_binary(kernel, device, binary)):
+            guards += [*cached, *guard_globals(kernel)]
             target = self._pack(binary, arguments, grid_slots, device)
             remember(self._cache, key, CacheEntry(target, tuple(guards), (), self._details(binary)))
         return binary
@@ -133,34 +122,9 @@ def _guard_settings(kernel: Any) -> Iterator[Guard]:
     """Guards on all that decides, beside the arguments, what Triton's launch does."""
     yield _pre_dispatch_modes(), 0, None
     yield still_empty(events.LISTENERS)  # a listener sees only the launches that come through Python
-    yield same_size(kernel.pre_run_hooks)
-    yield from same_attributes(kernel, "pre_run_hooks", "debug", "device_caches")
-    yield from same_attributes(knobs.runtime, "debug", "add_stages_inspection_hook")
-    yield from same_attributes(knobs.compilation, *OPTION_KNOBS)
-    variables = [knobs.compilation.knob_descriptors[name].key for name in OPTION_KNOBS]
-    yield from same_entries(os.environ._data, map(os.fsencode, variables))  # type: ignore[attr-defined]
+    yield from guard_settings(kernel)
 
 
 def _pre_dispatch_modes() -> list[Any]:
     """The list that starts with the mode of `make_fx(pre_dispatch=True)`, which the launcher would not see."""
     return mode_stack_state_for_pre_dispatch()._ModeStackStateForPreDispatch__infra_modes
-
-
-def _guard_cached_binary(kernel: Any, device: int, binary: Any) -> list[Guard]:
-    """Guards that the binary stays in the kernel's cache, which people clear to have it compiled again.
-
-    Empty if the cache cannot vouch for it.
-    """
-    if knobs.runtime.add_stages_inspection_hook is not None or device not in kernel.device_caches:
-        return []  # from Triton 3.7 on, what that hook returns is part of each launch's key
-    binaries = kernel.device_caches[device][0]
-    keys = [key for key, each in binaries.copy().items() if each is binary]
-    return [*same_entries(kernel.device_caches, [device]), *same_entries(binaries, keys)] if keys else []
-
-
-def _guard_globals(kernel: Any) -> Iterator[Guard]:
-    """Guards on the globals that the kernel reads. Triton refuses to launch it once they have changed."""
-    for (name, _), (_, scope) in kernel.used_global_vals.items():
-        yield from same_entries(scope, [name])
-        if isinstance(scope.get(name), tl.constexpr):
-            yield from same_attributes(scope[name], "value")

@@ -5,6 +5,7 @@ In the functional op each tensor argument is a whole base, and `views` says wher
 It returns the new value of each written base. Its `serial` only keeps two equal launches from being merged.
 The in-place op takes bases too, but writes them where they are, and returns a token (see in_place/operators.py).
 In a graph that has no guards, the mutation op also takes `traced` (see ops/checks/launch_layouts.py) and `keeps_alive`.
+In one that `fx_wrapper` makes it takes whole buffers, with `offsets` and, if it is autotuned, the views' `layouts`.
 """
 
 import contextlib
@@ -108,7 +109,7 @@ def read_launch(description: str, values: Mapping[str, Any]) -> Launch:
     """The launch that the arguments of either op stand for."""
     views = values.get("views", {})
     offsets = values.get("offsets") or {name: view["offset"] for name, view in views.items()}
-    layouts = {name: view["layout"] for name, view in views.items() if "layout" in view}
+    layouts = values.get("layouts") or {name: view["layout"] for name, view in views.items() if "layout" in view}
     parsed = Description.from_text(description)
     return Launch(parsed, values["grid"], values["arguments"], values["tma_descriptor_metadata"], offsets, layouts)
 

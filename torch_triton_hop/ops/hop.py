@@ -5,6 +5,7 @@ In the functional op each tensor argument is a whole base, and `views` says wher
 It returns the new value of each written base. Its `serial` only keeps two equal launches from being merged.
 The in-place op takes bases too, but writes them where they are, and returns a token (see in_place/operators.py).
 In a graph that has no guards, the mutation op also takes `traced` (see ops/checks/launch_layouts.py) and `keeps_alive`.
+In one that `fx_wrapper` makes it takes whole buffers, with `offsets` and, if it is autotuned, the views' `layouts`.
 """
 
 import contextlib
@@ -125,7 +126,8 @@ def read_launch(description: str, values: Mapping[str, Any]) -> Launch:
 
 def layouts_in(values: Mapping[str, Any]) -> dict[str, Any]:
     """By operand, the layout of the user's view, where the op holds a base and something can ask for the view."""
-    return {name: view["layout"] for name, view in values.get("views", {}).items() if "layout" in view}
+    views = values.get("views", {})
+    return values.get("layouts") or {name: view["layout"] for name, view in views.items() if "layout" in view}
 
 
 def read_bases(description: str, values: Mapping[str, Any]) -> list[Base]:

@@ -59,6 +59,10 @@ def make_kernel(factor):
     return scale
 
 
+def guess(extra=EDITED):
+    return triton.cdiv(4, 2) + extra
+
+
 def set_tiles(arguments):
     arguments["source"].block_shape = arguments["target"].block_shape = [64 >> EDITED]
 
@@ -66,7 +70,7 @@ def set_tiles(arguments):
 tuned = triton.autotune([triton.Config({"K": 2 + EDITED}, num_warps=each) for each in (1, 2)], [])(times)
 only = tth.fast_launch(triton.autotune([triton.Config({"K": 2 + EDITED})], [])(times))
 tiled = triton.autotune([triton.Config({"UNUSED": each}, pre_hook=set_tiles) for each in (1, 2)], [])(copy_tile)
-guessed = triton.heuristics({"K": lambda arguments, extra=EDITED: triton.cdiv(4, 2) + extra})(times)
+guessed = triton.heuristics({"K": lambda arguments: guess()})(times)
 KERNELS = [make_kernel(2), make_kernel(3)]
 picked = KERNELS[EDITED]
 

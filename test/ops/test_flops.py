@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from support import double, numbers
 from torch._inductor import config as inductor_config
+from torch._inductor import scheduler
 from torch._inductor.fx_utils import count_flops_fx
 from torch._subclasses import FakeTensorMode
 from torch.library import triton_op, wrap_triton
@@ -161,21 +162,27 @@ def test_an_exported_program_counts_by_a_formula_that_comes_later(device, decomp
 
 @pytest.mark.once
 @pytest.mark.parametrize("dynamic", [True, False])
-def test_inductor_estimates_by_the_formula(device, dynamic):
+def test_inductor_estimates_by_the_formula(device, dynamic, monkeypatch):
     on_nodes, in_scheduler = [], []
 
     def estimate(graph):
         on_nodes.extend(count_flops_fx(node) for node in graph.nodes if tth.launch_info(node))
 
     def estimate_scheduled(nodes):
-        in_scheduler.extend(filter(None, (node.estimate_flops() for node in nodes)))
+        with monkeypatch.context() as as_on_a_slow_gpu:
+            as_on_a_slow_gpu.setattr(scheduler, "is_gpu", bool)
+            as_on_a_slow_gpu.setattr(scheduler, "get_device_tflops", lambda *_, **__: 1e-6)
+            as_on_a_slow_gpu.setattr(scheduler, "get_gpu_dram_gbps", lambda *_, **__: 1000)
+            in_scheduler.extend(
+                (each.estimate_flops(), each.get_estimated_runtime()) for each in nodes if each.estimate_flops()
+            )
         return nodes
 
     passes = {"post_grad_custom_post_pass": estimate, "_pre_fusion_custom_pass": estimate_scheduled}
     with inductor_config.patch(force_disable_caches=True, **passes):
         torch.compile(lambda x: double(square_of_a_view(x)), fullgraph=True, dynamic=dynamic)(numbers(device, 128))
     assert on_nodes == [8000, None]
-    assert in_scheduler == [8000]
+    assert in_scheduler == [(8000, pytest.approx(8))]  # milliseconds
 
 
 @pytest.mark.parametrize("costly_first", [True, False])

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compat.compile_notes import compile_notes
+from ..ops.graph_utils import uses_plugin_ops
 from ..ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW
-from ..ops.own_ops import uses_plugin_ops
 
 
 def patch_serialize_compile(original_serialize: Callable[..., Any]) -> Callable[..., Any]:

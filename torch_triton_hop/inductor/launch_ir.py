@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -11,6 +11,7 @@ from torch._inductor import config, ir
 from torch._inductor.virtualized import V
 
 from ..description.launch import Launch
+from ..ops.flops import has_formula
 from ..runtime.launcher import call_site
 from ..runtime.launcher.packing import Slot
 from ..runtime.triton_launch import choose_device
@@ -41,9 +42,17 @@ class TritonLaunch(OrderedKernel):
         layout = ir.NoneLayout(device=choose_device(tensor.get_device() for tensor in tensors))
         super().__init__(None, layout, tensors, tuple(numbers))
         self.register(written, is_ordered)
-        self.origin_node = self._fx_launch  # the scheduler counts the FLOPs of that node
+        self._offer_estimate(tensors)
         if not config.graph_partition and (reason := self.why_not_replayed()):
             V.graph.disable_cudagraphs_reason = reason
+
+    def _offer_estimate(self, tensors: Sequence[ir.IRNode]) -> None:
+        """The scheduler counts the FLOPs of the origin node, and takes the GPU's rate for the first output's dtype."""
+        self.origin_node = self._fx_launch
+        floats = [each.get_dtype() for each in tensors if each.get_dtype().is_floating_point]
+        if floats and has_formula(self.template.description):
+            for output in self.get_outputs()[:1]:
+                output.maybe_get_dtype = lambda: floats[0]
 
     def _template(self, launch: Launch) -> Launch:
         """The launch with a Slot for each value that is known only at run time. Fills `self.slots`."""

@@ -15,8 +15,8 @@ from torch.fx.experimental import proxy_tensor
 
 from ..compat.private import OpOverload, SelectiveDecomposeInterpreter
 from ..compat.workarounds.inductor import reinplace_ops
-from ..ops.graph_utils import all_nodes, is_launch_result, reads_only_metadata
-from ..ops.hop import LAUNCH_MAY_FOLLOW, PluginOperator
+from ..ops.graph_utils import all_nodes, is_launch_result, is_plugin_op, reads_only_metadata, uses_plugin_ops
+from ..ops.hop import LAUNCH_MAY_FOLLOW
 from ..utils.patching import replace
 from .reinplace.input_mutations import patch_post_grad_passes
 
@@ -28,7 +28,7 @@ def patch_selective_decompose(original_decompose: Callable[..., GraphModule]) ->
     """That traces the graph again, to decompose the ops that the user has marked for Inductor."""
 
     def selective_decompose(module: GraphModule, *args: Any, should_decompose: Any, **kwargs: Any) -> GraphModule:
-        if not (LAUNCH_MAY_FOLLOW.get() or any(map(_is_ours, all_nodes(module)))):
+        if not (LAUNCH_MAY_FOLLOW.get() or uses_plugin_ops(module)):
             return original_decompose(module, *args, should_decompose=should_decompose, **kwargs)
         if not any(map(should_decompose, all_nodes(module))):
             return module
@@ -74,13 +74,13 @@ def patch_recursive_passes(original_passes: Callable[..., Any]) -> Callable[...,
 @patch_post_grad_passes
 def _needed_passes(module: GraphModule) -> None:
     """Without this, `cache[i] = row` next to a launch would copy all of the cache."""
-    if any(map(_is_ours, module.graph.nodes)):
+    if any(map(is_plugin_op, module.graph.nodes)):
         reinplace_ops(module)
 
 
 def _keep_lowerings(graph: Graph) -> None:
     """Has Inductor lower our own ops, and those that view or write the memory of a launch, as in any other mode."""
-    ours = [node for node in graph.nodes if _is_ours(node)]
+    ours = [node for node in graph.nodes if is_plugin_op(node)]
     tensors = (each for node in ours for each in (node, *node.all_input_nodes, *filter(is_launch_result, node.users)))
     storages = set(map(get_node_storage, tensors)) - {None}
     aliases = [node for node in graph.nodes if _returns_alias(node) and get_node_storage(node) in storages]
@@ -88,10 +88,6 @@ def _keep_lowerings(graph: Graph) -> None:
     sizes = [node for node in graph.nodes if ours and reads_only_metadata(node) and node.target in lowering.lowerings]
     for node in (*ours, *aliases, *sizes):
         node.meta["custom"] = {"compile_with_inductor": {}, **(node.meta.get("custom") or {})}
-
-
-def _is_ours(node: Node) -> bool:
-    return isinstance(node.target, PluginOperator) or getattr(node.target, "namespace", None) == "triton_hop"
 
 
 def _returns_alias(node: Node) -> bool:

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..compat.private import storage_address
 from ..description.launch import Description, Launch
 from .distances import byte_distance
-from .hop import LaunchOperator, functional, mutation
+from .hop import LaunchOperator, PluginOperator, functional, mutation
 
 aten = torch.ops.aten
 
@@ -61,6 +61,15 @@ def functional_launches(graph: Graph) -> list[Node]:
 def is_launch_result(node: Node) -> bool:
     """Whether the node is the new value of a base that the functional op writes."""
     return node.target is operator.getitem and node.args[0].target is functional
+
+
+def is_plugin_op(node: Node) -> bool:
+    """A launch, a fence, a load, an assertion or the like."""
+    return isinstance(node.target, PluginOperator) or getattr(node.target, "namespace", None) == "triton_hop"
+
+
+def uses_plugin_ops(module: GraphModule) -> bool:
+    return any(map(is_plugin_op, all_nodes(module)))
 
 
 def holds_launches(module: GraphModule) -> bool:

@@ -106,13 +106,13 @@ def install_global(output: Any, prefix: str, value: Any, when_loaded: Any) -> Gl
 
 def by_import(tx: Any, source: Source) -> Source:
     """The source, for code that `aot_compile` loads without the frame's globals. It does repeat Dynamo's imports."""
-    scope = tx.output.global_scope
-    if not will_be_saved(tx.output) or getattr(sys.modules.get(scope.get("__name__")), "__dict__", None) is not scope:
+    module = sys.modules.get(name := tx.output.global_scope.get("__name__"))
+    if not will_be_saved(tx.output) or getattr(module, "__dict__", None) is not tx.output.global_scope:
         return source
     if isinstance(source, ChainedSource):
         return dataclasses.replace(source, base=by_import(tx, source.base))
     if type(source) is GlobalSource and not source.global_name.startswith("__import_"):
-        return AttrSource(tx.import_source(scope["__name__"]), source.global_name)
+        return AttrSource(tx.import_source(name), source.global_name)
     return source
 
 

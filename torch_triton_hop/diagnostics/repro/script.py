@@ -10,9 +10,8 @@ from torch.fx import GraphModule
 
 from ...description.constants import named_class
 from ...description.launch import Description, kernels_named_in, names_in
-from ...ops.graph_utils import all_nodes
+from ...ops.graph_utils import all_nodes, uses_plugin_ops
 from ...ops.hop import LaunchOperator
-from ...ops.own_ops import uses_plugin_ops
 from . import unpacking
 from .packing import Source, pack
 

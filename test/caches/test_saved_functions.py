@@ -2,18 +2,19 @@
 
 import functools
 import json
-import os
+import sys
 import uuid
 
 import pytest
 import torch
 import triton
 import triton.language as tl
-from support import ROOT, double, run_python
+from support import ROOT, double, load_source, run_python
 from torch._dynamo.utils import counters
 from torch.library import triton_op, wrap_triton
 from triton.runtime import driver
 
+from torch_triton_hop.caches.code_hash import CodeHash
 from torch_triton_hop.errors import UnsafeGradientError
 
 pytestmark = pytest.mark.usefixtures("plugin")
@@ -97,52 +98,36 @@ def launch(x, factor):
     return out
 
 
-def repeated(count):
-    def decorate(function):
-        @functools.wraps(function)
-        def wrapper(ctx, gradient):
-            for _ in range(count):
-                gradient = function(ctx, gradient)
-            return gradient
-
-        return wrapper
-
-    return decorate
-
-
-@pytest.fixture
-def train(device, tmp_path, monkeypatch):
-    """Defines two ops anew. Returns a value, its gradient, and whether AOTAutograd's cache has hit."""
+@pytest.mark.parametrize("has_own_fake", [False, True])
+@pytest.mark.once
+def test_a_triton_op_is_never_stale_and_inductors_cache_serves_it(device, tmp_path, monkeypatch, has_own_fake):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    library = f"cached_{uuid.uuid4().hex}"
+    setting = tmp_path / "factor"
 
-    def run(forward=2, backward=3, repeats=1, formula=None):
-        @triton_op(f"{library}::inner", mutates_args=())
-        def inner(x: torch.Tensor) -> torch.Tensor:
-            return launch(x, backward)
+    @triton_op(f"cached_{uuid.uuid4().hex}::op", mutates_args=())
+    def op(x: torch.Tensor) -> torch.Tensor:
+        return launch(x, int(setting.read_text()))
 
-        @triton_op(f"{library}::outer", mutates_args=())
-        def outer(x: torch.Tensor) -> torch.Tensor:
-            return launch(x, forward)
-
-        outer.register_autograd(formula or repeated(repeats)(lambda ctx, gradient: inner(gradient)))
+    if has_own_fake:
+        op.register_fake(lambda x: torch.empty_like(x))
+    counters.clear()
+    for factor in (2, 3, 2):
+        setting.write_text(str(factor))
         torch._dynamo.reset()
-        x, before = torch.ones(8, device=device, requires_grad=True), counters["aot_autograd"]["autograd_cache_hit"]
-        (y := torch.compile(lambda x: outer(x), fullgraph=True)(x)).backward(torch.ones_like(x))
-        return y[0].item(), x.grad[0].item(), counters["aot_autograd"]["autograd_cache_hit"] > before
-
-    return run
+        assert torch.compile(lambda x: op(x), fullgraph=True)(torch.ones(8, device=device))[0] == factor
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
-def test_a_triton_op_hits_the_cache_until_its_forward_or_backward_changes(train):
-    assert train() == (2, 3, False)
-    assert train() == (2, 3, True)
-    assert train(forward=4) == (4, 3, False)
-    assert train(backward=5) == (2, 5, False)
-    assert train(repeats=2) == (2, 9, False)
+SOURCES = {
+    "a lambda": "FACTOR = {}\nTABLE = {{\n    'a': lambda: FACTOR,\n}}\ndef body():\n    return TABLE['a']()\n",
+    "an import": "FACTOR = {}\ndef body():\n    from edited import FACTOR\n    return FACTOR\n",
+}
 
 
-def test_a_triton_op_misses_the_cache_if_no_hash_covers_what_its_backward_reads(train, monkeypatch):
-    for factor in (3, 4):
-        monkeypatch.setenv("FACTOR", str(factor))
-        assert train(formula=lambda ctx, gradient: launch(gradient, int(os.getenv("FACTOR")))) == (2, factor, False)
+@pytest.mark.parametrize("kind", SOURCES)
+def test_the_hash_of_a_saved_function_follows(kind, tmp_path, monkeypatch):
+    digests = []
+    for factor in (2, 3, 2):
+        monkeypatch.setitem(sys.modules, "edited", module := load_source(SOURCES[kind].format(factor), tmp_path))
+        digests.append(CodeHash(module.body).identity)
+    assert digests[0] == digests[2] != digests[1]

@@ -220,3 +220,9 @@ def test_a_launch_on_tensors_that_are_not_wrapped(device):
     x, weight = numbers(device, 4, 8), numbers(device, 8)
     for each in (fn, torch.compile(fn, backend="aot_eager", fullgraph=True)):
         assert_same(each(x, weight), (x * weight * 2, x * 2))
+
+
+def test_a_launch_on_a_captured_tensor_under_grad(device, backend):
+    state = torch.ones(4, device=device)
+    compiled = torch.compile(torch.func.grad(lambda x: (double(state, state) * x).sum()), backend=backend)
+    assert [compiled(torch.ones(4, device=device))[0].item() for _ in range(2)] == [2, 4]

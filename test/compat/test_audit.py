@@ -65,8 +65,8 @@ AUDIT = [
         "_inductor/codecache.py": "FxGraphCachePickler.__init__ FxGraphHashDetails.__init__ compiled_fx_graph_hash",
         "_inductor/codegen/wrapper.py": "user_defined_triton_kernel_transitive_closure_source_code",
     }),
-    Row("AOTAutograd's cache serves a `triton_op`",
-        "caches/test_saved_functions.py::test_a_triton_op_hits_the_cache_until_its_forward_or_backward_changes", {
+    Row("AOTAutograd's cache is not stale for a `triton_op`. Stock's also hits; we leave that to Inductor's.",
+        "caches/test_saved_functions.py::test_a_triton_op_is_never_stale_and_inductors_cache_serves_it", {
         "_functorch/_aot_autograd/autograd_cache.py": "AOTAutogradCacheDetails.get_triton_source_codes_from_gm",
     }),
     Row("Compiling in a subprocess does not fail",

@@ -12,6 +12,8 @@ from torch._inductor import scheduler
 from torch._inductor.fx_utils import count_flops_fx
 from torch._subclasses import FakeTensorMode
 from torch.library import triton_op, wrap_triton
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode, flop_registry, register_flop_formula
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -138,6 +140,23 @@ def test_a_launch_in_a_triton_op_counts_unless_the_op_has_a_formula(device):
     assert torch.equal(result, x * x)
     register_flop_formula(op._opoverload.overloadpacket)(lambda *_, **__: 7)
     assert counted(op, x)[0] == 7
+
+
+def test_a_triton_op_on_a_wrapper_counts_the_tensors_inside(device):
+    x = numbers(device, 4, 32)
+    flops, result = counted(make_op(), TwoTensor(x, x + 1))
+    assert flops == 2 * 4000
+    assert torch.equal(result.a, x * x)
+
+
+@pytest.mark.parametrize("kind", ["bare", "wrapped"])
+def test_beside_a_mode_that_takes_only_ordinary_ops(device, kind):
+    class Plain(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **kwargs or {})
+
+    with Plain():
+        assert counted(lambda x: square(x, KERNELS[kind]()), numbers(device, 4, 32))[0] == 4000
 
 
 def test_a_compiled_function_counts(device):

@@ -449,3 +449,19 @@ def test_a_launchs_result_is_saved_rather_than_what_is_computed_from_it(device):
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         torch.compile(fn, backend="aot_eager_decomp_partition", fullgraph=True)(x, weight)
     torch.testing.assert_close(saved, [2 * x])
+
+
+def test_an_eager_policy_that_saves_a_launch_does_not_lose_its_writes(device):
+    class Model(torch.nn.Module):
+        def forward(self, x, weight):
+            return (double(x, torch.zeros_like(x)) * weight).sin()
+
+    def policy(ctx, op, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if "triton" in str(op) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    x, weight = numbers(device, N), numbers(device, N).requires_grad_()
+    module = torch.export.export(Model(), (x, weight.detach())).module()
+    result = checkpoint(
+        module, x, weight, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(policy)
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), weight) for each in (result, Model()(x, weight))))

@@ -156,3 +156,13 @@ def test_a_freed_tensor_is_refused():
     (x := torch.ones(64)).untyped_storage().resize_(0)
     with pytest.raises(InterpreterLimitError, match="no memory"):
         double_kernel[(1,)](x, x, 64, 64)
+
+
+def test_a_real_address_beside_an_unused_meta_tensor_is_launched(device):
+    @triton.jit
+    def fill_kernel(address, unused):
+        tl.store(address.to(tl.int64).to(tl.pointer_type(tl.float32)), 1.0)
+
+    x = torch.zeros(1, device=device)
+    fill_kernel[(1,)](x.data_ptr(), torch.empty(0, device="meta"))
+    assert x.item() == 1

@@ -1,5 +1,6 @@
 """A launch outside of a graph, between the graph's forward and its backward."""
 
+import contextlib
 import gc
 import weakref
 
@@ -59,6 +60,16 @@ def optional_kernel(x, out, IN_PLACE: tl.constexpr):
     tl.store(x if IN_PLACE else out, tl.load(x) * 2)
 
 
+@triton.jit
+def unannotated_kernel(x, out, in_place):
+    optional_kernel(x, out, in_place)
+
+
+class Overwrite(torch.nn.Module):
+    def forward(self, x):
+        return double(x, x)
+
+
 def by_flag(x):
     for in_place in (False, True):
         optional_kernel[(1,)](x, torch.empty_like(x), in_place)
@@ -71,6 +82,8 @@ WRITERS = {
     "by a flag": by_flag,
     "tuned": lambda x: TUNED[(1,)](x, x, 64),
     "descriptor": lambda x: descriptor_kernel[(1,)](TensorDescriptor.from_tensor(x, [64])),
+    "a constexpr value": lambda x: [unannotated_kernel[(1,)](x, x + 0, tl.constexpr(each)) for each in (False, True)],
+    "an exported program": lambda x: torch.export.export(Overwrite(), (x.clone(),)).module()(x),
     "another graph": lambda x: torch.compile(lambda x: double(x, x), backend="inductor")(x),
 }
 
@@ -84,14 +97,41 @@ def test_a_backward_recomputes_from_the_old_contents(device, writer):
     ("fn", "make_x"),
     [
         (reads_both_ways, lambda device: numbers(device, 64)),
-        (recomputes, lambda device: torch.nn.Parameter(numbers(device, 64))),
+        (lambda x, w: recomputes(x.as_strided([64], [1], 64), w), lambda device: numbers(device, 128)[64:]),
         (recomputes, lambda device: numbers(device, 128)[::2]),
     ],
-    ids=["read both ways", "parameter", "with gaps"],
+    ids=["read both ways", "as_strided", "with gaps"],
 )
 def test_a_backward_raises_where_a_copy_cannot_stand_in(device, fn, make_x):
     with pytest.raises(UnsafeGradientError, match=r"overwritten a tensor of shape \(64,\)(.|\n)*At: .*support.py:\d+"):
         gradient(torch.compile(fn, backend=PARTITIONING), device, overwrite, make_x)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Parameter, type("Subclass", (torch.Tensor,), {})])
+def test_a_copy_stands_in_for_other_types_of_tensor(device, kind):
+    assert_as_in_eager(
+        recomputes, device, overwrite, make_x=lambda device: kind._make_subclass(kind, numbers(device, 64))
+    )
+
+
+@pytest.mark.parametrize("needs_grad", [True, False])
+def test_a_checkpoint_around_a_graph_and_a_launch(device, needs_grad):
+    def around(fn):
+        def body(x, weight):
+            out = fn(y := (x if needs_grad else x.detach()) * 1, weight)
+            overwrite(y.detach(), None)
+            return out.sin() + x
+
+        return gradient(lambda *args: checkpoint(body, *args, use_reentrant=False), device, lambda *_: None)
+
+    with contextlib.nullcontext() if needs_grad else pytest.raises(UnsafeGradientError):
+        torch.testing.assert_close(around(torch.compile(recomputes, backend=PARTITIONING)), around(recomputes))
+
+
+def test_a_hook_that_packs_an_alias(device):
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: (0, each.detach()), lambda pair: pair[1]):
+        actual = gradient(torch.compile(recomputes, backend=PARTITIONING), device, overwrite)
+    torch.testing.assert_close(actual, gradient(recomputes, device, overwrite))
 
 
 def test_fast_launch_is_seen_without_leaving_c(device, launches):

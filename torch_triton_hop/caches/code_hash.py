@@ -1,8 +1,12 @@
 """A hash of Python that runs while a graph is traced, but that Dynamo does not see: hooks, and the body of an op."""
 
+import dis
 import functools
+import importlib
+import importlib.util
 import inspect
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,13 +16,12 @@ from triton.runtime.jit import JITCallable
 from ..compat.custom_ops import OP_TYPES, op_name, traced_functions
 from ..compat.triton_language import KERNEL_TYPES
 from ..description.kernel_id import KernelId, TunerId
-from ..description.source_hash import SourceHash
+from ..description.source_hash import SourceHash, source_nodes, visible_names
 from ..utils.user_code import is_users
 
 _TUNER_SETTINGS = ("fn", "keys", "configs", "reset_to_zero", "restore_value", "configs_top_k")
 _TUNER_CALLBACKS = ("pre_hook", "post_hook", "early_config_prune", "perf_model")
 _CALLED_BY_AUTOGRAD = ("forward", "setup_context", "backward")
-_OUTSIDE_INPUTS = ("os", "posix", "io", "pathlib", "importlib", "random", "time")  # what they answer is in no source
 
 
 class CodeHash(SourceHash):
@@ -32,7 +35,7 @@ class CodeHash(SourceHash):
         try:
             super().__init__(*values)
         except Exception:  # a container may hold itself, and the user's `repr` or property may raise anything
-            self.is_complete = False
+            self._texts.append("the rest is left out")
 
     @classmethod
     def of_op(cls, name: str) -> "CodeHash":
@@ -53,7 +56,7 @@ class CodeHash(SourceHash):
         elif isinstance(value, Config):
             self._add((value.all_kwargs(), value.pre_hook))
         elif isinstance(value, torch.Tensor | torch.nn.Module):
-            self.is_complete = False
+            self._texts.append(type(value).__name__)
         elif isinstance(value, functools.partial):
             self._add((value.func, value.args, value.keywords))
         elif isinstance(value, types.MethodType):
@@ -62,11 +65,7 @@ class CodeHash(SourceHash):
             self._add_decorated(value)
         elif (inspect.isroutine(value) or isinstance(value, type)) and not is_users(_module_of(value)):
             self._texts.append(f"{_module_of(value)}:{getattr(value, '__qualname__', '')}")
-            self.is_complete &= _module_of(value) not in _OUTSIDE_INPUTS
         else:
-            # Code that holds a namespace of ops may pick any of them.
-            self.is_complete &= not (isinstance(value, types.ModuleType) and value.__name__.startswith("torch.ops"))
-            self.is_complete &= type(value).__module__ not in _OUTSIDE_INPUTS
             super()._add(value, is_nested)
 
     def _add_op(self, name: str, op: Any) -> None:
@@ -92,8 +91,31 @@ class CodeHash(SourceHash):
             code, names = wrapper.__code__, wrapper.__globals__
             self._add(types.FunctionType(code, names, None, wrapper.__defaults__, wrapper.__closure__))
 
+    def _add_function(self, definition: Any) -> None:
+        """Also goes by the bytecode: a lambda's line may not parse alone, and the source hash follows no import."""
+        super()._add_function(definition)
+        function = inspect.unwrap(definition)
+        instructions = list(_instructions(function.__code__))
+        names = sorted({each.argval for each in instructions if isinstance(each.argval, str)})
+        imports = (each.argval for each in instructions if each.opname == "IMPORT_NAME" and each.argval)
+        spaces = [vars(importlib.import_module(name)) for name in imports if is_users(name) and _exists(name)]
+        self._attributes.update(names)
+        for space in spaces if source_nodes(definition) else [visible_names(function), *spaces]:
+            self._add([space[name] for name in names if name in space])
+
     def _may_read(self, name: str, member: Any) -> bool:
         return name in _CALLED_BY_AUTOGRAD or super()._may_read(name, member)
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield from _instructions(each)
+
+
+def _exists(module: str) -> bool:
+    return importlib.util.find_spec(module.partition(".")[0]) is not None
 
 
 def _module_of(definition: Any) -> str:

@@ -1,5 +1,6 @@
 """What PyTorch keeps of an op that was defined in Python, by `triton_op` or `custom_op`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,10 @@ def op_name(op: Any) -> str:
     return op._qualified_op_name if isinstance(op, OpOverloadPacket) else op._schema.name
 
 
+def names_triton_op(name: str) -> bool:
+    return name in triton_ops_to_kernels
+
+
 def is_triton_op(value: Any) -> bool:
     """Whether it is what `triton_op` returns."""
     return type(value) is CustomOpDef and value._qualname in triton_ops_to_kernels
@@ -32,12 +37,17 @@ def op_definition(name: str) -> CustomOpDef:
 
 
 def traced_functions(name: str) -> list[Any] | None:
-    """The op's functions that AOTAutograd runs: a `triton_op`'s body is its fake. None for another kind of op."""
+    """The op's functions that AOTAutograd runs. None for another kind of op."""
     op = OPDEFS.get(name)
-    return None if op is None else [op._abstract_fn, op._setup_context_fn, op._backward_fn]
+    return None if op is None else [op._abstract_fn, _body_of(op), op._setup_context_fn, op._backward_fn]
 
 
 def triton_op_body(name: str) -> Callable[..., Any] | None:
     """What a `triton_op` runs on real tensors. None for another op, or if some device has a kernel of its own."""
     op = OPDEFS.get(name)
     return op._init_fn if is_triton_op(op) and list(op._backend_fns) == [None] else None
+
+
+def _body_of(op: CustomOpDef) -> Any:
+    """A `triton_op` has wrapped it in a function of PyTorch's. Any other op's body runs only when the graph does."""
+    return inspect.getclosurevars(op._init_fn).nonlocals.get("fn") if is_triton_op(op) else None

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._inductor import config
+from torch._inductor.codecache import BypassFxGraphCache
 
-from ..caches.code_hash import CodeHash
 from ..caches.store import versions
 from ..compat.compile_notes import compile_notes
-from ..compat.custom_ops import OP_TYPES, op_name
 from ..compat.private import FakeTensor, has_storage, storage_address
-from ..ops.graph_utils import hiding_launches, launches_of
+from ..ops.graph_utils import hiding_launches, triton_ops_in
 from ..ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW
 
 
@@ -22,7 +22,7 @@ def patch_cache_key(original_init: Callable[..., None]) -> Callable[..., None]:
         notes = compile_notes()
         details.triton_hop = (
             versions(),
-            [] if gm is None else _hidden_code(gm),
+            _key_for_triton_ops(gm),
             _shared_storages(example_inputs),
             COMPILING_LAUNCHES.get(),
             LAUNCH_MAY_FOLLOW.get(),
@@ -33,19 +33,17 @@ def patch_cache_key(original_init: Callable[..., None]) -> Callable[..., None]:
     return init
 
 
-def _hidden_code(module: Any) -> list[str]:
-    """For Dynamo's graph, in which a `triton_op` shows neither its body nor its backward.
+def _key_for_triton_ops(module: Any) -> str | None:
+    """Dynamo's graph shows neither the body of a `triton_op` nor its backward, and no hash covers all that they read.
 
-    If a hash cannot cover them, the key is one that never hits. A bypass would leave nothing for the tools that save
-    this cache's entry, such as `standalone_compile`.
+    Inductor's cache still serves the graph. The tools that save AOTAutograd's entry get a key that never hits.
     """
-    nodes = hiding_launches(module)
-    targets = dict.fromkeys(node.target for node in nodes)
-    hashes = [CodeHash.of_op(op_name(each)) for each in targets if isinstance(each, OP_TYPES)]
-    if len(hashes) < len(targets) or not all(each.is_complete and each.functions for each in hashes):
-        return [uuid.uuid4().hex]
-    launches = [launch.description.to_text() for node in nodes for launch in launches_of(node)]
-    return [*launches, *(each.identity for each in hashes)]
+    if module is None or not (hiding_launches(module) or triton_ops_in(module)):
+        return None
+    is_precompiled = torch._dynamo.config.caching_precompile or torch._functorch.config.bundled_autograd_cache
+    if is_precompiled or config.triton.autotune_at_compile_time:  # `standalone_compile` shows only in the latter
+        return uuid.uuid4().hex
+    raise BypassFxGraphCache("the graph holds a torch.library.triton_op")
 
 
 def _shared_storages(inputs: Sequence[Any]) -> list[list[tuple[int, str]]]:

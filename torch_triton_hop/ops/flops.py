@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+import torch.utils._pytree as pytree
 from torch._functorch import config
 from torch.fx import Node
 from torch.utils.flop_counter import flop_registry
@@ -15,6 +17,7 @@ from ..compat.custom_ops import op_name, triton_op_body
 from ..compat.features import FLOP_COUNTS
 from ..compat.frames import never_compiled
 from ..description.launch import Description
+from ..runtime.subclasses import is_wrapper
 from ..runtime.tuning.tensors import with_views
 from .hop import LaunchOperator, PluginOperator, functional, layouts_in, read_launch
 
@@ -23,11 +26,11 @@ def has_formula(description: Description) -> bool:
     return _key_of(description.kernel.resolve(), flop_registry) is not None
 
 
-def is_counted(kernel: Any) -> bool:
-    """Whether a `FlopCounterMode` is on that has a formula for this jitted function."""
+def counters_of(kernel: Any) -> list[Any]:
+    """Each `FlopCounterMode` that is on, and has a formula for this jitted function."""
     modes = () if FLOP_COUNTS.missing else private.dispatch_modes()
     counters = (each.counter for each in modes if isinstance(each, private.FlopCountingMode))
-    return any(_key_of(kernel, each.flop_registry) is not None for each in counters)
+    return [each for each in counters if _key_of(kernel, each.flop_registry) is not None]
 
 
 def _key_of(kernel: Any, registry: Mapping[Any, Any]) -> JITFunction | None:
@@ -41,9 +44,11 @@ def patch_counter_dispatch(original_dispatch: Callable[..., Any]) -> Callable[..
         if isinstance(op, PluginOperator):
             result = op(*args, **kwargs)
             if isinstance(op, LaunchOperator):
-                _count(mode.counter, args[0], kwargs)
+                count_launch(mode.counter, args[0], kwargs)
             return result
         if (body := _body_to_count(mode.counter, op)) is not None:
+            if pytree.tree_any_only(torch.Tensor, is_wrapper, (args, kwargs)):
+                return NotImplemented  # the subclass calls the op again, on the tensors inside
             with mode:
                 return body(*args, **(kwargs or {}))
         return original_dispatch(mode, op, types, args, kwargs)
@@ -57,7 +62,7 @@ def _body_to_count(counter: Any, op: Any) -> Callable[..., Any] | None:
     return triton_op_body(op_name(op)) if has_none else None
 
 
-def _count(counter: Any, description: str, values: Mapping[str, Any]) -> None:
+def count_launch(counter: Any, description: str, values: Mapping[str, Any]) -> None:
     kernel = Description.from_text(description).kernel.resolve()
     if (key := _key_of(kernel, counter.flop_registry)) is not None:
         counter._count_flops(key, None, (), _formula_arguments(key, description, values))

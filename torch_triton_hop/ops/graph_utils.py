@@ -8,6 +8,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch.fx import Graph, GraphModule, Node
 
+from ..compat.custom_ops import OP_TYPES, names_triton_op, op_name
 from ..compat.private import storage_address
 from ..description.launch import Description, Launch
 from .distances import byte_distance
@@ -78,6 +79,12 @@ def holds_launches(module: GraphModule) -> bool:
 
 def hiding_launches(module: GraphModule) -> list[Node]:
     return [node for node in all_nodes(module) if _HIDDEN in node.meta]
+
+
+def triton_ops_in(module: GraphModule) -> set[str]:
+    """Their names. Dynamo sees no launch in one that has a fake implementation of its own."""
+    names = {op_name(node.target) for node in all_nodes(module) if isinstance(node.target, OP_TYPES)}
+    return set(filter(names_triton_op, names))
 
 
 def all_nodes(module: GraphModule) -> Iterator[Node]:

@@ -17,8 +17,12 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._higher_order_ops.utils import redirect_to_mode
-from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, disable_proxy_modes_tracing, track_tensor_tree
+from torch.fx.experimental.proxy_tensor import (
+    ProxyTorchDispatchMode,
+    disable_proxy_modes_tracing,
+    get_proxy_mode,
+    track_tensor_tree,
+)
 
 from ..compat.features import EXPORT
 from ..compat.higher_order_ops import never_eliminate
@@ -29,7 +33,11 @@ from ..compat.private import (
     DispatchKey,
     FakeTensorMode,
     HigherOrderOperator,
+    TorchDispatchModeKey,
     TransformType,
+    are_functorch_transforms_active,
+    current_transform,
+    get_dispatch_mode,
 )
 from ..description.launch import Description, Launch
 from ..runtime.entry import run_launch
@@ -46,11 +54,11 @@ class PluginOperator(HigherOrderOperator):
         super().__init__(name, cacheable=True)
         self.py_impl(DispatchKey.Autograd)(self._hide_from_autograd)
         for mode in (CachingTorchDispatchMode, CachedTorchDispatchMode):  # selective activation checkpointing
-            redirect_to_mode(self, mode)
-        for transform in (TransformType.Vmap, TransformType.Grad, TransformType.Jvp):
-            self.py_impl(transform)(self._hide_from_transform)
+            self.py_impl(mode)(self._under_checkpoint)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if are_functorch_transforms_active() and current_transform().key() != TransformType.Functionalize:
+            return self._hide_from_transform(*args, **kwargs)  # here, because `grad` wraps all that it dispatches
         return super().__call__(*args, **kwargs)
 
     def _hide_from_autograd(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -58,10 +66,16 @@ class PluginOperator(HigherOrderOperator):
         with AutoDispatchBelowAutograd():
             return self(*args, **kwargs)
 
-    def _hide_from_transform(self, interpreter: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _under_checkpoint(self, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A policy tags a traced op. Otherwise "saving" would skip the op when recomputing, and so lose its writes."""
+        if get_proxy_mode() is None and get_dispatch_mode(TorchDispatchModeKey.FUNCTIONAL) is None:
+            return self(*args, **kwargs)
+        return mode.__torch_dispatch__(self, [], args, kwargs)
+
+    def _hide_from_transform(self, /, *args: Any, **kwargs: Any) -> Any:
         """As in eager, a launch under `torch.func` works only on tensors that the transform has not wrapped."""
         pytree.tree_map_only_(torch.Tensor, refuse_transformed, (args, kwargs))
-        with interpreter.lower():
+        with current_transform().lower():
             return self(*args, **kwargs)
 
 

@@ -25,21 +25,31 @@ def patch_partition(original_partition: Callable[..., tuple[Any, ...]]) -> Calla
         reads = _storages_read(node for node in joint.graph.nodes if not _is_forward_in_eager(node))
         read_in_eager = reads & _visible(joint.graph, joint.graph.output_node().all_input_nodes)
         forward, backward, count, *_ = result = original_partition(joint, inputs, subclasses, metadata, *args, **kwargs)
-        recomputed_from = _storages_read(filter(_is_forward_in_eager, backward.graph.nodes))
-        setattr(metadata, _POSITIONS, _positions(forward.graph, count, read_in_eager, recomputed_from))
+        setattr(metadata, _POSITIONS, _positions(forward.graph, backward.graph, count, read_in_eager))
         del examples
         return result
 
     return partition
 
 
-def _positions(forward: Graph, saved_count: int, read_in_eager: set[int], recomputed_from: set[int]) -> dict[int, bool]:
-    """The saved tensors that other code can write, but for those which are read only as eager's backward reads them."""
+def _positions(forward: Graph, backward: Graph, saved_count: int, read_in_eager: set[int]) -> dict[int, bool]:
+    """The saved tensors that other code can write, but for those which are read only as eager's backward reads them.
+
+    Each comes with whether the backward needs the tensor itself, and not a copy of its old contents.
+    """
     results = forward.output_node().args[0]
     returned, saved = results[: len(results) - saved_count], results[len(results) - saved_count :]
-    watched = _visible(forward, returned) - (read_in_eager - recomputed_from)
+    recomputing = (node for node in backward.nodes if _is_forward_in_eager(node) or _is_region(node))
+    watched = _visible(forward, returned) - (read_in_eager - _storages_read(recomputing))
+    strided = backward.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
+    needed = read_in_eager | set(map(get_node_storage, strided))
     storages = (get_node_storage(node) for node in saved if isinstance(node.meta.get("val"), torch.Tensor))
-    return {position: each in read_in_eager for position, each in enumerate(storages) if each in watched}
+    return {position: each in needed for position, each in enumerate(storages) if each in watched}
+
+
+def _is_region(node: Node) -> bool:
+    """Its backward may recompute inside."""
+    return node.target is torch.ops.higher_order.invoke_subgraph
 
 
 def _is_forward_in_eager(node: Node) -> bool:

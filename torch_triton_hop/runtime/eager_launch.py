@@ -10,7 +10,7 @@ from ..description.kernel_id import layers
 from ..description.launch import Call
 from .jit_trace import check_trace_keeps_launch
 from .no_data import RUN_KEYWORDS, lacks_data, may_lack_data, skip_launch
-from .saved_tensors import WATCHED, before_eager_launch
+from .saved_tensors import WATCHED, before_eager_launch, is_any_watched
 from .tuning.proxies import KernelProxy
 
 
@@ -21,7 +21,7 @@ def prepare_launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if may_lack_data(args, kwargs) and _may_skip(kernel) and lacks_data(kernel, Call(args, kwargs)):
         skip_launch(kernel, Call(args, kwargs))
         return False
-    if WATCHED and not isinstance(kernel, Autotuner):
+    if WATCHED and is_any_watched((*args, *kwargs.values())) and not isinstance(kernel, Autotuner):
         before_eager_launch(kernel, *args, **{name: kwargs[name] for name in kwargs if name not in RUN_KEYWORDS})
     return True
 

@@ -24,7 +24,7 @@ from ..utils.user_code import users_line
 from .subclasses import base_of, refuse_wrappers
 
 _TENSOR, _PARAMETER = torch.Tensor, torch.nn.Parameter
-_NO_MEMORY = frozenset((float, str, types.NoneType, types.FunctionType))
+_NO_MEMORY = frozenset((bool, float, str, types.NoneType, types.FunctionType))
 RUN_KEYWORDS = ("grid", "warmup")
 _LOWEST_ADDRESS = 2**16  # Linux maps nothing below it
 _LOWEST_GPU_ADDRESS = 2**32
@@ -32,27 +32,42 @@ _LOWEST_GPU_ADDRESS = 2**32
 
 def may_lack_data(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """The quick test that each eager launch makes."""
-    grid, has_tensor = kwargs.get("grid"), False
-    for each in (*args, *kwargs.values()):
-        if (kind := type(each)) is int or kind is bool or each is grid:
+    return not _has_data((*args, *kwargs.values()), kwargs.get("grid"))
+
+
+def _has_data(values: tuple[Any, ...], grid: Any) -> bool | None:
+    """False if some tensor lacks data, and None if there is no tensor."""
+    found = None
+    for each in values:
+        if (kind := type(each)) is int or each is grid or kind in _NO_MEMORY:
             continue
         if kind is _TENSOR or kind is _PARAMETER:
-            if each.is_meta:
-                return True
-            has_tensor = True
-        elif kind not in _NO_MEMORY:
-            if _is_absent(each):
-                return True
-            has_tensor = has_tensor or _is_memory(each)
-    return not has_tensor
+            answer: bool | None = not each.is_meta
+        elif isinstance(each, tuple):
+            answer = _has_data(each, grid)
+        else:
+            answer = not _is_absent(each) if _is_memory(each) else None
+        if answer is False:
+            return False
+        found = found or answer
+    return found
 
 
 def lacks_data(kernel: Any, call: Call) -> bool:
     """Whether the launch has nothing to compute."""
-    if not (memory := {name: each for name, each in call.by_operand(kernel).items() if _is_memory(each)}):
+    arguments = call.by_operand(kernel)
+    if not (memory := {name: each for name, each in arguments.items() if _is_memory(each)}):
         return _has_only_null_addresses(kernel, call)
     absent = {name for name, each in memory.items() if _is_absent(each)}
-    return len(absent) == len(memory) or (bool(absent) and _writes_only_absent(kernel, call, memory, absent))
+    may_have_address = any(type(each) is int and each >= _LOWEST_ADDRESS for each in arguments.values())
+    if len(absent) == len(memory) and not (may_have_address and all(map(_is_meta, memory.values()))):
+        return True
+    return bool(absent) and _writes_only_absent(kernel, call, memory, absent)
+
+
+def _is_meta(value: Any) -> bool:
+    """The address of a fake tensor is made up, so only beside meta tensors is a large number a real address."""
+    return type(base_of(value)) in (_TENSOR, _PARAMETER)
 
 
 def skip_launch(kernel: Any, call: Call) -> None:
@@ -68,8 +83,6 @@ def _is_memory(value: Any) -> bool:
 
 
 def _is_absent(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_is_absent, value))
     base = base_of(value)
     if isinstance(base, Address):  # a Triton 3.2 descriptor is never empty, so only `data_ptr()` can have been null
         return base is not value and base.address < _LOWEST_ADDRESS
@@ -83,7 +96,7 @@ def _writes_only_absent(kernel: Any, call: Call, memory: dict[str, Any], absent:
     accesses = _analyze(kernel, call, next((each for each in devices if each and each.type != "cpu"), None))
     used = {name for name in absent & _used(accesses) if not _is_empty(memory[name])}
     if not (written := real & accesses.operands(Access.WRITE)):
-        return bool(absent & _used(accesses))
+        return bool(absent & _used(accesses)) or not (real or accesses.untracked)
     if used:
         cause = (
             f"`{min(used)}` is a meta or fake tensor, so the kernel has no data with which to write `{min(written)}`."

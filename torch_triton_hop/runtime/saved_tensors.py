@@ -4,17 +4,21 @@ Such a tensor is copied before the first launch that may write it, and the backw
 stand in, the backward compares the two and raises, since the kernel may have written only other parts of the storage.
 """
 
+import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.utils._pytree as pytree
 
 from ..analysis.accesses import find_accesses, target_for
 from ..analysis.op_effects import Access
 from ..compat.frames import never_compiled
 from ..compat.private import (
-    FakeTensor,
+    DisableTorchFunction,
+    ImperativeEngine,
+    current_graph_task_id,
     disable_current_modes,
     has_storage,
     is_non_overlapping_and_dense_or_false,
@@ -23,13 +27,15 @@ from ..compat.private import (
 )
 from ..compat.triton_language import compilable
 from ..description.launch import Call
+from ..description.parameters import parameter_name
 from ..errors import UnsafeGradientError, explained
 from ..utils.user_code import users_line
 from .backward_check import add_check
 from .launcher.dispatch_cache import remember
 from .subclasses import base_of
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
+_NUMBERS = frozenset((int, float, bool, types.NoneType))
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # By the address of a storage, then by the id of a `_Watch`. While it is empty, a launch need do nothing.
@@ -41,37 +47,47 @@ class _Watch:
     """One call's watched tensors. Its `ctx` owns it, and it holds no tensor until a launch may write one."""
 
     def __init__(self, ctx: Any, positions: Mapping[int, bool]) -> None:
-        self._ctx, self._is_read_in_eager = weakref.ref(ctx), positions
-        self._positions: dict[int, list[int]] = {}  # by storage
+        self._ctx, self._needs_original = weakref.ref(ctx), positions
+        self._task = current_graph_task_id()
+        self._tensors: dict[int, dict[int, int]] = {}  # by storage and position: the id of the tensor
         self._copies: list[tuple[torch.Tensor, torch.Tensor, str | None]] = []
         saved, reference = (*ctx.to_save, *ctx._tensors_no_vc_check), weakref.ref(self)
         for position in positions:
-            if type(saved[position]) in _PLAIN and has_storage(saved[position]):
-                self._positions.setdefault(storage_address(saved[position]), []).append(position)
-        for address in self._positions:
-            WATCHED.setdefault(address, {})[id(self)] = reference
+            if (address := _storage_of(saved[position])) is not None:
+                self._tensors.setdefault(address, {})[position] = id(saved[position])
+                WATCHED.setdefault(address, {})[id(self)] = reference
 
     def __del__(self) -> None:
-        for address in list(self._positions):
+        for address in list(self._tensors):
             self._forget(address)
 
-    def _forget(self, address: int) -> list[int]:
+    def _forget(self, address: int) -> dict[int, int]:
         if (watches := WATCHED.get(address, {})).pop(id(self), None) and not watches:
             WATCHED.pop(address, None)
-        return self._positions.pop(address, [])
+        return self._tensors.pop(address, {})
 
     def copy_tensors_in(self, address: int) -> None:
-        for position in self._forget(address):
-            tensor = self._saved(position)
-            if tensor is not None and storage_address(tensor) == address and not self._replace(position, tensor):
-                if not self._copies:
-                    add_check(self._ctx(), self)
-                self._copies.append((tensor.detach(), _bits(tensor).clone(), users_line()))
+        for position, identity in self._forget(address).items():
+            for tensor in (each for each in self._saved(position) if _storage_of(each) == address):
+                is_freed = not tensor.untyped_storage().nbytes()
+                if not is_freed and (self._needs_original[position] or not self._replace(position, tensor, identity)):
+                    self._compare_later(tensor)
 
-    def _replace(self, position: int, tensor: torch.Tensor) -> bool:
-        """Not for a parameter: sharded training frees one after the forward, and the launch may be refilling it."""
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        if self._is_read_in_eager[position] or is_parameter or not is_non_overlapping_and_dense_or_false(tensor):
+    def _saved(self, position: int) -> list[Any]:
+        """The tensor, or what a hook has packed it into. Nothing once the backward has freed it."""
+        ctx: Any = self._ctx()
+        try:
+            slots = ctx._raw_saved_tensors
+        except RuntimeError:
+            return []
+        if position >= len(slots):
+            return [ctx._tensors_no_vc_check[position - len(slots)]]
+        return pytree.tree_leaves(slots[position].data)
+
+    def _replace(self, position: int, tensor: torch.Tensor, identity: int) -> bool:
+        """Sharded training frees a parameter after the forward, so a launch in the backward may be refilling it."""
+        may_be_refilled = isinstance(tensor, torch.nn.Parameter) and _is_in_backward()
+        if may_be_refilled or not is_non_overlapping_and_dense_or_false(tensor):
             return False
         ctx: Any = self._ctx()
         slots = ctx._raw_saved_tensors
@@ -79,18 +95,19 @@ class _Watch:
             ctx._tensors_no_vc_check[position - len(slots)] = _copy(tensor)
         elif slots[position].unpack_hook is None:
             slots[position].register_hooks(_copy, lambda copy: copy)
+        elif id(tensor) != identity and not tensor.requires_grad:
+            tensor.data = _copy(tensor)  # an alias that a hook has made, as a checkpoint's does when it recomputes
         else:
             return False
         return True
 
-    def _saved(self, position: int) -> torch.Tensor | None:
-        """None once the backward has freed it, or if a hook has packed it into something else."""
-        ctx: Any = self._ctx()
-        try:
-            tensor = (*(each.data for each in ctx._raw_saved_tensors), *ctx._tensors_no_vc_check)[position]
-        except RuntimeError:
-            return None
-        return tensor if type(tensor) in _PLAIN and tensor.untyped_storage().nbytes() else None
+    def _compare_later(self, tensor: torch.Tensor) -> None:
+        if not self._copies:
+            add_check(self._ctx(), self)
+            # A checkpoint that recomputes hands the tensor to another `ctx`, so this one's hook never runs.
+            if _is_in_backward() and self._task == current_graph_task_id():
+                ImperativeEngine().queue_callback(self.check)
+        self._copies.append((tensor.detach(), _bits(tensor).clone(), users_line()))
 
     def check(self) -> None:
         for now, before, line in self._copies:
@@ -101,6 +118,16 @@ class _Watch:
                 )
                 remedy = "Launch on a clone, run the backward pass first, or put the launch in the compiled function."
                 raise UnsafeGradientError(explained(cause, remedy, line))
+
+
+def _is_in_backward() -> bool:
+    return current_graph_task_id() != -1
+
+
+def _storage_of(value: Any) -> int | None:
+    """None for all but a tensor with memory of its own."""
+    is_plain = getattr(type(value), "__torch_dispatch__", None) is _NO_DISPATCH
+    return storage_address(value) if is_plain and has_storage(value) else None
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -114,7 +141,7 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def watch(ctx: Any, positions: Mapping[int, bool]) -> None:
-    """At the end of a compiled forward. `positions` says of some saved tensors whether eager's backward reads them."""
+    """At the end of a compiled forward. `positions` says of some saved tensors whether no copy can stand in."""
     ctx.triton_hop_watch = _Watch(ctx, positions)
 
 
@@ -124,23 +151,39 @@ def unwatch(ctx: Any) -> None:
         ctx.triton_hop_watch = None
 
 
+def is_any_watched(arguments: Iterable[Any]) -> bool:
+    """The quick test that each launch makes while WATCHED is not empty."""
+    for each in arguments:
+        if (kind := type(each)) in _NUMBERS:
+            continue
+        if kind is torch.Tensor:
+            if has_storage(each) and storage_address(each) in WATCHED:
+                return True
+        elif is_any_watched(each) if isinstance(each, tuple) else _storage_of(base_of(each)) in WATCHED:
+            return True
+    return False
+
+
 @never_compiled
 def before_eager_launch(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Takes the arguments between the launch's parentheses. Call it only if WATCHED is not empty."""
-    if not any(map(_is_watched, (call := Call(args, kwargs)).flattened())):
-        return
-    given = {name: base_of(value) for name, value in call.by_operand(kernel).items() if _is_watched(value)}
-    written = _written_operands(kernel, call, next(iter(given.values())).device)
-    _before_writes(given[name] for name in written & given.keys())
+    """Takes the arguments between the launch's parentheses."""
+    if is_any_watched((*args, *kwargs.values())):
+        arguments = Call(args, kwargs).by_operand(kernel)
+        given = {name: base_of(value) for name, value in arguments.items() if is_any_watched([value])}
+        written = _written_operands(kernel, Call(args, kwargs), arguments, next(iter(given.values())).device)
+        before_writes(given[name] for name in written & given.keys())
 
 
-def _written_operands(kernel: Any, call: Call, device: torch.device) -> frozenset[str]:
+def _written_operands(kernel: Any, call: Call, arguments: dict[str, Any], device: torch.device) -> frozenset[str]:
     """The analysis has a cache too, but its key takes many times as long to make as a launch."""
     constexprs = {each.name for each in compilable(kernel).params if each.is_constexpr}
-    arguments = call.by_operand(kernel).items()
-    key = kernel.fn, *((name, repr(value) if name in constexprs else _kind(value)) for name, value in arguments)
+    kinds = (repr(each) if parameter_name(name) in constexprs else _kind(each) for name, each in arguments.items())
+    key = kernel.fn, *arguments, *kinds
     if (written := _written.get(key)) is None:
-        written = find_accesses(kernel, call, target_for(device)).operands(Access.WRITE)
+        try:
+            written = find_accesses(kernel, call, target_for(device)).operands(Access.WRITE)
+        except Exception:  # Triton's interpreter runs kernels that do not compile. If not, the launch will raise.
+            written = frozenset(arguments)
         remember(_written, key, written)
     return written
 
@@ -149,27 +192,24 @@ def _kind(value: Any) -> Any:
     """What a kernel can tell of an argument at compile time."""
     if type(value) is int:
         return value == 1, value.bit_length() // 32
-    return type(value), getattr(base_of(value), "dtype", None)
+    if type(value) in _NUMBERS or hasattr(base_of(value), "data_ptr"):
+        return type(value), getattr(base_of(value), "dtype", None)
+    return repr(value)
 
 
 def call_writing(graph: Callable[..., Any], written: Sequence[int], /, *inputs: Any) -> Any:
     """Calls a compiled graph whose launches write the inputs at these positions."""
     if WATCHED:
-        _before_writes(filter(_is_watched, (inputs[position] for position in written)))
+        before_writes(inputs[position] for position in written)
     return graph(*inputs)
 
 
-def _is_watched(argument: Any) -> bool:
-    tensor = base_of(argument)
-    is_real = isinstance(tensor, torch.Tensor) and not isinstance(tensor, FakeTensor) and has_storage(tensor)
-    return is_real and storage_address(tensor) in WATCHED
-
-
-def _before_writes(tensors: Iterable[torch.Tensor]) -> None:
-    with disable_current_modes():
-        for tensor in tensors:
-            if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-                continue  # a CUDA graph cannot hold the comparison, which its warm-up has made
-            for reference in list(WATCHED.get(storage_address(tensor), {}).values()):
-                if (alive := reference()) is not None:
-                    alive.copy_tensors_in(storage_address(tensor))
+def before_writes(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if (address := _storage_of(tensor)) is None or address not in WATCHED:
+            continue
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            continue  # a CUDA graph cannot hold a comparison
+        with disable_current_modes(), DisableTorchFunction():
+            for each in filter(None, [reference() for reference in list(WATCHED.get(address, {}).values())]):
+                each.copy_tensors_in(address)

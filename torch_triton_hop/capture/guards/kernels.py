@@ -12,11 +12,10 @@ from torch.fx import GraphModule
 
 from ...caches.code_hash import CodeHash
 from ...caches.store import versions
-from ...compat.custom_ops import OP_TYPES, op_name
 from ...description.kernel_id import KernelId, TunerId, same_configs
 from ...description.launch import kernels_named_in
 from ...errors import KernelChangedError, KernelNotFoundError
-from ...ops.graph_utils import hiding_launches, launches_in
+from ...ops.graph_utils import launches_in, triton_ops_in
 from .saved import Expected, allow_recompilation, will_be_saved
 
 _Tuners = Sequence[tuple[TunerId, KernelId]]
@@ -26,8 +25,7 @@ def guard_kernels(output: Any, module: GraphModule) -> None:
     descriptions = [launch.description for launch in launches_in(module)]
     tuners = sorted({(each.tuning.tuner, each.kernel) for each in descriptions if each.tuning is not None}, key=str)
     kernels = kernels_named_in({each.to_text() for each in descriptions})
-    if kernels and will_be_saved(output):
-        ops = {op_name(node.target) for node in hiding_launches(module) if isinstance(node.target, OP_TYPES)}
+    if will_be_saved(output) and ((ops := triton_ops_in(module)) or kernels):
         hashes = [Expected.now(versions), *(Expected.now(_hash_of_op, each) for each in sorted(ops))]
         hashes += [Expected.now(_hash_of_tuner, *each) for each in tuners]
         return _install(SAVED_LAUNCHES, hashes=hashes, kernels=kernels, tuners=tuners)
@@ -57,7 +55,7 @@ def SAVED_LAUNCHES(
     @functools.cache  # at the first call, since the guards before it register the kernels that cannot be imported
     def tests() -> list[Callable[[], bool]] | None:
         with contextlib.suppress(KernelChangedError, KernelNotFoundError):
-            if all(each.holds() for each in hashes) and [each.resolve() for each in kernels]:
+            if all(each.holds() for each in hashes) and all(each.resolve() is not None for each in kernels):
                 configs = [same_configs(tuner.resolve(kernel)) for tuner, kernel in tuners]
                 return [*configs, *filter(None, (each.guard() for each in kernels))]
         return None

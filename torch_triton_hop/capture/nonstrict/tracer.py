@@ -20,6 +20,7 @@ from ...compat.private import (
     InstructionTranslator,
     TorchDispatchModeKey,
     TracingContext,
+    disable_current_modes,
     dispatch_modes,
     get_current_node,
     get_dispatch_mode,
@@ -33,7 +34,7 @@ from ...description.launch import Call, Launch
 from ...errors import UnsupportedLaunchError, explained, located
 from ...legacy_tma import UntypedMemory
 from ...ops.distances import start_in_bytes
-from ...ops.flops import is_counted
+from ...ops.flops import count_launch, counters_of
 from ...ops.graph_utils import note_hidden_launch
 from ...ops.hop import mutation, op_values, setting
 from ...runtime.eager_launch import prepare_launch
@@ -55,6 +56,7 @@ _TRACING_MODES = tuple(TorchDispatchModeKey.__members__.values())  # fake, proxy
 FAKES_BY_ID: ContextVar[Mapping[int, torch.Tensor]] = ContextVar("stand_ins", default=types.MappingProxyType({}))
 
 _SHOWN_TO_MODES = ContextVar("shown_to_modes", default=False)
+_IS_COUNTED = ContextVar("is_counted", default=False)
 
 is_on = False  # the wrappers below stay in place between two frames of `backend="triton_hop"`, and do nothing then
 
@@ -64,7 +66,11 @@ def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):
             return original_run(kernel, *args, **kwargs)
-        if not (is_on and len_torch_dispatch_stack() > 0 and _becomes_op(kernel)):
+        has_modes = is_on and len_torch_dispatch_stack() > 0
+        if not (has_modes and _becomes_op()):
+            if has_modes and not _IS_COUNTED.get() and _count(kernel, Call(args, kwargs)):
+                with setting(_IS_COUNTED, True):  # so that an autotuner's launches do not count again
+                    return run(kernel, *args, **kwargs)
             return original_run(kernel, *args, **kwargs) if prepare_launch(kernel, args, kwargs) else None
         with _at_users_line():
             check_kernel_is_unwrapped(kernel)
@@ -140,9 +146,19 @@ def _is_tracing() -> bool:
     return has_modes and any(get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
-def _becomes_op(kernel: Any) -> bool:
+def _becomes_op() -> bool:
     """For a launch under a dispatch mode."""
-    return (_is_tracing() and not _only_infers_shapes()) or _SHOWN_TO_MODES.get() or is_counted([*layers(kernel)][-1])
+    return (_is_tracing() and not _only_infers_shapes()) or _SHOWN_TO_MODES.get()
+
+
+def _count(kernel: Any, call: Call) -> bool:
+    """Counts the FLOPs of an eager launch, if any counter asks. It makes no op, which other modes could refuse."""
+    if counters := counters_of([*layers(kernel)][-1]):
+        with _at_users_line(), disable_current_modes():
+            launch = _describe(kernel, call)
+        for counter in counters:
+            count_launch(counter, launch.description.to_text(), op_values(launch))
+    return bool(counters)
 
 
 def _only_infers_shapes() -> bool:

@@ -1,4 +1,5 @@
 import functools
+import importlib.metadata
 import inspect
 import pkgutil
 import re
@@ -288,3 +289,7 @@ def test_export_refuses_to_skip_a_wrapper(monkeypatch, device):
     monkeypatch.setattr(Autotuner, "run", shortening(Autotuner.run))
     with tth.install(), pytest.raises(UnsupportedLaunchError, match="before that module is imported"):
         torch.export.export(Tuned(), (numbers(device, 100),), strict=False)
+
+
+def test_the_version_is_that_of_the_distribution():
+    assert tth.__version__ == importlib.metadata.version("torch_triton_hop")

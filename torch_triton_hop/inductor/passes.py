@@ -11,7 +11,7 @@ from ..compat.private import detect_fake_mode
 from ..description.launch import Description
 from ..errors import UnsupportedModeError, explained
 from ..ops.functionalize import functionalized
-from ..ops.graph_utils import functional_launches, holds_launches
+from ..ops.graph_utils import all_nodes, functional_launches, holds_launches
 from ..ops.hop import COMPILING_LAUNCHES, PluginOperator, mutation
 
 
@@ -41,16 +41,20 @@ def patch_replace_with_graph(original_replace: Callable[..., Any]) -> Any:
 
     def replace_with_graph(match: Any, graph: Graph, replacement: Any, *args: Any, **kwargs: Any) -> Any:
         is_functional = not any("example_value" in node.meta for node in match.nodes)  # or it is Dynamo's graph
-        if is_functional and isinstance(replacement, GraphModule) and holds_launches(replacement):
+        if is_functional and isinstance(replacement, GraphModule) and _mutating_launches(replacement):
             replacement = _functional_replacement(replacement, graph)
         return original_replace(match, graph, replacement, *args, **kwargs)
 
     return staticmethod(replace_with_graph)
 
 
+def _mutating_launches(replacement: GraphModule) -> list[Node]:
+    """Not those that are functional already, as in the loop with which Inductor replaces a `map`."""
+    return [node for node in all_nodes(replacement) if node.target is mutation]
+
+
 def _functional_replacement(replacement: GraphModule, graph: Graph) -> GraphModule:
-    launches = replacement.graph.find_nodes(op="call_function", target=mutation)
-    for description in (Description.from_text(node.args[0]) for node in launches):
+    for description in (Description.from_text(node.args[0]) for node in _mutating_launches(replacement)):
         if description.has_other_effects:
             cause = (
                 f"`{description.kernel.short_name}` cannot replace a pattern, because it does more than write its "

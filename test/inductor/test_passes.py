@@ -83,6 +83,7 @@ def test_a_launch_replaces_a_pattern(device, replacement, dynamic):
 
 
 @pytest.mark.parametrize("stage", ["joint_custom_pre_pass", "post_grad_custom_pre_pass"])
+@pytest.mark.long
 def test_a_launch_replaces_a_pattern_in_training(device, stage):
     def fn(x, weight):
         return (x.abs() + x) * weight
@@ -94,6 +95,7 @@ def test_a_launch_replaces_a_pattern_in_training(device, stage):
     assert "launch_double_kernel" in "".join(codes)
 
 
+@pytest.mark.long
 def test_a_replacement_that_writes_its_input_leaves_the_graphs_value_alone(device):
     patterns = PatternMatcherPass()
 
@@ -119,6 +121,7 @@ def test_a_replacement_that_prints_is_refused(device):
 
 
 @pytest.mark.parametrize("stage", ["pre", "post"])
+@pytest.mark.long
 def test_batched_matmuls_keep_their_strides(device, stage):
     def fn(x, a, b):
         written = linear(x, b)
@@ -140,6 +143,7 @@ class OnWeights(torch.nn.Module):
         return x + double(self.weight) + self.state
 
 
+@pytest.mark.long
 def test_freezing_keeps_a_launch_on_weights(device, monkeypatch):
     model, x = OnWeights(device), numbers(device, 128)
     reference, launches = copy.deepcopy(model), []
@@ -168,6 +172,7 @@ def test_folding_a_program_keeps_a_launch_on_weights(device, folder, monkeypatch
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2])
+@pytest.mark.long
 def test_a_base_of_a_dtype_that_inductor_cannot_compute_with(device, dtype):
     def fn(x):
         out = torch.empty_like(x)
@@ -219,6 +224,7 @@ def writes_one_of_two_equal_fills(x):
         writes_one_of_two_equal_fills,
     ],
 )
+@pytest.mark.long
 def test_tensors_that_inductor_would_merge(device, fn):
     assert_matches_eager(fn, lambda: (numbers(device, 8, 8),), "inductor")
 

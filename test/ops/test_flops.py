@@ -181,6 +181,7 @@ def test_an_exported_program_counts_by_a_formula_that_comes_later(device, decomp
 
 @pytest.mark.once
 @pytest.mark.parametrize("dynamic", [True, False])
+@pytest.mark.long
 def test_inductor_estimates_by_the_formula(device, dynamic, monkeypatch):
     on_nodes, in_scheduler = [], []
 

@@ -109,6 +109,8 @@ def test_a_backward_raises_where_a_copy_cannot_stand_in(device, fn, make_x):
 
 @pytest.mark.parametrize("kind", [torch.nn.Parameter, type("Subclass", (torch.Tensor,), {})])
 def test_a_copy_stands_in_for_other_types_of_tensor(device, kind):
+    if kind is not torch.nn.Parameter and torch.__version__ < "2.16":
+        pytest.skip("torch 2.11 cannot run a compiled graph on this subclass, with or without the plugin")
     assert_as_in_eager(
         recomputes, device, overwrite, make_x=lambda device: kind._make_subclass(kind, numbers(device, 64))
     )
@@ -142,6 +144,7 @@ def test_fast_launch_is_seen_without_leaving_c(device, launches):
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_a_graph_from_the_cache_is_watched(device):
     gradient(torch.compile(recomputes), device, lambda *_: None)
     torch._dynamo.reset()
@@ -178,6 +181,7 @@ def test_a_kernel_after_a_break_that_no_name_leads_to(device):
 
 
 @pytest.mark.once
+@pytest.mark.long
 def test_an_output_whose_clone_inductor_has_removed(device):
     def fn(x, weight):
         return (x @ weight * x / 1e5).exp().clone()

@@ -160,7 +160,7 @@ def test_freezing_keeps_a_launch_on_weights(device, monkeypatch):
 def test_folding_a_program_keeps_a_launch_on_weights(device, folder, monkeypatch):
     class Model(OnWeights):
         def forward(self, x):
-            return x + double(self.weight)
+            return x + double(self.weight, self.weight * 0)
 
     model, x = Model(device), numbers(device, 128)
     module = torch.export.export(model, (x,)).run_decompositions().module()

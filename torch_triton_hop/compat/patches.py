@@ -244,8 +244,6 @@ SUPPORT = (
     Patch("torch._inductor.pattern_matcher:ReplacementPatternEntry.replace_with_graph",
           "inductor.passes:patch_replace_with_graph",
           "A launch that replaces a pattern must be functional.", INDUCTOR),
-    Patch("torch._inductor.constant_folding:ConstantFolder.run_node", "inductor.passes:patch_constant_folder",
-          "Freezing would run a launch on weights once, at compile time.", INDUCTOR),
     Patch("torch._export.passes.constant_folding:ConstantFolder.run_node", "inductor.passes:patch_constant_folder",
           "Folding an exported program would run a launch on weights once.", EXPORT),
     Patch("torch._inductor.fx_passes.joint_graph:remove_no_ops", "inductor.reinplace.keep_clones:patch_remove_no_ops",

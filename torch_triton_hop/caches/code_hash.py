@@ -1,12 +1,10 @@
 """A hash of Python that runs while a graph is traced, but that Dynamo does not see: hooks, and the body of an op."""
 
-import dis
 import functools
 import importlib
 import importlib.util
 import inspect
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +14,7 @@ from triton.runtime.jit import JITCallable
 from ..compat.custom_ops import OP_TYPES, op_name, traced_functions
 from ..compat.triton_language import KERNEL_TYPES
 from ..description.kernel_id import KernelId, TunerId
-from ..description.source_hash import SourceHash, source_nodes, visible_names
+from ..description.source_hash import SourceHash, instructions_of, source_nodes, visible_names
 from ..utils.user_code import is_users
 
 _TUNER_SETTINGS = ("fn", "keys", "configs", "reset_to_zero", "restore_value", "configs_top_k")
@@ -95,7 +93,7 @@ class CodeHash(SourceHash):
         """Also goes by the bytecode: a lambda's line may not parse alone, and the source hash follows no import."""
         super()._add_function(definition)
         function = inspect.unwrap(definition)
-        instructions = list(_instructions(function.__code__))
+        instructions = list(instructions_of(function.__code__))
         names = sorted({each.argval for each in instructions if isinstance(each.argval, str)})
         imports = (each.argval for each in instructions if each.opname == "IMPORT_NAME" and each.argval)
         spaces = [vars(importlib.import_module(name)) for name in imports if is_users(name) and _exists(name)]
@@ -105,13 +103,6 @@ class CodeHash(SourceHash):
 
     def _may_read(self, name: str, member: Any) -> bool:
         return name in _CALLED_BY_AUTOGRAD or super()._may_read(name, member)
-
-
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for each in code.co_consts:
-        if isinstance(each, types.CodeType):
-            yield from _instructions(each)
 
 
 def _exists(module: str) -> bool:

@@ -169,7 +169,7 @@ class Launch:
         return Launch(self.description, **_converted(self.values(), convert))
 
 
-def names_in(texts: Iterable[str], *keys: str) -> list[str]:
+def names_under(texts: Iterable[str], *keys: str) -> list[str]:
     """The names of kernels or classes that stand under these keys, anywhere in some descriptions."""
     pattern = rf'"(?:{"|".join(keys)})": ("(?:[^"\\]|\\.)*#\w+")'
     return sorted({json.loads(name) for text in texts for name in re.findall(pattern, text)})
@@ -177,7 +177,7 @@ def names_in(texts: Iterable[str], *keys: str) -> list[str]:
 
 def kernels_named_in(texts: Iterable[str]) -> list[KernelId]:
     """The kernels of some descriptions, and each function that is passed as a constexpr."""
-    return [KernelId.parse(name) for name in names_in(texts, "kernel", "function")]
+    return [KernelId.parse(name) for name in names_under(texts, "kernel", "function")]
 
 
 def tuning_of(description: Description) -> Tuning:

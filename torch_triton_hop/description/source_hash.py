@@ -7,6 +7,7 @@ hashed before, misses constants reached as `module.NAME`, and does not exist und
 import ast
 import contextlib
 import dataclasses
+import dis
 import functools
 import hashlib
 import inspect
@@ -21,7 +22,7 @@ from triton.runtime.jit import JITCallable
 from ..compat.triton_language import compilable
 from ..utils.user_code import is_users
 
-_JIT_SETTINGS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+JIT_SETTINGS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _ANNOTATIONS = "__annotate_func__"  # what Python 3.14 makes of those in a class; it can see every member
 _USUAL_NAMES = {"tl": "triton.language", "gl": "triton.experimental.gluon.language"}
@@ -42,6 +43,14 @@ def closure_variables(function: Any) -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # not assigned yet
             variables[name] = cell.cell_contents
     return variables
+
+
+def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Also those of its nested functions."""
+    yield from dis.get_instructions(code)
+    for each in code.co_consts:
+        if type(each) is types.CodeType:
+            yield from instructions_of(each)
 
 
 class SourceHash:
@@ -158,7 +167,7 @@ class SourceHash:
     def _add_function(self, definition: Any) -> None:
         function, source = _python_function(definition), _source(definition)
         self.functions.append(definition)
-        self._texts += [source, repr([getattr(definition, setting, None) for setting in _JIT_SETTINGS])]
+        self._texts += [source, repr([getattr(definition, setting, None) for setting in JIT_SETTINGS])]
         self._add([function.__defaults__, list((function.__kwdefaults__ or {}).values())])
         self.is_complete &= not any(map(is_users, _imports(source)))
         self._attributes.update(re.findall(r"""(?<=[.'"])\w+|getattr""", source))

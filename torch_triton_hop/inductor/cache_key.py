@@ -12,7 +12,7 @@ from torch._inductor.codecache import BypassFxGraphCache
 from ..caches.store import versions
 from ..compat.compile_notes import compile_notes
 from ..compat.private import FakeTensor, has_storage, storage_address
-from ..ops.graph_utils import hiding_launches, triton_ops_in
+from ..ops.graph_utils import hides_launches, triton_ops_in
 from ..ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW
 
 
@@ -38,7 +38,7 @@ def _key_for_triton_ops(module: Any) -> str | None:
 
     Inductor's cache still serves the graph. The tools that save AOTAutograd's entry get a key that never hits.
     """
-    if module is None or not (hiding_launches(module) or triton_ops_in(module)):
+    if module is None or not (hides_launches(module) or triton_ops_in(module)):
         return None
     is_precompiled = torch._dynamo.config.caching_precompile or torch._functorch.config.bundled_autograd_cache
     if is_precompiled or config.triton.autotune_at_compile_time:  # `standalone_compile` shows only in the latter

@@ -77,8 +77,8 @@ def holds_launches(module: GraphModule) -> bool:
     return any(isinstance(node.target, LaunchOperator) for node in all_nodes(module))
 
 
-def hiding_launches(module: GraphModule) -> list[Node]:
-    return [node for node in all_nodes(module) if _HIDDEN in node.meta]
+def hides_launches(module: GraphModule) -> bool:
+    return any(_HIDDEN in node.meta for node in all_nodes(module))
 
 
 def triton_ops_in(module: GraphModule) -> set[str]:

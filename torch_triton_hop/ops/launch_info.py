@@ -50,14 +50,14 @@ def launch_info(node: Node) -> LaunchInfo | None:
         arguments={name: value for name, value in passed.items() if name not in description.options},
         offsets={name: offset for name, offset in launch.offsets.items() if offset != 0},
         writes=frozenset(description.writes),
-        results=_results(node) if node.target is functional else {},
+        results=_results(node, description.writes) if node.target is functional else {},
         has_other_effects=description.has_other_effects,
         _launch=launch,
     )
 
 
-def _results(node: Node) -> dict[str, Node]:
-    bases, writes = written_bases(node.args[0], node.kwargs), read_launch(node.args[0], node.kwargs).description.writes
+def _results(node: Node, writes: tuple[str, ...]) -> dict[str, Node]:
+    bases = written_bases(node.args[0], node.kwargs)
     users = (each for each in node.users if each.target is operator.getitem)
     return {name: user for user in users for name in bases[user.args[1]].operands if name in writes}
 

@@ -13,7 +13,7 @@ from triton.runtime.autotuner import Config
 
 from ..description.launch import Launch
 from ..description.parameters import parameter_name
-from ..description.source_hash import is_tritons, visible_names
+from ..description.source_hash import instructions_of, is_tritons, visible_names
 
 _PURE_BUILTINS = {
     *("abs", "all", "any", "bool", "enumerate", "float", "getattr", "hasattr", "int", "isinstance", "len", "list"),
@@ -175,13 +175,6 @@ def may_make_configs(prune: Any, listed: Sequence[Config]) -> bool:
         return True
     stores = any(each.opname in ITEM_STORES for _, each in reach.instructions())
     return stores or not reach.names.isdisjoint(_WAYS_TO_MAKE_CONFIGS)
-
-
-def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from instructions_of(inner)
 
 
 def names_in(code: types.CodeType) -> set[str]:

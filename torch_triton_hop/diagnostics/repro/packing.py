@@ -19,7 +19,7 @@ from triton.runtime.jit import JITCallable, JITFunction, KernelInterface
 from ...compat.triton_language import KERNEL_TYPES, compilable, unmade_aggregate
 from ...description.constants import is_frozen_record
 from ...description.kernel_id import import_object
-from ...description.source_hash import is_handwritten, is_tritons
+from ...description.source_hash import JIT_SETTINGS, is_handwritten, is_tritons
 from ...fast.api import plain_type
 from ...runtime.bytecode import names_in
 from ...utils.user_code import is_users
@@ -27,7 +27,6 @@ from . import unpacking
 from .sources import names_in_source, source_of
 
 _MOST_BYTES = 1 << 20  # a hook may lead to a whole program, and torch writes a script for every graph that it compiles
-_JIT_SETTINGS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
 _METHODS = (staticmethod, classmethod, property, JITCallable, *KERNEL_TYPES)
 
@@ -143,7 +142,7 @@ class _Pickler(pickle.Pickler):
             return import_object, (kernel.fn.__module__, kernel.fn.__qualname__)
         jitted = compilable(kernel)
         self._jitted[kernel.fn] = jitted.src
-        settings = {name: getattr(jitted, name) for name in _JIT_SETTINGS if isinstance(jitted, JITFunction)}
+        settings = {name: getattr(jitted, name) for name in JIT_SETTINGS if isinstance(jitted, JITFunction)}
         cls = plain_type(jitted)
         return unpacking.make_kernel, (None if cls is JITFunction else cls, kernel.fn, settings)
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from ...description.constants import named_class
-from ...description.launch import Description, kernels_named_in, names_in
+from ...description.launch import Description, kernels_named_in, names_under
 from ...ops.graph_utils import all_nodes, uses_plugin_ops
 from ...ops.hop import LaunchOperator
 from . import unpacking
@@ -55,7 +55,7 @@ def _named_in(texts: set[str]) -> Iterator[_Named]:
     tuners = {each.tuning.tuner: each.kernel for each in descriptions if each.tuning is not None}
     for tuner in sorted(tuners, key=lambda each: (each.digest, each.ordinal)):
         yield "tuner", str(tuner), tuner.resolve(tuners[tuner])
-    yield from (("class", name, named_class(name)) for name in names_in(texts, "enum", "record"))
+    yield from (("class", name, named_class(name)) for name in names_under(texts, "enum", "record"))
 
 
 def _definitions(named: list[_Named]) -> str:

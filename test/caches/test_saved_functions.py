@@ -131,3 +131,9 @@ def test_the_hash_of_a_saved_function_follows(kind, tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, "edited", module := load_source(SOURCES[kind].format(factor), tmp_path))
         digests.append(CodeHash(module.body).identity)
     assert digests[0] == digests[2] != digests[1]
+
+
+def test_a_hash_that_cannot_be_finished_equals_no_other():
+    cyclic = []
+    cyclic.append(cyclic)
+    assert CodeHash(cyclic).identity != CodeHash(cyclic).identity

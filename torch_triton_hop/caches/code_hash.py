@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import types
+import uuid
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class CodeHash(SourceHash):
         try:
             super().__init__(*values)
         except Exception:  # a container may hold itself, and the user's `repr` or property may raise anything
-            self._texts.append("the rest is left out")
+            self._texts.append(uuid.uuid4().hex)  # so it equals no other, and saved code is never taken for current
 
     @classmethod
     def of_op(cls, name: str) -> "CodeHash":

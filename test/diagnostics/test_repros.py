@@ -14,6 +14,9 @@ from torch._dynamo import debug_utils
 from torch._dynamo.repro import after_dynamo, aoti
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from torch_triton_hop.diagnostics.repro.unpacking import restore
+from torch_triton_hop.errors import DescriptionFormatError
+
 pytestmark = pytest.mark.usefixtures("plugin")
 
 CELL = r'''
@@ -203,3 +206,8 @@ def test_a_kernel_that_cannot_be_written_out_is_imported(cell, x):
 
 def test_the_script_of_a_graph_without_a_launch_is_unchanged(x):
     assert triton.__name__ not in debug_utils.NNModuleToString.convert(make_fx(lambda x: x + 1)(x))
+
+
+def test_kernels_of_another_format_version_are_refused():
+    with pytest.raises(DescriptionFormatError, match="version 2"):
+        restore(version=2, sources=[], checksum="", state="")

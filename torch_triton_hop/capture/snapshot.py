@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from ..description.source_hash import instructions_of
 from ..runtime import bytecode
-from ..runtime.bytecode import instructions_of, is_library, module_name, reach_of
+from ..runtime.bytecode import is_library, module_name, reach_of
 
 _STATELESS = (int, float, str, bytes, tuple, frozenset, range, type(None), enum.Enum, functools.partial)
 _STATELESS += (types.MethodType, staticmethod, classmethod, property, type(functools.cache(id)), type(os.environ))  # type: ignore[assignment]

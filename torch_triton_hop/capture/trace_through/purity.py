@@ -7,8 +7,9 @@ import types
 from collections.abc import Collection
 from typing import Any
 
+from ...description.source_hash import instructions_of
 from ...runtime import bytecode
-from ...runtime.bytecode import Reach, instructions_of, reach_of
+from ...runtime.bytecode import Reach, reach_of
 from .disable import is_traced_through
 
 _ARITHMETIC = ("BINARY_OP", "BINARY_ADD", "BINARY_SUBTRACT", "INPLACE_")

@@ -63,7 +63,7 @@ def _definitions(named: list[_Named]) -> str:
     state = "\n".join(textwrap.wrap(base64.b64encode(zlib.compress(data)).decode(), 116))
     return (
         f"import {unpacking.__name__}\n"
-        f"{unpacking.__name__}.{unpacking.restore.__name__}(sources=[\n"
+        f"{unpacking.__name__}.{unpacking.restore.__name__}(version={unpacking.FORMAT_VERSION}, sources=[\n"
         f"{''.join(map(_literal, sources))}"
         f"], checksum={unpacking.checksum_of(each.text for each in sources)!r},\n"
         "# The constants, configs and other objects that these functions use, as a pickle.\n"

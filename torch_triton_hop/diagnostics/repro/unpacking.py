@@ -19,14 +19,20 @@ import triton
 
 from ...description.constants import adopt_class
 from ...description.kernel_id import KernelId, TunerId
+from ...errors import DescriptionFormatError, explained
 from ...runtime.write_check import CHECK_VARIABLE
 
+FORMAT_VERSION = 1
 
-def restore(sources: Sequence[str], checksum: str, state: str) -> None:
+
+def restore(version: int, sources: Sequence[str], checksum: str, state: str) -> None:
     """Registers the kernels, autotuners and classes under the names that the graph has for them.
 
     `state` is a series of pickles: the named objects, and then assignments that fill their globals and closures.
     """
+    if version != FORMAT_VERSION:
+        cause = f"The kernels of this repro script have the format version {version}, and ours is {FORMAT_VERSION}."
+        raise DescriptionFormatError(explained(cause, "Upgrade torch_triton_hop, or write the script again."))
     if checksum_of(sources) != checksum:
         os.environ[CHECK_VARIABLE] = "1"  # the graph still says what the kernel wrote before it was edited
     unpickler = _Unpickler(zlib.decompress(base64.b64decode(state)), sources)

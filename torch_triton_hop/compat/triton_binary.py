@@ -3,6 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import re
+import subprocess
+import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +18,8 @@ from triton.runtime.errors import OutOfResources
 
 _LARGEST_ORDINARY_SHARED_MEMORY = 228 * 1024
 _TENSOR_MAP_TF32 = 11
+# Of a multiprocessor, in every GPU since Ampere; some have fewer warps. Registers go to a warp in batches.
+_REGISTERS, _REGISTER_BATCH, _WARPS, _PROGRAMS, _RESERVED_SHARED_BYTES = 65536, 256, 64, 32, 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +41,36 @@ class OperandType:
     name: str  # "constexpr" if the value is compiled in
     is_annotated: bool
     is_multiple_of_16: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Resources:
+    """What each thread of a binary needs."""
+
+    registers: int
+    stack: int  # in bytes; it holds the registers that are spilled
+
+
+def resources_of(binary: Any) -> Resources:
+    """It asks no driver, because a package's binary may be for another GPU."""
+    return _read_resources(bytes(binary.asm["cubin"]))
+
+
+@functools.lru_cache(maxsize=16)
+def _read_resources(cubin: bytes) -> Resources:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True)
+    return Resources(*(max(map(int, re.findall(rf"{name}:(\d+)", usage))) for name in ("REG", "STACK")))
+
+
+def programs_per_multiprocessor(binary: Any, shared_bytes: int) -> int:
+    """`shared_bytes` is the most that the GPU gives one program."""
+    metadata = binary.metadata
+    per_warp = -(-resources_of(binary).registers * metadata.target.warp_size // _REGISTER_BATCH) * _REGISTER_BATCH
+    by_shared = (shared_bytes + _RESERVED_SHARED_BYTES) // (metadata.shared + _RESERVED_SHARED_BYTES)
+    return min(min(_REGISTERS // per_warp, _WARPS) // metadata.num_warps, by_shared, _PROGRAMS)
 
 
 def await_binary(binary: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import triton
-from triton._C.libtriton import ir
+from triton._C.libtriton import ir, passes
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
@@ -70,6 +70,16 @@ class Specialization:
             module = self.source.make_ir(self.target, self.options, codegen, backend.get_module_map(), context)
         module.context = context  # the module dangles once its context is freed
         return module
+
+
+def inlined_text(specialization: Specialization) -> str:
+    """Its TTIR as one function, without dead code and source lines."""
+    module = specialization._new_ttir()
+    manager = ir.pass_manager(module.context)
+    for add in (passes.common.add_inliner, passes.common.add_canonicalizer, passes.common.add_symbol_dce):
+        add(manager)
+    manager.run(module, "inline")
+    return module.str_nodebug()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Adds to the keys of PyTorch's two graph caches what they leave out: our code, `triton_op`s, and aliased inputs."""
 
 import collections
+import os
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from ..compat.compile_notes import compile_notes
 from ..compat.private import FakeTensor, has_storage, storage_address
 from ..ops.graph_utils import hides_launches, triton_ops_in
 from ..ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW
+from .fusion import overlap
 
 
 def patch_cache_key(original_init: Callable[..., None]) -> Callable[..., None]:
@@ -26,6 +28,7 @@ def patch_cache_key(original_init: Callable[..., None]) -> Callable[..., None]:
             _shared_storages(example_inputs),
             COMPILING_LAUNCHES.get(),
             LAUNCH_MAY_FOLLOW.get(),
+            os.environ.get(overlap.VARIABLE),
             # AOTAutograd's key has no offsets, so it would answer a recompilation with the graph for aligned inputs.
             (notes.has_launches, notes.misaligned, notes.seems_aligned_to_inductor),
         )

@@ -11,6 +11,7 @@ from torch._inductor.codegen.wrapper import CommentLine, FreeIfNotReusedLine
 from torch._inductor.utils import LineContext
 from torch._inductor.virtualized import V
 
+from ..description.fusion import Fusion
 from ..description.launch import Launch
 from ..runtime import entry
 from ..runtime.launcher import call_site
@@ -43,25 +44,28 @@ class _Batch:
     call: str  # its line in the wrapper
     definition: str  # and in the header
     templates: list[Launch] = dataclasses.field(default_factory=list)
-    launches: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    launches: list[tuple[str, ...]] = dataclasses.field(default_factory=list)
     slots: dict[tuple[str, Any], Slot] = dataclasses.field(default_factory=dict)  # by role and code
 
-    def add(self, template: Launch, operands: Sequence[tuple[str, Any]]) -> None:
+    def add(self, template: Launch, fusion: Fusion, operands: Sequence[tuple[str, Any]]) -> None:
         slots = [self.slots.setdefault(operand, Slot(len(self.slots))) for operand in operands]
         self.templates.append(template)
-        self.launches.append((template.description.to_text(), entry.dump_template(fill_slots(template, slots))))
+        texts = template.description.to_text(), entry.dump_template(fill_slots(template, slots))
+        self.launches.append((*texts, fusion.text) if fusion else texts)
 
     def call_site_arguments(self) -> tuple[Any, ...]:
         return self.launches, "".join(role for role, _ in self.slots), self.gpu
 
 
-def write_launch(wrapper: Any, name: str, template: Launch, slots: Sequence[tuple[str, Any]], gpu: int | None) -> None:
+def write_launch(
+    wrapper: Any, name: str, template: Launch, fusion: Fusion, slots: Sequence[tuple[str, Any]], gpu: int | None
+) -> None:
     """Adds the launch to the wrapper's last batch if it can join that, and else to a new one."""
     operands = [(role, _operand_code(wrapper, role, value)) for role, value in slots]  # may write lines of its own
     batch = getattr(wrapper, "triton_hop_batch", None)
     if batch is None or not _can_join(wrapper, batch, gpu, len(operands)):
         batch = wrapper.triton_hop_batch = _start_batch(wrapper, name, gpu)
-    batch.add(template, operands)
+    batch.add(template, fusion, operands)
     codes, kernels = [code for _, code in batch.slots], provenance_comment(wrapper, batch.templates)
     if V.graph.cpp_wrapper:
         call = _cpp_call(wrapper, batch.call_site_arguments(), codes)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -10,8 +10,11 @@ from sympy.logic.boolalg import BooleanAtom
 from torch._inductor import config, ir
 from torch._inductor.virtualized import V
 
+from ..compat.private import OrderedSet
+from ..description.fusion import Fusion
 from ..description.launch import Launch
 from ..ops.flops import has_formula
+from ..runtime.fusion import kernels
 from ..runtime.launcher import call_site
 from ..runtime.launcher.packing import Slot
 from ..runtime.triton_launch import choose_device
@@ -33,8 +36,9 @@ class TritonLaunch(OrderedKernel):
         self, launch: Launch, written: Iterable[ir.IRNode], copies: Iterable[RemainingCopy], is_ordered: bool = False
     ) -> None:
         self._copied_operands, self._fx_launch = list(copies), V.graph.current_node
-        self.slots: list[tuple[str, Any]] = []  # the role and the value of each run-time operand
-        self.template = self._template(launch)
+        self.refusals: list[str] = []  # the verdict on each kernel beside it that it has not taken over
+        self._fused_symbols = OrderedSet[sympy.Symbol]()
+        self._set_launch(launch, Fusion(), {})
         tensors = [value for role, value in self.slots if role == call_site.TENSOR]
         # Inductor orders a node after the symbols that it uses, but does not look for them in a comparison.
         numbers = [symbol for role, value in self.slots if role != call_site.TENSOR for symbol in value.free_symbols]
@@ -45,6 +49,22 @@ class TritonLaunch(OrderedKernel):
         self._offer_estimate(tensors)
         if not config.graph_partition and (reason := self.why_not_replayed()):
             V.graph.disable_cudagraphs_reason = reason
+
+    def _set_launch(self, launch: Launch, fusion: Fusion, added: Mapping[str, Any]) -> None:
+        self.launch, self.fusion, self.added = launch, fusion, added
+        self.slots: list[tuple[str, Any]] = []  # the role and the value of each run-time operand
+        self.template = self._template(kernels.with_operands(launch, added))
+
+    def fuse(self, launch: Launch, fusion: Fusion, added: Mapping[str, Any], replaced: Sequence[ir.Operation]) -> None:
+        """From now on it does the work of the `replaced` operations too. `added` are the fusion's operands."""
+        self._set_launch(launch, fusion, added)
+        for each in replaced:
+            self.origins.update(each.get_origins())
+            self._fused_symbols.update(each.get_free_symbol_uses())
+
+    def get_free_symbol_uses(self, unbacked_only: bool = False) -> OrderedSet[sympy.Symbol]:
+        own = super().get_free_symbol_uses(unbacked_only)
+        return own if unbacked_only else own | self._fused_symbols
 
     def _offer_estimate(self, tensors: Sequence[ir.IRNode]) -> None:
         """The scheduler counts the FLOPs of the origin node, and takes the GPU's rate for the first output's dtype."""
@@ -90,17 +110,23 @@ class TritonLaunch(OrderedKernel):
     def codegen(self, wrapper: Any) -> None:
         if events.is_listening() or _log.isEnabledFor(logging.INFO):  # finding the copies takes a pass over the graph
             copies = [*self._copied_operands, *copies_around(self._fx_launch)]
-            events.emit(events.LaunchLowered(self.template.description, copies), _log)
+            events.emit(events.LaunchLowered(self.template.description, copies, self.refusals), _log)
         self.codegen_comment(wrapper, identifier_of(self.template))
         if V.graph.fx_wrapper:
             fx_wrapper.write_launch(wrapper, self.template, self.slots)
             return
         with print_operands(wrapper, self.template, self.slots):
             if V.graph.cpp_wrapper and V.graph.aot_mode:
-                aoti.write_launch(outermost(wrapper), self.template, self.slots)
+                self._write_into_package(outermost(wrapper))
             else:
                 name = f"launch_{identifier_of(self.template)}_{self.get_operation_name()}"
-                write_launch(wrapper, name, self.template, self.slots, call_site.only_gpu(self.devices))
+                write_launch(wrapper, name, self.template, self.fusion, self.slots, call_site.only_gpu(self.devices))
+
+    def _write_into_package(self, wrapper: Any) -> None:
+        verdicts = (events.fusion_verdict(rule.label, None) for rule in self.fusion.rules)
+        events.log_fusions(_log, self.template.description, verdicts)
+        for template in kernels.fused_launches(self.template, self.fusion) if self.fusion else [self.template]:
+            aoti.write_launch(wrapper, template, self.slots)
 
 
 def patch_should_partition(original_should_partition: Callable[..., str | None]) -> Callable[..., str | None]:

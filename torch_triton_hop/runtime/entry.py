@@ -5,10 +5,12 @@ import json
 from collections.abc import Callable, Sequence
 
 from ..description.configs import configured
+from ..description.fusion import Fusion
 from ..description.launch import Description, Launch
 from ..utils import events
+from .fusion.call_site import FusedLaunch
 from .late_site import now_or_at_first_call
-from .launcher.call_site import HANDLE, TENSOR, make_call_site
+from .launcher.call_site import HANDLE, TENSOR, Choosing, make_call_site
 from .launcher.packing import Slot
 from .saved_tensors import WATCHED, before_writes
 from .triton_launch import run_directly
@@ -42,17 +44,20 @@ def dump_template(template: Launch) -> str:
 
 
 def launch_site(launches: Sequence[Sequence[str]], roles: str, gpu: int | None) -> Callable[..., None]:
-    """The call site for `launches`: a function of their operands. Each launch is a description and a template.
+    """The call site for `launches`: a function of their operands.
 
-    `gpu` is the CUDA device that holds all their tensors, if one does.
+    Each launch is a description, a template and, if it has one, a fusion. `gpu` is the CUDA device that holds all their
+    tensors, if one does.
     """
 
     @functools.cache  # so that equal launches are one object, and are packed once
-    def member(description: str, template: str) -> "Launch | TunedLaunch":
+    def member(description: str, template: str, fusion: str | None = None) -> Launch | Choosing:
         launch = _load_template(description, template)
+        if fusion is not None:
+            return FusedLaunch(launch, Fusion.from_text(fusion), roles, gpu)
         return launch if launch.description.tuning is None else TunedLaunch(launch, roles, gpu)
 
-    texts = (description for description, _ in launches)
+    texts = (description for description, *_ in launches)
     return now_or_at_first_call(lambda: make_call_site([member(*each) for each in launches], roles, gpu), texts)
 
 

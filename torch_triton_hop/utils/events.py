@@ -32,6 +32,7 @@ class LaunchLowered(Event):
 
     description: Any
     copies: Sequence[tuple[str, str]]  # the operand and the reason of each copy that is made for it
+    fusions: Sequence[str] = ()  # the verdict on each kernel beside it that it has not taken over
 
     def log_lines(self) -> Iterable[str]:
         kernel = self.description.kernel.short_name
@@ -45,6 +46,7 @@ class LaunchRan(Event):
     launch: Any  # with real values, and with the autotuner's config applied
     config: Mapping[str, Any] | None
     fallback_reason: str | None  # None if the C launcher takes it
+    fusions: Sequence[str] = ()  # the verdict on each kernel that it has taken over
 
 
 @dataclasses.dataclass
@@ -67,6 +69,15 @@ class LauncherFellBack(Event):
 
     def log_lines(self) -> Iterable[str]:
         return [f"The C launcher does not launch {self.kernels}: {self.reason}"]
+
+
+def fusion_verdict(ops: str, refusal: str | None) -> str:
+    return f"Fused {ops}" if refusal is None else f"Not fused: {ops}: {refusal}"
+
+
+def log_fusions(log: logging.Logger, description: Any, verdicts: Iterable[str]) -> None:
+    for verdict in verdicts:
+        log.info("%s (in `%s`)", verdict, description.kernel.short_name)
 
 
 Listener = Callable[[Event], None]

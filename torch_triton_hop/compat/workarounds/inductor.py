@@ -134,3 +134,8 @@ def patch_recompute_body(original_recompute: Callable[..., None]) -> Callable[..
             node.set_read_writes(reads.rename(node.mutation_renames))
 
     return recompute_size_and_body
+
+
+def has_streams_or_pools(scheduler: Any) -> bool:
+    """Whether the graph's nodes are on several streams or memory pools, which torch 2.11 cannot express."""
+    return getattr(scheduler, "_multi_stream_nodes", False) or getattr(scheduler, "_mempool_nodes", False)

@@ -46,13 +46,14 @@ class Collector:
         match event:
             case events.LaunchTraced(launch, accesses):
                 self._captures[launch.description.call_id] = _read_capture(launch, accesses)
-            case events.LaunchLowered(description, copies) if description.call_id in self._captures:
+            case events.LaunchLowered(description, copies, refusals) if description.call_id in self._captures:
                 entries = tuple(Copy(parameter_name(operand), reason) for operand, reason in copies)
                 self._captures[description.call_id].copies[is_backward()] = entries
-            case events.LaunchRan(launch, config, reason) if counts_launches():
+                self._captures[description.call_id].refusals[is_backward()] = refusals
+            case events.LaunchRan(launch, config, reason, fusions) if counts_launches():
                 self._have_run.add(call_id := launch.description.call_id)
-                path = _find_path(launch, reason)
-                self.launches.append(make_captured_entry(launch, self._captures.get(call_id), config, *path))
+                capture, path = self._captures.get(call_id), _find_path(launch, reason)
+                self.launches.append(make_captured_entry(launch, capture, config, *path, fusions))
             case events.LaunchPacked(is_eager=True):
                 self._amend_last(path=C_LAUNCHER, path_reason="no graph holds it, but the kernel has `fast_launch`")
             case events.LauncherFellBack(is_eager=True, reason=reason):

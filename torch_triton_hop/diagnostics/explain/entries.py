@@ -32,10 +32,16 @@ class Capture:
     config: Mapping[str, Any] | None = None  # of an autotuner that has only one
     in_backward: bool = False  # it was traced in the backward of an autograd.Function
     copies: dict[bool, tuple[report.Copy, ...]] = dataclasses.field(default_factory=dict)  # by "is backward"
+    refusals: dict[bool, Sequence[str]] = dataclasses.field(default_factory=dict)  # of fusions; likewise
 
 
 def make_captured_entry(
-    launch: Launch, capture: Capture | None, config: Mapping[str, Any] | None, path: str, reason: str | None
+    launch: Launch,
+    capture: Capture | None,
+    config: Mapping[str, Any] | None,
+    path: str,
+    reason: str | None,
+    fusions: Sequence[str] = (),
 ) -> report.LaunchEntry:
     """The entry for a launch in a graph. `capture` is None if the graph runs uncompiled, as an exported one may."""
     capture = capture or Capture(UNKNOWN_LINE, launch, None, {})
@@ -61,6 +67,7 @@ def make_captured_entry(
         copies=capture.copies.get(backward, capture.copies.get(False, ())),
         path=path,
         path_reason=reason,
+        fusions=(*fusions, *capture.refusals.get(backward, ())),
     )
 
 

@@ -63,6 +63,8 @@ def _summary_lines(report: Any) -> list[str]:
     lines = [_totals(report)]
     if captured := _count_kernels(each for each in report.launches if each.captured):
         lines.append(f"Captured: {captured}")
+    verdicts = (f"{verdict} (in {each.kernel})" for each in report.launches for verdict in each.fusions)
+    lines += dict.fromkeys(each for each in verdicts if each.startswith("Fused"))
     if eager := _count_kernels(each for each in report.launches if not each.captured):
         lines.append(_format_section(_Section(f"Not captured: {eager}", [("fix", _FIX_EAGER)]), width=7))
     lines += _first_findings(map(_break_finding, report.graph_breaks))
@@ -132,6 +134,7 @@ def _rows(launch: Any) -> list[tuple[str, str]]:
         "writes": ", ".join(launch.writes) or "nothing",
         "because": "\n".join(launch.reasons),
         "copies": "\n".join(f"`{each.parameter}`: {each.reason}" for each in launch.copies) or "none",
+        "fusion": "\n".join(launch.fusions),
         "path": ": ".join(filter(None, (launch.path, launch.path_reason))),
     }
     return [row for row in rows.items() if row[1]]

@@ -38,6 +38,7 @@ class LaunchEntry:
     copies: tuple[Copy, ...]
     path: str
     path_reason: str | None
+    fusions: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

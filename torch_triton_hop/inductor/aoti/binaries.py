@@ -67,15 +67,8 @@ def compile_binaries(launch: Launch, gpu: Gpu) -> list[Binary]:
 
     `launch` holds plain numbers and sympy expressions, and for each tensor its address.
     """
-    chosen: dict[str, tuple[Specialization, Launch]] = {}
-    for sample in (*_likely_samples(launch), *_general_samples(launch)):
-        sampled = dataclasses.replace(launch, operands=sample, offsets={})
-        specialization = specialization_of(sampled, gpu.target)
-        source = specialization.source
-        chosen.setdefault(repr((source.signature, source.constants, source.attrs)), (specialization, sampled))
-    compile_together(specialization for specialization, _ in chosen.values())
     binaries, failures = [], []
-    for _, sampled in chosen.values():
+    for sampled in distinct_samples(launch, gpu):
         try:
             binaries.append(Binary(_compile(sampled, gpu), sampled.operands))
         except (CompilationError, OutOfResources, PTXASError, RuntimeError) as failure:  # eager would raise there too
@@ -87,6 +80,18 @@ def compile_binaries(launch: Launch, gpu: Gpu) -> list[Binary]:
         cause = f"Triton cannot compile `{kernel.short_name}` for the package: {failures[0]}"
         raise KernelCompilationError(explained(cause, "Fix the kernel.", kernel.location())) from failures[0]
     return binaries
+
+
+def distinct_samples(launch: Launch, gpu: Gpu) -> list[Launch]:
+    """The launch in numbers, once for each binary that a package holds. The workers compile those together."""
+    chosen: dict[str, tuple[Specialization, Launch]] = {}
+    for sample in (*_likely_samples(launch), *_general_samples(launch)):
+        sampled = dataclasses.replace(launch, operands=sample, offsets={})
+        specialization = specialization_of(sampled, gpu.target)
+        source = specialization.source
+        chosen.setdefault(repr((source.signature, source.constants, source.attrs)), (specialization, sampled))
+    compile_together(specialization for specialization, _ in chosen.values())
+    return [sampled for _, sampled in chosen.values()]
 
 
 def cannot_package(launch: Launch, why: str, remedy: str) -> UnsupportedModeError:
@@ -119,13 +124,13 @@ def _likely_samples(launch: Launch) -> Iterator[Sample]:
     one_odd = [{symbol: odd_sizes[symbol]} for symbol in sizes[:_MOST_SIZES_VARIED]]
     for changes in ({}, round_sizes, *one_odd, odd_sizes):
         with contextlib.suppress(ArithmeticError, TypeError):  # the program divides by zero at these sizes
-            yield {name: _evaluated(value, {**example, **changes}) for name, value in launch.operands.items()}
+            yield {name: evaluated(value, {**example, **changes}) for name, value in launch.operands.items()}
 
 
 def _general_samples(launch: Launch) -> Iterator[Sample]:
     """Operands that show only what always holds, for each value of the bools and some widths of the integers."""
     symbolic = {name: value for name, value in launch.operands.items() if _is_symbolic(value)}
-    fixed = {name: _evaluated(value, {}) for name, value in launch.operands.items() if name not in symbolic}
+    fixed = {name: evaluated(value, {}) for name, value in launch.operands.items() if name not in symbolic}
     flags = list(dict.fromkeys(value for value in symbolic.values() if not isinstance(value, sympy.Expr)))
     examples = _examples_of_unbounded_integers(launch)
     # The likeliest to change their width: a number from a tensor, such as a seed, and then the largest.
@@ -155,7 +160,7 @@ def _examples_of_unbounded_integers(launch: Launch) -> dict[sympy.Expr, int]:
     numbers = (launch.operands[name] for name, each in launch.description.operands.items() if isinstance(each, Scalar))
     integers = (each for each in numbers if _is_symbolic(each) and isinstance(each, sympy.Expr) and each.is_integer)
     unbounded = (each for each in integers if not (is_known(each >= _INT32.start) and is_known(each < _INT32.stop)))
-    return {each: _evaluated(each, symbols) if _has_hint(each) else _SOME_SIZE for each in unbounded}
+    return {each: evaluated(each, symbols) if _has_hint(each) else _SOME_SIZE for each in unbounded}
 
 
 def _example_symbols(launch: Launch) -> dict[sympy.Symbol, Any]:
@@ -172,7 +177,7 @@ def _has_hint(value: sympy.Expr) -> bool:
     return all(symbol in V.graph.sizevars.backed_var_to_val for symbol in value.free_symbols)
 
 
-def _evaluated(value: Any, symbols: Mapping[sympy.Symbol, Any]) -> Any:
+def evaluated(value: Any, symbols: Mapping[sympy.Symbol, Any]) -> Any:
     if not isinstance(value, sympy.Basic):
         return value
     result = value.xreplace({symbol: sympy.sympify(number) for symbol, number in symbols.items()})

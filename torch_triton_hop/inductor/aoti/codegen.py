@@ -26,7 +26,7 @@ def write_launch(wrapper: Any, template: Launch, slots: Sequence[tuple[str, Any]
     gpu = gpu_for(template, devices)
     if builds_twice(V.graph):
         raise binaries.cannot_package(template, "`triton.autotune_at_compile_time` is off", "Leave it at its default.")
-    compiled = binaries.compile_binaries(_symbolic(template, slots), gpu)
+    compiled = binaries.compile_binaries(symbolic_launch(fill_slots(template, [value for _, value in slots])), gpu)
     include_header(wrapper, devices.pop().type)
     by_name = {launch_function.binary_name(each): each for each in compiled}
     new = {name: each for name, each in by_name.items() if name not in wrapper.triton_hop_names}
@@ -84,8 +84,9 @@ def _define(wrapper: Any, definitions: dict[str, str]) -> None:
             wrapper.header.splice("\n".join(lines))
 
 
-def _symbolic(template: Launch, slots: Sequence[tuple[str, Any]]) -> Launch:
-    launch = fill_slots(template, [_start(value) if role == call_site.TENSOR else value for role, value in slots])
+def symbolic_launch(launch: Launch) -> Launch:
+    """The launch with an expression for each tensor's address."""
+    launch = launch.map(lambda value: _start(value) if isinstance(value, ir.IRNode) else value)
     addresses = {name: launch.operands[name] + offset for name, offset in launch.offsets.items()}
     return dataclasses.replace(launch, operands={**launch.operands, **addresses})
 

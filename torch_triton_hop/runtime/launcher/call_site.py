@@ -31,15 +31,16 @@ _log = logging.getLogger(__name__)
 
 
 class ChosenLaunch(NamedTuple):
-    """An autotuned launch with the config that was chosen for a key. It holds for as long as the guards do."""
+    """What a member of a call site comes to for a key. It holds for as long as the guards do."""
 
-    template: Launch | None  # None if a hook must run before each launch
+    templates: Sequence[Launch]  # none if Python must run before each launch
     guards: tuple[Guard, ...] = ()
     assignments: tuple[Assignment, ...] = ()
+    run: Callable[..., None] | None = None  # without templates: a quicker way than the member's own `run`
 
 
-class Tuned(Protocol):
-    """An autotuned member of a call site. runtime/tuning/call_site.py has the implementation."""
+class Choosing(Protocol):
+    """A member of a call site that chooses its binary at run time: an autotuned launch, or one with a fusion."""
 
     template: Launch
     key_positions: Sequence[int]  # of the operands on which the choice depends
@@ -48,13 +49,13 @@ class Tuned(Protocol):
         """Makes the launch, and tunes first if it must."""
 
     def chosen_launch(self, operands: Sequence[Any]) -> ChosenLaunch | None:
-        """The launch with its config for these operands, or None until it has run with their key."""
+        """Its choice for these operands, or None until it has run with their key."""
 
-    def config_for(self, operands: Sequence[Any]) -> Any:
-        """The template with the chosen config applied, and that config's values."""
+    def report(self, operands: Sequence[Any]) -> tuple[Launch, dict[str, Any] | None, Sequence[str]]:
+        """The template with the chosen config applied, that config's values, and the verdicts on its fusion."""
 
 
-def make_call_site(members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> Callable[..., None]:
+def make_call_site(members: Sequence[Launch | Choosing], roles: str, gpu: int | None) -> Callable[..., None]:
     """A function of the launches' operands. `gpu` is the CUDA device that holds all their tensors, if one does."""
     call_site = CallSite(members, roles, gpu)
     launch = call_site.make_dispatcher()
@@ -96,7 +97,7 @@ def _runs_on_gpu(template: Launch, values: Sequence[Any]) -> bool:
 class CallSite:
     """The Python half of a call site. The C dispatcher calls `learn` whenever the operands have a new key."""
 
-    def __init__(self, members: Sequence[Launch | Tuned], roles: str, gpu: int | None) -> None:
+    def __init__(self, members: Sequence[Launch | Choosing], roles: str, gpu: int | None) -> None:
         self.members, self.roles, self.gpu = members, roles, gpu
         self._distinct = {id(each): each for each in members}
         self._cache: dict[Any, CacheEntry] = {}
@@ -131,9 +132,10 @@ class CallSite:
         with events.mute():
             launch(*operands)
         for member in self.members if events.is_listening() else ():
-            template, config = (member, None) if isinstance(member, Launch) else member.config_for(operands)
+            template, config, fusions = (member, None, ()) if isinstance(member, Launch) else member.report(operands)
             values = with_tensors(self.roles, operands)
-            events.emit(events.LaunchRan(fill_slots(template, values), config, self._why_not_in_c(template, values)))
+            reason = self._why_not_in_c(template, values)
+            events.emit(events.LaunchRan(fill_slots(template, values), config, reason, fusions))
 
     def _why_not_in_c(self, template: Launch, values: Sequence[Any]) -> str | None:
         if reason := self._why_never_packed():
@@ -162,21 +164,22 @@ class CallSite:
         separately = self.run_directly if len(self.members) == 1 else self._run_one_by_one
         chosen = {}
         for identity, each in self._distinct.items():
-            found = ChosenLaunch(each) if isinstance(each, Launch) else each.chosen_launch(operands)
+            found = ChosenLaunch([each]) if isinstance(each, Launch) else each.chosen_launch(operands)
             if found is None:
                 return CacheEntry(separately)  # a launch is tuned on what those before it have written
             chosen[identity] = found
         try:
             entry = self._make_entry([chosen[id(each)] for each in self.members], values, guards)
         except NotCovered:
-            entry = CacheEntry(separately, tuple(guards))
+            shortcut = chosen[id(self.members[0])].run if len(self.members) == 1 else None
+            entry = CacheEntry(shortcut or separately, tuple(guards))
         remember(self._cache, key, entry)
         return entry
 
     def _make_entry(self, chosen: Sequence[ChosenLaunch], values: Sequence[Any], guards: list[Guard]) -> CacheEntry:
-        templates = [each.template for each in chosen if each.template is not None]
-        if len(templates) < len(chosen):
-            raise NotCovered("the config's pre_hook must run first")
+        if not all(each.templates for each in chosen):
+            raise NotCovered("Python must run first")
+        templates = [template for each in chosen for template in each.templates]
         target: Any = self._pack_all(templates, values)
         if target is None:
             target, needed = self._replay(templates, values)

@@ -46,13 +46,13 @@ class TunedLaunch:
     def chosen_launch(self, operands: Sequence[Any]) -> ChosenLaunch | None:
         if (choice := self._choice(operands)) is None:
             return None
-        template = None if self._calls_hook(choice) else self._configured(choice)
-        return ChosenLaunch(template, ((choice.cache, choice.key, choice.config),), self._assignments(choice))
+        templates = [] if self._calls_hook(choice) else [self._configured(choice)]
+        return ChosenLaunch(templates, ((choice.cache, choice.key, choice.config),), self._assignments(choice))
 
-    def config_for(self, operands: Sequence[Any]) -> tuple[Launch, dict[str, Any]] | None:
-        """The template with the chosen config, and that config's values. None until it has run with this key."""
-        choice = self._choice(operands)
-        return None if choice is None else (self._configured(choice), choice.config.all_kwargs())
+    def report(self, operands: Sequence[Any]) -> tuple[Launch, dict[str, Any] | None, Sequence[str]]:
+        if (choice := self._choice(operands)) is None:
+            return self.template, None, ()
+        return self._configured(choice), choice.config.all_kwargs(), ()
 
     def _key(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         key = tuple(operands[position] for position in self.key_positions)

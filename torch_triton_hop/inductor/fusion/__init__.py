@@ -1,0 +1,1 @@
+"""Fuses the pointwise kernels beside a launch into its kernel. docs/internals.md says how the parts fit."""

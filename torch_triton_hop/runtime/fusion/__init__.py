@@ -1,0 +1,1 @@
+"""Runs a launch with the ops that are fused into it. docs/internals.md says how the parts fit."""

@@ -1,0 +1,101 @@
+"""Decides for a launch on real tensors whether it runs fused: by the checks, and then by the clock."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...analysis.accesses import Accesses, target_for
+from ...analysis.op_effects import Access
+from ...analysis.symbolic import launch_accesses, specialization_of
+from ...caches.binaries import Entry
+from ...caches.store import Store
+from ...description.fusion import Fusion
+from ...description.launch import Launch
+from ..launcher.dispatch_cache import remember
+from ..triton_launch import device_of
+from .kernels import plain, with_operands, wrapped
+from .verdict import Binaries, check_source, never_raising
+
+# While no tensor is this large, a launch less saves more than a worse kernel can cost.
+_LARGE_BYTES = 2**20
+_ROUNDS, _CALLS = 7, 3
+_TOLERANCE = 1.01  # a tie goes to the fused form, which needs less memory
+
+_store = Store("fusions")
+_known: dict[str, str | None] = {}
+
+# Makes the functions that run a launch fused and unfused.
+Contest = Callable[[], Sequence[Callable[[], None]]]
+
+
+class NeedsTiming(BaseException):
+    """It is no Exception, because that would be taken for a reason not to fuse."""
+
+
+@never_raising
+def why_not_fused(launch: Launch, fusion: Fusion, contest: Contest | None) -> str | None:
+    """Raises NeedsTiming if it cannot tell without a contest. That overwrites what the launch writes."""
+    device = device_of(launch)
+    numbers = _as_numbers(launch, fusion)
+    if device.type != "cuda":
+        return check_source(numbers, fusion, target_for(device))
+    with torch.cuda.device(device):
+        target, gpu = target_for(device), torch.cuda.get_device_properties(device)
+        size = max(each.nbytes for each in launch.operands.values() if isinstance(each, torch.Tensor))
+        binary = Entry.of(specialization_of(wrapped(numbers, fusion), target))
+        key = repr((binary.hash, gpu.name, max(size, _LARGE_BYTES // 2).bit_length()))
+        if key not in _known:
+            if (stored := _store.get(key)) is None:
+                stored = [check_source(numbers, fusion, target) or _judge(launch, fusion, gpu, size, contest)]
+                _store.put(key, stored)
+            remember(_known, key, stored[0])
+        return _known[key]
+
+
+def _as_numbers(launch: Launch, fusion: Fusion) -> Launch:
+    numbers = launch.map(lambda value: value.data_ptr() % 16 if isinstance(value, torch.Tensor) else value)
+    missing = (operand for rule in fusion.rules if not rule.keeps_raw for operand in rule.starts)
+    return with_operands(numbers, dict.fromkeys(missing, 0))
+
+
+def _judge(launch: Launch, fusion: Fusion, gpu: Any, size: int, contest: Contest | None) -> str | None:
+    target, numbers = target_for(device_of(launch)), _as_numbers(launch, fusion)
+    binaries = Binaries.of(numbers, fusion, target)
+    if reason := binaries.why_unfit(gpu.shared_memory_per_block_optin):
+        return reason
+    if size < _LARGE_BYTES:
+        return None
+    if not fusion.rules or not _can_repeat(launch, fusion, launch_accesses(plain(numbers), target)):
+        return binaries.why_doubtful(numbers, fusion, gpu.shared_memory_per_block_optin)
+    if contest is None:
+        raise NeedsTiming
+    fused, unfused = _microseconds(contest())
+    return f"it is slower: {fused:.1f} us against {unfused:.1f}" if fused > unfused * _TOLERANCE else None
+
+
+def _can_repeat(launch: Launch, fusion: Fusion, accesses: Accesses) -> bool:
+    """Whether it reads nothing that it writes."""
+    fused = {operand for rule in fusion.rules for operand in rule.starts}
+    read, written = (
+        {launch.operands[name].untyped_storage().data_ptr() for name in accesses.operands(access) - fused}
+        for access in (Access.READ, Access.WRITE)
+    )
+    return read.isdisjoint(written)
+
+
+def _microseconds(functions: Sequence[Callable[[], None]]) -> list[float]:
+    """The best time of each. They take turns, so that all see the same clocks."""
+    best = [math.inf] * len(functions)
+    for _ in range(_ROUNDS):
+        for index, function in enumerate(functions):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            function()  # the GPU is busy with it while the others are queued
+            start.record()
+            for _ in range(_CALLS):
+                function()
+            end.record()
+            end.synchronize()
+            best[index] = min(best[index], start.elapsed_time(end) * 1000 / _CALLS)
+    return best

@@ -1,0 +1,154 @@
+"""Checks a fused kernel against the plain one, for one specialization. Each check gives a reason to refuse, or None.
+
+A launch here has its config, and holds numbers only: for a tensor, the low bits of its address.
+"""
+
+import collections
+import dataclasses
+import functools
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+
+from ...analysis.symbolic import specialization_of
+from ...compat.triton_binary import programs_per_multiprocessor, resources_of
+from ...compat.triton_compiler import Specialization, answering_for, inlined_text
+from ...description.fusion import Fusion
+from ...description.launch import Launch
+from ...description.wrapper import CannotWrap
+from ...parallel.compiler import compile_here, compile_together
+from ..launcher.dispatch_cache import remember
+from .kernels import plain, wrapped
+from .virtual import NotVirtual
+
+_FIRST_WITH_OVERLAP = 90
+
+_log = logging.getLogger(__name__)
+_checked: dict[str, str | None] = {}
+
+
+def never_raising(check: Callable[..., str | None]) -> Callable[..., str | None]:
+    """An error is one more reason not to fuse. If the plain kernel has it too, its own launch will raise it."""
+
+    @functools.wraps(check)
+    def guarded(*args: Any) -> str | None:
+        try:
+            return check(*args)
+        except Exception as error:
+            _log.debug("Error in a fused kernel", exc_info=True)
+            while error.__cause__ is not None and isinstance(error.__cause__, Exception):
+                error = error.__cause__
+            if isinstance(error, CannotWrap | NotVirtual):
+                return str(error)
+            last_line = (str(error).strip().splitlines() or [""])[-1][:200]
+            return f"the kernel does not compile with it ({type(error).__name__}: {last_line})"
+
+    return guarded
+
+
+@never_raising
+def check_source(launch: Launch, fusion: Fusion, target: GPUTarget) -> str | None:
+    """Whether the fused kernel does what the plain one does. It needs only Triton's front end."""
+    fused = specialization_of(wrapped(launch, fusion), target)
+    source = fused.source
+    key = repr((id(source.fn), source.signature, source.constants, source.attrs, fused.options, target))
+    if key not in _checked:
+        with answering_for(target):
+            remember(_checked, key, never_raising(_why_not_equivalent)(launch, fusion, fused))
+    return _checked[key]
+
+
+def _why_not_equivalent(launch: Launch, fusion: Fusion, fused: Specialization) -> str | None:
+    for name, value in (item for rule in fusion.rules for item in rule.options.items()):
+        if getattr(fused.options, name, value) != value:
+            return f"the kernel is compiled with another `{name}` than Inductor's kernels are"
+    real = _text(launch, dataclasses.replace(fusion, rules=(), overlaps=False), fused.target)
+    if fusion.overlaps and (reason := _why_not_overlapped(launch, real, fused.target)):
+        return reason
+    if not fusion.rules:
+        return None
+    if "tt.dot" in real and not all(rule.is_epilogue for rule in fusion.rules):
+        return "a kernel with `tl.dot` loads its inputs many times"
+    if _text(launch, dataclasses.replace(fusion, overlaps=False), fused.target) != real:
+        return "the kernel can tell a fused operand from a real one"
+    fused.generate_ttir()
+    return None
+
+
+def _text(launch: Launch, fusion: Fusion, target: GPUTarget) -> str:
+    return inlined_text(specialization_of(wrapped(launch, fusion, with_rules=False), target))
+
+
+def _why_not_overlapped(launch: Launch, text: str, target: GPUTarget) -> str | None:
+    if target.arch < _FIRST_WITH_OVERLAP:
+        return "the GPU is older than Hopper"
+    options = launch.description.options
+    if options.get("launch_pdl") or options.get("launch_cooperative_grid") or re.search("griddep|grid_dep", text):
+        return "the kernel is a dependent or a cooperative launch already"
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Binaries:
+    """The two binaries of a launch."""
+
+    plain: Any
+    fused: Any
+
+    @classmethod
+    def of(cls, launch: Launch, fusion: Fusion, target: GPUTarget) -> "Binaries":
+        both = [specialization_of(each, target) for each in (plain(launch), wrapped(launch, fusion))]
+        compile_together(both)
+        return cls(*map(compile_here, both))
+
+    def why_unfit(self, shared_bytes: int) -> str | None:
+        """What rules the fused one out, however fast it is."""
+        if self.fused.metadata.shared > shared_bytes:
+            return f"it would need {self.fused.metadata.shared} bytes of shared memory, and the GPU has {shared_bytes}"
+        if resources_of(self.fused).stack > resources_of(self.plain).stack:
+            return "it would spill registers"
+        if _ordered_arithmetic(self.plain) - _ordered_arithmetic(self.fused):
+            return "it would change the order of the kernel's own sums"
+        return None
+
+    def why_doubtful(self, launch: Launch, fusion: Fusion, shared_bytes: int) -> str | None:
+        """What may make the fused one slower. Only a timing can tell."""
+        plain, fused = (programs_per_multiprocessor(each, shared_bytes) for each in (self.plain, self.fused))
+        if fused < plain:
+            return "fewer programs would fit on a multiprocessor"
+        if "tt.dot" in self.plain.asm["ttir"] and not all(rule.is_cheap for rule in fusion.rules):
+            return "the tensor cores would wait for it"
+        if min(_access_widths(self.fused), default=0) < min(_access_widths(self.plain), default=0):
+            return "it would store fewer elements at a time"
+        return None
+
+
+_ALIAS = re.compile(r"^(#\w+) = (.*)$", re.MULTILINE)
+_LOCATION = re.compile(r" loc\(.*\)$", re.MULTILINE)
+_PRODUCT = re.compile(r"(%[\w.$-]+) = arith\.mulf")
+_SUM = re.compile(r"= arith\.(?:add|sub)f (%[\w.$-]+), (%[\w.$-]+).* : (.*)")
+_REDUCED = re.compile(r"^ *\}\) : \((.*)\) ->", re.MULTILINE)  # ends the region of a reduction or a scan
+_DOT = re.compile(r"= \w+\.\w*(?:dot|mma)\w* .* -> (.*)")
+
+
+def _ordered_arithmetic(binary: Any) -> collections.Counter[str]:
+    """The layouts on which the kernel's rounding depends.
+
+    They are those of its reductions, scans and dots, and of each sum of two products: only one of those becomes an FMA.
+    """
+    text = _LOCATION.sub("", binary.asm["ttgir"])
+    aliases, products = dict(_ALIAS.findall(text)), set(_PRODUCT.findall(text))
+    sums = (kind for left, right, kind in _SUM.findall(text) if {left, right} <= products)
+
+    def spelled_out(kind: str) -> str:
+        return re.sub(r"#\w+(?![\w.])", lambda name: spelled_out(aliases[name[0]]) if name[0] in aliases else "", kind)
+
+    return collections.Counter(map(spelled_out, [*_REDUCED.findall(text), *_DOT.findall(text), *sums]))
+
+
+def _access_widths(binary: Any) -> Iterator[int]:
+    """Whether each store to global memory is of a vector."""
+    return (int(".v" in each or ".b64" in each) for each in re.findall(r"st\.global\S*", binary.asm["ptx"]))

@@ -101,7 +101,7 @@ def find_accesses(kernel: Any, call: Call, target: GPUTarget, addresses: Collect
     Raises Triton's own error if the kernel does not compile with these arguments and options.
     """
     specialization = specialize(kernel, call.args, call.kwargs, target)
-    key = _cache_key(kernel, specialization) + repr(addresses)
+    key = cache_key(kernel, specialization) + repr(addresses)
     if (found := _cache.get(key)) is None:
         found = _cache[key] = _kept_or_analyzed(kernel, specialization, addresses, key)
         if len(_cache) > _CACHE_SIZE:
@@ -125,7 +125,7 @@ def _kept_or_analyzed(kernel: Any, specialization: Specialization, addresses: Co
     return found
 
 
-def _cache_key(kernel: Any, specialization: Specialization) -> str:
+def cache_key(kernel: Any, specialization: Specialization) -> str:
     source, code = specialization.source, kernel.fn.__code__
     values = {path: _constant_key(value) for path, value in source.constants.items()}
     place = code.co_filename, code.co_firstlineno  # reasons cite lines
@@ -141,7 +141,7 @@ def _constant_key(value: Any) -> Any:
 
 def _analyze(specialization: Specialization, addresses: Collection[str]) -> Accesses:
     module = read_module(specialization.generate_ttir())
-    entries = list(_entry_operands(specialization, addresses))
+    entries = list(entry_operands(specialization, addresses))
     operands = [name for name, _ in entries]
     arguments = module.functions[module.entry].regions[0][0].arguments
     assert len(operands) == len(arguments), "Triton passes arguments in an unknown way"
@@ -164,7 +164,7 @@ def _analyze(specialization: Specialization, addresses: Collection[str]) -> Acce
     return Accesses(tuple(reasons), tuple(operations), offsets)
 
 
-def _entry_operands(specialization: Specialization, addresses: Collection[str]) -> Iterator[tuple[str, bool]]:
+def entry_operands(specialization: Specialization, addresses: Collection[str]) -> Iterator[tuple[str, bool]]:
     """For each argument of the TTIR function, its operand, and whether it points to that operand's memory."""
     for parameter, types in specialization.source.signature.items():
         if types == "constexpr":

@@ -119,7 +119,7 @@ def _with_operands(launch: Launch, values: Mapping[str, Any]) -> Launch:
 
 def specialization_of(launch: Launch, target: GPUTarget) -> Specialization:
     """What Triton would compile. `launch` holds numbers only: for a tensor, the low bits of its address."""
-    call = _call_without_memory(launch, lambda name: launch.operands[name] + launch.offsets.get(name, 0))
+    call = call_without_memory(launch, lambda name: launch.operands[name] + launch.offsets.get(name, 0))
     return specialize(launch.description.kernel.resolve(), *call, target)
 
 
@@ -127,10 +127,10 @@ def launch_accesses(launch: Launch, target: GPUTarget) -> Accesses:
     """The accesses for just the numbers that `launch` holds. Its tensors are not looked at, and count as aligned."""
     description = launch.description
     addresses = [name for name, operand in description.operands.items() if isinstance(operand, DataPtr)]
-    return find_accesses(description.kernel.resolve(), _call_without_memory(launch, lambda _: 0), target, addresses)
+    return find_accesses(description.kernel.resolve(), call_without_memory(launch, lambda _: 0), target, addresses)
 
 
-def _call_without_memory(launch: Launch, low_bits: Callable[[str], int]) -> Call:
+def call_without_memory(launch: Launch, low_bits: Callable[[str], int]) -> Call:
     """The kernel's arguments, with a made-up address that ends in `low_bits(operand)` for each tensor."""
 
     def placeholder(name: str, operand: Operand) -> Any:

@@ -1,0 +1,15 @@
+"""benchmarks/fusion.py still runs, at tiny sizes in the interpreter."""
+
+import re
+
+import pytest
+from support import run_python
+
+pytestmark = [pytest.mark.once, pytest.mark.slow]
+
+
+def test_both_phases_run_and_the_kernels_fused_by_hand_agree():
+    rows = ["small_norm_fp8", "matmul_residual"]
+    printed = run_python("benchmarks/fusion.py", "--device", "cpu", "--rows", *rows)
+    assert re.findall(r"^(\w+) .* equal$", printed, re.MULTILINE) == rows
+    assert "exited with" not in printed and "by hand differs" not in printed

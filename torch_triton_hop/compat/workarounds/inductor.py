@@ -139,3 +139,10 @@ def patch_recompute_body(original_recompute: Callable[..., None]) -> Callable[..
 def has_streams_or_pools(scheduler: Any) -> bool:
     """Whether the graph's nodes are on several streams or memory pools, which torch 2.11 cannot express."""
     return getattr(scheduler, "_multi_stream_nodes", False) or getattr(scheduler, "_mempool_nodes", False)
+
+
+def may_use_other_libdevice() -> bool:
+    """Whether Inductor links its kernels with the CUDA toolkit's libdevice, which torch 2.11 never does."""
+    config = torch._inductor.config
+    uses_toolkits = getattr(config.eager_numerics, "use_pytorch_libdevice", None)
+    return uses_toolkits is not None and (uses_toolkits or config.emulate_precision_casts)

@@ -17,6 +17,7 @@ from torch._inductor.dtype_propagation import DtypePropagationOpsHandler
 from torch._inductor.virtualized import OpsValue, V
 
 from ...compat.private import ValueRanges
+from ...compat.workarounds.inductor import may_use_other_libdevice
 
 _SUMS = {"add", "sub"}
 # No compiler takes the result of these for a product, which it might join with a sum.
@@ -148,7 +149,7 @@ class Arithmetic:
                 raise Refused(f"on a CPU, a cast to {target} overflows in another way; clamp before it")
 
     def _check_on_gpu(self, op: str, args: tuple[Any, ...], inputs: list[Value], dtype: torch.dtype) -> None:
-        if op in _APPROXIMATE and (config.emulate_precision_casts or config.eager_numerics.use_pytorch_libdevice):
+        if op in _APPROXIMATE and may_use_other_libdevice():
             raise Refused(f"Inductor may take `{op}` from another libdevice")
         if op in _SUMS and dtype.is_floating_point and TritonKernel.triton_meta_common()["enable_fp_fusion"]:
             products = [each for each in inputs if each.facts.may_be_product]

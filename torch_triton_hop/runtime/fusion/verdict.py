@@ -8,15 +8,16 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
 
+from ...analysis.costs import launch_costs
 from ...analysis.symbolic import specialization_of
 from ...compat.triton_binary import programs_per_multiprocessor, resources_of
 from ...compat.triton_compiler import Specialization, answering_for, inlined_text
-from ...description.fusion import Fusion
+from ...description.fusion import Fusion, Rule
 from ...description.launch import Launch
 from ...description.wrapper import CannotWrap
 from ...parallel.compiler import compile_here, compile_together
@@ -25,6 +26,7 @@ from .kernels import plain, wrapped
 from .virtual import NotVirtual
 
 _FIRST_WITH_OVERLAP = 90
+_MOST_LOADS = 1.5  # of each element, on average; those that are masked count too
 
 _log = logging.getLogger(__name__)
 _checked: dict[str, str | None] = {}
@@ -116,14 +118,21 @@ class Binaries:
 
     def why_doubtful(self, launch: Launch, fusion: Fusion, shared_bytes: int) -> str | None:
         """What may make the fused one slower. Only a timing can tell."""
-        plain, fused = (programs_per_multiprocessor(each, shared_bytes) for each in (self.plain, self.fused))
-        if fused < plain:
+        before, after = (programs_per_multiprocessor(each, shared_bytes) for each in (self.plain, self.fused))
+        if after < before:
             return "fewer programs would fit on a multiprocessor"
         if "tt.dot" in self.plain.asm["ttir"] and not all(rule.is_cheap for rule in fusion.rules):
             return "the tensor cores would wait for it"
-        if min(_access_widths(self.fused), default=0) < min(_access_widths(self.plain), default=0):
+        if _has_scalar_stores(self.fused) and not _has_scalar_stores(self.plain):
             return "it would store fewer elements at a time"
+        if not all(rule.is_epilogue or _loads_once(launch, rule, self.plain.metadata.target) for rule in fusion.rules):
+            return "the kernel may load each element several times"
         return None
+
+
+def _loads_once(launch: Launch, rule: Rule, target: GPUTarget) -> bool:
+    counts = [launch_costs(plain(launch), target).loaded[operand] for operand in rule.starts]
+    return None not in counts and sum(filter(None, counts)) <= _MOST_LOADS * launch.operands[rule.size]
 
 
 _ALIAS = re.compile(r"^(#\w+) = (.*)$", re.MULTILINE)
@@ -131,6 +140,7 @@ _LOCATION = re.compile(r" loc\(.*\)$", re.MULTILINE)
 _PRODUCT = re.compile(r"(%[\w.$-]+) = arith\.mulf")
 _SUM = re.compile(r"= arith\.(?:add|sub)f (%[\w.$-]+), (%[\w.$-]+).* : (.*)")
 _REDUCED = re.compile(r"^ *\}\) : \((.*)\) ->", re.MULTILINE)  # ends the region of a reduction or a scan
+_REORDERED = re.compile(r"= tt\.(?:reshape .*allow_reorder|cat ).* : (.*)")  # as before the sum of a whole block
 _DOT = re.compile(r"= \w+\.\w*(?:dot|mma)\w* .* -> (.*)")
 
 
@@ -146,9 +156,9 @@ def _ordered_arithmetic(binary: Any) -> collections.Counter[str]:
     def spelled_out(kind: str) -> str:
         return re.sub(r"#\w+(?![\w.])", lambda name: spelled_out(aliases[name[0]]) if name[0] in aliases else "", kind)
 
-    return collections.Counter(map(spelled_out, [*_REDUCED.findall(text), *_DOT.findall(text), *sums]))
+    others = (kind for pattern in (_REDUCED, _REORDERED, _DOT) for kind in pattern.findall(text))
+    return collections.Counter(map(spelled_out, [*others, *sums]))
 
 
-def _access_widths(binary: Any) -> Iterator[int]:
-    """Whether each store to global memory is of a vector."""
-    return (int(".v" in each or ".b64" in each) for each in re.findall(r"st\.global\S*", binary.asm["ptx"]))
+def _has_scalar_stores(binary: Any) -> bool:
+    return re.search(r"st\.global(?!\S*\.v\d)\S*\.b(8|16|32) ", binary.asm["ptx"]) is not None

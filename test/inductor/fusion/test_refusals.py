@@ -1,0 +1,126 @@
+"""What could change a result is not fused, and the user can find out why."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from fusing import fuse, norm, random, refusal, verdicts
+from support import double, numbers
+
+import torch_triton_hop as tth
+from torch_triton_hop.inductor.fusion import rules
+
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
+@triton.jit
+def accumulates(x, out):
+    i = tl.arange(0, 32)
+    tl.store(out + i, tl.load(out + i) + tl.load(x + i))
+
+
+@triton.jit
+def adds_atomically(x, out):
+    i = tl.arange(0, 32)
+    tl.atomic_add(out + i, tl.load(x + i))
+
+
+@triton.jit
+def casts_the_pointer(x, out):
+    i = tl.arange(0, 32)
+    tl.store(out.to(tl.pointer_type(tl.int32)) + i, tl.load(x + i).to(tl.int32))
+
+
+@triton.jit
+def compares_types(x, out):
+    i = tl.arange(0, 32)
+    if out.type == x.type:
+        tl.store(out + i, tl.load(x + i))
+
+
+@triton.jit
+def chooses_a_pointer(x, out):
+    i = tl.arange(0, 32)
+    tl.store(tl.where(i % 2 == 0, out + i, out + 32 - i), tl.load(x + i))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (accumulates, "also reads `out`"),
+        (adds_atomically, "more than loads and stores"),
+        (casts_the_pointer, "more than loads and stores"),
+        (compares_types, "can tell"),
+        (chooses_a_pointer, "more than loads and stores"),
+    ],
+    ids=lambda each: getattr(each, "__name__", ""),
+)
+def test_kernels_that_do_more_than_store(device, kernel, reason):
+    def f(x):
+        out = torch.zeros_like(x)
+        kernel[(1,)](x, out)
+        return out + 1
+
+    assert reason in refusal(f, (numbers(device, 32),))
+
+
+@pytest.mark.parametrize(
+    ("after", "reason"),
+    [
+        (lambda y: (y * 2).sum(1), "reduction"),
+        (lambda y: y.flip(1) + 1, "moves elements"),
+        (lambda y: y[:, :20] + 1, "another size or layout"),
+        (lambda y: y + torch.rand_like(y) * 0, "not among the ops"),
+    ],
+    ids=["reduction", "flip", "slice", "random"],
+)
+def test_ops_that_do_not_keep_each_element_in_its_place(device, after, reason):
+    assert reason in refusal(lambda x: after(norm(x)), (random(device, 4, 40),))
+
+
+def test_a_kernel_that_updates_other_values(device):
+    assert "has other values" in refusal(lambda x, y: double(x, y.cumsum(0), n=50) + 1, [numbers(device, 100)] * 2)
+
+
+def test_a_fill_that_costs_what_it_saves(device):
+    inputs = numbers(device, 100, dtype=torch.float16), numbers(device, 100)
+    assert "must be filled" in refusal(lambda x, y: double(x, torch.zeros_like(x), n=50) + y, inputs)
+
+
+@triton.jit
+def depends_on_a_size(x, out, n):
+    i = tl.arange(0, 32)
+    if isinstance(n, tl.tensor) or out.type == x.type:  # Triton makes a constant of a 1
+        tl.store(out + i, tl.load(x + i) * n)
+
+
+@pytest.mark.parametrize("start", [torch.empty_like, torch.zeros_like])
+def test_a_later_specialization_falls_back(device, start):
+    def f(x, sized, row):
+        out = start(x)
+        depends_on_a_size[(1,)](x + 1, out, sized.shape[0] - 2)
+        return out * 3 + row[0]
+
+    x = random(device, 32, dtype=torch.float32)
+    calls = [(x, torch.empty(size), x) for size in (9, 3, 5)]
+    found = fuse(f, *calls, dynamic=True)
+    assert [each.partition(" ")[0] for each in found] == ["Fused", "Fused", "Not", "Not"], found
+
+
+def test_an_error_does_not_fail_the_compilation(device, monkeypatch):
+    monkeypatch.setattr(rules.RuleMaker, "epilogue", lambda *_: 1 / 0)
+    assert "ZeroDivisionError" in refusal(lambda x: norm(x) + 1, (random(device, 4, 40),))
+
+
+@pytest.mark.parametrize(("option", "left"), [("epilogue_fusion", "before"), ("prologue_fusion", "after")])
+def test_inductors_options_turn_it_off(device, option, left):
+    with verdicts() as found:
+        torch.compile(lambda x: norm(x * 2) + 1, options={option: False})(random(device, 4, 40))
+    assert len(found) == 1 and left in found[0]
+
+
+def test_explain_says_what_was_fused_and_what_was_not(device):
+    report = tth.explain(lambda x: norm(x * 2).sum(1), random(device, 4, 40))
+    fused, refused = report.launches[0].fusions
+    assert fused == "Fused mul before `x`" and refused.startswith("Not fused: sum after `out`: Inductor computes it")
+    assert fused in repr(report) and refused in report.details()

@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from conformance.mutation import HAS_BLOCK_POINTERS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import double_kernel, load_source, tile_kernel
@@ -18,7 +19,6 @@ from torch_triton_hop.analysis import costs, executions
 from torch_triton_hop.analysis.costs import Costs
 from torch_triton_hop.capture.nonstrict.tracer import _describe
 from torch_triton_hop.compat.triton_compiler import HOPPER, Specialization
-from torch_triton_hop.compat.versions import parse_version
 from torch_triton_hop.description.launch import Call
 
 pytestmark = [pytest.mark.usefixtures("plugin"), pytest.mark.once]
@@ -212,7 +212,7 @@ TRAFFIC = {
 
 @pytest.mark.parametrize("body", TRAFFIC)
 def test_traffic(kernel_with, body):
-    if "make_block_ptr" in body and parse_version(triton.__version__) >= (3, 9):
+    if "make_block_ptr" in body and not HAS_BLOCK_POINTERS:
         pytest.skip("this Triton has no block pointers")
     found = costs_of(kernel_with(body), (1,), *integers(2), 10)
     assert (*found.loaded.values(), *found.stored.values()) == TRAFFIC[body]
@@ -280,7 +280,7 @@ SIMPLE = st.sampled_from(["tl.atomic_add(a, 1)", "tl.atomic_add(b, 1)"]) | NUMBE
 BLOCKS = compound(st.recursive(SIMPLE, compound, max_leaves=4))
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60)
 @given(BLOCKS, NUMBERS, BLOCKS, st.tuples(st.integers(1, 4), st.integers(1, 3)), st.integers(2, 9))
 def test_the_counts_are_those_of_a_run(kernel_with, first, condition, second, grid, n):
     last = "for _ in range(k & 7): tl.atomic_add(a, 1)"

@@ -116,15 +116,6 @@ def test_a_launch_without_data_counts(device, kind):
         assert counted(square, torch.empty(4, 32, device=device), KERNELS[kind]())[0] == 4000
 
 
-def test_a_wrapped_kernel_without_a_formula_is_listed_as_unsupported(device):
-    if not hasattr(FlopCounterMode, "get_unsupported_ops"):
-        pytest.skip("this torch keeps no such list")
-    flop_registry.pop(square_kernel)
-    with pytest.warns(match="no FLOP formula"), FlopCounterMode(display=False, skip_unsupported=True) as counter:
-        square(numbers(device, 64), wrap_triton(square_kernel))
-    assert counter.get_unsupported_ops() == {"square_kernel": 1}
-
-
 def make_op():
     @triton_op(f"flops::op_{uuid.uuid4().hex}", mutates_args=())
     def op(x: torch.Tensor) -> torch.Tensor:

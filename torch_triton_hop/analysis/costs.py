@@ -48,6 +48,7 @@ class Costs:
     flops: int | None  # of the dots only, as PyTorch counts only matmuls and their kin
     loaded: Mapping[str, int | None]
     stored: Mapping[str, int | None]
+    element_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict, compare=False)  # in bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +88,7 @@ def launch_costs(launch: Launch, target: GPUTarget) -> Costs:
         return size and -(-size // model.element_sizes[name])
 
     loaded, stored = ({name: elements(access, name) for name in tensors} for access in (Access.READ, Access.WRITE))
-    return Costs(_total(model.flops, counts), loaded, stored)
+    return Costs(_total(model.flops, counts), loaded, stored, model.element_sizes)
 
 
 def _total(amounts: _Amounts, counts: Mapping[Operation, int | None]) -> int | None:

@@ -11,7 +11,7 @@ from torch._inductor import config, ir
 from torch._inductor.virtualized import V
 
 from ..description.launch import Launch
-from ..ops.flops import has_formula
+from ..ops.flops import has_flops
 from ..runtime.launcher import call_site
 from ..runtime.launcher.packing import Slot
 from ..runtime.triton_launch import choose_device
@@ -50,9 +50,9 @@ class TritonLaunch(OrderedKernel):
         """The scheduler counts the FLOPs of the origin node, and takes the GPU's rate for the first output's dtype."""
         self.origin_node = self._fx_launch
         floats = [each.get_dtype() for each in tensors if each.get_dtype().is_floating_point]
-        if floats and has_formula(self.template.description):
+        if floats:
             for output in self.get_outputs()[:1]:
-                output.maybe_get_dtype = lambda: floats[0]
+                output.maybe_get_dtype = lambda: floats[0] if has_flops(self._fx_launch) else None
 
     def _template(self, launch: Launch) -> Launch:
         """The launch with a Slot for each value that is known only at run time. Fills `self.slots`."""

@@ -1,4 +1,4 @@
-"""Counts a launch with the formula that `register_flop_formula` has for its kernel."""
+"""Counts a launch with the formula that `register_flop_formula` has for its kernel, or else by its TTIR."""
 
 import dataclasses
 import warnings
@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.utils.flop_counter import flop_registry
 from triton.runtime.jit import JITFunction
 
+from ..analysis.costs import Costs
 from ..compat import private
 from ..compat.custom_ops import op_name, triton_op_body
 from ..compat.features import FLOP_COUNTS
@@ -19,6 +20,7 @@ from ..compat.frames import never_compiled
 from ..description.launch import Description
 from ..runtime.subclasses import is_wrapper
 from ..runtime.tuning.tensors import with_views
+from .costs import node_costs, op_costs
 from .hop import LaunchOperator, PluginOperator, functional, layouts_in, read_launch
 
 
@@ -26,11 +28,21 @@ def has_formula(description: Description) -> bool:
     return _key_of(description.kernel.resolve(), flop_registry) is not None
 
 
-def counters_of(kernel: Any) -> list[Any]:
-    """Each `FlopCounterMode` that is on, and has a formula for this jitted function."""
+def has_flops(node: Node) -> bool:
+    """Whether the launch has a formula, or a known count, which may be 0."""
+    return has_formula(Description.from_text(node.args[0])) or _derived_flops(node) is not None
+
+
+def _derived_flops(node: Node) -> int | None:
+    return None if (costs := node_costs(node)) is None else costs.flops
+
+
+def counters_of(kernel: Any) -> tuple[list[Any], list[Any]]:
+    """Each `FlopCounterMode` that is on: those that have a formula for this jitted function, and the others."""
     modes = () if FLOP_COUNTS.missing else private.dispatch_modes()
-    counters = (each.counter for each in modes if isinstance(each, private.FlopCountingMode))
-    return [each for each in counters if _key_of(kernel, each.flop_registry) is not None]
+    counters = [each.counter for each in modes if isinstance(each, private.FlopCountingMode)]
+    with_formula = [each for each in counters if _key_of(kernel, each.flop_registry) is not None]
+    return with_formula, [each for each in counters if each not in with_formula]
 
 
 def _key_of(kernel: Any, registry: Mapping[Any, Any]) -> JITFunction | None:
@@ -66,6 +78,15 @@ def count_launch(counter: Any, description: str, values: Mapping[str, Any]) -> N
     kernel = Description.from_text(description).kernel.resolve()
     if (key := _key_of(kernel, counter.flop_registry)) is not None:
         counter._count_flops(key, None, (), _formula_arguments(key, description, values))
+    else:
+        count_costs(counter, kernel, op_costs(description, values))
+
+
+def count_costs(counter: Any, kernel: JITFunction, costs: Costs | None) -> None:
+    """Counts a launch that has no formula."""
+    if costs is not None and costs.flops is not None:
+        for module in set(counter.mod_tracker.parents) if costs.flops else ():
+            counter.flop_counts[module][kernel] += costs.flops
     elif getattr(counter, "skip_unsupported", False):
         counter._unsupported_ops[kernel.__name__] += 1
         warnings.warn(f"The Triton kernel {kernel.__name__} has no FLOP formula, and counts as 0.", stacklevel=1)
@@ -90,7 +111,7 @@ def patch_countable(original_countable: Callable[[Node], bool]) -> Callable[[Nod
 
     def countable_fx(node: Node) -> bool:
         if isinstance(node.target, LaunchOperator):
-            return has_formula(Description.from_text(node.args[0]))
+            return has_formula(Description.from_text(node.args[0])) or bool(_derived_flops(node))
         return original_countable(node)
 
     return countable_fx
@@ -100,8 +121,11 @@ def patch_is_costly(original_is_costly: Callable[[Node], bool]) -> Callable[[Nod
     """Under a memory budget the partitioner recomputes an op as if for free, unless this has it weigh the op's cost."""
 
     def is_non_builtin_to_include(node: Node) -> bool:
-        if node.target is functional:
-            return config.is_non_builtin_to_include or has_formula(Description.from_text(node.args[0]))
-        return original_is_costly(node)
+        if node.target is not functional:
+            return original_is_costly(node)
+        if config.is_non_builtin_to_include or has_formula(Description.from_text(node.args[0])):
+            return True
+        # That estimator would run the kernel on uninitialized memory, from which it may take indices.
+        return config.activation_memory_budget_runtime_estimator != "profile" and bool(_derived_flops(node))
 
     return is_non_builtin_to_include

@@ -20,7 +20,6 @@ from ...compat.private import (
     InstructionTranslator,
     TorchDispatchModeKey,
     TracingContext,
-    disable_current_modes,
     dispatch_modes,
     get_current_node,
     get_dispatch_mode,
@@ -29,12 +28,10 @@ from ...compat.private import (
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
 from ...description.address import Address
 from ...description.constants import make_tuple
-from ...description.kernel_id import layers
 from ...description.launch import Call, Launch
 from ...errors import UnsupportedLaunchError, explained, located
 from ...legacy_tma import UntypedMemory
 from ...ops.distances import start_in_bytes
-from ...ops.flops import count_launch, counters_of
 from ...ops.graph_utils import note_hidden_launch
 from ...ops.hop import mutation, op_values, setting
 from ...runtime.eager_launch import prepare_launch
@@ -48,6 +45,7 @@ from ..run_wrappers import check_kernel_is_unwrapped, check_nothing_is_skipped
 from ..tuning.state import note_launched
 from ..tuning.variants import describe_tuned_launch, run_only_config
 from ..values import SYMBOLIC, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, example_of, specialized
+from .counting import run_counted
 from .data_ptr import AddressOf, as_traced, check_no_address_is_lost
 
 _TRACING_MODES = tuple(TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
@@ -56,22 +54,22 @@ _TRACING_MODES = tuple(TorchDispatchModeKey.__members__.values())  # fake, proxy
 FAKES_BY_ID: ContextVar[Mapping[int, torch.Tensor]] = ContextVar("stand_ins", default=types.MappingProxyType({}))
 
 _SHOWN_TO_MODES = ContextVar("shown_to_modes", default=False)
-_IS_COUNTED = ContextVar("is_counted", default=False)
 
 is_on = False  # the wrappers below stay in place between two frames of `backend="triton_hop"`, and do nothing then
 
 
 def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any]:
+    def run_eagerly(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original_run(kernel, *args, **kwargs) if prepare_launch(kernel, args, kwargs) else None
+
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):
             return original_run(kernel, *args, **kwargs)
-        has_modes = is_on and len_torch_dispatch_stack() > 0
-        if not (has_modes and _becomes_op()):
-            if has_modes and not _IS_COUNTED.get() and _count(kernel, Call(args, kwargs)):
-                with setting(_IS_COUNTED, True):  # so that an autotuner's launches do not count again
-                    return run(kernel, *args, **kwargs)
+        if not (is_on and len_torch_dispatch_stack() > 0):  # the hot path, which saves the call of `run_eagerly`
             return original_run(kernel, *args, **kwargs) if prepare_launch(kernel, args, kwargs) else None
+        if not _becomes_op():
+            return run_counted(run_eagerly, _at_users_line()(_describe), kernel, Call(args, kwargs))
         with _at_users_line():
             check_kernel_is_unwrapped(kernel)
             check_nothing_is_skipped(original_run)
@@ -149,16 +147,6 @@ def _is_tracing() -> bool:
 def _becomes_op() -> bool:
     """For a launch under a dispatch mode."""
     return (_is_tracing() and not _only_infers_shapes()) or _SHOWN_TO_MODES.get()
-
-
-def _count(kernel: Any, call: Call) -> bool:
-    """Counts the FLOPs of an eager launch, if any counter asks. It makes no op, which other modes could refuse."""
-    if counters := counters_of([*layers(kernel)][-1]):
-        with _at_users_line(), disable_current_modes():
-            launch = _describe(kernel, call)
-        for counter in counters:
-            count_launch(counter, launch.description.to_text(), op_values(launch))
-    return bool(counters)
 
 
 def _only_infers_shapes() -> bool:

@@ -80,7 +80,8 @@ def launch_costs(launch: Launch, target: GPUTarget) -> Costs:
         _models.popitem(last=False)
     if model is None:
         return Costs(None, dict.fromkeys(tensors), dict.fromkeys(tensors))
-    counts = count_executions(model.code, list(_integers(specialization, model.operands, addresses)), launch.grid)
+    arguments = tuple(_integers(specialization, model.operands, addresses))
+    counts = count_executions(model.code, arguments, tuple(launch.grid))
 
     def elements(access: Access, name: str) -> int | None:
         amounts = {**model.traffic.get((access, name), {}), **model.traffic.get((access, None), {})}

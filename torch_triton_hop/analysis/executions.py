@@ -6,8 +6,9 @@ points runs the current block. None stands for an integer or a weight that is un
 """
 
 import collections
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -25,7 +26,10 @@ _LEAST_WORK = 2**8  # what NumPy's overhead for one array counts as
 _MAX_EXACT = 2**53  # weights are floats, which cannot wrap around
 
 
-def count_executions(code: Slice, arguments: Sequence[int | None], grid: Sequence[int]) -> dict[Operation, int | None]:
+@functools.lru_cache(maxsize=256)
+def count_executions(
+    code: Slice, arguments: tuple[int | None, ...], grid: tuple[int, ...]
+) -> Mapping[Operation, int | None]:
     """Leaves out what never runs. `arguments` are those of the entry function, with None for all but integers."""
     entry, types = code.module.functions[code.module.entry], code.module.types
     widths = [integers.width(types[value]) for value in entry.regions[0][0].arguments]

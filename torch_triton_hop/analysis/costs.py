@@ -48,6 +48,7 @@ class Costs:
     flops: int | None  # of the dots only, as PyTorch counts only matmuls and their kin
     loaded: Mapping[str, int | None]
     stored: Mapping[str, int | None]
+    element_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict, compare=False)  # in bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +80,8 @@ def launch_costs(launch: Launch, target: GPUTarget) -> Costs:
         _models.popitem(last=False)
     if model is None:
         return Costs(None, dict.fromkeys(tensors), dict.fromkeys(tensors))
-    counts = count_executions(model.code, list(_integers(specialization, model.operands, addresses)), launch.grid)
+    arguments = tuple(_integers(specialization, model.operands, addresses))
+    counts = count_executions(model.code, arguments, tuple(launch.grid))
 
     def elements(access: Access, name: str) -> int | None:
         amounts = {**model.traffic.get((access, name), {}), **model.traffic.get((access, None), {})}
@@ -87,7 +89,7 @@ def launch_costs(launch: Launch, target: GPUTarget) -> Costs:
         return size and -(-size // model.element_sizes[name])
 
     loaded, stored = ({name: elements(access, name) for name in tensors} for access in (Access.READ, Access.WRITE))
-    return Costs(_total(model.flops, counts), loaded, stored)
+    return Costs(_total(model.flops, counts), loaded, stored, model.element_sizes)
 
 
 def _total(amounts: _Amounts, counts: Mapping[Operation, int | None]) -> int | None:

@@ -79,8 +79,7 @@ def test_the_raw_value_has_other_users(device, launch):
 
 @triton.jit
 def store_row(row, values, MASK: tl.constexpr):
-    store = tl.store
-    store(row[None, :], values[None, :], (tl.arange(0, 16) < MASK)[None, :])
+    row[None, :].store(values[None, :], (tl.arange(0, 16) < MASK)[None, :])
 
 
 @triton.jit

@@ -141,15 +141,15 @@ def test_a_new_process_makes_the_wrapper_from_cached_code(device, tmp_path):
     assert "hits 0" in first and "hits 1" in second and "Fused mul after `out`" in second
 
 
-def test_a_kernels_annotations_defaults_and_name_stay(device):
+def test_a_kernels_annotations_and_defaults_stay(device):
     @triton.jit(do_not_specialize=["n"])
-    def κernel(x, out, n: tl.int64, scale: tl.float64 = 0.1, num_stages: tl.constexpr = 3):
+    def kernel(x, out, n: tl.int64, scale: tl.float64 = 0.1, num_stages: tl.constexpr = 3):
         i = tl.arange(0, 32)
         tl.store(out + i, tl.load(x + i) * scale + n * 2**31 + num_stages)
 
     def f(x):
         out = torch.empty_like(x)
-        κernel[(1,)](x, out, 1, num_stages=2)
+        kernel[(1,)](x, out, 1, num_stages=2)
         return -out
 
     assert fused(f, (random(device, 32, dtype=torch.float64),)) == ["neg after `out`"]

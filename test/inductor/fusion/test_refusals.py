@@ -70,9 +70,9 @@ def test_kernels_that_do_more_than_store(device, kernel, reason):
         (lambda y: (y * 2).sum(1), "reduction"),
         (lambda y: y.flip(1) + 1, "moves elements"),
         (lambda y: y[:, :20] + 1, "another size or layout"),
-        (lambda y: y + torch.rand_like(y) * 0, "not among the ops"),
+        (lambda y: torch.lgamma(y), "not among the ops"),
     ],
-    ids=["reduction", "flip", "slice", "random"],
+    ids=["reduction", "flip", "slice", "lgamma"],
 )
 def test_ops_that_do_not_keep_each_element_in_its_place(device, after, reason):
     assert reason in refusal(lambda x: after(norm(x)), (random(device, 4, 40),))

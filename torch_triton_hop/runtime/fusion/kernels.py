@@ -22,10 +22,9 @@ from ...description.kernel_id import KernelId
 from ...description.launch import Description, Launch
 from ...description.parameters import Constant, Pointer, Scalar
 from ...description.wrapper import PREFIX, define, wrap_kernel
-from .virtual import install_hooks, virtual
+from .virtual import VECTOR_BYTES, install_hooks, virtual
 
 BLOCK = 1024  # of a kernel that only applies a rule
-_VECTOR_BYTES = 16
 
 
 @triton.jit
@@ -159,7 +158,7 @@ def _given_to(rule: Rule, fusion: Fusion) -> Iterator[str]:
     """Expressions for what a rule reads. They are evaluated once, and not in each of the kernel's loops."""
     # A narrower tensor must not give a thread more elements, or the kernel's own sums would change their order.
     # So the compiler gets to know only as much alignment as it takes for a vector of raw elements.
-    vector = _VECTOR_BYTES // getattr(torch, rule.dtype).itemsize
+    vector = VECTOR_BYTES // getattr(torch, rule.dtype).itemsize
     yield ZERO
     for name in read_by(rule)[1:]:
         yield _as_index(name, rule) if fusion.operands[name] == Scalar() else f"{name} + {ZERO} * {vector}"

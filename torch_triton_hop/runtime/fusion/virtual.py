@@ -8,7 +8,6 @@ what is not modelled here, such as an atomic or a cast, fails to compile. The co
 import dataclasses
 import functools
 import hashlib
-import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -18,16 +17,24 @@ from triton.compiler.code_generator import CodeGenerator
 from triton.language import core
 from triton.language.semantic import TritonSemantic
 
-_VECTOR_BYTES = 16
-
-# The interpreter sets hints on a handle without asking the semantic layer. Any other use of this one raises.
-_NO_HANDLE = types.SimpleNamespace(set_attr=lambda *_: None)
+VECTOR_BYTES = 16
+MISUSED = "the kernel uses the tensor for more than loads and stores"
 
 _HANDLERS: dict[str, Callable[..., Any]] = {}  # by method of TritonSemantic
 
 
 class NotVirtual(Exception):
     """The kernel does something with a fused operand that a rule cannot follow."""
+
+
+class _NoHandle:
+    """Triton's builder rejects it, and prints it in its error."""
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """The interpreter sets hints like this, without asking the semantic layer."""
+
+    def __repr__(self) -> str:
+        return MISUSED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +84,7 @@ class Virtual:
     A block pointer or a device descriptor adds its sizes and strides to that, and a block pointer then its corner.
     """
 
-    handle = _NO_HANDLE
+    handle = _NoHandle()
 
     def __init__(self, role: Role, real: Any, place: Iterable[Any], operands: Iterable[Any]) -> None:
         self.role, self.real, self.place, self.operands = role, real, list(place), list(operands)
@@ -215,7 +222,7 @@ def _hint_run(semantic: Any, hint: Any, pointer: Virtual, lengths: Sequence[int]
 def _hint_alignment(semantic: Any, hint: Any, pointer: Virtual, divisors: Sequence[int]) -> Virtual:
     """A hint on a pointer counts bytes, and no more is known of the tensor's own alignment than a vector's."""
     itemsize = pointer.dtype.element_ty.primitive_bitwidth // 8
-    in_elements = [max(min(each, _VECTOR_BYTES) // itemsize, 1) for each in divisors]
+    in_elements = [max(min(each, VECTOR_BYTES) // itemsize, 1) for each in divisors]
     return pointer.changed(hint(pointer.real, divisors), lambda offset: hint(offset, in_elements))
 
 

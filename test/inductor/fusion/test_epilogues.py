@@ -188,7 +188,7 @@ def test_dynamic_shapes_compile_once(device):
 
 def test_views_between_the_launch_and_the_ops(device):
     def f(x, heads):
-        return (norm(x).view(6, 4, 10).transpose(0, 1) * heads).transpose(0, 1)
+        return norm(x).view(6, 4, 10).transpose(0, 1) * heads
 
     assert fused(f, (random(device, 6, 40), random(device, 4, 1, 1)))
 

@@ -89,11 +89,10 @@ class Arithmetic:
         kernel.min_elem_per_thread = 0
         if (config.cpu_backend, config.cuda_backend) != ("cpp", "triton"):
             raise Refused("Inductor is set to another backend")
-        with V.set_kernel_handler(kernel), V.set_ops_handler(self), V.graph.set_current_device(self._device):
-            with config.patch(
-                cpu_backend="triton"
-            ):  # only then does it choose float32 for 16 bits, as its C++ does too
-                yield
+        # For another backend, the text of an op would not compute in float32 what has 16 bits. Its C++ does.
+        as_triton = config.patch(cpu_backend="triton")
+        with V.set_kernel_handler(kernel), V.set_ops_handler(self), V.graph.set_current_device(self._device), as_triton:
+            yield
 
     def assign(self, text: str, dtype: torch.dtype, facts: Facts) -> Value:
         if text not in self._values:

@@ -5,6 +5,8 @@ import torch
 from fusion_pairs import programs, running
 from fusion_pairs.pool import KERNELS
 
+from torch_triton_hop.runtime.fusion import kernels, virtual
+
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("plugin")]
 
 
@@ -19,6 +21,7 @@ def test_fused_equals_unfused(long_fuzz, part, device):
     outcomes = judge(range(part * count, (part + 1) * count), device)
     for each in outcomes:
         assert each.kind in ("fused", "unfused"), f"seed {each.seed}: {each.kind}: {each.detail}\n{each.source}"
+    assert sum(each.kind == "fused" for each in outcomes) > count / 3
 
 
 def test_every_feature_is_generated():
@@ -32,3 +35,51 @@ def test_only_nans_may_differ_in_their_bits():
     values = torch.tensor([float("nan"), 0.0])
     assert running.difference(torch.tensor([-float("nan"), 0.0]), values) is None
     assert "1 of 2 elements differ; [1] is -0.0" in running.difference(-values, values)
+
+
+def skip_rounding(patch):
+    rounded = virtual._rounded
+    patch.setattr(virtual, "_rounded", lambda semantic, value, _, shape: rounded(semantic, value, value.dtype, shape))
+
+
+def apply_prologues_to_padding(patch):
+    define = kernels.define
+
+    def without_padding(parameters, lines, *rest):
+        return define(
+            parameters, ["    pass" if line.startswith("    value = tl.where") else line for line in lines], *rest
+        )
+
+    patch.setattr(kernels, "define", without_padding)
+
+
+def skip_the_fill(patch):
+    fused_launches = kernels.fused_launches
+    patch.setattr(kernels, "fused_launches", lambda *args: fused_launches(*args)[-1:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("plant", "names"),
+    [
+        (skip_rounding, ["multiply_add", "row_scan"]),
+        (apply_prologues_to_padding, ["row_total", "row_softmax"]),
+        (skip_the_fill, ["skips_columns", "returns_early"]),
+    ],
+)
+def test_a_planted_fault_is_caught(plant, names, monkeypatch):
+    """On the CPU, where no binary with the fault is left in Triton's cache."""
+    seeds = [seed for seed in range(1000 * len(KERNELS), 1008 * len(KERNELS)) if programs.kernel_of(seed).name in names]
+
+    def wrong_among(seeds):
+        try:
+            return running.compare(programs.source_of(programs.generate(seed, "cpu") for seed in seeds), "cpu")[
+                0
+            ].keys()
+        finally:
+            kernels._wrapper.cache_clear()
+
+    with monkeypatch.context() as patch:
+        plant(patch)
+        caught = wrong_among(seeds)
+    assert caught and not wrong_among(caught)

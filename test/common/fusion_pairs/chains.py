@@ -7,7 +7,7 @@ FP8 = ("float8_e4m3fn", "float8_e5m2")
 _NUMBERS = ("0.3", "-1.7", "2", "0.0", "1e-3", "3.0", "0.1", "100.5", "-1")
 
 # `v` is the value, `t` a tensor, `n` a number, `o` either, `b` a tensor of bools, and `f` and `e` are dtypes.
-_WHOLE = "torch.where({v}.abs() < 100, {v}, 7.0)"  # a cast to an integer is undefined out of its range
+_WHOLE = "torch.where({v} == {v}, {v}, 7.0).clamp(-100, 100)"  # a cast to an integer is undefined out of its range
 _EXACT = (
     *("{v} + {o}", "{v} * {o}") * 4,
     *("{v} - {o}", "{o} - {v}", "{v} / {o}", "{t} / {v}", "{v} * {o} + {o}", "{v} * {v}", "{v}.to({f})", "{v}.to({f})"),
@@ -15,7 +15,7 @@ _EXACT = (
     *("torch.maximum({v}, {t})", "torch.minimum({t}, {v})", "{v}.clamp(-1.5, 2.25)", "{v}.clamp(min={n})"),
     *("torch.where({v} > {o}, {v}, {o})", "torch.where({b}, {v}, {o})", "{v}.masked_fill({b}, {n})"),
     *("{v} * ({v} <= {o})", "{v}.nan_to_num(0.5)", "F.leaky_relu({v}, 0.1)", "{v}.to({e}).to({f})"),
-    _WHOLE + ".to(torch.int32).to({f})",
+    *(_WHOLE + ".to(torch.int32).to({f})", "{v}.clamp(-448, 448).to({e}).to({f})", "{v}.floor()", "{v}.round()"),
 )
 _INEXACT = (
     *("{v}.exp()", "{v}.tanh()", "{v}.erf()", "{v}.sigmoid()", "F.gelu({v})", "F.gelu({v}, approximate='tanh')"),
@@ -24,7 +24,7 @@ _INEXACT = (
 _LAST_CASTS = (
     *("{v}.to({f})",) * 5,
     *("{v}.to({e})", "{v}.clamp(-448, 448).to({e})", "{v} > {o}", "{v} != {v}", "{v}.double()"),
-    *(_WHOLE + ".to(torch.int8)", _WHOLE + ".to(torch.int64) * 3"),
+    *("({v} * 9).round().clamp(-128, 127).to(torch.int8)", _WHOLE + ".to(torch.int8)", _WHOLE + ".to(torch.int64) * 3"),
 )
 _IN_PLACE = ("{v}.mul_({o})", "{v}.add_({o})", "{v}.relu_()", "{v}.clamp_(-2, 2)")
 

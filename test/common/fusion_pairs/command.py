@@ -110,7 +110,8 @@ def print_reasons(found):
     reasons = collections.defaultdict(list)
     for outcome in found:
         if outcome.kind == "unfused":
-            reasons[re.sub(r"\d+", "#", re.sub(r"`[^`]*`", "_", outcome.detail))].append(outcome.seed)
+            reason = re.sub(r"^Not fused: .*?: | \(in `\w+`\)$", "", outcome.detail)
+            reasons[re.sub(r"`[^`]*`|<.*", "_", reason)].append(outcome.seed)
     for reason, seeds in sorted(reasons.items(), key=lambda item: -len(item[1])):
         print(f"{len(seeds):6} {reason} (seeds {', '.join(map(str, seeds[:3]))})")
 

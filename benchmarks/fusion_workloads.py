@@ -125,8 +125,8 @@ def store_with_op(c, other, row, column, total, N, OP: tl.constexpr):
     if OP == "residual":
         value += other.load([row, column])
     elif OP != "scale":
-        columns = column + tl.arange(0, total.shape[1])
-        value += tl.load(other + columns, columns < N)[None, :]
+        columns = column + tl.arange(0, total.shape[1])[None, :]
+        value += tl.load(other + columns, columns < N)
         value = tl.maximum(value, 0.0) if OP == "relu" else 0.5 * value * (1 + tl.erf(value * 0.7071067811865476))
     c.store([row, column], value.to(c.dtype))
 

@@ -89,10 +89,10 @@ def fuse(function, *calls, options=None, repeats=2, **settings):
     return found
 
 
-def fused(function, *calls, **settings):
-    """The ops that were fused. Nothing may be refused."""
+def fused(function, *calls, may_reorder=False, **settings):
+    """The ops that were fused. Nothing may be refused, but with `may_reorder` for what only a GPU's binary shows."""
     found = [each for each in fuse(function, *calls, **settings) if "dependent launch" not in each]
-    assert all(each.startswith("Fused ") for each in found), found
+    assert all(each.startswith("Fused ") or (may_reorder and "own sums" in each) for each in found), found
     return [each.removeprefix("Fused ") for each in found]
 
 

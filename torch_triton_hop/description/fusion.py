@@ -21,7 +21,7 @@ class Code:
 
     lines: list[str]
     rank: int  # how many coordinates they read
-    index: str  # of each element in the tensor
+    indices: dict[str, str]  # of each element in an epilogue's results, by operand
     mask: str  # of the elements that are accessed
 
 
@@ -44,7 +44,7 @@ class Rule:
     flat: Code  # its one coordinate is the element's index
     by_descriptor: dict[str, Code]  # by operand: the coordinates are those of a host descriptor
     results: dict[str, str]  # variables of the statements, by the operand that gets each; a prologue's has no operand
-    carried: str | None  # a result that is as wide as the raw value, and goes through the kernel's own store
+    carried: str | None  # a result that has the raw tensor's width and layout, and goes through the kernel's own store
     keeps_raw: bool  # something else needs the raw tensor
     start: str | None  # the raw value of the elements that the kernel does not write, if a result depends on it
     is_wide: bool  # an index needs 64 bits

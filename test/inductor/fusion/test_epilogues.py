@@ -34,7 +34,7 @@ def test_the_launch_is_all_that_is_left(device):
 @pytest.mark.parametrize("kind", SECOND_OPERANDS)
 def test_second_operands(device, launch, kind):
     inputs = random(device, 24, 40), SECOND_OPERANDS[kind](device)
-    assert len(fused(lambda x, other: torch.relu(launch(x) + other), inputs)) == 1
+    assert len(fused(lambda x, other: torch.relu(launch(x) + other), inputs, may_reorder=launch is tiles)) == 1
 
 
 @pytest.mark.parametrize("launch", [norm, tiles])
@@ -145,7 +145,7 @@ def test_blocks_that_the_kernel_describes(device, kernel, dtype):
         kernel[(2, 3)](x - 9, out, 24, 40)
         return (out * row).to(dtype)
 
-    assert len(fused(f, (random(device, 24, 40), random(device, 40)))) == 2
+    assert len(fused(f, (random(device, 24, 40), random(device, 40)), may_reorder=True)) == 2
 
 
 @pytest.mark.parametrize("start", [0.0, 2.5, float("-inf")])
@@ -191,6 +191,16 @@ def test_views_between_the_launch_and_the_ops(device):
         return norm(x).view(6, 4, 10).transpose(0, 1) * heads
 
     assert fused(f, (random(device, 6, 40), random(device, 4, 1, 1)))
+
+
+@pytest.mark.parametrize("launch", [norm, tiles])
+def test_a_result_in_another_layout(device, launch):
+    def f(x, heads):
+        moved = (launch(x).view(-1, 5, 8) * heads).transpose(0, 1).contiguous()
+        return moved, moved.permute(2, 0, 1).float().contiguous()
+
+    heads = random(device, 5, 1)
+    assert fused(f, (random(device, 24, 40), heads), (random(device, 7, 40), heads))
 
 
 def test_ops_that_read_two_launches_join_the_later_one(device):

@@ -68,11 +68,13 @@ def test_kernels_that_do_more_than_store(device, kernel, reason):
     ("after", "reason"),
     [
         (lambda y: (y * 2).sum(1), "reduction"),
-        (lambda y: y.flip(1) + 1, "moves elements"),
-        (lambda y: y[:, :20] + 1, "another size or layout"),
+        (lambda y: y.flip(1) + y, "combines several"),
+        (lambda y: y[:, :4] + y[:, :4].T, "each element of the kernel's tensor once"),
+        (lambda y: y.view(2, 2, 40) + y.view(2, 2, 40).transpose(0, 1), "combines several"),
+        (lambda y: y[:, :20] + 1, "each element of the kernel's tensor once"),
         (lambda y: torch.lgamma(y), "not among the ops"),
     ],
-    ids=["reduction", "flip", "slice", "lgamma"],
+    ids=["reduction", "flip", "corner", "transpose", "slice", "lgamma"],
 )
 def test_ops_that_do_not_keep_each_element_in_its_place(device, after, reason):
     assert reason in refusal(lambda x: after(norm(x)), (random(device, 4, 40),))

@@ -68,6 +68,7 @@ class Value(CSEVariable):
     def __init__(self, name: str, dtype: torch.dtype, facts: Facts) -> None:
         super().__init__(name, ValueRanges.unknown(), dtype)
         self.facts = facts
+        self.made_by: tuple[str, list[Value]] = "", []  # an op and its inputs
 
 
 class Arithmetic:
@@ -133,9 +134,11 @@ class Arithmetic:
         if self._device.type == "cpu" and op in _ON_CPU:
             text = _ON_CPU[op].format(*args)
         else:
-            text = getattr(TritonKernelOverrides(), op)(*args, **kwargs)
+            text = _symmetric_clamp(op, inputs) or getattr(TritonKernelOverrides(), op)(*args, **kwargs)
         self.ops.append(op)
-        return self.assign(str(text), dtype, _facts(op, args, inputs, dtype))
+        result = self.assign(str(text), dtype, _facts(op, args, inputs))
+        result.made_by = op, inputs
+        return result
 
     def _check_on_cpu(self, op: str, args: tuple[Any, ...], inputs: list[Value], dtype: torch.dtype) -> None:
         if op not in _EXACT:
@@ -162,7 +165,22 @@ class Arithmetic:
                 raise Refused("it has a sum that the compiler may turn into an FMA in more than one way")
 
 
-def _facts(op: str, args: tuple[Any, ...], inputs: list[Value], dtype: torch.dtype) -> Facts:
+def _symmetric_clamp(op: str, inputs: list[Value]) -> str | None:
+    """The clamp between a scale and a cast to 8 bits is one instruction. A product's NaN has the bits that it gives."""
+    if op != "minimum" or inputs[0].made_by[0] != "maximum":
+        return None
+    (value, low), high = inputs[0].made_by[1], inputs[1]
+    is_symmetric = 0 < -low.facts.lowest == -low.facts.highest == high.facts.lowest == high.facts.highest < math.inf
+    if (
+        is_symmetric
+        and value.made_by[0] in ("mul", "truediv")
+        and {value.dtype, low.dtype, high.dtype} == {torch.float32}
+    ):
+        return f"tl.clamp({value}, {float(low.facts.lowest)!r}, {float(high.facts.lowest)!r}, tl.PropagateNan.ALL)"
+    return None
+
+
+def _facts(op: str, args: tuple[Any, ...], inputs: list[Value]) -> Facts:
     given = [each.facts for each in inputs]
     is_shared = all(each.is_shared for each in given)
     if op == "to_dtype":

@@ -47,7 +47,7 @@ class Operands:
 
 
 class BodyWriter(Arithmetic):
-    """Traces the loop bodies of `nodes`, which must all store element by element where the raw tensor has it."""
+    """Traces the loop bodies of `nodes`, which must each make one element from one of the raw tensor."""
 
     def __init__(
         self, nodes: Sequence[SchedulerNode], raw: ir.Buffer, addressing: Addressing, operands: Operands
@@ -62,6 +62,7 @@ class BodyWriter(Arithmetic):
         coordinates = addressing.coordinates
         self._ranges = dict(zip(coordinates, addressing.shape, strict=True))
         self._flat = addressing.start + sum(map(sympy.Mul, coordinates, addressing.strides))
+        self._indices = {raw.get_name(): self._flat}  # of the element at the coordinates, in it and in what is stored
         if not addressing.is_masked:
             for dimension, (each, size) in enumerate(self._ranges.items()):
                 self.lines.append(f"{MASK.format(dimension)} = ({each} >= 0) & ({each} < {self._text(size)})")
@@ -69,29 +70,31 @@ class BodyWriter(Arithmetic):
             for node in nodes:
                 self._trace(node)
 
-    def code(self) -> Code:
-        return Code(self.lines, len(self._ranges), self._text(self._flat), self._mask(set(self._ranges)))
+    def code(self, results: Mapping[str, ir.Buffer]) -> Code:
+        indices = {operand: self._text(self._indices[each.get_name()]) for operand, each in results.items()}
+        return Code(self.lines, len(self._ranges), indices, self._mask(set(self._ranges)))
+
+    def moves(self, result: ir.Buffer) -> bool:
+        """Whether it has its elements in other places than the raw tensor."""
+        return self._indices[result.get_name()] != self._flat
 
     def _trace(self, node: SchedulerNode) -> None:
-        """The body gets symbols of its own, which each index then loses for the coordinates."""
+        """The body gets symbols of its own. They follow from one of its indices, the anchor, whose value is known."""
         (sizes, _), body = node.get_ranges(), node._body
         self._sizes = {sympy_index_symbol(f"d{dimension}"): size for dimension, size in enumerate(sizes)}
-        renamed = dict(zip(body.iter_vars, self._sizes, strict=True))
-        position = sympy_subs(body.get_write_expr(node.node.get_name()), renamed)
-        self._position = V.graph.sizevars.simplify_with_ranges(position, self._sizes)
-        self._inverse = _invert(self._position, self._sizes, self._flat, self._raw.get_numel())
+        reads = ((index, value) for name, value in self._indices.items() for index in body.get_all_read_expr(name))
+        anchor, self._anchor_value = next(reads, (body.get_write_expr(node.node.get_name()), self._flat))
+        anchor = sympy_subs(anchor, dict(zip(body.iter_vars, self._sizes, strict=True)))
+        self._anchor = V.graph.sizevars.simplify_with_ranges(anchor, self._sizes)
+        self._inverse = _invert(self._anchor, self._sizes, self._anchor_value, self._raw.get_numel())
         body(list(self._sizes), [])
 
-    def _is_in_place(self, index: sympy.Expr) -> bool:
-        sizevars = V.graph.sizevars
-        return sizevars.statically_known_equals(sizevars.simplify_with_ranges(index, self._sizes), self._position)
-
     def _on_coordinates(self, index: sympy.Expr) -> sympy.Expr:
-        """An index that keeps each element's position becomes the flat index again, which keeps its vectors."""
+        """An index that moves with the anchor is not taken apart into dimensions, which keeps its vectors."""
         sizevars = V.graph.sizevars
         index = sizevars.simplify_with_ranges(sympy.sympify(index), self._sizes)
-        if (shift := sympy.expand(index - self._position)).free_symbols.isdisjoint(self._sizes) and self._position != 0:
-            return self._flat + shift
+        if (shift := sympy.expand(index - self._anchor)).free_symbols.isdisjoint(self._sizes) and self._anchor != 0:
+            return self._anchor_value + shift
         return sizevars.simplify_with_ranges(sympy_subs(index, self._inverse), self._ranges)
 
     def _text(self, expression: Any) -> str:
@@ -110,9 +113,9 @@ class BodyWriter(Arithmetic):
         return " & ".join(MASK.format(dimension) for dimension, each in enumerate(self._ranges) if each in symbols)
 
     def load(self, name: str, index: sympy.Expr) -> Value:
-        if name in self.stored or name == self._raw.get_name():
-            if not self._is_in_place(index):
-                raise Refused("it moves elements")
+        if name in self._indices:
+            if self._on_coordinates(index) != self._indices[name]:
+                raise Refused("it combines several of the kernel's elements")
             # As in Inductor's kernel, what an earlier body has stored is passed on before it is rounded.
             return self.stored.get(name) or self.loaded(VALUE, self._raw.get_dtype(), Facts(False, keeps_nan=True))
         buffer = V.graph.get_buffer(V.graph.scheduler.mutation_real_name.get(name, name))
@@ -128,7 +131,8 @@ class BodyWriter(Arithmetic):
         return self.loaded(scalar, buffer.get_dtype(), Facts(is_shared=True))
 
     def store(self, name: str, index: sympy.Expr, value: Value, mode: Any = None) -> None:
-        if mode is not None or not self._is_in_place(index):
+        index = self._on_coordinates(index)
+        if mode is not None or self._indices.setdefault(name, index) != index:
             raise Refused("it scatters")
         self.stored[name] = value
 
@@ -150,12 +154,12 @@ def _invert(position: sympy.Expr, sizes: Mapping[Any, Any], flat: sympy.Expr, co
     strides = dict(zip(sizes, sizevars.stride_vars(position, list(sizes)), strict=True))
     is_linear = sizevars.statically_known_equals(position, sum(map(sympy.Mul, strides, strides.values())))
     if not is_linear or not sizevars.statically_known_equals(sympy_product(sizes.values()), count):
-        raise Refused("its result has another size or layout than the kernel's tensor")
+        raise Refused("it does not use each element of the kernel's tensor once")
     stride = sympy.S.One
     while strides:
         symbol = next((each for each in strides if sizevars.statically_known_equals(strides[each], stride)), None)
         if symbol is None:
-            raise Refused("its result has gaps")
+            raise Refused("it does not use each element of the kernel's tensor once")
         del strides[symbol]
         inverse[symbol] = ModularIndexing(flat, stride, sizes[symbol]) if strides else FloorDiv(flat, stride)
         stride *= sizes[symbol]

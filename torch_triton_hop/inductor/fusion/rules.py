@@ -50,8 +50,9 @@ class RuleMaker:
             raise Refused("the result must be filled where the kernel may write nothing, which costs what it saves")
         width = self._raw.get_dtype().itemsize
         fitting = (each for each in results if each.get_dtype().itemsize == width and each.get_dtype() != torch.bool)
-        carried = None if keeps_raw else next(fitting, None)
+        carried = None if keeps_raw else next((each for each in fitting if not self._flat.moves(each)), None)
         return self._rule(
+            {self._operands.name_of(each): each for each in results},
             is_epilogue=True,
             results={self._operands.name_of(each): str(self._flat.stored[each.get_name()]) for each in results},
             carried=None if carried is None else self._operands.name_of(carried),
@@ -61,12 +62,12 @@ class RuleMaker:
 
     def prologue(self) -> Rule:
         results = {"": str(self._flat.stored[self._raw.get_name()])}
-        return self._rule(is_epilogue=False, results=results, carried=None, keeps_raw=False, start=None)
+        return self._rule({}, is_epilogue=False, results=results, carried=None, keeps_raw=False, start=None)
 
-    def _rule(self, **fields: Any) -> Rule:
+    def _rule(self, stored: Mapping[str, ir.Buffer], **fields: Any) -> Rule:
         flat, count = self._flat, self._raw.get_numel()
         writers = [flat, *self._by_descriptor.values()]
-        code, by_descriptor = flat.code(), {name: each.code() for name, each in self._by_descriptor.items()}
+        code, by_descriptor = flat.code(stored), {name: each.code(stored) for name, each in self._by_descriptor.items()}
         symbolic = [self._operands.name_of(each) for each in self._starts.values() if not each.is_number]
         if any((each.stored, each.scalars) != (flat.stored, flat.scalars) for each in writers):
             raise Refused("a descriptor covers only a row or a column of the tensor")
@@ -80,8 +81,8 @@ class RuleMaker:
             scalars=flat.scalars,
             flat=code,
             by_descriptor=by_descriptor,
-            is_wide=not all(map(_fits_32_bits, (self._raw, *flat.buffers))),
-            is_cheap=flat.is_cheap and not flat.whole_bytes,
+            is_wide=not all(map(_fits_32_bits, (self._raw, *flat.buffers, *stored.values()))),
+            is_cheap=flat.is_cheap and not flat.whole_bytes and not any(map(flat.moves, stored.values())),
             options=flat.options,
             **fields,
         )

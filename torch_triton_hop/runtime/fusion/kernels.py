@@ -190,7 +190,7 @@ def _rule_function(rule: Rule, code: Code) -> JITFunction:
 def _stores(rule: Rule, code: Code) -> Iterator[str]:
     for name, result in rule.results.items():
         if name != rule.carried:
-            yield f"tl.store({name} + tl.broadcast({code.index}, raw)[0], {result}, {code.mask})"
+            yield f"tl.store({name} + tl.broadcast({code.indices[name]}, raw)[0], {result}, {code.mask})"
     if rule.carried is not None:
         result = f"{rule.results[rule.carried]}.to({rule.carried}.dtype.element_ty).to(raw.dtype, bitcast=True)"
         yield f"return tl.broadcast({result}, raw)[0]"

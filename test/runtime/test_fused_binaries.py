@@ -1,0 +1,160 @@
+"""What is read from the two Hopper binaries of a fusion, which need no GPU to build, and what the clock decides."""
+
+import dataclasses
+import re
+import types
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from fusing import fuse, random
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from torch_triton_hop.compat.triton_compiler import HOPPER
+from torch_triton_hop.runtime.fusion import call_site, choice, kernels
+from torch_triton_hop.runtime.fusion.verdict import Binaries, check_source
+
+pytestmark = pytest.mark.usefixtures("plugin")
+
+SHARED_BYTES = 232448
+
+
+@pytest.fixture
+def trial(monkeypatch):
+    """Compiles a function on CPU tensors, and gives the launch in numbers, its fusion and its binaries."""
+
+    def run(function, *inputs):
+        found = []
+
+        def record(launch, fusion, contest):
+            found.append((choice._as_numbers(launch, fusion), fusion))
+            raise KeyboardInterrupt  # interpreting it would take long
+
+        monkeypatch.setattr(call_site, "why_not_fused", record)
+        with pytest.raises(KeyboardInterrupt):
+            torch.compile(function, fullgraph=True, dynamic=False)(*inputs)
+        return *found[0], Binaries.of(*found[0], HOPPER)
+
+    return run
+
+
+@triton.jit
+def norm_kernel(x, out, N: tl.constexpr):
+    at = tl.program_id(0) * N + tl.arange(0, N)
+    row = tl.load(x + at).to(tl.float32)
+    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row)))
+
+
+def norm(x):
+    out = torch.empty_like(x)
+    norm_kernel[(x.shape[0],)](x, out, x.shape[1], num_warps=8)
+    return out
+
+
+def quantized(x, row):
+    return (norm(x).float() * row).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def accesses(binary):
+    return set(re.findall(r"(?:ld|st)\.global\S*", binary.asm["ptx"]))
+
+
+def test_a_narrow_result_keeps_the_layout_and_the_vectors(trial):
+    launch, fusion, binaries = trial(quantized, random("cpu", 4, 4096), random("cpu", 4096))
+    assert binaries.why_unfit(SHARED_BYTES) is None
+    assert accesses(binaries.fused) == {"ld.global.v4.b32", "st.global.v2.b32"}
+
+
+def test_a_layout_that_changes_a_sum_is_refused(trial, monkeypatch):
+    monkeypatch.setattr(kernels, "VECTOR_BYTES", 32)
+    monkeypatch.setattr(kernels, "_wrapper", kernels._wrapper.__wrapped__)
+    *_, binaries = trial(quantized, random("cpu", 4, 4096), random("cpu", 4096))
+    assert "own sums" in binaries.why_unfit(SHARED_BYTES)
+
+
+@triton.jit
+def product_kernel(x, out, ROWS: tl.constexpr):
+    i = tl.arange(0, 1024)
+    for row in range(ROWS):
+        tl.store(out + row * 1024 + i, tl.load(x + i) * tl.load(x + 1024 + i))
+
+
+def product(x, rows=1):
+    out = x.new_empty(rows, 1024)
+    product_kernel[(1,)](x, out, rows)
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_fma_joins_the_kernel_and_a_rule(trial, dtype):
+    *_, binaries = trial(lambda x, y: product(x) + y, random("cpu", 2048, dtype=dtype), random("cpu", 1, dtype=dtype))
+    assert "xor" in binaries.fused.asm["ptx"] and "fma." not in binaries.fused.asm["ptx"].replace("fma.rn.bf16x2", "")
+
+
+@pytest.mark.parametrize(("rows", "is_doubtful"), [(1, False), (8, True)])
+def test_a_prologue_that_would_run_many_times_is_doubtful(trial, rows, is_doubtful):
+    launch, fusion, binaries = trial(lambda x: product(x * 3, rows), random("cpu", 2048))
+    assert bool(binaries.why_doubtful(launch, fusion, SHARED_BYTES)) == is_doubtful
+
+
+@triton.jit
+def matmul_kernel(a, b, c, K):
+    for tile in tl.range(tl.program_id(0), 4, 2, flatten=True):
+        total = tl.zeros((128, 256), tl.float32)
+        for step in range(tl.cdiv(K, 64)):
+            total = tl.dot(a.load([tile * 128, step * 64]), b.load([0, step * 64]).T, total)
+        c.store([tile * 128, 0], total.to(c.dtype))
+
+
+def matmul(a, b):
+    c = a.new_empty(512, 256)
+    described = (TensorDescriptor.from_tensor(*each) for each in ((a, [128, 64]), (b, [256, 64]), (c, [128, 256])))
+    matmul_kernel[(2,)](*described, a.shape[1], num_warps=8, num_stages=3)
+    return c
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("shape", "reason"), [((256,), None), ((512, 256), "shared memory")])
+def test_a_matmul_takes_a_bias_but_has_no_room_for_a_residual(trial, shape, reason):
+    inputs = random("cpu", 512, 128), random("cpu", 256, 128), random("cpu", *shape)
+    launch, fusion, binaries = trial(lambda a, b, other: matmul(a, b) + other, *inputs)
+    found = binaries.why_unfit(SHARED_BYTES) or binaries.why_doubtful(launch, fusion, SHARED_BYTES)
+    assert found is None if reason is None else reason in found
+
+
+def test_a_dependent_launch_waits_before_it_touches_memory(trial):
+    launch, fusion, _ = trial(lambda x, s: product(x) * s, random("cpu", 2048), random("cpu", 1))
+    fusion = dataclasses.replace(fusion, overlaps=True)
+    assert check_source(launch, fusion, HOPPER) is None
+    assert "older" in check_source(launch, fusion, dataclasses.replace(HOPPER, arch=80))
+    binary = Binaries.of(launch, fusion, HOPPER).fused
+    steps = re.findall(r"griddepcontrol\.\w+|(?:ld|st)\.global", binary.asm["ptx"])
+    assert binary.metadata.launch_pdl and steps[:2] == ["griddepcontrol.wait", "griddepcontrol.launch_dependents"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("times", "verdict"), [([10.0, 20.0], "Fused"), ([20.0, 10.0], "it is slower")])
+def test_the_clock_decides_for_a_large_tensor(device, monkeypatch, times, verdict):
+    contests, measure = [], choice._microseconds
+    monkeypatch.setattr(choice, "_microseconds", lambda functions: contests.append(measure(functions)) or times)
+    monkeypatch.setattr(choice, "_known", {})
+    monkeypatch.setattr(choice, "_store", types.SimpleNamespace(get=lambda key: None, put=lambda key, value: None))
+    (found,) = fuse(quantized, (random(device, 512, 4096), random(device, 4096)), repeats=3)
+    assert verdict in found and len(contests) == 1 and min(contests[0]) > 0
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_updates_a_tensor_is_not_timed(device):
+    @triton.jit
+    def counting_kernel(x, out, again, counter):
+        i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+        tl.store(out + i, tl.load(x + i))
+        tl.store(counter + i, tl.load(again + i) + 1)
+
+    def f(x):
+        out, counter = torch.empty_like(x), x.cumsum(0).round()
+        counting_kernel[(1024,)](x, out, counter, counter)
+        return out * 3, counter
+
+    assert fuse(f, (torch.ones(2**20, device=device),)) == ["Fused mul after `out`"]

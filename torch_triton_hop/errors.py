@@ -50,6 +50,14 @@ class WrapperTensorError(UnsupportedLaunchError):
     """A kernel was given a tensor that only wraps others, such as a DTensor, or the address of one."""
 
 
+class UnbatchedWriteError(UnsupportedLaunchError):
+    """Under `vmap`, a kernel writes a tensor that is not batched, while another of its tensors is."""
+
+
+class BatchLayoutError(TritonHopError):
+    """`vmap` has interleaved the examples of a tensor, and it is not known which layout the kernel counts on."""
+
+
 class UnsafeGradientError(TritonHopError):
     """Dynamo would trace an `autograd.Function` wrongly, or state that its backward reads has changed."""
 

@@ -193,7 +193,6 @@ def test_rules_that_cannot_be_traced_once_run_in_eager(device, why):
 
 BareBackward = function_of(double, double)
 ON_WRAPPERS = {
-    "vmap": lambda x: vmap(double)(x),
     "grad": lambda x: grad(lambda x: double(x).sum())(x),
     "backward": lambda x: grad(lambda x: (BareBackward.apply(x) * x).sum())(x),
 }

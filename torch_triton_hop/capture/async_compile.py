@@ -17,6 +17,7 @@ from ..description.configs import configured, tuner_of
 from ..description.launch import Launch, tuning_of
 from ..ops.distances import start_in_bytes
 from ..parallel.compiler import compile_ahead, has_workers
+from ..runtime.batched import is_example
 from ..runtime.launcher import extension
 from ..runtime.triton_launch import device_of
 from .values import example_in_graph, hint_of
@@ -49,6 +50,8 @@ def start_compiling(launch: Launch) -> None:
     """
     launch = launch.map(example_in_graph)
     if not _runs_on_gpu(launch) or torch.compiler.is_exporting() or not has_workers():
+        return
+    if any(map(is_example, launch.operands.values())):  # the rule of vmap may launch another kernel
         return
     try:
         target, launch = target_for(device_of(launch)), launch.map(_specializing_value)

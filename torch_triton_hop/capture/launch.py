@@ -16,6 +16,7 @@ from ..description.kernel_id import KernelId
 from ..description.launch import Call, Description, Launch
 from ..description.parameters import Constant, Descriptor, dtype_name
 from ..errors import KernelCompilationError, TritonHopError, UnsupportedLaunchError, explained
+from ..runtime.batched import check_writes_are_batched
 from ..runtime.bytecode import keys_read
 from ..runtime.triton_launch import choose_device
 from ..utils import events
@@ -167,6 +168,8 @@ def finish_launch(
         untracked_reads_only=not untracked and accesses.untracked_reads_only,
     )
     _check_meta_is_alone(launch, description.writes)
+    examples = {name: launch.operands[name].example for name in description.tensors}
+    check_writes_are_batched(description.kernel.short_name, examples, description.writes)
     if events.is_listening():
         description = description.with_new_call_id()
     in_graph = dataclasses.replace(launch, description=description).map(lambda value: getattr(value, "proxy", value))

@@ -344,4 +344,4 @@ OURS_NEVER_COMPILED = (
 
 # Importing these registers the rules of our own ops. That changes nothing for any other op, and it stays, so that
 # a backward graph can still be compiled after uninstall().
-RULES = ("ops.functionalize:", "ops.on_copies:", "inductor.lowering:", "inductor.assertions:")
+RULES = ("ops.functionalize:", "ops.on_copies:", "ops.vmap.rule:", "inductor.lowering:", "inductor.assertions:")

@@ -11,6 +11,7 @@ from triton.runtime.jit import JITCallable, KernelInterface
 
 from ..compat.triton_language import KERNEL_TYPES, compilable
 from ..errors import KernelChangedError, KernelNotFoundError, explained
+from .batching import Batching
 from .source_hash import SourceHash, fingerprint
 
 # Closures and notebook cells cannot be imported, so they are only ever found here. The references are
@@ -70,6 +71,7 @@ class KernelId:
     module: str
     name: str  # qualified
     digest: str
+    batching: Batching | None = None  # it then stands for the wrapper of that kernel, though its text names the kernel
 
     @classmethod
     def of(cls, kernel: Any) -> "KernelId":
@@ -101,7 +103,7 @@ class KernelId:
         if (tracked := self._named()).digest() != self.digest:
             cause = f"The source of {self.module}:{self.name}, or of something it uses, has changed."
             raise KernelChangedError(explained(cause, "Export or compile again, or restore the source."))
-        return tracked.kernel
+        return tracked.kernel if self.batching is None else self.batching.wrap(tracked.kernel, self.digest)
 
     def adopt(self, kernel: Any) -> None:
         """Has a copy stand for the kernel that another process has named so. Its own hash may differ."""
@@ -114,6 +116,8 @@ class KernelId:
         return (lambda: tracked.digest() == self.digest) if tracked.hash.lookups else None
 
     def _named(self) -> _TrackedKernel:
+        if self.batching is not None:
+            return dataclasses.replace(self, batching=None)._named()
         if (tracked := _registry.get(self)) is None:
             kernel = self._known_by_another_module() or self._made_by_factory()
             tracked = _TrackedKernel(self._import() if kernel is None else kernel)

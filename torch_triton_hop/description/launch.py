@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..errors import DescriptionFormatError, explained
 from . import constants
+from .batching import Batching
 from .kernel_id import KernelId
 from .parameters import (
     Operand,
@@ -24,6 +25,7 @@ from .parameters import (
 from .tuning import Tuning
 
 FORMAT_VERSION = 1
+_WITH_BATCHING = 2  # only such a description has this version, so that older releases read all others
 
 
 class Call(NamedTuple):
@@ -80,23 +82,26 @@ class Description:
             parameters=encode_parameters(self.parameters),
             options=constants.encode_values(self.options),
             tuning=self.tuning and self.tuning.encode(),
+            batching=self.kernel.batching and self.kernel.batching.encode(),
+            version=_WITH_BATCHING if self.kernel.batching else FORMAT_VERSION,
         )
-        return json.dumps({**{key: value for key, value in data.items() if value}, "version": FORMAT_VERSION})
+        return json.dumps({key: value for key, value in data.items() if value})
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
     def from_text(text: str) -> "Description":
         try:
             data = json.loads(text)
-            if data["version"] != FORMAT_VERSION:
-                raise ValueError(f"its format version is {data['version']!r}, and ours is {FORMAT_VERSION}")
+            if data["version"] not in (FORMAT_VERSION, _WITH_BATCHING):
+                raise ValueError(f"its format version is {data['version']!r}, and our newest is {_WITH_BATCHING}")
+            batching = Batching.decode(data["batching"]) if data["version"] == _WITH_BATCHING else None
             fields: dict[str, Any] = {
                 each.name: tuple(data[each.name]) if each.default == () else data[each.name]
                 for each in dataclasses.fields(Description)
                 if each.name in data
             }
             fields.update(
-                kernel=KernelId.parse(data["kernel"]),
+                kernel=dataclasses.replace(KernelId.parse(data["kernel"]), batching=batching),
                 parameters=decode_parameters(data["parameters"]),
                 positional=data.get("positional", 0),
                 options=constants.decode_values(data.get("options", {})),

@@ -10,6 +10,7 @@ import torch
 
 from ..compat.private import FakeTensor, has_storage, storage_address
 from ..description.launch import Launch
+from ..runtime.batched import whole_batch
 
 _MEMOS = [name for name in vars(FakeTensor) if name.endswith("_memo") and name != "nested_int_memo"]
 _PLAIN_TYPES = (FakeTensor, torch.Tensor, torch.nn.Parameter)
@@ -36,9 +37,9 @@ def forget_tracked_values(launch: Launch, tracked: Any) -> None:
 
 def _changed_among(values: Iterable[Any], written: list[torch.Tensor], launch: Launch) -> list[torch.Tensor]:
     """The tensors among `values` whose contents the launch may change."""
-    storages = set(map(storage_address, written))
-    tensors = (each for each in values if type(each) in _PLAIN_TYPES and each.layout is torch.strided)
-    unwrapped = filter(has_storage, tensors)  # by `vmap` or `grad`
+    storages = {storage_address(whole_batch(each)) for each in written}
+    tensors = (each for each in map(whole_batch, values) if type(each) in _PLAIN_TYPES and each.layout is torch.strided)
+    unwrapped = filter(has_storage, tensors)  # by `grad`
     return [each for each in unwrapped if launch.description.untracked or storage_address(each) in storages]
 
 

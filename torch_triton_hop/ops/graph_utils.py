@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..compat.custom_ops import OP_TYPES, names_triton_op, op_name
 from ..compat.private import storage_address
 from ..description.launch import Description, Launch
+from ..runtime.batched import whole_batch
 from .distances import byte_distance
 from .hop import LaunchOperator, PluginOperator, functional, mutation
 
@@ -30,7 +31,7 @@ class TracedLaunch:
 
 def note_hidden_launch(node: Node, launch: Launch) -> None:
     """Records a launch on fake tensors that is inside the `triton_op` of `node`. AOTAutograd will inline it."""
-    fakes = {name: launch.operands[name] for name in launch.description.tensors}
+    fakes = {name: whole_batch(launch.operands[name]) for name in launch.description.tensors}
     node.meta.setdefault(_HIDDEN, []).append(TracedLaunch(launch.description, fakes))
 
 
@@ -39,7 +40,8 @@ def launches_of(node: Node) -> list[TracedLaunch]:
     if node.target is not mutation:
         return node.meta.get(_HIDDEN, [])
     description, operands = Description.from_text(node.args[0]), node.kwargs["arguments"]
-    return [TracedLaunch(description, {name: operands[name].meta["example_value"] for name in description.tensors})]
+    fakes = {name: whole_batch(operands[name].meta["example_value"]) for name in description.tensors}
+    return [TracedLaunch(description, fakes)]
 
 
 def launches_in(module: GraphModule) -> list[TracedLaunch]:

@@ -38,8 +38,10 @@ from ..compat.private import (
     are_functorch_transforms_active,
     current_transform,
     get_dispatch_mode,
+    is_fake,
 )
 from ..description.launch import Description, Launch
+from ..runtime.batched import is_example
 from ..runtime.entry import run_launch
 from ..runtime.subclasses import refuse_transformed
 from .address_table import address_table
@@ -84,7 +86,20 @@ class LaunchOperator(PluginOperator):
         return super().__call__(description, **values)
 
 
-mutation = LaunchOperator("triton_hop_mutation")
+class MutationOperator(LaunchOperator):
+    def _hide_from_transform(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not _is_batched(kwargs):
+            return super()._hide_from_transform(*args, **kwargs)
+        if (mode := get_proxy_mode()) is not None and mode.pre_dispatch:  # such a graph holds the vmap itself
+            return HigherOrderOperator.__call__(self, *args, **kwargs)
+        return self.functorch_table[TransformType.Vmap](current_transform(), *args, **kwargs)
+
+
+def _is_batched(values: Mapping[str, Any]) -> bool:
+    return any(map(is_example, values["arguments"].values()))
+
+
+mutation = MutationOperator("triton_hop_mutation")
 functional = LaunchOperator("triton_hop_functional")
 in_place = LaunchOperator("triton_hop_in_place")
 
@@ -213,12 +228,18 @@ def trace_call(op: PluginOperator, mode: ProxyTorchDispatchMode, /, *args: Any, 
         written = Description.from_text(args[0]).writes
         assert_copied_as_traced(mode, [kwargs["arguments"][name] for name in written])
     with disable_proxy_modes_tracing():
-        results = op(*args, **kwargs)
+        # The rule of vmap would fix the batch size of a loop, which an exported program can leave open.
+        is_left_open = op is mutation and _is_batched(kwargs) and all(map(is_fake, _tensors_in(kwargs)))
+        results = None if is_left_open else op(*args, **kwargs)
         if op is mutation:  # torch.compile functionalizes it before it gets here
             kwargs = _without_guards(read_launch(args[0], kwargs), kwargs, mode)
     proxy = mode.tracer.create_proxy("call_function", op, *pytree.tree_map(mode.tracer.unwrap_proxy, (args, kwargs)))
     proxy.node.meta["val"] = None  # export wants one on each node of a subgraph, and None is not tracked
     return track_tensor_tree(results, proxy, constant=None, tracer=mode.tracer)
+
+
+def _tensors_in(values: Mapping[str, Any]) -> list[torch.Tensor]:
+    return [each for each in values["arguments"].values() if isinstance(each, torch.Tensor)]
 
 
 def _without_guards(launch: Launch, values: dict[str, Any], mode: ProxyTorchDispatchMode) -> dict[str, Any]:

@@ -47,12 +47,12 @@ def wrapper_error(kind: type, location: str | None = None) -> WrapperTensorError
 
 
 def refuse_transformed(tensor: torch.Tensor, location: str | None = None) -> None:
-    """Raises WrapperTensorError if `vmap`, `grad` or another transform has wrapped the real or traced tensor."""
+    """Raises WrapperTensorError if `grad` or another transform has wrapped the real or traced tensor."""
     if is_functorch_wrapped(tensor):
         cause = "A kernel is given a tensor that a `torch.func` transform has wrapped, so it has no address."
         remedy = (
-            "Launch in the `forward` of an autograd.Function that has `setup_context`, and a `vmap` method if it is "
-            "batched. For a launch in `backward`, apply a second such Function there."
+            "Launch in the `forward` of an autograd.Function that has `setup_context`. For a launch in `backward`, "
+            "apply a second such Function there."
         )
         raise WrapperTensorError(explained(cause, remedy, location)) from None
 

@@ -10,6 +10,7 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from ...compat.dynamo import end_compilation, get_items, type_of
 from ...ops.address_table import TABLE_CONSTRUCTORS, address_table
+from ...runtime.batched import address_error, is_example
 from ...runtime.subclasses import is_wrapper, wrapper_error
 from ..values import example_in_graph
 from .variables import DataPtrVariable, takes_addresses
@@ -66,6 +67,8 @@ def _table(tx: Any, entries: list[VariableTracker], shape: list[int], options: d
     tensors = [each.from_tensor.as_proxy() if isinstance(each, DataPtrVariable) else None for each in entries]
     offsets = [(each.offset if isinstance(each, DataPtrVariable) else each).as_proxy() for each in entries]
     for example in map(example_in_graph, tensors):
+        if is_example(example):
+            end_compilation(address_error())
         if example is not None and is_wrapper(example):
             end_compilation(wrapper_error(type(example)))  # after a graph break, the table would hold a null address
     device = torch.get_default_device() if options.get("device") is None else torch.device(options["device"])

@@ -27,6 +27,7 @@ from ...ops.checks.assertions import allocation_alignment, assert_address
 from ...ops.distances import byte_distance, fixed_distance, start_in_bytes
 from ...ops.graph_utils import launches_of
 from ...ops.strides import is_strided_fake
+from ...runtime.batched import refuse_address_of_example
 from ...runtime.subclasses import is_wrapper, wrapper_error
 from ..values import TracedTensor, example_in_graph, example_of
 from .address_tables import as_tensor
@@ -260,6 +261,7 @@ def _graph_input(tx: Any, tensor: Node) -> Node | None:
 
     Raises UnsupportedLaunchError if its address can be neither guarded nor assumed.
     """
+    refuse_address_of_example(_fake(tensor))
     *views, origin = _lineage(tx, tensor)
     is_subgraph_input = origin.op == "placeholder" and origin.graph is not tx.output.root_tracer.graph
     if is_subgraph_input or _is_opaque(origin) or any("as_strided" in str(each.target) for each in views):

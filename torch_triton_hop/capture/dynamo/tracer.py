@@ -25,6 +25,7 @@ from ...errors import UnsupportedLaunchError, explained
 from ...legacy_tma import UntypedMemory
 from ...ops.strides import is_strided_fake
 from ...ops.symfloat import float_in
+from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper, refuse_transformed, wrapper_error
 from ..guards.saved import install_global
 from ..values import RUN_IT_EAGERLY, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, specialized
@@ -166,10 +167,10 @@ def _read_tensor(variable: TensorVariable) -> TracedTensor:
         cause = "A kernel is given a random number, which Dynamo holds as a tensor."
         raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
     example = variable.as_proxy().node.meta["example_value"]
-    if is_wrapper(example):
-        raise wrapper_error(type(example))
-    refuse_transformed(example)
-    if not is_strided_fake(example):
+    if is_wrapper(memory := whole_batch(example)):
+        raise wrapper_error(type(memory))
+    refuse_transformed(memory)
+    if not is_strided_fake(memory):
         cause = f"A kernel is given a {type_of(variable).__qualname__} that has no plain memory of its own."
         raise UnsupportedLaunchError(explained(cause, "Pass a dense tensor."))
     if getattr(type_of(variable), "data_ptr", None) is not torch.Tensor.data_ptr:

@@ -23,6 +23,7 @@ from ...ops.checks.assert_layout import note_contiguous
 from ...ops.checks.assertions import allocation_alignment, assert_address
 from ...ops.distances import start_in_bytes
 from ...ops.strides import is_strided_fake
+from ...runtime.batched import refuse_address_of_example
 from ...runtime.subclasses import is_wrapper, wrapper_error
 from ...utils.user_code import UNKNOWN_LINE, runs_users_code, users_line
 from ..addresses import TensorAddress
@@ -143,12 +144,15 @@ class AddressOf(_LowBits):
     __hash__ = _refuse
 
     def _is_null(self) -> bool:
+        refuse_address_of_example(self.tensor, users_line())
         return guard_or_false(self.tensor.numel() == 0)
 
     def _within_storage(self) -> Any:
         return self.offset if self._is_null() else start_in_bytes(self.tensor) + self.offset
 
     def _shares_storage(self, other: "AddressOf") -> bool:
+        for each in (self, other):
+            refuse_address_of_example(each.tensor, users_line())
         return storage_address(self.tensor) == storage_address(other.tensor)
 
     def _assume(self, other: torch.Tensor | None, offset: Any, modulus: int) -> None:
@@ -255,6 +259,7 @@ def _table(
     tensors = [each.tensor if isinstance(each, AddressOf) else None for each in entries]
     offsets = [each.offset if isinstance(each, AddressOf) else each for each in entries]
     for tensor in tensors:
+        refuse_address_of_example(tensor, users_line())
         if tensor is not None and is_wrapper(tensor):
             raise wrapper_error(type(tensor), users_line())
     place = torch.get_default_device() if device is None else torch.device(device)

@@ -20,6 +20,7 @@ from ...compat.private import (
     InstructionTranslator,
     TorchDispatchModeKey,
     TracingContext,
+    are_functorch_transforms_active,
     disable_current_modes,
     dispatch_modes,
     get_current_node,
@@ -37,8 +38,9 @@ from ...ops.distances import start_in_bytes
 from ...ops.flops import count_launch, counters_of
 from ...ops.graph_utils import note_hidden_launch
 from ...ops.hop import mutation, op_values, setting
+from ...runtime.batched import is_example, whole_batch
 from ...runtime.eager_launch import prepare_launch
-from ...runtime.subclasses import NullAddress, is_wrapper, refuse_transformed, wrapper_error
+from ...runtime.subclasses import NullAddress, base_of, is_wrapper, refuse_transformed, wrapper_error
 from ...utils.user_code import users_line
 from ..async_compile import start_compiling
 from ..descriptor_checks import check_descriptor
@@ -67,7 +69,8 @@ def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
         if kwargs.get("warmup"):
             return original_run(kernel, *args, **kwargs)
         has_modes = is_on and len_torch_dispatch_stack() > 0
-        if not (has_modes and _becomes_op()):
+        is_batched = are_functorch_transforms_active() and any(map(_is_batched, Call(args, kwargs).flattened()))
+        if not (is_batched or (has_modes and _becomes_op())):
             if has_modes and not _IS_COUNTED.get() and _count(kernel, Call(args, kwargs)):
                 with setting(_IS_COUNTED, True):  # so that an autotuner's launches do not count again
                     return run(kernel, *args, **kwargs)
@@ -91,7 +94,8 @@ def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
 def patch_descriptor_checks(original_post_init: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(original_post_init)
     def __post_init__(descriptor: Any) -> None:
-        if not _is_tracing() or type(descriptor.base) is Address or _has_null_address(descriptor):
+        is_traced = _is_tracing() and type(descriptor.base) is not Address and not _has_null_address(descriptor)
+        if not (is_traced or (are_functorch_transforms_active() and _is_batched(descriptor))):
             return original_post_init(descriptor)
         with _at_users_line():
             traced = read_traced(descriptor)
@@ -151,6 +155,13 @@ def _becomes_op() -> bool:
     return (_is_tracing() and not _only_infers_shapes()) or _SHOWN_TO_MODES.get()
 
 
+def _is_batched(argument: Any) -> bool:
+    """Whether it stands for an example of a `vmap`. Only our op can launch on that, in eager too."""
+    base = base_of(argument)
+    base = base.address if isinstance(base, UntypedMemory) else base
+    return is_example(base.tensor if isinstance(base, AddressOf) else base)
+
+
 def _count(kernel: Any, call: Call) -> bool:
     """Counts the FLOPs of an eager launch, if any counter asks. It makes no op, which other modes could refuse."""
     if counters := counters_of([*layers(kernel)][-1]):
@@ -185,9 +196,10 @@ def _record(launch: Launch) -> None:
 
 
 def _read_tensor(tensor: torch.Tensor, dtype: Any, offset: Any = 0) -> TracedTensor:
-    if is_wrapper(tensor := FAKES_BY_ID.get().get(id(tensor), tensor)):
-        raise wrapper_error(type(tensor))
-    refuse_transformed(tensor)
+    tensor = FAKES_BY_ID.get().get(id(tensor), tensor)
+    if is_wrapper(memory := whole_batch(tensor)):
+        raise wrapper_error(type(memory))
+    refuse_transformed(memory)
     return TracedTensor(tensor, tensor, dtype, offset)
 
 

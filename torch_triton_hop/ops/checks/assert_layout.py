@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ...compat.private import storage_address
 from ...description.launch import Launch
 from ...errors import InputMismatchError, explained
+from ...runtime.batched import whole_batch
 from ...utils.user_code import UNKNOWN_LINE, users_line
 from ..strides import is_strided_fake, is_whole
 from .launch_layouts import TRACE_AGAIN
@@ -71,18 +72,18 @@ assert_layout = torch.fx.node.has_side_effect(torch.ops.triton_hop.assert_layout
 
 def note_maybe_copied(tracer: Any, tensor: torch.Tensor, line: str) -> None:
     """For a tensor that is copied only for some layouts. That matters if a launch writes it, or the copy."""
-    _maybe_copied(tracer)[storage_address(tensor)] = tensor, line
+    _maybe_copied(tracer)[_storage(tensor)] = tensor, line
 
 
 def note_contiguous(tracer: Any, tensor: torch.Tensor, result: torch.Tensor, line: str) -> None:
     if result is tensor:  # it leaves no node in the graph
         note_maybe_copied(tracer, tensor, line)
-    elif (noted := _maybe_copied(tracer).get(storage_address(tensor))) is not None:
-        _maybe_copied(tracer)[storage_address(result)] = noted[0], noted[1], result  # which keeps its address
+    elif (noted := _maybe_copied(tracer).get(_storage(tensor))) is not None:
+        _maybe_copied(tracer)[_storage(result)] = noted[0], noted[1], result  # which keeps its address
 
 
 def assert_copied_as_traced(mode: Any, written: Iterable[torch.Tensor]) -> None:
-    for storage in map(storage_address, written):
+    for storage in map(_storage, written):
         if (noted := _maybe_copied(mode.tracer).pop(storage, None)) is not None:
             with mode:  # it is off while it calls our rule
                 assert_layout(noted[0], *layout_of(noted[0]), noted[1])
@@ -92,7 +93,7 @@ def assert_outer_strides(tracer: Any, launch: Launch) -> None:
     """A stride of a dimension of size 1 leads out of the view. It counts if the input has memory there."""
     constants = (getattr(each, "value", None) for each in launch.description.parameters.values())
     numbers = {each for each in (*launch.operands.values(), *constants) if type(each) is int}
-    storages = {storage_address(launch.operands[name]) for name in launch.description.tensors}
+    storages = {_storage(launch.operands[name]) for name in launch.description.tensors}
     for node in _views_among_inputs(tracer):
         view = node.meta["val"]
         single = [dim for dim, size in enumerate(view.shape) if statically_known_true(size == 1)]
@@ -108,6 +109,10 @@ def _views_among_inputs(tracer: Any) -> list[torch.fx.Node]:
         inputs = (node for node in tracer.graph.find_nodes(op="placeholder") if is_strided_fake(node.meta.get("val")))
         tracer.triton_hop_views = [node for node in inputs if not is_whole(node.meta["val"])]
     return tracer.triton_hop_views
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return storage_address(whole_batch(tensor))
 
 
 def _maybe_copied(tracer: Any) -> dict[int, tuple[Any, ...]]:

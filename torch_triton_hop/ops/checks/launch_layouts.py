@@ -16,6 +16,7 @@ from ...compat.private import storage_address
 from ...description.launch import Description
 from ...description.parameters import dtype_name
 from ...errors import InputMismatchError, explained
+from ...runtime.batched import whole_batch
 from ..strides import is_whole
 
 TRACE_AGAIN = "Pass inputs like the examples, or trace again with these."
@@ -27,7 +28,7 @@ def layouts_of(description: Description, arguments: Mapping[str, Any]) -> dict[s
 
 
 def _layout(tensor: torch.Tensor) -> dict[str, Any]:
-    return {"dtype": dtype_name(tensor.dtype), "strides": list(tensor.stride()), "whole": is_whole(tensor)}
+    return {"dtype": dtype_name(tensor.dtype), "strides": list(tensor.stride()), "whole": is_whole(whole_batch(tensor))}
 
 
 @contextlib.contextmanager
@@ -69,7 +70,8 @@ def _strides_differ(tensor: torch.Tensor, strides: list[Any]) -> bool:
 def _check_movable(description: Description, name: str, given: Mapping[str, Any], traced: Mapping[str, Any]) -> None:
     """Raises InputMismatchError unless a copy with the traced strides can stand in for the operand."""
     tensor = given[name]
-    sharers = [each for each in description.tensors if storage_address(given[each]) == storage_address(tensor)]
+    storages = {each: storage_address(whole_batch(given[each])) for each in description.tensors}
+    sharers = [each for each in storages if storages[each] == storages[name]]
     is_tied = any(given[each] is not tensor for each in sharers) and not set(sharers).isdisjoint(description.writes)
     if is_tied or not traced["whole"] or not _are_dense(traced["strides"], tensor.shape):
         raise _mismatch(description, name, f"the strides {tensor.stride()}", tuple(traced["strides"]))

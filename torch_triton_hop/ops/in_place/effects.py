@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from ...compat.private import GmWrapper, has_storage, storage_address
 from ...description.launch import Description
+from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper
 from ..address_table import address_table
 from ..checks.assert_layout import assert_layout
@@ -150,7 +151,7 @@ class MemoryUsage:
         return self.sees_all_inputs or self.total.reports
 
     def _memory_of(self, node: Node) -> Memory | None:
-        if not is_plain(value := example_of(node)):
+        if not is_plain(value := whole_batch(example_of(node))):
             return self.memory.get(viewed_argument(node)) if "example_value" not in node.meta else None
         if "example_value" in node.meta or node.op == "placeholder":
             return storage_address(value)
@@ -184,7 +185,7 @@ class MemoryUsage:
     def _mutated_by(self, node: Node) -> Iterable[Memory]:
         """A version does not tell which node has changed it, so that counts for each view."""
         written = self._memories(written_arguments(node))
-        if "example_value" in node.meta and node in self.memory and was_mutated(node.meta["example_value"]):
+        if "example_value" in node.meta and node in self.memory and was_mutated(whole_batch(example_of(node))):
             written.add(self.memory[node])
         return written
 

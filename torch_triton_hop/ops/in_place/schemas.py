@@ -12,6 +12,7 @@ from ...compat.private import OpOverload, OpOverloadPacket
 
 # These write tensors, though neither a schema in Dynamo's graph nor the version of a fake tensor says so.
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
+_BATCHING_VIEWS = ("_add_batch_dim", "_remove_batch_dim")  # with which `vmap` starts and ends
 
 
 def name_of(call: Node) -> str:
@@ -44,7 +45,7 @@ def written_by(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def viewed_argument(node: Node) -> Any:
     """The argument that a node of an exported program may return, or a view of."""
-    if node.target is operator.getitem:
+    if node.target is operator.getitem or name_of(node) in _BATCHING_VIEWS:
         return node.args[0]
     if isinstance(node.target, OpOverload) and any(each.alias_info for each in node.target._schema.returns):
         passed = bind(node.target._schema, node.args, node.kwargs)

@@ -1,0 +1,128 @@
+"""What `triton_hop_mutation` does with batched operands. It takes all levels of a nested vmap at once."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ...analysis.accesses import Accesses, target_for
+from ...analysis.symbolic import Varying, covering_accesses
+from ...compat.private import (
+    TransformType,
+    are_functorch_transforms_active,
+    current_transform,
+    unwrap_batched,
+)
+from ...description.configs import configured, tuner_of
+from ...description.launch import Launch
+from ...runtime.batched import check_writes_are_batched, whole_batch
+from ...runtime.subclasses import refuse_transformed
+from ...runtime.triton_launch import choose_device
+from ...utils.user_code import users_line
+from ..checks.launch_layouts import laid_out_as_traced
+from ..hop import mutation, op_values, read_launch
+from .batch import Batch, hint, holds
+from .layout import laid_out_for_kernel
+from .one_launch import as_one_launch, free_axes
+
+_MOST_PROGRAMS = 65_535  # on axes 1 and 2 of a grid
+
+
+@mutation.py_impl(TransformType.Vmap)
+def _launch_on_batch(_: Any, description: str, **values: Any) -> None:
+    launch = read_launch(description, values)
+    parsed, given = launch.description, {name: launch.operands[name] for name in launch.description.tensors}
+    for tensor in given.values():
+        refuse_transformed(whole_batch(tensor), users_line())
+    check_writes_are_batched(parsed.kernel.short_name, given, parsed.writes, users_line())
+    accesses = functools.cache(lambda: _analyze(launch))
+    with (
+        laid_out_as_traced(parsed, values) as arguments,
+        _unwrapped({name: arguments[name] for name in given}) as (sizes, batches),
+        laid_out_for_kernel(launch, batches, accesses) as batches,
+    ):
+        _launch_all(launch, sizes, batches, accesses)
+
+
+@contextlib.contextmanager
+def _unwrapped(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[list[Any], dict[str, Batch]]]:
+    """Leaves the transforms. Gives the size of each vmap that batches an operand, outermost first, and the operands."""
+    sizes: list[Any] = []
+    levels: list[dict[str, int | None]] = []
+    with contextlib.ExitStack() as stack:
+        while are_functorch_transforms_active() and (top := current_transform()).key() != TransformType.Functionalize:
+            if top.key() == TransformType.Vmap:
+                pairs = {name: unwrap_batched(tensor, top.level()) for name, tensor in tensors.items()}
+                tensors = {name: tensor for name, (tensor, _) in pairs.items()}
+                if found := [tensor.shape[dim] for tensor, dim in pairs.values() if dim is not None]:
+                    sizes.insert(0, found[0])
+                    levels.insert(0, {name: dim for name, (_, dim) in pairs.items()})
+            stack.enter_context(top.lower())
+        yield sizes, {name: _batch(tensor, [level[name] for level in levels]) for name, tensor in tensors.items()}
+
+
+def _batch(tensor: torch.Tensor, dims: list[int | None]) -> Batch:
+    """Each level counts its dimension without those of the levels around it."""
+    left = list(range(tensor.dim()))
+    return Batch(tensor, tuple(None if dim is None else left.pop(dim) for dim in dims))
+
+
+def _launch_all(launch: Launch, sizes: list[Any], batches: dict[str, Batch], accesses: Callable[[], Accesses]) -> None:
+    if not sizes:
+        return _emit(dataclasses.replace(launch, operands={**launch.operands, **_tensors(batches)}))
+    trivial = [level for level, size in enumerate(sizes) if statically_known_true(size <= 1)]
+    if not trivial and len(axes := free_axes(launch, batches, accesses)) >= len(sizes):
+        if (level := _too_long(sizes)) is not None:
+            return _launch_in_parts(launch, sizes, batches, accesses, level)
+        by_axis = dict(zip(axes, sizes, strict=False))
+        if (single := as_one_launch(launch, batches, by_axis, _analyze)) is not None:
+            return _emit(single)
+    level = trivial[0] if trivial else 0
+    for index in range(sizes[level]):
+        examples = {name: batch.select(level, index) for name, batch in batches.items()}
+        _launch_all(launch, [*sizes[:level], *sizes[level + 1 :]], examples, accesses)
+
+
+def _too_long(sizes: list[Any]) -> int | None:
+    return next((level for level, size in enumerate(sizes) if size > _MOST_PROGRAMS), None)
+
+
+def _launch_in_parts(
+    launch: Launch, sizes: list[Any], batches: dict[str, Batch], accesses: Callable[[], Accesses], level: int
+) -> None:
+    total = int(sizes[level])
+    for start in range(0, total, _MOST_PROGRAMS):
+        length = min(_MOST_PROGRAMS, total - start)
+        parts = {name: batch.narrow(level, start, length) for name, batch in batches.items()}
+        _launch_all(launch, [*sizes[:level], length, *sizes[level + 1 :]], parts, accesses)
+
+
+def _tensors(batches: Mapping[str, Batch]) -> dict[str, torch.Tensor]:
+    return {name: batch.tensor for name, batch in batches.items()}
+
+
+def _emit(launch: Launch) -> None:
+    mutation(launch.description.to_text(), **op_values(launch))
+
+
+def _analyze(launch: Launch) -> Accesses:
+    """The accesses under each config, and for any value of a symbolic number."""
+    description, launches = launch.description, [launch]
+    if (tuning := description.tuning) is not None:
+        configs = (each.all_kwargs() for each in tuner_of(launch).configs)
+        variants = ((tuning.variant_for(values), values) for values in configs)
+        launches = [configured(launch, variant, values) for variant, values in variants if variant is not None]
+    target = target_for(choose_device(launch.operands[name].device for name in description.tensors))
+    return covering_accesses((each.map(_any_value) for each in launches), target)
+
+
+def _any_value(value: Any) -> Any:
+    if isinstance(value, torch.SymInt):
+        return Varying(hint(value), None if value.node.hint is None else value)
+    if isinstance(value, torch.SymBool):
+        return Varying(True)
+    return 1.0 if isinstance(value, torch.SymFloat) else value

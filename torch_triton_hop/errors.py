@@ -54,7 +54,7 @@ class UnbatchedWriteError(UnsupportedLaunchError):
     """Under `vmap`, a kernel writes a tensor that is not batched, while another of its tensors is."""
 
 
-class BatchLayoutError(TritonHopError):
+class BatchLayoutError(UnsupportedLaunchError):
     """`vmap` has interleaved the examples of a tensor, and it is not known which layout the kernel counts on."""
 
 

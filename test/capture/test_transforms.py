@@ -194,6 +194,9 @@ def test_rules_that_cannot_be_traced_once_run_in_eager(device, why):
 BareBackward = function_of(double, double)
 ON_WRAPPERS = {
     "grad": lambda x: grad(lambda x: double(x).sum())(x),
+    "jvp": lambda x: jvp(double, (x,), (x,)),
+    "vmap of grad": lambda x: vmap(grad(lambda x: double(x).sum()))(x),
+    "grad of vmap": lambda x: grad(lambda x: vmap(double)(x).sum())(x),
     "backward": lambda x: grad(lambda x: (BareBackward.apply(x) * x).sum())(x),
 }
 
@@ -209,7 +212,7 @@ def test_a_launch_on_a_wrapped_tensor_is_refused(device, name):
 def test_on_a_gpu_too(device, launches):
     kernel = tth.fast_launch(triton.jit(product_kernel.fn.fn))
     with pytest.raises(WrapperTensorError, match=r"(?s)has wrapped.*test_transforms.py"):
-        vmap(lambda x: kernel[(1,)](x, x, x, 8, 16))(numbers(device, 4, 8))
+        grad(lambda x: kernel[(1,)](x, x, x, 8, 16))(numbers(device, 4, 8))
 
 
 def test_a_launch_on_tensors_that_are_not_wrapped(device):

@@ -114,7 +114,7 @@ def test_constants_come_back_the_same(value):
     assert repr(constants.decode(json.loads(text))) == repr(value)
 
 
-@pytest.mark.parametrize(("old", "new"), [('"version": 1', '"version": 2'), ("pointer", "pointy"), ("{", "[")])
+@pytest.mark.parametrize(("old", "new"), [('"version": 1', '"version": 3'), ("pointer", "pointy"), ("{", "[")])
 def test_unreadable_description_is_named(old, new):
     text = Description(KernelId.of(double_kernel), {"src": Pointer("float32")}, 0, {}).to_text()
     with pytest.raises(DescriptionFormatError):

@@ -9,7 +9,7 @@ import threading
 import pytest
 import torch
 import triton
-from support import ROOT, run_python
+from support import ROOT, double, run_python
 from torch._dynamo import debug_utils
 from torch._dynamo.repro import after_dynamo, aoti
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -150,6 +150,14 @@ def test_scripts_hold_their_kernels_which_can_be_edited(cell, x, tmp_path):
     after_dynamo = dynamo_script(cell["function"], x)
     edited = runnable.replace("+ extra)  # the store", "+ extra + 1)")
     assert totals(tmp_path, x, runnable, after_dynamo, edited) == [expected, expected, expected + 64]
+
+
+@pytest.mark.long
+def test_a_script_makes_the_kernel_of_a_vmap_again(x, tmp_path):
+    options = {"trace.enabled": True, "trace.debug_dir": str(tmp_path), "fx_graph_cache": False}
+    torch.compile(lambda x: torch.vmap(double)(x.view(4, 16)), fullgraph=True, options=options)(x)
+    (runnable,) = (each.read_text() for each in tmp_path.rglob("fx_graph_runnable.py"))
+    assert "batching" in runnable and totals(tmp_path, x, runnable) == [2 * x.sum().item()]
 
 
 @pytest.mark.slow

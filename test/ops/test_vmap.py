@@ -1,5 +1,7 @@
 """`torch.vmap` of a bare launch, against a Python loop over the batch."""
 
+import contextlib
+import itertools
 import json
 import re
 
@@ -17,7 +19,13 @@ import torch_triton_hop as tth
 from torch_triton_hop.analysis.accesses import target_for
 from torch_triton_hop.analysis.symbolic import specialization_of
 from torch_triton_hop.description.launch import Description
-from torch_triton_hop.errors import BatchLayoutError, DescriptionFormatError, UnbatchedWriteError, WrapperTensorError
+from torch_triton_hop.errors import (
+    BatchLayoutError,
+    DescriptionFormatError,
+    UnbatchedWriteError,
+    UnsupportedLaunchError,
+    WrapperTensorError,
+)
 from torch_triton_hop.ops import hop
 from torch_triton_hop.ops.vmap import rule
 
@@ -211,6 +219,7 @@ CASES = {
     "middle dimension": (lambda over: over(strided, 1), [(2, 3, 5)], 1),
     "last dimension": (lambda over: over(strided, 2), [(2, 5, 3)], 1),
     "strides of one operand": (lambda over: over(stepping, 1), [(5, 3)], 1),
+    "a stride that equals a size": (lambda over: over(stepping, 1), [(4, 4)], 1),
     "interleaved result": (lambda over: over(lambda w, x: double(w @ x), (None, 0)), [(5, 4), (3, 4)], 1),
     "interleaved and written": (lambda over: over(lambda x: double(y := x + 1, y), 1), [(5, 3)], 1),
     "contiguous": (lambda over: over(lambda x: double(x.contiguous()), 1), [(4, 4)], 1),
@@ -280,3 +289,340 @@ def test_exported(device, name, strict):
     for each in (program, decomposed):
         assert_matches_loop(name, device, lambda _, each=each: each.module())
     assert sum(tth.launch_info(node) is not None for node in decomposed.graph.nodes) == launches
+
+
+def in_each_way(fn):
+    """The function in eager, compiled, and compiled with graph breaks allowed."""
+    yield fn
+    for whole in (True, False):
+        torch.compiler.reset()
+        yield torch.compile(fn, backend="aot_eager", fullgraph=whole)
+
+
+def assert_raises_in_each_way(fn, inputs, kind, pattern):
+    for each in in_each_way(fn):
+        with pytest.raises(kind, match=pattern) as caught:
+            each(*inputs)
+        assert re.search(r'(At: \S*|File "\S*)(support|test_vmap).py', str(caught.value))
+
+
+def test_an_empty_batch(device, made):
+    for each in in_each_way(vmap(double)):
+        assert each(numbers(device, 0, 5)).shape == (0, 5)
+    assert not made
+
+
+@pytest.mark.parametrize(
+    "name", ["plain", "last dimension", "interleaved result", "nested outer product", "strides of one operand"]
+)
+def test_one_graph_serves_all_sizes(device, name):
+    (build, shapes, _), recorder = CASES[name], Recorder()
+    compiled = torch.compile(build(vmap), backend=recorder, fullgraph=True, dynamic=True)
+    for added in (0, 2, 5):
+        inputs = [numbers(device, *(size + added for size in each)) for each in shapes]
+        assert_same(compiled(*inputs), build(loop)(*inputs))
+    assert recorder.graphs == 1
+
+
+def test_a_loop_and_an_alignment_are_guarded(device, made, functional_backend):
+    compiled = torch.compile(vmap(cumsum), backend=functional_backend, fullgraph=True, dynamic=True)
+    for shape, is_new in (((3, 12), True), ((5, 16), False), ((3, 13), True), ((3, 14), False), ((2, 14), True)):
+        with torch.compiler.set_stance("default" if is_new else "fail_on_recompile"):
+            assert_same(compiled(x := numbers(device, *shape)), x.cumsum(1))
+
+
+def test_an_exported_program_takes_any_batch(device):
+    model = Model(lambda x: vmap(lambda each: double(each) + total(each))(x))
+    shapes = (({0: torch.export.Dim("batch")},),)
+    exported = torch.export.export(model, (numbers(device, 3, 5),), dynamic_shapes=shapes).module()
+    for x in (numbers(device, 4, 5), numbers(device, 5, 2).T):
+        assert_same(exported(x), x * 2 + x.sum(1, keepdim=True))
+
+
+@pytest.mark.long
+def test_another_process_makes_the_wrapper_again(device, tmp_path):
+    shapes = (({0: torch.export.Dim("batch", max=100)},),)
+    program = torch.export.export(Model(vmap(double)), (numbers(device, 3, 5),), dynamic_shapes=shapes)
+    torch.export.save(program.run_decompositions(), path := tmp_path / "program.pt2")
+    script = (
+        "import sys, torch, torch_triton_hop; torch_triton_hop.install();"
+        "print(torch.export.load(sys.argv[1]).module()(torch.ones(7, 5, device=sys.argv[2])).sum().item())"
+    )
+    assert run_python("-c", script, str(path), device).strip() == "70.0"
+
+
+@pytest.mark.long
+def test_a_package(device, package):
+    shapes = (({0: torch.export.Dim("batch", max=100)},),)
+    built = package(torch.export.export(Model(vmap(double)), (numbers(device, 3, 5),), dynamic_shapes=shapes))
+    assert_same(built(x := numbers(device, 7, 5)), x * 2)
+
+
+def test_only_a_batched_launch_has_the_new_format(device, made):
+    vmap(double)(numbers(device, 3, 5)), vmap(double)(numbers(device, 1, 5))
+    batched, plain = (each.description.to_text() for each in made)
+    assert [json.loads(each)["version"] for each in (batched, plain)] == [2, 1]
+    assert json.loads(batched)["batching"] == {"axes": [1], "pointers": ["src", "dst"], "addresses": []}
+    assert Description.from_text(batched) == made[0].description
+    with pytest.raises(DescriptionFormatError, match="axes"):
+        Description.from_text(batched.replace('"axes": [1]', '"axes": ["print()"]'))
+
+
+def test_a_batch_that_is_too_long_for_a_grid(device, made, monkeypatch):
+    monkeypatch.setattr(rule, "_MOST_PROGRAMS", 3)
+    assert_same(vmap(double)(x := numbers(device, 8, 5)), x * 2)
+    assert [each.grid for each in made] == [[1, 3, 1], [1, 3, 1], [1, 2, 1]]
+
+
+def test_the_wrapper_keeps_the_layouts_of_the_kernel(device, made):
+    """They decide the order of its sums. A step of 4 floats is aligned, though 16 does not divide it."""
+    for batch in (1, 3):
+        vmap(cumsum)(numbers(device, batch, 1028)[:, :1024])
+
+    def layouts(launch):
+        found = specialization_of(launch.map(lambda each: 0 if torch.is_tensor(each) else each), target_for(None))
+        binary = triton.compile(found.source, target=found.target, options=vars(found.options))
+        return re.findall(r"#ttg\.blocked<.*>", binary.asm["ttgir"]), re.findall(
+            r"(?:ld|st)\.global\S*", binary.asm["ptx"]
+        )
+
+    plain, wrapped = map(layouts, made)
+    assert wrapped == plain and "v4" in plain[1][0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("columns", [1000, 1001, 1024])
+def test_sums_have_the_bits_of_the_loop(columns):
+    x = torch.randn(7, columns, device="cuda")
+
+    def fn(row, out):
+        cumsum_kernel[(1,)](row, out, columns)
+        return out
+
+    for each in (vmap(fn), torch.compile(vmap(fn), fullgraph=True)):
+        assert_same(each(x, torch.empty_like(x)), loop(fn)(x, torch.empty_like(x)))
+
+
+@pytest.mark.gpu
+def test_a_batch_of_more_than_65535():
+    assert_same(vmap(double)(x := torch.randn(70_000, 4, device="cuda")), x * 2)
+
+
+@triton.jit
+def assembly_kernel(out, TEXT: tl.constexpr):
+    tl.store(out, tl.inline_asm_elementwise(TEXT, "=r", [], tl.int32, True, 1))
+
+
+@pytest.mark.parametrize(("register", "count"), [("%ctaid.y", 3), ("%laneid", 1)])
+def test_assembly_may_read_the_grid(made, register, count):
+    vmap(lambda out: assembly_kernel[(1,)](out, f"mov.u32 $0, {register};") or out)(torch.empty(3, 1, device="meta"))
+    assert len(made) == count
+
+
+SCALE = tl.constexpr(2)
+
+
+@triton.jit
+def scale_kernel(x):
+    tl.store(x, tl.load(x) * SCALE)
+
+
+def test_an_edit_of_the_kernel_reaches_the_wrapper(device, monkeypatch):
+    def scale(x):
+        scale_kernel[(1,)](x)
+        return x
+
+    for each in in_each_way(vmap(scale)):
+        for factor in (2, 3):
+            monkeypatch.setitem(globals(), "SCALE", tl.constexpr(factor))
+            assert each(torch.ones(3, device=device)).tolist() == [factor] * 3
+
+
+def test_a_flop_formula_counts_each_example(device):
+    with FlopCounterMode(display=False, custom_mapping={double_kernel: lambda **call: call["kwargs"]["n"]}) as counter:
+        vmap(double)(numbers(device, 3, 5))
+    assert counter.get_total_flops() == 15
+
+
+@pytest.mark.long
+def test_the_c_launcher_takes_the_wrapper(device, launches):
+    kernel = triton.jit(double_kernel.fn)
+
+    def fn(x):
+        kernel[(1,)](x, out := torch.empty_like(x), 5, BLOCK=8)
+        return out
+
+    compiled = torch.compile(vmap(fn), fullgraph=True, dynamic=True)
+    for batch in (3, 4):
+        assert_same(compiled(x := numbers(device, batch, 5)), x * 2)
+    assert not launches
+
+
+def test_fast_launch(device, launches, made):
+    kernel = tth.fast_launch(triton.jit(double_kernel.fn))
+
+    def fn(x):
+        kernel[(1,)](x, out := torch.empty_like(x), 5, BLOCK=8)
+        return out
+
+    fn((x := numbers(device, 3, 5))[0])
+    assert_same((vmap(fn)(x), len(made)), (x * 2, 1))
+
+
+class Doubled(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return by_address(torch.cat([x[:2], x]))
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return Doubled.apply(gradient)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        vmap,
+        lambda f: vmap(f, 1),
+        lambda f: vmap(grad(lambda x: (f(x) * x).sum())),
+        lambda f: grad(lambda x: (vmap(f)(x) * x).sum()),
+    ],
+)
+def test_a_generated_rule(device, transform):
+    x = numbers(device, 4, 4)
+    for each in in_each_way(lambda x: transform(Doubled.apply)(x)):
+        assert_same(each(x), transform(lambda x: x * 2)(x))
+
+
+def test_gradients_flow_around_a_launch(device, functional_backend):
+    fn, x = vmap(lambda x: double(x) * x), numbers(device, 3, 5).requires_grad_()
+    for each in (fn, torch.compile(fn, backend=functional_backend, fullgraph=True)):
+        assert_same(torch.autograd.grad(each(x).sum(), x)[0], x.detach() * 2)
+
+
+def test_inputs_that_share_memory_are_launched_in_turn(device, functional_backend):
+    fn = vmap(lambda a, b: double(a, b) + 0)
+    compiled, expected = torch.compile(fn, backend=functional_backend, fullgraph=True), [[1], [2], [4], [8]]
+    compiled(torch.ones(3, 1, device=device), torch.ones(3, 1, device=device))
+    x = torch.ones(4, 1, device=device)
+    compiled(x[:-1], x[1:])
+    assert x.tolist() == expected
+
+
+def test_inputs_that_share_memory_get_no_wrapper(device):
+    x = torch.ones(4, 1, device=device)
+    assert count_launches(vmap(lambda a, b: double(a, b) + 0), x[:-1], x[1:]) == 3
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_body_that_is_compiled(device, backend):
+    compiled = torch.compile(lambda x: by_address(x) + 1, backend=backend)
+    assert_same(vmap(compiled)(x := numbers(device, 3, 6)), x[:, 2:] * 2 + 1)
+
+
+def test_a_batch_whose_size_comes_from_a_tensor(device):
+    x, mask = numbers(device, 4, 5), torch.tensor([True, False, True, True], device=device)
+    compiled = torch.compile(lambda fn: vmap(fn)(x[mask]), backend="aot_eager", fullgraph=True)
+    assert_same(compiled(double), x[mask] * 2)
+    with pytest.raises(UnsupportedLaunchError, match="once for each example"):
+        compiled(total)
+
+
+def test_a_graph_break_in_the_body(device):
+    def fn(x):
+        doubled = by_address(x)
+        torch._dynamo.graph_break()
+        return double(doubled)
+
+    assert_same(torch.compile(vmap(fn), backend="aot_eager")(x := numbers(device, 3, 6)), x[:, 2:] * 4)
+
+
+def test_only_a_body_with_a_kernel_runs_under_a_mode(device):
+    def has_mode(x):
+        return x * torch.overrides.has_torch_function((x,))
+
+    def fails(x):
+        return double(x)[0][0]
+
+    x = torch.ones(2, 1, device=device)
+    assert not vmap(has_mode)(x).any() and vmap(lambda x: has_mode(double(x)))(x).all()
+    with pytest.raises(IndexError):
+        vmap(fails)(x)
+    assert not has_mode(x).any()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: vmap(lambda row: double(row, torch.empty(5, device=x.device)))(x),
+        lambda x: vmap(lambda a: vmap(lambda b: add(a, b, torch.empty_like(b)))(x))(x),
+    ],
+)
+def test_a_written_operand_must_be_batched(device, fn):
+    pattern = r"(?s)writes `(dst|out)`, which is not batched.*new_empty"
+    assert_raises_in_each_way(fn, [numbers(device, 3, 5)], UnbatchedWriteError, pattern)
+
+
+def by_rows(x):
+    """Counts on a contiguous matrix, and passes numbers that look like strides."""
+    strided_kernel[(x.shape[0],)](x, out := x.new_empty(x.shape), x.shape[1], 1, x.shape[1])
+    return out
+
+
+@pytest.mark.parametrize("fn", [strided, by_rows])
+def test_sizes_that_equal_strides_never_give_a_wrong_result(device, fn):
+    for shape, dim in itertools.product(itertools.product((1, 2, 4), repeat=3), range(3)):
+        x = torch.randn(shape, device=device)
+        with contextlib.suppress(*([BatchLayoutError] if fn is by_rows and dim else [])):
+            assert_same(vmap(lambda each: fn(each + 1), dim)(x), (x.movedim(dim, 0) + 1) * 2)
+
+
+@triton.jit
+def fixed_step_kernel(x, out, STRIDE: tl.constexpr):
+    i = tl.arange(0, 4)
+    tl.store(out + i, tl.load(x + i * STRIDE))
+
+
+def launching(kernel, arguments):
+    def fn(x):
+        kernel[(1,)](x, out := x.new_empty(x.shape), *arguments(x))
+        return out
+
+    return fn
+
+
+UNCLEAR = {
+    "a number that equals the stride": (launching(step_kernel, lambda x: (3, 2)), (8, 3)),
+    "a size that equals the stride": (launching(step_kernel, lambda x: (x.numel(), 1)), (4, 4)),
+    "a constexpr": (launching(fixed_step_kernel, lambda x: x.stride()), (4, 3)),
+    "a multiple of the stride": (launching(step_kernel, lambda x: (2 * x.stride(0), 2)), (8, 3)),
+    "only some strides": (launching(step_kernel, lambda x: (x.stride(0), 2)), (2, 5, 3)),
+    "a view": (lambda x: double((x + 1)[1:]), (5, 3)),
+    "shared memory": (lambda x: double((y := x + 1).view(2, 4), y), (8, 3)),
+}
+
+
+@pytest.mark.parametrize("name", UNCLEAR)
+def test_a_layout_is_never_guessed(device, name):
+    fn, shape = UNCLEAR[name]
+    pattern = r"(?s)has interleaved the examples of `(x|src)`.*contiguous"
+    assert_raises_in_each_way(vmap(fn, -1), [x := numbers(device, *shape)], BatchLayoutError, pattern)
+    vmap(lambda each: fn(each.contiguous()), -1)(x)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: double(x) if x.data_ptr() % 16 else x,
+        lambda x: double(x) if x.data_ptr() == x[1:].data_ptr() else x,
+        lambda x: double(x) + torch.tensor([x.data_ptr()], device=x.device),
+    ],
+)
+def test_the_address_of_an_example_has_no_value(device, fn):
+    assert_raises_in_each_way(vmap(fn), [numbers(device, 3, 5)], WrapperTensorError, "another number for each example")

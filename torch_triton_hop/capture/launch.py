@@ -16,7 +16,7 @@ from ..description.kernel_id import KernelId
 from ..description.launch import Call, Description, Launch
 from ..description.parameters import Constant, Descriptor, dtype_name
 from ..errors import KernelCompilationError, TritonHopError, UnsupportedLaunchError, explained
-from ..runtime.batched import check_writes_are_batched
+from ..runtime.batched import check_writes_are_batched, were_strides_read
 from ..runtime.bytecode import keys_read
 from ..runtime.triton_launch import choose_device
 from ..utils import events
@@ -157,6 +157,7 @@ def finish_launch(
     def in_order(names: Collection[str]) -> tuple[str, ...]:
         return tuple(name for name in launch.description.tensors if name in names)
 
+    examples = {name: launch.operands[name].example for name in launch.description.tensors}
     description = dataclasses.replace(
         launch.description,
         writes=in_order({*accesses.operands(Access.WRITE), *also_writes}),
@@ -166,9 +167,9 @@ def finish_launch(
         reports=accesses.reports,
         untracked=untracked or accesses.untracked,
         untracked_reads_only=not untracked and accesses.untracked_reads_only,
+        strides_read=tuple(name for name, each in examples.items() if were_strides_read(each)),
     )
     _check_meta_is_alone(launch, description.writes)
-    examples = {name: launch.operands[name].example for name in description.tensors}
     check_writes_are_batched(description.kernel.short_name, examples, description.writes)
     if events.is_listening():
         description = description.with_new_call_id()

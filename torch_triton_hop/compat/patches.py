@@ -202,6 +202,8 @@ CAPTURE = (
     Patch("torch._dynamo.variables.tensor:TensorVariable.call_method",
           "capture.guards.export_strides:patch_stride_query",
           "Strict export must check the strides on which the code has branched.", EXPORT),
+    Patch("torch._dynamo.variables.tensor:TensorVariable.call_method", "capture.vmap:patch_stride_of_example",
+          "Under `vmap`, a kernel that is passed strides needs other memory than one that is not."),
 )  # fmt: skip
 
 # These serve the graphs that we have captured, which may be compiled or run long afterwards, and launches at a break.
@@ -224,6 +226,10 @@ SUPPORT = (
     Patch("triton.experimental.gluon.nvidia.hopper:TensorDescriptor.__post_init__",
           "capture.nonstrict.tracer:patch_descriptor_checks",
           "A descriptor's checks must work on symbolic sizes."),
+    Patch("torch._functorch.vmap:_vmap_increment_nesting", "capture.vmap:patch_enter_vmap",
+          "A batched tensor has no `data_ptr()`, and a launch must know whether its strides were read."),
+    Patch("torch._functorch.vmap:_vmap_decrement_nesting", "capture.vmap:patch_leave_vmap",
+          "What the patch above has turned on ends with the `vmap`."),
     Patch("triton.runtime.autotuner:Autotuner._bench", "runtime.no_gpu:patch_bench",
           "Without a GPU no config can be timed."),
     Patch("triton.runtime.autotuner:Autotuner.check_disk_cache", "runtime.no_gpu:patch_check_disk_cache",

@@ -72,6 +72,7 @@ class Description:
     signals: tuple[str, ...] = ()  # operands through which it may release what was written before
     untracked_reads_only: bool = False  # it is `untracked` only for plain reads through addresses of unknown origin
     indexed: tuple[str, ...] = ()  # operands to which it adds a loaded or large offset, which may lead to other tensors
+    strides_read: tuple[str, ...] = ()  # under vmap: the batched operands whose strides the code has asked for
     call_id: str = ""  # set only while something listens to events, so that it can tell equal launches apart
 
     def to_text(self) -> str:

@@ -8,6 +8,8 @@ import torch
 from ..compat.private import get_unwrapped, is_batched, transform_level
 from ..errors import UnbatchedWriteError, WrapperTensorError, explained
 
+_STRIDES_READ = "_triton_hop_strides_read"
+
 
 def whole_batch(value: Any) -> Any:
     """The tensor inside all the wrappers of `vmap`. Any other value stays."""
@@ -20,9 +22,7 @@ def is_example(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and is_batched(value)
 
 
-def check_writes_are_batched(
-    kernel: str, tensors: Mapping[str, torch.Tensor], writes: Collection[str], location: str | None = None
-) -> None:
+def check_writes_are_batched(kernel: str, tensors: Mapping[str, torch.Tensor], writes: Collection[str]) -> None:
     """Raises UnbatchedWriteError if the examples of some `vmap` would all write the same operand."""
     levels = {name: _levels(tensor) for name, tensor in tensors.items()}
     for written in writes:
@@ -31,8 +31,18 @@ def check_writes_are_batched(
                 f"`{kernel}` writes `{written}`, which is not batched by the `vmap` that batches `{other}`. "
                 "Each example would overwrite the result of the one before."
             )
-            remedy = "Allocate it from a tensor that each `vmap` batches, with `torch.empty_like(x)` or `x.new_empty()`."
-            raise UnbatchedWriteError(explained(cause, remedy, location))
+            remedy = (
+                "Allocate it from a tensor that each `vmap` batches, with `torch.empty_like(x)` or `x.new_empty()`."
+            )
+            raise UnbatchedWriteError(explained(cause, remedy))
+
+
+def note_strides_read(example: torch.Tensor) -> None:
+    setattr(example, _STRIDES_READ, True)
+
+
+def were_strides_read(tensor: torch.Tensor) -> bool:
+    return is_batched(tensor) and hasattr(tensor, _STRIDES_READ)
 
 
 def address_error(location: str | None = None) -> WrapperTensorError:

@@ -16,6 +16,7 @@ from ...description.launch import Call
 from ...errors import UnsupportedLaunchError, explained
 from ...ops.fake_memos import forget_written_values
 from ...ops.hop import mutation, op_values
+from ...ops.vmap.rule import check_batch
 from ...runtime.subclasses import DATA_PTR_CODE
 from ..async_compile import start_compiling
 from ..descriptor_checks import check_descriptor
@@ -23,7 +24,7 @@ from ..launch import describe_launch
 from ..run_wrappers import check_kernel_is_unwrapped, is_tritons_run, passes_on_to_run
 from ..tuning.state import check_nothing_is_pending, count_launches, note_hook_states, note_launched
 from ..tuning.variants import describe_tuned_launch, run_only_config
-from ..values import RUN_IT_EAGERLY
+from ..values import RUN_IT_EAGERLY, example_in_graph
 from .allocator import trace_set_allocator
 from .data_ptr import is_misaligned, mark_address_distances
 from .device_queries import driver_query
@@ -78,6 +79,7 @@ def _run(tx: Any, kernel: VariableTracker, /, *args: VariableTracker, **kwargs: 
     else:
         kernel.value.best_config = kernel.value.configs[0]
         return UserFunctionVariable(run_only_config).call_function(tx, [kernel, *args], kwargs)
+    check_batch(launch.map(example_in_graph))
     start_compiling(launch)
     launch = mark_address_distances(tx, launch)
     tx.output.create_proxy("call_function", mutation, (launch.description.to_text(),), op_values(launch))

@@ -23,6 +23,7 @@ from ...ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW, functional, in_pla
 from ...ops.in_place.effects import MemoryUsage, example_of
 from ...ops.in_place.operators import keep
 from ...ops.in_place.subgraphs import check_subgraphs
+from ...runtime.batched import is_example
 from ...runtime.saved_tensors import call_writing
 from ...runtime.subclasses import inner_tensors
 from ...utils.user_code import line_of_node
@@ -117,12 +118,14 @@ def _runs_exported_program(module: GraphModule) -> bool:
 def _guard_inputs(output: Any, usage: MemoryUsage, inputs: Sequence[Any]) -> None:
     compile_notes().has_launches = True
     given = dict(zip(usage.module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    origins, total = [_origin(output, node, given) for node in usage.inputs], usage.total
-    memories = [usage.memory[node] for node in usage.inputs]
+    # An input is batched if an eager vmap calls this function. Dynamo then takes only its "eager" backend.
+    plain = [node for node in usage.inputs if not is_example(example_of(node))]
+    origins, total = [_origin(output, node, given) for node in plain], usage.total
+    memories = [usage.memory[node] for node in plain]
     changed = {index for index, each in enumerate(memories) if total.changes(each)}
     sees_all = total.uses_addresses or _runs_exported_program(usage.module)
     launched_on = {index for index, each in enumerate(memories) if each in total.given or sees_all}
-    note_launched_on((usage.inputs[index], *origins[index]) for index in sorted(launched_on))
+    note_launched_on((plain[index], *origins[index]) for index in sorted(launched_on))
     for node, value in given.items():
         for path, inner in inner_tensors(value):
             source = node.meta["grapharg"].source

@@ -197,8 +197,8 @@ def patch_torch_function(original_torch_function: Callable[..., Any]) -> Callabl
     """
 
     def __torch_function__(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.Tensor.data_ptr and runs_users_code(_caller()):
-            if is_fake(args[0]) or may_launch(mode.tracer, list(traced_frames(_caller()))):
+        if function is torch.Tensor.data_ptr and runs_users_code(calling_frame()):
+            if is_fake(args[0]) or may_launch(mode.tracer, list(traced_frames(calling_frame()))):
                 return AddressOf(*args) if _is_traced(args[0], mode) else _FixedAddress(args[0], 0)
             mode.tracer.triton_hop_lost_address = users_line()
         if function in TABLE_CONSTRUCTORS and len(args) == 1:
@@ -210,8 +210,8 @@ def patch_torch_function(original_torch_function: Callable[..., Any]) -> Callabl
         result = original_torch_function(mode, function, types, args, kwargs)
         if function is torch.Tensor.contiguous and _has_no_guards() and is_strided_fake(result):
             note_contiguous(mode.tracer, args[0], result, users_line() or UNKNOWN_LINE)
-        if function in _QUERIES and _has_no_guards() and runs_users_code(_caller()):
-            note_query(mode.tracer, _caller(), function.__name__, args[0], *args[1:2] or [None])
+        if function in _QUERIES and _has_no_guards() and runs_users_code(calling_frame()):
+            note_query(mode.tracer, calling_frame(), function.__name__, args[0], *args[1:2] or [None])
         return result
 
     return __torch_function__
@@ -232,7 +232,7 @@ def _is_traced(tensor: torch.Tensor, mode: Any) -> bool:
     return is_fake(tensor) or tensor in mode.tracer.tensor_tracker
 
 
-def _caller() -> types.FrameType:
+def calling_frame() -> types.FrameType:
     frame = sys._getframe(1)
     while frame.f_code.co_name in ("__torch_function__", "data_ptr") and frame.f_back is not None:
         frame = frame.f_back

@@ -12,15 +12,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...analysis.accesses import Accesses
 from ...analysis.op_effects import Access
 from ...compat.private import is_non_overlapping_and_dense_or_false
 from ...description.launch import Call, Launch
-from ...description.parameters import leaves
 from ...errors import BatchLayoutError, explained
-from ...utils.user_code import users_line
 from ..strides import owns_storage
 from .batch import Batch, hint
 
@@ -30,29 +29,33 @@ def laid_out_for_kernel(
     launch: Launch, batches: Mapping[str, Batch], accesses: Callable[[], Accesses]
 ) -> Iterator[dict[str, Batch]]:
     """Gives the batches, with a copy in place of each whose examples the kernel takes to be apart."""
-    copies: dict[str, Batch] = {}
-    names = [name for name, batch in batches.items() if _needs_copy(launch, name, batch, accesses)]
+    with disable_proxy_modes_tracing():
+        firsts = plan_copies(launch, batches, accesses)
+    copies = {name: _separated(batches[name]) for name in dict.fromkeys(firsts.values())}
+    yield {**batches, **{name: copies[first] for name, first in firsts.items()}}
+    for name in dict.fromkeys(firsts[each] for each in launch.description.writes if each in firsts):
+        batches[name].tensor.detach().copy_(copies[name].tensor)
+
+
+def plan_copies(launch: Launch, batches: Mapping[str, Batch], accesses: Callable[[], Accesses]) -> dict[str, str]:
+    """The operands that need a copy, each with the first one that is the same tensor. Raises BatchLayoutError."""
+    firsts, names = {}, [name for name, batch in batches.items() if _needs_copy(launch, name, batch, accesses)]
     for name in names:
         sharers = [each for each in batches if batches[each].shares_storage(batches[name])]
         equals = [each for each in sharers if each in names and batches[each].is_same(batches[name])]
         if equals != sharers and not set(sharers).isdisjoint(launch.description.writes):
             _refuse(launch, name, "it shares memory with another operand")
-        copies[name] = copies.get(equals[0]) or _separated(batches[name])
-    yield {**batches, **copies}
-    for copy, name in {copies[name]: name for name in launch.description.writes if name in copies}.items():
-        batches[name].tensor.detach().copy_(copy.tensor)
+        firsts[name] = equals[0]
+    return firsts
 
 
 def _needs_copy(launch: Launch, name: str, batch: Batch, accesses: Callable[[], Accesses]) -> bool:
     if not (strides := _stretched_strides(batch)) or not _is_accessed(launch, name, accesses()):
         return False
     numbers, sizes = _offset_numbers(launch, name, accesses()), _own_numbers(batch)
-    if all(_is_among(stride, numbers) and not _is_among(stride, sizes) for stride in strides):
+    if _is_told(launch, name, strides, numbers, sizes):
         return False
-    in_bytes = [stride * batch.tensor.element_size() for stride in strides]
-    is_passed = any(_is_among(each, [*numbers, *_constants(launch)]) for each in (*strides, *in_bytes))
-    others = [each for each in numbers if not _is_among(each, [0, *sizes])]
-    if is_passed or any(statically_known_true(each % size == 0) for each in others for size in _inner_sizes(batch)):
+    if name in launch.description.strides_read or _may_be_told(launch, batch, strides, numbers, sizes):
         _refuse(launch, name, "the kernel's arguments do not show whether it is given their strides")
     if launch.description.untracked or name in accesses().operands(Access.INDEX):
         _refuse(launch, name, "the kernel loads addresses or offsets")
@@ -60,6 +63,24 @@ def _needs_copy(launch: Launch, name: str, batch: Batch, accesses: Callable[[], 
     if not (is_dense and owns_storage(mb_unwrap_functional_tensor(batch.tensor))):
         _refuse(launch, name, "it is a view, and the kernel is not given its strides")
     return True
+
+
+def _is_told(launch: Launch, name: str, strides: list[Any], numbers: list[Any], sizes: list[Any]) -> bool:
+    """Whether the kernel is given these strides, and not numbers that only happen to equal them."""
+    if not all(_is_among(stride, numbers) for stride in strides):
+        return False
+    read = launch.description.strides_read
+    if name in launch.descriptors or name in read:
+        return True
+    return bool(read) and not any(_is_among(stride, sizes) for stride in strides)  # as for an output like the input
+
+
+def _may_be_told(launch: Launch, batch: Batch, strides: list[Any], numbers: list[Any], sizes: list[Any]) -> bool:
+    """Whether a number may come from these strides, which the code can read from another view too."""
+    in_bytes = [stride * batch.tensor.element_size() for stride in strides]
+    is_passed = any(_is_among(each, [*numbers, *_constants(launch)]) for each in (*strides, *in_bytes))
+    others = [each for each in numbers if not _is_among(each, [0, *sizes])]
+    return is_passed or any(statically_known_true(each % size == 0) for each in others for size in _inner_sizes(batch))
 
 
 def _is_accessed(launch: Launch, name: str, accesses: Accesses) -> bool:
@@ -106,9 +127,8 @@ def _constants(launch: Launch) -> list[int]:
     description = launch.description
     args, kwargs = description.call_arguments(lambda *_: None)
     passed = Call(args, {name: each for name, each in kwargs.items() if name not in description.options}).flattened()
-    derived = (each for variant in getattr(description.tuning, "variants", ()) for each in variant.derived.values())
-    values = [*passed, *(each for _, each in leaves("", tuple(getattr(each, "value", None) for each in derived)))]
-    return [number for each in values if type(number := getattr(each, "value", each)) is int]
+    derived = [each for variant in getattr(description.tuning, "variants", ()) for each in variant.derived.values()]
+    return [number for each in (*passed, *derived) if type(number := getattr(each, "value", each)) is int]
 
 
 def _is_among(number: Any, numbers: list[Any]) -> bool:
@@ -129,4 +149,4 @@ def _refuse(launch: Launch, name: str, reason: str) -> NoReturn:
     kernel = launch.description.kernel.short_name
     cause = f"`vmap` has interleaved the examples of `{name}` of `{kernel}` in memory, and {reason}."
     remedy = "Call `.contiguous()` on the tensor, before you read its strides or make another like it."
-    raise BatchLayoutError(explained(cause, remedy, users_line()))
+    raise BatchLayoutError(explained(cause, remedy))

@@ -1,7 +1,7 @@
 """Turns the launches of a batch into one, if that gives the same bits. Each level of vmap takes an axis of the grid."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -13,7 +13,7 @@ from ...description.batching import Batching
 from ...description.launch import Description, Launch
 from ...description.parameters import DataPtr, Pointer, Scalar
 from ...description.wrapper import CannotWrap
-from ..flops import has_formula
+from ..flops import counters_of, has_formula
 from .batch import Batch, hint, holds
 
 # Triton lays out a kernel's values by the alignment of its pointers, and the layout orders the sums of these.
@@ -29,13 +29,17 @@ def free_axes(launch: Launch, batches: Mapping[str, Batch], accesses: Callable[[
     steps = (batch.step(level) for batch in batches.values() for level in range(len(batch.dims)))
     if not _ORDERED.isdisjoint(accesses().operations) and not all(holds(step % _ALIGNMENT == 0) for step in steps):
         return []
-    return [axis for axis, size in enumerate(launch.grid) if axis not in accesses().axes and statically_known_true(size == 1)]
+    return [
+        axis
+        for axis, size in enumerate(launch.grid)
+        if axis not in accesses().axes and statically_known_true(size == 1)
+    ]
 
 
 def _can_be_wrapped(description: Description, batches: Mapping[str, Batch]) -> bool:
     """An autotuner chooses for one example's launch, and a FLOP formula counts that."""
     kernel, options = description.kernel.resolve(), description.options
-    if description.tuning or description.has_other_effects or has_formula(description):
+    if description.tuning or description.has_other_effects or has_formula(description) or counters_of(kernel):
         return False
     if options.get("launch_cooperative_grid") or options.get("num_ctas", 1) != 1:
         return False

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, statically_known_true
 
 from ...analysis.accesses import Accesses, target_for
 from ...analysis.symbolic import Varying, covering_accesses
@@ -19,14 +19,14 @@ from ...compat.private import (
 )
 from ...description.configs import configured, tuner_of
 from ...description.launch import Launch
-from ...runtime.batched import check_writes_are_batched, whole_batch
+from ...errors import UnsupportedLaunchError, explained
+from ...runtime.batched import check_writes_are_batched, is_example, whole_batch
 from ...runtime.subclasses import refuse_transformed
 from ...runtime.triton_launch import choose_device
-from ...utils.user_code import users_line
 from ..checks.launch_layouts import laid_out_as_traced
 from ..hop import mutation, op_values, read_launch
-from .batch import Batch, hint, holds
-from .layout import laid_out_for_kernel
+from .batch import Batch, hint
+from .layout import laid_out_for_kernel, plan_copies
 from .one_launch import as_one_launch, free_axes
 
 _MOST_PROGRAMS = 65_535  # on axes 1 and 2 of a grid
@@ -37,8 +37,8 @@ def _launch_on_batch(_: Any, description: str, **values: Any) -> None:
     launch = read_launch(description, values)
     parsed, given = launch.description, {name: launch.operands[name] for name in launch.description.tensors}
     for tensor in given.values():
-        refuse_transformed(whole_batch(tensor), users_line())
-    check_writes_are_batched(parsed.kernel.short_name, given, parsed.writes, users_line())
+        refuse_transformed(whole_batch(tensor))
+    check_writes_are_batched(parsed.kernel.short_name, given, parsed.writes)
     accesses = functools.cache(lambda: _analyze(launch))
     with (
         laid_out_as_traced(parsed, values) as arguments,
@@ -46,6 +46,21 @@ def _launch_on_batch(_: Any, description: str, **values: Any) -> None:
         laid_out_for_kernel(launch, batches, accesses) as batches,
     ):
         _launch_all(launch, sizes, batches, accesses)
+
+
+def check_batch(launch: Launch) -> None:
+    """For Dynamo, which does not run the rule. PyTorch loses an error that a backend raises inside a vmap."""
+    tensors = {name: launch.operands[name] for name in launch.description.tensors}
+    if not any(map(is_example, tensors.values())):
+        return
+    accesses = functools.cache(lambda: _analyze(launch))
+    with _unwrapped(tensors) as (sizes, batches):
+        plan_copies(launch, batches, accesses)
+        if free_unbacked_symbols(sizes) and len(free_axes(launch, batches, accesses)) < len(sizes):
+            cause = (
+                "The kernel is launched once for each example of a `vmap`, whose size depends on a tensor's contents."
+            )
+            raise UnsupportedLaunchError(explained(cause, "Pad the batch to a known size, or allow a graph break."))
 
 
 @contextlib.contextmanager
@@ -88,7 +103,7 @@ def _launch_all(launch: Launch, sizes: list[Any], batches: dict[str, Batch], acc
 
 
 def _too_long(sizes: list[Any]) -> int | None:
-    return next((level for level, size in enumerate(sizes) if size > _MOST_PROGRAMS), None)
+    return next((level for level, size in enumerate(sizes) if guard_or_false(size > _MOST_PROGRAMS)), None)
 
 
 def _launch_in_parts(
@@ -106,7 +121,7 @@ def _tensors(batches: Mapping[str, Batch]) -> dict[str, torch.Tensor]:
 
 
 def _emit(launch: Launch) -> None:
-    mutation(launch.description.to_text(), **op_values(launch))
+    mutation(dataclasses.replace(launch.description, strides_read=()).to_text(), **op_values(launch))
 
 
 def _analyze(launch: Launch) -> Accesses:

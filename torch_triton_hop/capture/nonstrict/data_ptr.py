@@ -23,6 +23,7 @@ from ...ops.checks.assert_layout import note_contiguous
 from ...ops.checks.assertions import allocation_alignment, assert_address
 from ...ops.distances import start_in_bytes
 from ...ops.strides import is_strided_fake
+from ...runtime.batched import refuse_address_of_example
 from ...runtime.subclasses import is_wrapper, wrapper_error
 from ...utils.user_code import UNKNOWN_LINE, runs_users_code, users_line
 from ..addresses import TensorAddress
@@ -143,12 +144,15 @@ class AddressOf(_LowBits):
     __hash__ = _refuse
 
     def _is_null(self) -> bool:
+        refuse_address_of_example(self.tensor, users_line())
         return guard_or_false(self.tensor.numel() == 0)
 
     def _within_storage(self) -> Any:
         return self.offset if self._is_null() else start_in_bytes(self.tensor) + self.offset
 
     def _shares_storage(self, other: "AddressOf") -> bool:
+        for each in (self, other):
+            refuse_address_of_example(each.tensor, users_line())
         return storage_address(self.tensor) == storage_address(other.tensor)
 
     def _assume(self, other: torch.Tensor | None, offset: Any, modulus: int) -> None:
@@ -193,8 +197,8 @@ def patch_torch_function(original_torch_function: Callable[..., Any]) -> Callabl
     """
 
     def __torch_function__(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.Tensor.data_ptr and runs_users_code(_caller()):
-            if is_fake(args[0]) or may_launch(mode.tracer, list(traced_frames(_caller()))):
+        if function is torch.Tensor.data_ptr and runs_users_code(calling_frame()):
+            if is_fake(args[0]) or may_launch(mode.tracer, list(traced_frames(calling_frame()))):
                 return AddressOf(*args) if _is_traced(args[0], mode) else _FixedAddress(args[0], 0)
             mode.tracer.triton_hop_lost_address = users_line()
         if function in TABLE_CONSTRUCTORS and len(args) == 1:
@@ -206,8 +210,8 @@ def patch_torch_function(original_torch_function: Callable[..., Any]) -> Callabl
         result = original_torch_function(mode, function, types, args, kwargs)
         if function is torch.Tensor.contiguous and _has_no_guards() and is_strided_fake(result):
             note_contiguous(mode.tracer, args[0], result, users_line() or UNKNOWN_LINE)
-        if function in _QUERIES and _has_no_guards() and runs_users_code(_caller()):
-            note_query(mode.tracer, _caller(), function.__name__, args[0], *args[1:2] or [None])
+        if function in _QUERIES and _has_no_guards() and runs_users_code(calling_frame()):
+            note_query(mode.tracer, calling_frame(), function.__name__, args[0], *args[1:2] or [None])
         return result
 
     return __torch_function__
@@ -228,7 +232,7 @@ def _is_traced(tensor: torch.Tensor, mode: Any) -> bool:
     return is_fake(tensor) or tensor in mode.tracer.tensor_tracker
 
 
-def _caller() -> types.FrameType:
+def calling_frame() -> types.FrameType:
     frame = sys._getframe(1)
     while frame.f_code.co_name in ("__torch_function__", "data_ptr") and frame.f_back is not None:
         frame = frame.f_back
@@ -255,6 +259,7 @@ def _table(
     tensors = [each.tensor if isinstance(each, AddressOf) else None for each in entries]
     offsets = [each.offset if isinstance(each, AddressOf) else each for each in entries]
     for tensor in tensors:
+        refuse_address_of_example(tensor, users_line())
         if tensor is not None and is_wrapper(tensor):
             raise wrapper_error(type(tensor), users_line())
     place = torch.get_default_device() if device is None else torch.device(device)

@@ -38,7 +38,12 @@ def test_only_nans_may_differ_in_their_bits():
 
 
 def skip_rounding(patch):
-    rounded = virtual._rounded
+    rounded, stores = virtual._rounded, kernels._stores
+
+    def stores_as_before(rule, code):
+        return (line.replace("raw.dtype", f"tl.{rule.dtype}") for line in stores(rule, code))
+
+    patch.setattr(kernels, "_stores", stores_as_before)
     patch.setattr(virtual, "_rounded", lambda semantic, value, _, shape: rounded(semantic, value, value.dtype, shape))
 
 

@@ -47,8 +47,8 @@ def judge_pairs(pairs, device):
     try:
         differences, messages = compare(source, device)
     except Exception as error:
-        kind = "invalid" if isinstance(error, InvalidProgramError) else "error"
-        whole = Outcome(pairs[0].seed, kind, traceback.format_exc()[-3000:], source)
+        kind, cause = ("invalid", error.__cause__) if isinstance(error, InvalidProgramError) else ("error", error)
+        whole = Outcome(pairs[0].seed, kind, "".join(traceback.format_exception(cause, limit=-4, chain=False)), source)
         return [whole] if len(pairs) == 1 or "CUDA error" in whole.detail else _judge_halves(pairs, device, whole)
     outcomes = []
     for pair in pairs:

@@ -61,7 +61,7 @@ def accesses(binary):
 
 
 def test_a_narrow_result_keeps_the_layout_and_the_vectors(trial):
-    launch, fusion, binaries = trial(quantized, random("cpu", 4, 4096), random("cpu", 4096))
+    *_, binaries = trial(quantized, random("cpu", 4, 4096), random("cpu", 4096))
     assert binaries.why_unfit(SHARED_BYTES) is None
     assert accesses(binaries.fused) == {"ld.global.v4.b32", "st.global.v2.b32"}
 

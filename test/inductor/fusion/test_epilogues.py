@@ -46,6 +46,12 @@ def test_a_result_of_another_dtype(device, launch, dtype):
     assert fused(f, (random(device, 24, 40), torch.tensor([300.0], device=device)))
 
 
+def test_a_scalar_bound_and_a_nan_that_becomes_an_integer(device):
+    x, bound = random(device, 100, dtype=torch.float32).sqrt(), torch.tensor(0.5, device=device)
+    assert fused(lambda x, bound: torch.minimum(bound, double(x)), (x, bound))
+    fuse(lambda x: double(x).clamp(-128, 127).to(torch.int8), (x,))
+
+
 def test_the_kernel_rounds_before_the_rule_sees_its_value(device):
     x = random(device, 8, 100)
     actual = torch.compile(lambda x: norm(x).float() * 3, fullgraph=True)(x)

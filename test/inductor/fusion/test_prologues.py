@@ -64,6 +64,14 @@ def test_a_result_that_has_other_users_stays(device):
     assert "something else needs its result" in refusal(f, (random(device, 4, 40),))
 
 
+def test_a_result_that_the_epilogue_reads_stays(device):
+    def f(x):
+        shifted = x * 2
+        return double(shifted) + shifted
+
+    steps(f, lambda: (numbers(device, 100),))
+
+
 @triton.jit
 def dot_kernel(a, out):
     at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)

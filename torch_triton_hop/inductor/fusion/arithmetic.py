@@ -41,8 +41,8 @@ _HALVES = torch.float16, torch.bfloat16
 
 # Inductor's C++ chooses between 0.0 and -0.0 like this.
 _ON_CPU = {
-    "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
-    "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    "maximum": "tl.where({0} != {0}, {0}, tl.where({0} > {1}, {0}, {1}))",
+    "minimum": "tl.where({0} != {0}, {0}, tl.where({0} < {1}, {0}, {1}))",
     "relu": "tl.where({0} < 0, 0, {0}).to({0}.dtype)",
     "neg": "{0} * -1",
 }
@@ -150,10 +150,11 @@ class Arithmetic:
         facts, target = inputs[0].facts, args[1]
         if facts.is_rounded:
             raise Refused("on a CPU, Inductor may or may not round between two casts")
-        if target != torch.bool and (target.itemsize == 1 or not target.is_floating_point):
-            limits = torch.finfo(target) if target.is_floating_point else torch.iinfo(target)
-            if facts.lowest < limits.min or facts.highest > limits.max:
-                raise Refused(f"on a CPU, a cast to {target} overflows in another way; clamp before it")
+        if target != torch.bool and not target.is_floating_point:
+            raise Refused("on a CPU, the interpreter and Inductor make different integers of a NaN")
+        is_fp8 = target.is_floating_point and target.itemsize == 1
+        if is_fp8 and max(-facts.lowest, facts.highest) > torch.finfo(target).max:
+            raise Refused(f"on a CPU, a cast to {target} overflows in another way; clamp before it")
 
     def _check_on_gpu(self, op: str, args: tuple[Any, ...], inputs: list[Value], dtype: torch.dtype) -> None:
         if op in _APPROXIMATE and may_use_other_libdevice():
@@ -202,6 +203,4 @@ def _facts(op: str, args: tuple[Any, ...], inputs: list[Value]) -> Facts:
         choose = max if op == "maximum" else min
         lowest, highest = choose(each.lowest for each in given), choose(each.highest for each in given)
         return dataclasses.replace(facts, lowest=lowest, highest=highest)
-    if op in ("floor", "ceil", "trunc", "round") and math.isfinite(given[0].highest - given[0].lowest):
-        return dataclasses.replace(facts, lowest=math.floor(given[0].lowest), highest=math.ceil(given[0].highest))
     return facts

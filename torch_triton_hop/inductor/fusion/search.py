@@ -121,6 +121,9 @@ class _Neighbours:
         raws, inner = self._split_outputs(producer)
         if any(set(schedule.users(each.get_name())) - {producer} != {self._node} for each in raws):
             raise Refused("something else needs its result too, or Inductor computes more in the same kernel")
+        read = {each.get_name() for each in self._ir.added.values() if isinstance(each, ir.IRNode)}
+        if any(each.get_name() in read for each in raws):
+            raise Refused("the ops that are fused already need its result too")
         operands = {name for each in raws for name in operands_on(self._launch, each)}
         if not operands.isdisjoint(self._launch.description.writes) or not schedule.can_merge(producer, self._node):
             raise Refused("what it reads or writes is overwritten before the launch ends")

@@ -10,6 +10,7 @@ from ...analysis.accesses import Accesses, target_for
 from ...analysis.op_effects import Access
 from ...analysis.symbolic import launch_accesses, specialization_of
 from ...caches.binaries import Entry
+from ...caches.settings import keeps_timings
 from ...caches.store import Store
 from ...description.fusion import Fusion
 from ...description.launch import Launch
@@ -47,9 +48,11 @@ def why_not_fused(launch: Launch, fusion: Fusion, contest: Contest | None) -> st
         binary = Entry.of(specialization_of(wrapped(numbers, fusion), target))
         key = repr((binary.hash, gpu.name, max(size, _LARGE_BYTES // 2).bit_length()))
         if key not in _known:
-            if (stored := _store.get(key)) is None:
+            is_kept = size < _LARGE_BYTES or keeps_timings()
+            if not is_kept or (stored := _store.get(key)) is None:
                 stored = [check_source(numbers, fusion, target) or _judge(launch, fusion, gpu, size, contest)]
-                _store.put(key, stored)
+                if is_kept:
+                    _store.put(key, stored)
             remember(_known, key, stored[0])
         return _known[key]
 

@@ -140,7 +140,8 @@ AUDIT = [
         "_inductor/async_compile.py": "AsyncCompile.triton",
         "_inductor/runtime/triton_heuristics.py": "StaticTritonCompileResult.can_statically_launch",
     }),
-    Row("On request, a unary op is fused into a kernel's store", None, {
+    Row("On request, a unary op is fused into a kernel's store",
+        "inductor/fusion/test_epilogues.py::test_the_launch_is_all_that_is_left", {
         "_inductor/config.py": "epilogue_fusion_user_defined_triton_kernel",
         "_inductor/codegen/triton.py": "FusedUserDefinedTritonKernel.__init__",
         "_inductor/ir.py": "UserDefinedTritonKernel.can_fuse_epilogue UserDefinedTritonKernel.get_read_writes",

@@ -39,7 +39,7 @@ def free_axes(launch: Launch, batches: Mapping[str, Batch], accesses: Callable[[
 def _can_be_wrapped(description: Description, batches: Mapping[str, Batch]) -> bool:
     """An autotuner chooses for one example's launch, and a FLOP formula counts that."""
     kernel, options = description.kernel.resolve(), description.options
-    if description.tuning or description.has_other_effects or has_formula(description) or counters_of(kernel):
+    if description.tuning or description.has_other_effects or has_formula(description) or counters_of(kernel)[0]:
         return False
     if options.get("launch_cooperative_grid") or options.get("num_ctas", 1) != 1:
         return False

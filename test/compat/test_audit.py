@@ -23,7 +23,7 @@ LEFT_OUT = re.compile(r"testing/|_higher_order_ops/(triton_kernel_wrap|cutedsl_k
 
 class Row(NamedTuple):
     gives: str
-    test: str | None  # None if our launches do not get it
+    test: str
     places: dict[str, str]  # by file: functions and classes, or "<module>"
 
 
@@ -194,7 +194,7 @@ def test_a_new_place_is_found(tmp_path):
     assert find_places(tmp_path) == {("new.py", "Pass.run")}
 
 
-@pytest.mark.parametrize("test", sorted({row.test for row in AUDIT} - {None}))
+@pytest.mark.parametrize("test", sorted({row.test for row in AUDIT}))
 def test_the_test_of_a_row_exists(test):
     file, _, name = test.partition("::")
     assert f"\ndef {name}(" in (ROOT / "test" / file).read_text()

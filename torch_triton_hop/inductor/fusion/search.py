@@ -14,6 +14,7 @@ from torch._inductor import config, ir
 from torch._inductor.scheduler import BaseSchedulerNode, FusedSchedulerNode, NopKernelSchedulerNode, SchedulerNode
 from torch._inductor.virtualized import V
 
+from ...compat.triton_compiler import sharing_ttir
 from ...compat.workarounds.inductor import has_streams_or_pools
 from ...description.fusion import Rule
 from ...utils import events
@@ -35,10 +36,11 @@ def patch_merge_loops(original_merge_loops: Callable[[Any], None]) -> Callable[[
         original_merge_loops(scheduler)
         launches = [node for node in scheduler.nodes if isinstance(node.node, TritonLaunch)]
         if launches and not V.graph.fx_wrapper and not has_streams_or_pools(scheduler):
-            _fuse_all(Schedule(scheduler), launches)
-            overlap_launches(scheduler.nodes)
-            for node in launches:
-                Trial(node.node).compile_ahead()
+            with sharing_ttir():  # between a trial and the worker's job
+                _fuse_all(Schedule(scheduler), launches)
+                overlap_launches(scheduler.nodes)
+                for node in launches:
+                    Trial(node.node).compile_ahead()
 
     return merge_loops
 
@@ -49,7 +51,7 @@ def _fuse_all(schedule: Schedule, launches: Sequence[BaseSchedulerNode]) -> None
         for output in node.node.mutation_outputs:
             _Neighbours(schedule, node).fuse_epilogue(output)
     for node in launches if config.prologue_fusion else ():
-        for producer in dict.fromkeys(schedule.producer(each.get_name()) for each in node.node.inputs):
+        for producer in dict.fromkeys(schedule.producer(each.name) for each in node.unmet_dependencies):
             _Neighbours(schedule, node).fuse_prologue(producer)
     schedule.finish()
 

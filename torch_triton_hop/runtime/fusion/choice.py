@@ -64,13 +64,15 @@ def _as_numbers(launch: Launch, fusion: Fusion) -> Launch:
 
 
 def _judge(launch: Launch, fusion: Fusion, gpu: Any, size: int, contest: Contest | None) -> str | None:
+    if not fusion.rules:  # a dependent launch adds two instructions, and changes no layout
+        return None
     target, numbers = target_for(device_of(launch)), _as_numbers(launch, fusion)
     binaries = Binaries.of(numbers, fusion, target)
     if reason := binaries.why_unfit(gpu.shared_memory_per_block_optin):
         return reason
     if size < _LARGE_BYTES:
         return None
-    if not fusion.rules or not _can_repeat(launch, fusion, launch_accesses(plain(numbers), target)):
+    if not _can_repeat(launch, fusion, launch_accesses(plain(numbers), target)):
         return binaries.why_doubtful(numbers, fusion, gpu.shared_memory_per_block_optin)
     if contest is None:
         raise NeedsTiming

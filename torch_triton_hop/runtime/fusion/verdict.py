@@ -19,6 +19,7 @@ from ...compat.triton_binary import programs_per_multiprocessor, resources_of
 from ...compat.triton_compiler import Specialization, answering_for, inlined_text
 from ...description.fusion import Fusion, Rule
 from ...description.launch import Launch
+from ...description.source_hash import SourceHash
 from ...description.wrapper import CannotWrap
 from ...parallel.compiler import compile_here, compile_together
 from ..launcher.dispatch_cache import remember
@@ -69,28 +70,33 @@ def _why_not_equivalent(launch: Launch, fusion: Fusion, fused: Specialization) -
     for name, value in (item for rule in fusion.rules for item in rule.options.items()):
         if getattr(fused.options, name, value) != value:
             return f"the kernel is compiled with another `{name}` than Inductor's kernels are"
-    real = _text(launch, dataclasses.replace(fusion, rules=(), overlaps=False), fused.target)
-    if fusion.overlaps and (reason := _why_not_overlapped(launch, real, fused.target)):
-        return reason
-    if not fusion.rules:
-        return None
+    reason = _why_not_overlapped(launch, fused.target) if fusion.overlaps else None
+    if fusion.rules:
+        reason = reason or _why_no_rules(launch, dataclasses.replace(fusion, overlaps=False), fused.target)
+    if reason is None:
+        fused.generate_ttir()
+    return reason
+
+
+def _why_no_rules(launch: Launch, fusion: Fusion, target: GPUTarget) -> str | None:
+    real = _text(launch, dataclasses.replace(fusion, rules=()), target)
     if "tt.dot" in real and not all(rule.is_epilogue for rule in fusion.rules):
         return "a kernel with `tl.dot` loads its inputs many times"
-    if _text(launch, dataclasses.replace(fusion, overlaps=False), fused.target) != real:
-        return "the kernel can tell a fused operand from a real one"
-    fused.generate_ttir()
-    return None
+    return None if _text(launch, fusion, target) == real else "the kernel can tell a fused operand from a real one"
 
 
 def _text(launch: Launch, fusion: Fusion, target: GPUTarget) -> str:
     return inlined_text(specialization_of(wrapped(launch, fusion, with_rules=False), target))
 
 
-def _why_not_overlapped(launch: Launch, text: str, target: GPUTarget) -> str | None:
+def _why_not_overlapped(launch: Launch, target: GPUTarget) -> str | None:
     if target.arch < _FIRST_WITH_OVERLAP:
         return "the GPU is older than Hopper"
     options = launch.description.options
-    if options.get("launch_pdl") or options.get("launch_cooperative_grid") or re.search("griddep|grid_dep", text):
+    source = SourceHash(
+        launch.description.kernel.resolve(), *launch.description.call_arguments(lambda *_: 0).flattened()
+    )
+    if options.get("launch_pdl") or options.get("launch_cooperative_grid") or source.mentions("gdc_", "griddepcontrol"):
         return "the kernel is a dependent or a cooperative launch already"
     return None
 

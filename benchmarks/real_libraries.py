@@ -4,11 +4,14 @@ Needs a CUDA GPU and: liger-kernel==0.8.7 fla-core==0.6.2 cut-cross-entropy==25.
 
 Each workload and capture gets a process. It compiles with fullgraph=True, and if that fails, with graph breaks. A whole
 graph is tried at a second length too. Step times and memory peaks are taken last, one process at a time.
+With --fusion, the device time of each workload in which something is fused is compared with that without fusion.
 """
 
 import argparse
 import fnmatch
 import json
+import logging
+import logging.handlers
 import multiprocessing
 import os
 import statistics
@@ -28,6 +31,7 @@ from triton.runtime.autotuner import Autotuner
 import torch_triton_hop as tth
 
 TOLERANCE = 3e-2  # the relative L2 error of any one output or gradient, in bfloat16
+HELD_CYCLES = 4 * 10**7  # about 20 ms
 CAPTURES = {
     "stock": lambda: None,
     "plugin": lambda: tth.install(),
@@ -100,13 +104,44 @@ class Trial:
             rounds.append((time.perf_counter() - start) * 100)
         return {"ms": round(statistics.median(rounds[2:]), 3), "MiB": round(torch.cuda.max_memory_allocated() / 2**20)}
 
+    def device_times(self, functions):
+        """The best microseconds of a step with each. The GPU is held up first, so that it never waits for the host."""
+        leaves, best = self._leaves(workloads.SEQ), [float("inf")] * len(functions)
+        for _ in range(5):
+            for index, fn in enumerate(functions):
+                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                self.model.zero_grad()
+                inputs = [each.clone() for each in leaves]
+                torch.cuda._sleep(HELD_CYCLES)
+                start.record()
+                outs = tensors(fn(*inputs))
+                if self.work.grad:
+                    torch.autograd.backward(outs, [torch.ones_like(out) for out in outs])
+                end.record()
+                end.synchronize()
+                best[index] = min(best[index], start.elapsed_time(end) * 1e3)
+        return best
+
 
 def distance(got, wanted):
     got, wanted = (torch.zeros(()) if each is None else each.float() for each in (got, wanted))
     return ((got - wanted).norm() / wanted.norm().clamp_min(1e-20)).nan_to_num(1e9).item()
 
 
-def results_of(name, capture, cold, **options):
+def fusion_results(trial, compiled, fullgraph, records):
+    """Like `results_of`, for a function that has run while the plugin's log went to `records`."""
+    verdicts = [each.getMessage() for each in records if each.getMessage().startswith(("Fused", "Not fused"))]
+    yield {"verdicts": verdicts}
+    if count := sum(each.startswith("Fused") for each in verdicts):
+        options = {"epilogue_fusion": False, "prologue_fusion": False}
+        unfused = torch.compile(trial.model, fullgraph=fullgraph, options=options)
+        yield {"unfused": trial.check(unfused, workloads.SEQ)}
+        yield None
+        fused_us, unfused_us = trial.device_times([compiled, unfused])
+        yield {"fusion": {"status": f"{count},{fused_us:.0f}us,{unfused_us / fused_us:.2f}x"}}
+
+
+def results_of(name, capture, cold, fusion=False, **options):
     """Yields them as they come, so that a crash keeps the earlier ones. Yields None before it takes timings."""
     work = WORKLOADS[name]
     os.environ.update(work.env)
@@ -116,15 +151,22 @@ def results_of(name, capture, cold, **options):
         if eager["status"] != "ok":
             return
     CAPTURES[capture]()
+    log = logging.handlers.BufferingHandler(sys.maxsize)
+    if fusion:
+        logging.getLogger("torch_triton_hop").addHandler(log)
+        logging.getLogger("torch_triton_hop").setLevel(logging.INFO)
     compiled = torch.compile(trial.model, fullgraph=True, **options)
     yield {"whole": (result := trial.check(compiled, workloads.SEQ))}
-    if result["status"] == "fail":
+    if not (is_whole := result["status"] != "fail"):
         torch.compiler.reset()
         counters.clear()
         compiled = torch.compile(trial.model, **options)
         result = trial.check(compiled, workloads.SEQ)
         yield {"with_breaks": result | {"breaks": {text[:900]: n for text, n in counters["graph_break"].items()}}}
-    elif not work.timed:  # dynamic shapes would change the step time
+    if fusion:
+        yield from fusion_results(trial, compiled, is_whole, log.buffer)
+        return
+    if is_whole and not work.timed:  # dynamic shapes would change the step time
         yield {"other_length": trial.check(compiled, workloads.OTHER_SEQ)}
     if work.timed:
         yield None
@@ -133,7 +175,7 @@ def results_of(name, capture, cold, **options):
             yield {"compiled_step": trial.measure(compiled)}
 
 
-def work_in_process(name, capture, cold, root, parent):
+def work_in_process(name, capture, args, root, parent):
     import torch._inductor.config
 
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{root}/{name}-{capture}", TRITON_CACHE_DIR=f"{root}/triton")
@@ -143,7 +185,7 @@ def work_in_process(name, capture, cold, root, parent):
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     keep_two_configs()
-    for update in results_of(name, capture, cold):
+    for update in results_of(name, capture, args.cold, args.fusion):
         parent.send(update)
         if update is None:
             parent.recv()
@@ -155,7 +197,7 @@ class Job:
         self.name, self.capture, self.timeout, self.result = name, capture, args.timeout, {}
         self._log = Path(root, f"{name}-{capture}.log")
         self._pipe, theirs = multiprocessing.Pipe()
-        self._process = multiprocessing.Process(target=work_in_process, args=(name, capture, args.cold, root, theirs))
+        self._process = multiprocessing.Process(target=work_in_process, args=(name, capture, args, root, theirs))
         self._process.start()
         theirs.close()
         self._collect()
@@ -195,7 +237,7 @@ def summary(result):
 def chosen_jobs(args):
     """`trace_through` changes nothing for a workload that reaches no hidden code."""
     for name, work in WORKLOADS.items():
-        for capture in CAPTURES:
+        for capture in ["trace_through" if work.hidden else "plugin"] if args.fusion else CAPTURES:
             is_wanted = any(fnmatch.fnmatch(f"{name}:{capture}", each) for each in args.only.split(","))
             if is_wanted and (work.hidden or capture != "trace_through"):
                 yield name, capture
@@ -205,6 +247,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="*", help="globs of workload:capture, with commas between")
     parser.add_argument("--cold", action="store_true", help="compile before anything has run in eager")
+    parser.add_argument("--fusion", action="store_true", help="time the plugin's best capture with and without fusion")
     parser.add_argument("--json", type=Path, help="for the errors and the reasons of the graph breaks")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each")

@@ -13,7 +13,7 @@ from torch.func import grad, jacrev, jvp, vjp, vmap
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
-from torch_triton_hop.errors import UnsupportedLaunchError, WrapperTensorError
+from torch_triton_hop.errors import UnsafeGradientError, UnsupportedLaunchError, WrapperTensorError
 
 pytestmark = pytest.mark.usefixtures("plugin")
 
@@ -156,6 +156,51 @@ def test_what_the_rules_read_is_guarded(device, monkeypatch):
     ):
         change()
         assert (compiled(x).tolist(), recorder.graphs) == ([expected] * 8, graphs)
+
+
+def reading(settings, how):
+    """A Function whose backward scales by `settings[0]`, which it gets at in one of several ways."""
+
+    class Function(function_of(double)):
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.settings = settings if how == "through ctx" else [settings[0]]
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.settings[0]
+
+        @staticmethod
+        def vmap(info, dims, x):
+            return Function.apply(x), dims[0]
+
+    if how == "in another Function":
+        return function_of(double, lambda gradient, inner=function_of(lambda x: x * settings[0]): inner.apply(gradient))
+    return function_of(double, lambda gradient: gradient * settings[0]) if how == "directly" else Function
+
+
+@pytest.mark.parametrize("how", ["directly", "through ctx", "in another Function", "a copy in ctx"])
+@pytest.mark.parametrize("is_returned", [True, False])
+def test_a_later_backward_checks_what_it_reads(device, how, is_returned):
+    function, x = reading(settings := [2], how), numbers(device, 2, 4).requires_grad_()
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def fn(x, total):
+        result = vmap(function.apply)(x)
+        return result if is_returned else total.add_(result).shape
+
+    def loss():
+        result = fn(x, total := torch.zeros_like(x))
+        return (result if is_returned else total).sum()
+
+    assert torch.autograd.grad(loss(), x)[0].unique() == 2
+    pending, settings[0] = loss(), 3
+    if how == "a copy in ctx":
+        assert torch.autograd.grad(pending, x)[0].unique() == 2
+    else:
+        with pytest.raises(UnsafeGradientError, match=r"(?s)changed since the forward.*test_transforms.py:\d+"):
+            pending.backward()
+    assert torch.autograd.grad(loss(), x)[0].unique() == 3
 
 
 def untraceable(why, device):

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import types
 import weakref
 
 import pytest
@@ -11,6 +12,7 @@ import triton.language as tl
 from support import double, double_kernel, numbers
 from torch._dynamo import compiled_autograd
 from torch._dynamo.utils import counters
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -65,6 +67,34 @@ def unannotated_kernel(x, out, in_place):
     optional_kernel(x, out, in_place)
 
 
+@triton.jit
+def address_kernel(address, WRITES: tl.constexpr):
+    pointer = address.to(tl.pointer_type(tl.float32))
+    tl.store(pointer, tl.load(pointer) * 2) if WRITES else tl.load(pointer)
+
+
+@triton.jit
+def table_kernel(table):
+    address_kernel(tl.load(table), True)
+
+
+SETTINGS = types.ModuleType("settings")
+
+
+@triton.jit
+def edited_kernel(x, out):
+    optional_kernel(x, out, SETTINGS.IN_PLACE)
+
+
+def after_an_edit(x):
+    for SETTINGS.IN_PLACE in map(tl.constexpr, (False, True)):
+        edited_kernel[(1,)](x, torch.empty_like(x))
+
+
+def through_a_table(x):
+    table_kernel[(1,)](torch.tensor([x.data_ptr()], device=x.device))
+
+
 class Overwrite(torch.nn.Module):
     def forward(self, x):
         return double(x, x)
@@ -85,6 +115,9 @@ WRITERS = {
     "a constexpr value": lambda x: [unannotated_kernel[(1,)](x, x + 0, tl.constexpr(each)) for each in (False, True)],
     "an exported program": lambda x: torch.export.export(Overwrite(), (x.clone(),)).module()(x),
     "another graph": lambda x: torch.compile(lambda x: double(x, x), backend="inductor")(x),
+    "after an edit": after_an_edit,
+    "an address": lambda x: address_kernel[(1,)](x[5:].data_ptr(), True),
+    "a table in a graph": lambda x: torch.compile(through_a_table, fullgraph=True)(x),
 }
 
 
@@ -105,6 +138,57 @@ def test_a_backward_recomputes_from_the_old_contents(device, writer):
 def test_a_backward_raises_where_a_copy_cannot_stand_in(device, fn, make_x):
     with pytest.raises(UnsafeGradientError, match=r"overwritten a tensor of shape \(64,\)(.|\n)*At: .*support.py:\d+"):
         gradient(torch.compile(fn, backend=PARTITIONING), device, overwrite, make_x)
+
+
+class Mask(torch.autograd.Function):
+    """A compiled forward saves `x > 8`, which is smaller than `x`."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return x + weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (ctx.saved_tensors[0] > 8), gradient
+
+
+UNSAVED = {
+    "an input": (lambda x, weight: Mask.apply(x, weight), overwrite),
+    "an output": (lambda x, weight: (x - weight).relu(), lambda _, out: double(out + 1, out)),
+}
+
+
+@pytest.mark.parametrize("case", UNSAVED)
+def test_a_backward_raises_if_only_eagers_has_saved_the_tensor(device, case):
+    fn, between = UNSAVED[case]
+    assert_as_in_eager(fn, device, lambda x, out: [double(x), double(out)])
+    with pytest.raises(UnsafeGradientError, match=r"overwritten a tensor(.|\n)*At: .*support.py:\d+"):
+        gradient(torch.compile(fn, backend=PARTITIONING), device, between)
+
+
+def test_an_unsaved_tensor_is_found_beside_a_subclass_and_is_not_kept_alive(device):
+    compiled = torch.compile(lambda pair, x, weight: (pair + 1, Mask.apply(x, weight)), backend=PARTITIONING)
+    pair, weight = TwoTensor(numbers(device, 4), numbers(device, 4)), numbers(device, 64).requires_grad_()
+    with pytest.raises(UnsafeGradientError):
+        gradient(lambda *args: compiled(pair, *args)[1], device, overwrite)
+    out = compiled(pair, x := weight * 1, weight)[1]
+    storage = weakref.ref(x.untyped_storage())
+    del x
+    assert storage() is None
+    out.sum().backward()
+
+
+@pytest.mark.once
+@pytest.mark.long
+@torch._dynamo.config.patch(enable_aot_compile=True)
+def test_a_precompiled_graph_is_seen(device, tmp_path):
+    compiled = torch.compile(overwrite, fullgraph=True).aot_compile(((numbers(device, 64), None), {}))
+    compiled.save_compiled_function(tmp_path / "saved")
+    with (tmp_path / "saved").open("rb") as file:
+        loaded = torch.compiler.load_compiled_function(file)
+    for each in (compiled, loaded):
+        assert_as_in_eager(recomputes, device, lambda x, _, each=each: each(x, None))
 
 
 @pytest.mark.parametrize("kind", [torch.nn.Parameter, type("Subclass", (torch.Tensor,), {})])
@@ -202,6 +286,7 @@ def with_nan(device):
 
 HARMLESS = {
     "it only reads": (reads_both_ways, lambda x, _: double(x)),
+    "it only reads an address": (reads_both_ways, lambda x, _: address_kernel[(1,)](x.data_ptr(), False)),
     "it writes another part of the storage": (reads_both_ways, other_half),
     "eager saves the input too": (lambda x, weight: x * weight, lambda x, _: double(x, x)),
     "a checkpoint": (lambda *args: checkpoint(recomputes, *args, use_reentrant=False), lambda x, _: double(x, x)),

@@ -15,6 +15,7 @@ from ..errors import UnsafeGradientError, explained
 
 GLOBAL, ATTRIBUTE, ITEM = "global", "attribute", "item"
 SIZE, CONTENTS = "size", "contents"  # of a container
+STATE_REMEDY = "Keep it in a tensor that you change in place, or put `apply` under `torch.compiler.disable`."
 _ABSENT = object()
 
 
@@ -40,8 +41,7 @@ class _StateCheck:
                 name = "a variable of its closure" if each.key == "cell_contents" else f"the {each.kind} `{each.key}`"
                 name = f"a {type(each.owner).__name__}" if each.kind in (SIZE, CONTENTS) else name
                 cause = f"The backward of an autograd.Function reads {name}, which has changed since the forward."
-                remedy = "Keep it in a tensor that you change in place, or put `apply` under `torch.compiler.disable`."
-                raise UnsafeGradientError(explained(cause, remedy, each.line))
+                raise UnsafeGradientError(explained(cause, STATE_REMEDY, each.line))
 
     def _differs(self, owner: Any, read: _Value, depth: int) -> bool:
         """An object may be replaced by one in which the backward would find the same."""
@@ -60,10 +60,12 @@ def check_before_backward(
 ) -> None:
     """Compiled code calls it after a graph. Each read has a kind, a key and the user's line, and one of the owners."""
     pairs = zip(owners, reads, strict=True)
-    state_check = _StateCheck(
-        [_Value(owner, kind, key, line, _read(owner, kind, key)) for owner, (kind, key, line) in pairs]
-    )
-    nodes: Any = {each.grad_fn for each in (*outputs, *written) if isinstance(each, torch.Tensor)} - {None}
+    values = [_Value(owner, kind, key, line, _read(owner, kind, key)) for owner, (kind, key, line) in pairs]
+    check_in_backward_of((*outputs, *written), _StateCheck(values))
+
+
+def check_in_backward_of(results: Sequence[Any], state_check: Check) -> None:
+    nodes: Any = {each.grad_fn for each in results if isinstance(each, torch.Tensor)} - {None}
     for node in nodes:
         # The garbage collector cannot see into a hook, and an owner may hold the output. It does see into a `ctx`.
         if keeper := _nearest_function(node):

@@ -110,7 +110,7 @@ def patch_compile_subgraph(original_compile: Callable[..., Any]) -> Callable[...
             return original_compile(output, *args, **kwargs)
         effects = output.side_effects
         is_empty = effects.is_empty if not any(map(_is_from_outside, noted)) else lambda: False
-        replay = _replay_then_check(effects.codegen_update_mutated, noted, _written_inputs(output))
+        replay = _replay_then_check(effects.codegen_update_mutated, noted, _written_sources(output))
         with replace(effects, "is_empty", is_empty), replace(effects, "codegen_update_mutated", replay):
             return original_compile(output, *args, **kwargs)
 
@@ -160,8 +160,12 @@ def _replay_then_check(
     return codegen_update_mutated
 
 
-def _written_inputs(output: Any) -> list[Any]:
-    """The sources of the inputs that the graph has given a history, as `total.add_(result)` does."""
-    inputs = ((node, node.meta.get("example_value")) for node in output.graph.find_nodes(op="placeholder"))
-    changed = (node for node, fake in inputs if isinstance(fake, torch.Tensor) and fake.requires_grad and fake._version)
+def _written_sources(output: Any) -> list[Any]:
+    changed = filter(has_new_history, output.graph.find_nodes(op="placeholder"))
     return [node.meta["grapharg"].source for node in changed if "grapharg" in node.meta]
+
+
+def has_new_history(placeholder: torch.fx.Node) -> bool:
+    """Whether the graph has given this input one, as `total.add_(result)` does."""
+    fake = placeholder.meta.get("example_value")
+    return isinstance(fake, torch.Tensor) and fake.requires_grad and fake._version > 0

@@ -1,16 +1,21 @@
 """The Python state that the methods of an `autograd.Function` can get at, as far as the names in them show."""
 
 import functools
+import inspect
 import os
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.autograd import Function
 from triton.runtime.autotuner import Heuristics
 from triton.runtime.jit import KernelInterface
 
 from ...description.kernel_id import layers
+from ...errors import UnsafeGradientError, explained
+from ...runtime.backward_check import STATE_REMEDY
 from ...runtime.bytecode import Reach, is_library, module_name, names_in, reach_of
+from ...utils.user_code import cite
 from ..snapshot import Snapshot
 from ..trace_through.purity import may_make_tensor
 
@@ -22,13 +27,27 @@ def rules_of(function: Any) -> Callable[[], Any]:
     return lambda: (function.forward, function.setup_context, function.backward, function.vmap, function.jvp)
 
 
-class RuleState:
+class _Values:
+    """The globals, attributes and items within a reach, as they are now."""
+
+    def __init__(self, reach: Reach) -> None:
+        self.reach, self._readers = reach, list(_readers(reach))
+        self._values = self._read()
+
+    def is_unchanged(self) -> bool:
+        values = self._read()
+        return len(values) == len(self._values) and all(map(_is_same, values, self._values))
+
+    def _read(self) -> list[Any]:
+        return [value for read in self._readers for value in read()]
+
+
+class RuleState(_Values):
     def __init__(self, function: Any, frame_globals: dict[str, Any]) -> None:
-        self.reach = _whole_reach(rules_of(function))
+        super().__init__(_whole_reach(rules_of(function)))
+        self.in_contexts: list[Any] = []  # what the methods have put in a `ctx`
         self._snapshot = Snapshot(tuple(self.reach.objects.values()))
         self._snapshot.leave_out(frame_globals)  # Dynamo adds to them
-        self._readers = list(_readers(self.reach))
-        self._values = self._read()
 
     @property
     def obstacle(self) -> str | None:
@@ -41,22 +60,32 @@ class RuleState:
                 return f"uses `{getattr(each, '__name__', type(each).__name__)}`, which may have side effects"
         return None
 
-    def is_unchanged(self) -> bool:
-        values = self._read()
-        return len(values) == len(self._values) and all(map(_is_same, values, self._values))
-
     def restore(self) -> bool:
         """Puts back what has changed. False if nothing had."""
         self._snapshot.restore()
         return self._snapshot.was_restored or not self.is_unchanged()
 
-    def _read(self) -> list[Any]:
-        return [value for read in self._readers for value in read()]
+
+class BackwardState(_Values):
+    """The part of a RuleState that eager would read only when a later backward pass runs."""
+
+    def __init__(self, function: Any, state: RuleState) -> None:
+        known = state.reach.objects
+        applied = (each for each in known.values() if isinstance(each, type) and issubclass(each, Function))
+        reach = _whole_reach(rules_of(Function), *(each.backward for each in applied), *state.in_contexts)
+        super().__init__(Reach({key: known[key] for key in reach.objects if key in known}, reach.names))
+        self._function = function
+
+    def check(self) -> None:
+        if not self.is_unchanged():
+            name, code = self._function.__name__, inspect.unwrap(self._function.backward).__code__
+            cause = f"The backward of `{name}` reads Python state which has changed since the forward."
+            raise UnsafeGradientError(explained(cause, STATE_REMEDY, cite(code.co_filename, code.co_firstlineno)))
 
 
-def _whole_reach(root: Any) -> Reach:
+def _whole_reach(*roots: Any) -> Reach:
     """`reach_of` goes a few steps far, and does not look into kernels."""
-    reach = reach_of(root)
+    reach = reach_of(*roots)
     while True:
         kernels = [each for each in reach.objects.values() if issubclass(type(each), KernelInterface)]
         stacks = (layer for kernel in kernels for layer in layers(kernel) if isinstance(layer, Heuristics))

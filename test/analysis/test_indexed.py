@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 from support import load_source
+from torch.fx.experimental.proxy_tensor import make_fx
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_triton_hop.analysis.accesses import Accesses, find_accesses
@@ -169,3 +170,63 @@ def test_an_offset_within_the_tensor_leads_nowhere(device):
     graph = torch._dynamo.export(lambda x: increment_at_kernel[(1,)](x, 64, 64))(x).graph_module.graph
     (launch,) = graph.find_nodes(op="call_function", target=mutation)
     assert Description.from_text(launch.args[0]).indexed == ()
+
+
+# body: whether it is sure to leave `a`, which has 128 elements, when `n` is 5
+LEAVING = {
+    "tl.store(a + 128 + i, 0)": True,
+    "tl.store(a + 127 + i, 0, i < 1)": False,
+    "tl.store(b, tl.load(a + n * 32 + i, i < n, 0).sum())": True,
+    "tl.store(a + n * 16 + tl.program_id(0) * 4096, 0)": False,
+    "tl.atomic_add(a - (n << 4) + i[:, None], 1)": True,
+    "tl.store((a.to(tl.int64) + 512).to(a.dtype), 0)": True,
+    "tl.store(a.to(tl.pointer_type(tl.int8)) + 511, 0)": False,
+    "tl.store(a + i - 1, 0, i > 0)": False,
+    "tl.store(a + i - 1, 0, i > k)": False,
+    "tl.store(a + k * 4096 + i, 0); tl.store(a + k - 4096, 0)": False,
+    "tl.store(a + (n - 2) * 16, 0)": False,
+    "clear(a, tl.cdiv(n, 2) * 43)": True,
+    "clear(a, tl.cdiv(n, 2) * 42)": False,
+    "for j in range(n):\n        tl.store(a + j - 64, 0)": True,
+    "for j in range(5, n):\n        tl.store(a + j - 64, 0)": False,
+    "for j in range(n, 0, -1):\n        tl.store(a + j - 1, 0)": False,
+    "if n > 5:\n        tl.store(a - 1, 0)": False,
+    "if n > 5:\n        tl.store(a, 0)\n    else:\n        tl.store(a - 1, 0)": True,
+    "if tl.program_id(0) >= n:\n        return\n    tl.store(a - 1, 0)": True,
+    "if tl.program_id(0) == 0:\n        return\n    tl.store(a - 1, 0)": False,
+}
+
+
+@pytest.mark.parametrize("body", LEAVING, ids=lambda body: " ".join(body.split())[:60])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_launch_that_is_sure_to_leave_its_storage_is_untracked(body, tmp_path, dynamic):
+    kernel = load_source(f"{PRELUDE}    {body}\n", tmp_path).kernel
+
+    def fn(a, b, c):
+        kernel[(1,)](a, b, b, 0, c.numel())
+
+    inputs = (torch.zeros(size, dtype=torch.int32) for size in (128, 8, 5))
+    graph = make_fx(fn, tracing_mode="symbolic" if dynamic else "fake")(*inputs).graph
+    (launch,) = graph.find_nodes(op="call_function", target=mutation)
+    assert Description.from_text(launch.args[0]).may_write_anything == LEAVING[body]
+
+
+@triton.jit
+def increment_far_kernel(base, steps, STEP: tl.constexpr, DISTANCE: tl.constexpr):
+    at = base + steps * STEP + DISTANCE + tl.arange(0, 128)
+    tl.store(at, tl.load(at) + 1)
+
+
+@pytest.mark.parametrize("how", ["a constexpr", "a small number"])
+def test_a_distance_that_is_known_while_tracing(device, functional_backend, how):
+    a, b = (torch.ones(128, device=device) for _ in range(2))
+    distance = (b.data_ptr() - a.data_ptr()) // 4
+    numbers = (0, 0, distance) if how == "a constexpr" else (2, distance // 2, 0)
+
+    def fn(a, b):
+        b.mul_(2)
+        increment_far_kernel[(1,)](a, *numbers)
+        return a + b
+
+    result = torch.compile(fn, backend=functional_backend, fullgraph=True)(a, b)
+    assert [each.unique().tolist() for each in (result, a, b)] == [[4], [1], [3]]

@@ -16,6 +16,7 @@ from ..description.kernel_id import KernelId
 from ..description.launch import Call
 from ..description.parameters import leaves
 from ..description.source_hash import SourceHash
+from .first_accesses import FirstAccess, find_first_accesses
 from .op_effects import REPORTING, Access
 from .points_to import find_effects
 from .ttir import Operation, read_module
@@ -49,23 +50,26 @@ class Accesses:
     reasons: tuple[Reason, ...]
     operations: tuple[str, ...]  # the name of each TTIR operation
     offsets: frozenset[tuple[str, str]] = frozenset()  # a tensor operand, and a number that goes into an offset from it
+    first: frozenset[FirstAccess] = frozenset()
 
     @classmethod
     def union(cls, parts: Iterable["Accesses"]) -> "Accesses":
         parts = list(parts)
         reasons = dict.fromkeys(reason for part in parts for reason in part.reasons)
         operations = tuple(name for part in parts for name in part.operations)
-        return cls(tuple(reasons), operations, frozenset(pair for part in parts for pair in part.offsets))
+        offsets = frozenset(pair for part in parts for pair in part.offsets)
+        return cls(tuple(reasons), operations, offsets, frozenset(each for part in parts for each in part.first))
 
     def encode(self) -> Any:
         reasons = [[each.access.value, *dataclasses.astuple(each)[1:]] for each in self.reasons]
-        return reasons, self.operations, sorted(self.offsets)
+        return reasons, self.operations, sorted(self.offsets), sorted(self.first, key=repr)
 
     @classmethod
     def decode(cls, data: Any) -> "Accesses":
-        reasons, operations, offsets = data
+        reasons, operations, offsets, first = data
         reasons = tuple(Reason(Access(access), *rest) for access, *rest in reasons)
-        return cls(reasons, tuple(operations), frozenset(map(tuple, offsets)))
+        first = frozenset(FirstAccess(name, tuple(offset), tuple(condition)) for name, offset, condition in first)
+        return cls(reasons, tuple(operations), frozenset(map(tuple, offsets)), first)
 
     def operands(self, access: Access) -> frozenset[str]:
         return frozenset(each.operand for each in self.reasons if each.access is access and each.operand is not None)
@@ -161,7 +165,7 @@ def _analyze(specialization: Specialization, addresses: Collection[str]) -> Acce
     pairs = ((each.argument, each.number) for each in effects)
     offsets = frozenset((operands[at], operands[by]) for at, by in pairs if at is not None and by is not None)
     operations = [operation.name for function in module.functions.values() for operation in function.walk()]
-    return Accesses(tuple(reasons), tuple(operations), offsets)
+    return Accesses(tuple(reasons), tuple(operations), offsets, find_first_accesses(module, entries))
 
 
 def _entry_operands(specialization: Specialization, addresses: Collection[str]) -> Iterator[tuple[str, bool]]:

@@ -52,9 +52,10 @@ class _Search:
         self.found: list[Accesses] = []
         self.failures: list[Exception] = []
         self._target = target
+        self._varying: dict[str, Varying] = {}
 
     def cover(self, launch: Launch) -> None:
-        varying = {name: each for name, each in launch.operands.items() if isinstance(each, Varying)}
+        varying = self._varying = {name: each for name, each in launch.operands.items() if isinstance(each, Varying)}
         ints = {name: each for name, each in varying.items() if type(each.example) is not bool}
         examples = {name: each.example for name, each in ints.items()}
         general = {name: _INT32 if value == 1 else value for name, value in examples.items()}
@@ -83,9 +84,19 @@ class _Search:
 
     def _analyze(self, launch: Launch) -> None:
         try:
-            self.found.append(launch_accesses(launch, self._target))
+            self.found.append(self._with_numbers(launch_accesses(launch, self._target), launch))
         except (CompilationError, RuntimeError) as failure:  # the second if MLIR finds the TTIR invalid
             self.failures.append(failure)
+
+    def _with_numbers(self, accesses: Accesses, launch: Launch) -> Accesses:
+        """Only the call that is being traced has first accesses, and only those that its own numbers decide."""
+        unknown = {name for name, each in self._varying.items() if each.symbol is None}
+        numbers = {
+            name: each for name, each in launch.operands.items() if isinstance(each, int) and name not in unknown
+        }
+        is_traced = all(launch.operands[name] == each.example for name, each in self._varying.items())
+        first = (each.given(numbers) for each in accesses.first if is_traced)
+        return dataclasses.replace(accesses, first=frozenset(filter(None, first)))
 
 
 def _inspected(launch: Launch, ints: Mapping[str, Varying]) -> dict[str, Varying]:

@@ -8,6 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ..analysis.accesses import Accesses, target_for
+from ..analysis.first_accesses import FirstAccess
 from ..analysis.op_effects import Access
 from ..analysis.symbolic import Varying, covering_accesses
 from ..compat.triton_compiler import star_position
@@ -16,12 +17,13 @@ from ..description.kernel_id import KernelId
 from ..description.launch import Call, Description, Launch
 from ..description.parameters import Constant, Descriptor, dtype_name
 from ..errors import KernelCompilationError, TritonHopError, UnsupportedLaunchError, explained
+from ..ops.distances import start_in_bytes
 from ..runtime.bytecode import keys_read
 from ..runtime.triton_launch import choose_device
 from ..utils import events
 from .async_compile import prepare_for
 from .operands import Operands, constant
-from .values import RUN_IT_EAGERLY, TracedNumber, TracedTensor, Tracer, hint_of
+from .values import RUN_IT_EAGERLY, TracedNumber, TracedTensor, Tracer, example_of, hint_of
 
 _NATIVE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -156,6 +158,7 @@ def finish_launch(
     def in_order(names: Collection[str]) -> tuple[str, ...]:
         return tuple(name for name in launch.description.tensors if name in names)
 
+    untracked = untracked or any(_leaves_its_storage(launch, each) for each in accesses.first)
     description = dataclasses.replace(
         launch.description,
         writes=in_order({*accesses.operands(Access.WRITE), *also_writes}),
@@ -193,6 +196,14 @@ def _find_far_offsets(launch: Launch, accesses: Accesses) -> Iterator[str]:
         is_within = 0 <= hint_of(value, unknown=0) < hint_of(examples[tensor].numel(), unknown=1)
         if not is_within or not free_symbols(value) <= sizes:
             yield tensor
+
+
+def _leaves_its_storage(launch: Launch, access: FirstAccess) -> bool:
+    """Then it reaches some other tensor, as a kernel that follows an address does."""
+    tensor = launch.operands[access.operand]
+    start = hint_of(start_in_bytes(tensor.example) + example_of(tensor.offset) + access.offset[0])
+    size = hint_of(tensor.example.untyped_storage().nbytes())
+    return bool(size) and start is not None and not 0 <= start < size
 
 
 def _with_causes(error: BaseException | None) -> list[BaseException]:

@@ -175,7 +175,8 @@ def reading(settings, how):
             return Function.apply(x), dims[0]
 
     if how == "in another Function":
-        return function_of(double, lambda gradient, inner=function_of(lambda x: x * settings[0]): inner.apply(gradient))
+        inner = function_of(lambda x: x * settings[0])
+        return function_of(double, lambda gradient: inner.apply(gradient))
     return function_of(double, lambda gradient: gradient * settings[0]) if how == "directly" else Function
 
 

@@ -101,3 +101,25 @@ def test_a_dispatch_mode_sees_a_wrapped_launch_if_it_takes_such_ops(device, take
         double_kernel[(1,)](x, x, 64, BLOCK=64)
     assert seen.count("triton_hop_mutation") == takes_hops
     assert torch.equal(x, expected)
+
+
+GAIN = tl.constexpr(2)
+
+
+@triton.jit
+def gain_kernel(x):
+    tl.store(x + tl.arange(0, 8), tl.load(x + tl.arange(0, 8)) * GAIN)
+
+
+def test_an_op_with_its_own_fake_is_planned_and_guarded(device, functional_backend, monkeypatch):
+    @triton_op(f"own_{uuid.uuid4().hex}::op", mutates_args=["x"])
+    def op(x: torch.Tensor) -> None:
+        wrap_triton(gain_kernel)[(1,)](x)
+
+    op.register_fake(lambda x: None)
+    compiled = torch.compile(lambda a, b: (op(a), b + 0)[1], backend=functional_backend, fullgraph=True)
+    assert compiled(*(torch.ones(8, device=device) for _ in range(2))).tolist() == [1] * 8
+    for gain in (2, 3):
+        monkeypatch.setitem(globals(), "GAIN", tl.constexpr(gain))
+        pool = torch.ones(12, device=device)
+        assert compiled(pool[:8], pool[4:]).tolist() == [gain] * 4 + [1] * 4

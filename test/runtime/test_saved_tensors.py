@@ -18,7 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
 from torch_triton_hop.errors import UnsafeGradientError
-from torch_triton_hop.runtime import saved_tensors
+from torch_triton_hop.runtime import graph_replay, saved_tensors
 
 pytestmark = pytest.mark.usefixtures("plugin")
 
@@ -91,6 +91,15 @@ def after_an_edit(x):
         edited_kernel[(1,)](x, torch.empty_like(x))
 
 
+@triton.jit
+def beside_kernel(address, unused):
+    address_kernel(address, True)
+
+
+def by_address(address, unused):
+    beside_kernel[(1,)](address, unused)
+
+
 def through_a_table(x):
     table_kernel[(1,)](torch.tensor([x.data_ptr()], device=x.device))
 
@@ -117,6 +126,9 @@ WRITERS = {
     "another graph": lambda x: torch.compile(lambda x: double(x, x), backend="inductor")(x),
     "after an edit": after_an_edit,
     "an address": lambda x: address_kernel[(1,)](x[5:].data_ptr(), True),
+    "an address in a graph": lambda x: torch.compile(by_address, fullgraph=True)(x.data_ptr(), x + 0),
+    "a dynamic address": lambda x: torch.compile(by_address, fullgraph=True, dynamic=True)(x.data_ptr(), x + 0),
+    "an address, op by op": lambda x: torch.compile(by_address, fullgraph=True, backend="eager")(x.data_ptr(), x + 0),
     "a table in a graph": lambda x: torch.compile(through_a_table, fullgraph=True)(x),
 }
 
@@ -330,3 +342,82 @@ def test_the_watch_ends_and_holds_no_memory(device, runs_backward):
     else:
         del out
     assert not saved_tensors.WATCHED and storage() is None
+
+
+@pytest.fixture
+def cuda_graph(monkeypatch):
+    """Has our patches of a CUDA graph. The interpreter does run what is captured, so a replay writes nothing more."""
+    capturing = []
+    monkeypatch.setattr(saved_tensors, "_is_capturing", lambda: bool(capturing))
+
+    class Graph:
+        __enter__ = graph_replay.patch_capture_begin(capturing.append)
+        __exit__ = graph_replay.patch_capture_end(lambda *_: capturing.clear())
+
+        def replay(self):
+            self.was_replayed = True
+
+    return Graph()
+
+
+@pytest.mark.parametrize("writer", ["eager", "an address", "another graph"])
+def test_a_replay_repeats_the_writes_that_were_captured(device, cuda_graph, writer):
+    x, other = numbers(device, 64), numbers(device, 64)
+    with cuda_graph:
+        WRITERS[writer](x)
+        double(other)
+    x.copy_(numbers(device, 64))
+
+    def replay(x, _):
+        cuda_graph.replay()
+        x.data.mul_(2)
+
+    expected = gradient(recomputes, device, lambda *_: None, lambda _: x.clone())
+    torch.testing.assert_close(
+        gradient(torch.compile(recomputes, backend=PARTITIONING), device, replay, lambda _: x), expected
+    )
+    gradient(
+        torch.compile(reads_both_ways, backend=PARTITIONING), device, lambda *_: cuda_graph.replay(), lambda _: other
+    )
+    assert cuda_graph.was_replayed
+
+
+def test_a_graph_without_writes_replays_as_it_did(cuda_graph):
+    with cuda_graph:
+        pass
+    assert not vars(cuda_graph) and 0 not in saved_tensors.WATCHED
+
+
+def test_a_capture_holds_the_copy_and_refuses_the_comparison(device, cuda_graph):
+    with cuda_graph:
+        assert_as_in_eager(recomputes, device, overwrite)
+        with pytest.raises(UnsafeGradientError):
+            gradient(torch.compile(reads_both_ways, backend=PARTITIONING), device, other_half, with_nan)
+
+
+def test_a_launch_that_is_only_captured_causes_no_copy(device, cuda_graph):
+    out = torch.compile(recomputes, backend=PARTITIONING)(x := numbers(device, 64).requires_grad_(), 2)
+    with cuda_graph:
+        overwrite(x.detach(), None)
+    assert x.data_ptr() in [each.data_ptr() for each in out.grad_fn.saved_tensors]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_real_cuda_graph(is_whole):
+    compiled, x, graph = torch.compile(recomputes), numbers("cuda", 64), torch.cuda.CUDAGraph()
+    start = x.clone()
+
+    def step(fn, write):
+        out = fn(leaf := x.detach().requires_grad_(), 2)
+        write()
+        return torch.autograd.grad(out.sum(), leaf)
+
+    expected = step(recomputes, lambda: None)
+    step(compiled, lambda: double(x, x))
+    with torch.cuda.graph(graph):
+        actual = step(compiled, lambda: double(x, x)) if is_whole else double(x, x)
+    x.copy_(start)
+    if is_whole:
+        graph.replay()
+    torch.testing.assert_close(actual if is_whole else step(compiled, graph.replay), expected)

@@ -1,11 +1,15 @@
 """A hash of Python that runs while a graph is traced, but that Dynamo does not see: hooks, and the body of an op."""
 
+import dis
 import functools
 import importlib
 import importlib.util
 import inspect
+import os
+import re
 import types
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +25,7 @@ from ..utils.user_code import is_users
 _TUNER_SETTINGS = ("fn", "keys", "configs", "reset_to_zero", "restore_value", "configs_top_k")
 _TUNER_CALLBACKS = ("pre_hook", "post_hook", "early_config_prune", "perf_model")
 _CALLED_BY_AUTOGRAD = ("forward", "setup_context", "backward")
+_FILE_READERS = {"open", "read", "read_text", "read_bytes", "load", "loadtxt", "fromfile"}
 
 
 class CodeHash(SourceHash):
@@ -31,14 +36,17 @@ class CodeHash(SourceHash):
 
     def __init__(self, *values: Any) -> None:
         self.tuners: list[TunerId] = []
+        self._names: set[str] = set()  # the globals and attributes that its functions use
         try:
             super().__init__(*values)
+            is_known = self._names.isdisjoint(_FILE_READERS)
         except Exception:  # a container may hold itself, and the user's `repr` or property may raise anything
+            is_known = False
+        if not is_known:
             self._texts.append(uuid.uuid4().hex)  # so it equals no other, and saved code is never taken for current
-
-    @classmethod
-    def of_op(cls, name: str) -> "CodeHash":
-        return cls(name, traced_functions(name))
+        elif not self._names.isdisjoint(("environ", "getenv")):
+            strings = set(re.findall(r"""['"](\w+)(?=['"])""", " ".join(self._texts)))
+            self._texts += [f"{name}={os.environ[name]}" for name in sorted(strings & os.environ.keys())]
 
     @property
     def identity(self) -> str:
@@ -99,11 +107,37 @@ class CodeHash(SourceHash):
         imports = (each.argval for each in instructions if each.opname == "IMPORT_NAME" and each.argval)
         spaces = [vars(importlib.import_module(name)) for name in imports if is_users(name) and _exists(name)]
         self._attributes.update(names)
+        self._names.update(each.argval for each in instructions if each.opcode in dis.hasname)
         for space in spaces if source_nodes(definition) else [visible_names(function), *spaces]:
             self._add([space[name] for name in names if name in space])
 
     def _may_read(self, name: str, member: Any) -> bool:
         return name in _CALLED_BY_AUTOGRAD or super()._may_read(name, member)
+
+
+def hash_of_op(name: str) -> str:
+    return CodeHash(name, traced_functions(name)).identity
+
+
+def hash_of_tuner(tuner: TunerId, kernel: KernelId) -> str:
+    return CodeHash(tuner.resolve(kernel)).portable_digest
+
+
+class Expected:
+    """What a function returned when the graph was traced. Only a copy that has been unpickled calls it again."""
+
+    def __init__(self, function: Callable[[], Any], result: Any, is_loaded: bool = False) -> None:
+        self._function, self.result, self._is_loaded = function, result, is_loaded
+
+    @classmethod
+    def now(cls, function: Callable[..., Any], *args: Any) -> "Expected":
+        return cls(functools.partial(function, *args), function(*args))
+
+    def holds(self) -> bool:
+        return not self._is_loaded or self._function() == self.result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expected, (self._function, self.result, True)
 
 
 def _exists(module: str) -> bool:

@@ -1,14 +1,18 @@
 """What PyTorch keeps of an op that was defined in Python, by `triton_op` or `custom_op`."""
 
+import contextlib
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._library.triton import triton_ops_to_kernels
 from torch._ops import OpOverload, OpOverloadPacket
 
-from ..errors import KernelNotFoundError, explained
+from ..errors import KernelNotFoundError, TritonHopError, explained
+from ..utils.patching import replace
 
 OP_TYPES = (CustomOpDef, OpOverload, OpOverloadPacket)
 
@@ -51,3 +55,34 @@ def triton_op_body(name: str) -> Callable[..., Any] | None:
 def _body_of(op: CustomOpDef) -> Any:
     """A `triton_op` has wrapped it in a function of PyTorch's. Any other op's body runs only when the graph does."""
     return inspect.getclosurevars(op._init_fn).nonlocals.get("fn") if is_triton_op(op) else None
+
+
+def patch_run_node(original_run: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo runs the body of each `triton_op` in place of a fake of the op's own, as AOTAutograd will do anyway."""
+
+    def run_node(tracer: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(node.target, (*OP_TYPES, types.FunctionType)) and not torch.compiler.is_exporting():
+            ops = (OPDEFS[name] for name in list(triton_ops_to_kernels) if name in OPDEFS)
+            with contextlib.ExitStack() as stack:
+                for op in filter(_has_own_fake, ops):
+                    stack.enter_context(replace(op, "_abstract_fn", _body_or_fake(_body_of(op), op._abstract_fn)))
+                return original_run(tracer, node, *args, **kwargs)
+        return original_run(tracer, node, *args, **kwargs)
+
+    return run_node
+
+
+def _has_own_fake(op: CustomOpDef) -> bool:
+    return not any(cell.cell_contents is op._abstract_fn for cell in op._init_fn.__closure__ or ())
+
+
+def _body_or_fake(body: Callable[..., Any], fake: Any) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return body(*args, **kwargs)
+        except TritonHopError:
+            raise
+        except Exception:  # a backend that keeps the op whole does not need its body to run on fakes
+            return fake(*args, **kwargs)
+
+    return run

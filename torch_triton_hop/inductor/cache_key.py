@@ -14,6 +14,7 @@ from ..compat.compile_notes import compile_notes
 from ..compat.private import FakeTensor, has_storage, storage_address
 from ..ops.graph_utils import hides_launches, triton_ops_in
 from ..ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW
+from ..ops.prologue import checked_digests
 
 
 def patch_cache_key(original_init: Callable[..., None]) -> Callable[..., None]:
@@ -23,6 +24,7 @@ def patch_cache_key(original_init: Callable[..., None]) -> Callable[..., None]:
         details.triton_hop = (
             versions(),
             _key_for_triton_ops(gm),
+            checked_digests(),
             _shared_storages(example_inputs),
             COMPILING_LAUNCHES.get(),
             LAUNCH_MAY_FOLLOW.get(),

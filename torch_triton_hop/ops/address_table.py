@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ..runtime.saved_tensors import WATCHED, before_writes
 from ..runtime.storages import IN_ADDRESS_TABLES
 
 # The functions with which traced code makes a table of addresses from a list.
@@ -21,6 +22,8 @@ def _address_table(
 ) -> torch.Tensor:
     """Each entry is a tensor's address plus an offset, or the offset alone."""
     IN_ADDRESS_TABLES.update(each.untyped_storage() for each in tensors if each is not None)
+    if WATCHED:  # a launch may write them through the table
+        before_writes(tensors)
     entries = [offset + (0 if each is None else each.data_ptr()) for each, offset in zip(tensors, offsets, strict=True)]
     return torch.tensor(entries, dtype=dtype, device=place, pin_memory=pin_memory).reshape(shape).detach()
 

@@ -82,9 +82,13 @@ def hides_launches(module: GraphModule) -> bool:
 
 
 def triton_ops_in(module: GraphModule) -> set[str]:
-    """Their names. Dynamo sees no launch in one that has a fake implementation of its own."""
-    names = {op_name(node.target) for node in all_nodes(module) if isinstance(node.target, OP_TYPES)}
-    return set(filter(names_triton_op, names))
+    """Their names. One may launch only in its backward, which Dynamo does not see."""
+    return set(filter(None, map(triton_op_of, all_nodes(module))))
+
+
+def triton_op_of(node: Node) -> str | None:
+    is_triton_op = isinstance(node.target, OP_TYPES) and names_triton_op(op_name(node.target))
+    return op_name(node.target) if is_triton_op else None
 
 
 def all_nodes(module: GraphModule) -> Iterator[Node]:

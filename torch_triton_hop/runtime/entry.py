@@ -10,7 +10,7 @@ from ..utils import events
 from .late_site import now_or_at_first_call
 from .launcher.call_site import HANDLE, TENSOR, make_call_site
 from .launcher.packing import Slot
-from .saved_tensors import WATCHED, before_writes
+from .saved_tensors import WATCHED, before_launch
 from .triton_launch import run_directly
 from .tuning import run_tuned
 from .tuning.call_site import TunedLaunch
@@ -19,7 +19,7 @@ from .tuning.call_site import TunedLaunch
 def run_launch(launch: Launch) -> None:
     choice = None
     if WATCHED:
-        before_writes(launch.operands[name] for name in launch.description.writes)
+        before_launch(launch)
     with events.mute():
         if launch.description.tuning is None:
             run_directly(launch)

@@ -2,12 +2,13 @@
 
 Such a tensor is copied before the first launch that may write it, and the backward gets the copy. Where the copy cannot
 stand in, the backward compares the two and raises, since the kernel may have written only other parts of the storage.
+It does the same for a tensor that eager's backward would read as overwritten, and that the compiled one has not saved.
 """
 
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils._pytree as pytree
@@ -25,40 +26,67 @@ from ..compat.private import (
     keeps_graph,
     storage_address,
 )
-from ..compat.triton_language import compilable
-from ..description.launch import Call
+from ..compat.triton_language import KERNEL_TYPES, compilable
+from ..description.kernel_id import current_digest
+from ..description.launch import Call, Launch
 from ..description.parameters import parameter_name
 from ..errors import UnsafeGradientError, explained
 from ..utils.user_code import users_line
 from .backward_check import add_check
 from .launcher.dispatch_cache import remember
 from .subclasses import base_of
+from .triton_launch import choose_device
 
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _NUMBERS = frozenset((int, float, bool, types.NoneType))
+_SMALLEST_ADDRESS = 2**31
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # By the address of a storage, then by the id of a `_Watch`. While it is empty, a launch need do nothing.
 WATCHED: dict[int, dict[int, "weakref.ref[_Watch]"]] = {}
+CAPTURES: dict[int, "CapturedWrites"] = {}  # by the id of each CUDA graph that is being captured; see graph_replay.py
 _written: dict[Any, frozenset[str]] = {}
+
+
+class _Unsaved(NamedTuple):
+    """A tensor that only eager's backward reads. The compiled one does not keep it alive."""
+
+    storage: Callable[[], Any]
+    dtype: torch.dtype
+    layout: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Unsaved":
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return cls(weakref.ref(tensor.untyped_storage()), tensor.dtype, layout)
+
+    def tensor(self) -> torch.Tensor | None:
+        if (storage := self.storage()) is None or not storage.nbytes():
+            return None
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.layout)
 
 
 class _Watch:
     """One call's watched tensors. Its `ctx` owns it, and it holds no tensor until a launch may write one."""
 
-    def __init__(self, ctx: Any, positions: Mapping[int, bool]) -> None:
+    def __init__(self, ctx: Any, positions: Mapping[int, bool], unsaved: Iterable[Any]) -> None:
         self._ctx, self._needs_original = weakref.ref(ctx), positions
-        self._task = current_graph_task_id()
+        self._task, self.is_captured = current_graph_task_id(), _is_capturing()
+        self._unsaved: dict[int, list[_Unsaved]] = {}  # by storage
         self._tensors: dict[int, dict[int, int]] = {}  # by storage and position: the id of the tensor
-        self._copies: list[tuple[torch.Tensor, torch.Tensor, str | None]] = []
+        self._copies: list[tuple[torch.Tensor, torch.Tensor | None, str | None]] = []
         saved, reference = (*ctx.to_save, *ctx._tensors_no_vc_check), weakref.ref(self)
         for position in positions:
             if (address := _storage_of(saved[position])) is not None:
                 self._tensors.setdefault(address, {})[position] = id(saved[position])
-                WATCHED.setdefault(address, {})[id(self)] = reference
+        for tensor in unsaved:
+            if (address := _storage_of(tensor)) is not None:
+                self._unsaved.setdefault(address, []).append(_Unsaved.of(tensor))
+        for address in (*self._tensors, *self._unsaved):
+            WATCHED.setdefault(address, {})[id(self)] = reference
 
     def __del__(self) -> None:
-        for address in list(self._tensors):
+        for address in (*self._tensors, *self._unsaved):
             self._forget(address)
 
     def _forget(self, address: int) -> dict[int, int]:
@@ -66,7 +94,15 @@ class _Watch:
             WATCHED.pop(address, None)
         return self._tensors.pop(address, {})
 
+    def tensors_in(self, address: int) -> list[torch.Tensor]:
+        saved = (each for position in self._tensors.get(address, ()) for each in self._saved(position))
+        unsaved = (each.tensor() for each in self._unsaved.get(address, ()))
+        return [each for each in (*saved, *unsaved) if _storage_of(each) == address]
+
     def copy_tensors_in(self, address: int) -> None:
+        for unsaved in self._unsaved.pop(address, ()):
+            if (tensor := unsaved.tensor()) is not None:
+                self._compare_later(tensor)
         for position, identity in self._forget(address).items():
             for tensor in (each for each in self._saved(position) if _storage_of(each) == address):
                 is_freed = not tensor.untyped_storage().nbytes()
@@ -107,14 +143,15 @@ class _Watch:
             # A checkpoint that recomputes hands the tensor to another `ctx`, so this one's hook never runs.
             if _is_in_backward() and self._task == current_graph_task_id():
                 ImperativeEngine().queue_callback(self.check)
-        self._copies.append((tensor.detach(), _bits(tensor).clone(), users_line()))
+        before = None if self.is_captured else _bits(tensor).clone()  # a CUDA graph cannot hold a comparison
+        self._copies.append((tensor.detach(), before, users_line()))
 
     def check(self) -> None:
         for now, before, line in self._copies:
-            if not torch.equal(_bits(now), before):
+            if before is None or not torch.equal(_bits(now), before):
                 cause = (
                     f"A launch has overwritten a tensor of shape {tuple(now.shape)} after a compiled forward pass. The "
-                    "compiled backward pass needs its old contents, to recompute values that eager has saved."
+                    "compiled backward pass does not save the same tensors as eager's, so its result would differ."
                 )
                 remedy = "Launch on a clone, run the backward pass first, or put the launch in the compiled function."
                 raise UnsafeGradientError(explained(cause, remedy, line))
@@ -122,6 +159,10 @@ class _Watch:
 
 def _is_in_backward() -> bool:
     return current_graph_task_id() != -1
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _storage_of(value: Any) -> int | None:
@@ -140,9 +181,9 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return real.view(_INTEGERS[real.element_size()])
 
 
-def watch(ctx: Any, positions: Mapping[int, bool]) -> None:
+def watch(ctx: Any, positions: Mapping[int, bool], unsaved: Iterable[Any]) -> None:
     """At the end of a compiled forward. `positions` says of some saved tensors whether no copy can stand in."""
-    ctx.triton_hop_watch = _Watch(ctx, positions)
+    ctx.triton_hop_watch = _Watch(ctx, positions, unsaved)
 
 
 def unwatch(ctx: Any) -> None:
@@ -151,17 +192,42 @@ def unwatch(ctx: Any) -> None:
         ctx.triton_hop_watch = None
 
 
+def may_be_address(value: Any) -> bool:
+    """Triton gives a kernel a smaller integer as 32 bits, of which it can make no pointer."""
+    return isinstance(value, int) and value >= _SMALLEST_ADDRESS
+
+
 def is_any_watched(arguments: Iterable[Any]) -> bool:
     """The quick test that each launch makes while WATCHED is not empty."""
     for each in arguments:
-        if (kind := type(each)) in _NUMBERS:
-            continue
-        if kind is torch.Tensor:
-            if has_storage(each) and storage_address(each) in WATCHED:
+        if (kind := type(each)) is int:
+            if each >= _SMALLEST_ADDRESS:
                 return True
-        elif is_any_watched(each) if isinstance(each, tuple) else _storage_of(base_of(each)) in WATCHED:
+        elif kind is torch.Tensor:
+            if CAPTURES or (has_storage(each) and storage_address(each) in WATCHED):
+                return True
+        elif kind not in _NUMBERS and (is_any_watched(each) if isinstance(each, tuple) else _may_be_watched(each)):
             return True
     return False
+
+
+def _may_be_watched(argument: Any) -> bool:
+    memory = _memory_of(argument)
+    return bool(CAPTURES) or may_be_address(memory) or _storage_of(memory) in WATCHED
+
+
+def _memory_of(argument: Any) -> Any:
+    """The tensor or the address that an argument stands for. To Triton, all with a `data_ptr` is a pointer."""
+    base = base_of(argument)
+    return base.data_ptr() if hasattr(base, "data_ptr") and not isinstance(base, torch.Tensor) else base
+
+
+def before_launch(launch: Launch) -> None:
+    """For one in a graph that runs op by op."""
+    description = launch.description
+    before_writes(launch.operands[name] for name in description.writes)
+    if description.may_write_anything:
+        before_writes(filter(may_be_address, launch.operands.values()))
 
 
 @never_compiled
@@ -169,47 +235,79 @@ def before_eager_launch(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
     """Takes the arguments between the launch's parentheses."""
     if is_any_watched((*args, *kwargs.values())):
         arguments = Call(args, kwargs).by_operand(kernel)
-        given = {name: base_of(value) for name, value in arguments.items() if is_any_watched([value])}
-        written = _written_operands(kernel, Call(args, kwargs), arguments, next(iter(given.values())).device)
-        before_writes(given[name] for name in written & given.keys())
+        written = _written_operands(kernel, Call(args, kwargs), arguments)
+        before_writes(_memory_of(arguments[name]) for name in written & arguments.keys())
 
 
-def _written_operands(kernel: Any, call: Call, arguments: dict[str, Any], device: torch.device) -> frozenset[str]:
+def _written_operands(kernel: Any, call: Call, arguments: dict[str, Any]) -> frozenset[str]:
     """The analysis has a cache too, but its key takes many times as long to make as a launch."""
     constexprs = {each.name for each in compilable(kernel).params if each.is_constexpr}
-    kinds = (repr(each) if parameter_name(name) in constexprs else _kind(each) for name, each in arguments.items())
-    key = kernel.fn, *arguments, *kinds
+    kinds = (_kind(each, parameter_name(name) in constexprs) for name, each in arguments.items())
+    key = kernel.fn, current_digest(kernel), *arguments, *kinds
     if (written := _written.get(key)) is None:
+        addresses = [name for name, each in arguments.items() if may_be_address(each)]
+        devices = (each.device for each in map(base_of, arguments.values()) if isinstance(each, torch.Tensor))
         try:
-            written = find_accesses(kernel, call, target_for(device)).operands(Access.WRITE)
+            written = find_accesses(kernel, call, target_for(choose_device(devices)), addresses).operands(Access.WRITE)
         except Exception:  # Triton's interpreter runs kernels that do not compile. If not, the launch will raise.
             written = frozenset(arguments)
         remember(_written, key, written)
     return written
 
 
-def _kind(value: Any) -> Any:
+def _kind(value: Any, is_constexpr: bool) -> Any:
     """What a kernel can tell of an argument at compile time."""
-    if type(value) is int:
-        return value == 1, value.bit_length() // 32
-    if type(value) in _NUMBERS or hasattr(base_of(value), "data_ptr"):
+    if isinstance(value, KERNEL_TYPES):
+        return current_digest(value)
+    if not is_constexpr and isinstance(value, int) and type(value) is not bool:
+        return value == 1, value < 0, value.bit_length() // 32
+    if not is_constexpr and (type(value) in _NUMBERS or hasattr(base_of(value), "data_ptr")):
         return type(value), getattr(base_of(value), "dtype", None)
     return repr(value)
 
 
-def call_writing(graph: Callable[..., Any], written: Sequence[int], /, *inputs: Any) -> Any:
-    """Calls a compiled graph whose launches write the inputs at these positions."""
-    if WATCHED:
-        before_writes(inputs[position] for position in written)
-    return graph(*inputs)
+class CapturedWrites:
+    """What the launches in a CUDA graph write."""
+
+    def __init__(self) -> None:
+        self.storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by their addresses
+        self.addresses: set[int] = set()
+
+    def add(self, target: Any) -> None:
+        if may_be_address(target):
+            self.addresses.add(int(target))
+        elif (address := _storage_of(target)) is not None:
+            self.storages[address] = target.untyped_storage()
+
+    def repeat(self) -> None:
+        for address in [each for each in list(WATCHED) if each in self.storages]:
+            _protect(address)
+        before_writes(self.addresses)
 
 
-def before_writes(tensors: Iterable[torch.Tensor]) -> None:
-    for tensor in tensors:
-        if (address := _storage_of(tensor)) is None or address not in WATCHED:
-            continue
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-            continue  # a CUDA graph cannot hold a comparison
-        with disable_current_modes(), DisableTorchFunction():
-            for each in filter(None, [reference() for reference in list(WATCHED.get(address, {}).values())]):
-                each.copy_tensors_in(address)
+def before_writes(targets: Iterable[Any]) -> None:
+    """Each is a tensor, or an address within one. Anything else is ignored."""
+    for target in targets:
+        for capture in list(CAPTURES.values()) if CAPTURES and _is_capturing() else ():
+            capture.add(target)
+        for address in _storages_around(target) if may_be_address(target) else [_storage_of(target)]:
+            if address in WATCHED:
+                _protect(address)
+
+
+def _storages_around(pointer: int) -> list[int]:
+    tensors = (each for address in list(WATCHED) for watch in _watches(address) for each in watch.tensors_in(address))
+    pairs = ((tensor, tensor.untyped_storage()) for tensor in tensors)
+    return [storage_address(tensor) for tensor, each in pairs if 0 <= pointer - each.data_ptr() < each.nbytes()]
+
+
+def _watches(address: int) -> list[_Watch]:
+    """A launch that is being captured writes nothing yet, and a forward that was captured has saved nothing."""
+    alive = filter(None, [reference() for reference in list(WATCHED.get(address, {}).values())])
+    return [each for each in alive if each.is_captured == _is_capturing()]
+
+
+def _protect(address: int) -> None:
+    with disable_current_modes(), DisableTorchFunction():
+        for each in _watches(address):
+            each.copy_tensors_in(address)

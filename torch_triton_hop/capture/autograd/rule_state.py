@@ -71,7 +71,7 @@ class BackwardState(_Values):
 
     def __init__(self, function: Any, state: RuleState) -> None:
         known = state.reach.objects
-        applied = (each for each in known.values() if isinstance(each, type) and issubclass(each, Function))
+        applied: Any = (each for each in known.values() if isinstance(each, type) and issubclass(each, Function))
         reach = _whole_reach(rules_of(Function), *(each.backward for each in applied), *state.in_contexts)
         super().__init__(Reach({key: known[key] for key in reach.objects if key in known}, reach.names))
         self._function = function

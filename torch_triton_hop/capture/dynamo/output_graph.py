@@ -23,7 +23,6 @@ from ...ops.hop import COMPILING_LAUNCHES, LAUNCH_MAY_FOLLOW, functional, in_pla
 from ...ops.in_place.effects import MemoryUsage, example_of
 from ...ops.in_place.operators import keep
 from ...ops.in_place.subgraphs import check_subgraphs
-from ...runtime.saved_tensors import call_writing
 from ...runtime.subclasses import inner_tensors
 from ...utils.user_code import line_of_node
 from ..autograd.shared_gradients import copy_shared_gradients
@@ -50,7 +49,6 @@ def patch_call_user_compiler(original_call: Callable[..., Any]) -> Callable[...,
             check_hooks_change_nothing_traced(output)
             _log_launches(module)
             _check(output, usage)
-            written = [] if is_exported else _written_inputs(usage)
             if not is_exported:
                 read_sizes_from_inputs(module)
                 copy_shared_gradients(usage)
@@ -58,15 +56,9 @@ def patch_call_user_compiler(original_call: Callable[..., Any]) -> Callable[...,
                 _guard_inputs(output, usage, inputs)
                 guard_kernels(output, module)
             with setting(COMPILING_LAUNCHES, not is_exported):
-                compiled = original_call(output, module, inputs)
-            return functools.partial(call_writing, compiled, written) if written else compiled
+                return original_call(output, module, inputs)
 
     return call_user_compiler
-
-
-def _written_inputs(usage: MemoryUsage) -> list[int]:
-    inputs = enumerate(usage.module.graph.find_nodes(op="placeholder"))
-    return [position for position, node in inputs if usage.memory.get(node) in usage.total.written]
 
 
 def _check(output: Any, usage: MemoryUsage) -> None:

@@ -10,13 +10,13 @@ from torch._dynamo.source import GlobalStateSource
 from torch._guards import Guard
 from torch.fx import GraphModule
 
-from ...caches.code_hash import CodeHash
+from ...caches.code_hash import Expected, hash_of_op, hash_of_tuner
 from ...caches.store import versions
 from ...description.kernel_id import KernelId, TunerId, same_configs
 from ...description.launch import kernels_named_in
 from ...errors import KernelChangedError, KernelNotFoundError
 from ...ops.graph_utils import launches_in, triton_ops_in
-from .saved import Expected, allow_recompilation, will_be_saved
+from .saved import allow_recompilation, will_be_saved
 
 _Tuners = Sequence[tuple[TunerId, KernelId]]
 
@@ -26,8 +26,8 @@ def guard_kernels(output: Any, module: GraphModule) -> None:
     tuners = sorted({(each.tuning.tuner, each.kernel) for each in descriptions if each.tuning is not None}, key=str)
     kernels = kernels_named_in({each.to_text() for each in descriptions})
     if will_be_saved(output) and ((ops := triton_ops_in(module)) or kernels):
-        hashes = [Expected.now(versions), *(Expected.now(_hash_of_op, each) for each in sorted(ops))]
-        hashes += [Expected.now(_hash_of_tuner, *each) for each in tuners]
+        hashes = [Expected.now(versions), *(Expected.now(hash_of_op, each) for each in sorted(ops))]
+        hashes += [Expected.now(hash_of_tuner, *each) for each in tuners]
         return _install(SAVED_LAUNCHES, hashes=hashes, kernels=kernels, tuners=tuners)
     if tuners:
         _install(AUTOTUNER_CONFIGS, tuners=tuners)
@@ -37,14 +37,6 @@ def guard_kernels(output: Any, module: GraphModule) -> None:
 
 def _install(create: Callable[..., None], **data: Any) -> None:
     install_guard(Guard(GlobalStateSource(), functools.partial(create, **data)))
-
-
-def _hash_of_op(name: str) -> str:
-    return CodeHash.of_op(name).identity
-
-
-def _hash_of_tuner(tuner: TunerId, kernel: KernelId) -> str:
-    return CodeHash(tuner.resolve(kernel)).portable_digest
 
 
 def SAVED_LAUNCHES(
@@ -65,6 +57,7 @@ def SAVED_LAUNCHES(
 
     names = ", ".join(f"`{each.module}:{each.name}`" for each in kernels)
     summary = f"{names} can be found, and they, their autotuners, their ops and torch_triton_hop are unchanged"
+    summary += ", and no hook or op reads a file"
     builder.guard_manager.root.add_epilogue_lambda_guard(check, [summary], None)
     allow_recompilation(builder)
 

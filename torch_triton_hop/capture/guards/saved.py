@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 from torch._dynamo.bytecode_transformation import unique_id
-from torch._dynamo.guards import install_guard
-from torch._dynamo.source import AttrSource, DefaultsSource, GlobalSource
+from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.source import AttrSource, DefaultsSource, GlobalSource, GlobalStateSource, get_global_source_name
 from torch._guards import ChainedSource, Guard, Source
 from triton.backends.driver import DriverBase
 from triton.runtime.autotuner import Config
@@ -37,23 +37,6 @@ def will_be_saved(output: Any) -> bool:
     """For Dynamo's output graph. `aot_compile` has no package, and shows only in a setting that it turns on."""
     is_ahead_of_time = torch._functorch.config.strict_autograd_cache
     return output.package is not None or torch._dynamo.config.caching_precompile or is_ahead_of_time
-
-
-class Expected:
-    """What a function returned when the graph was traced. Only a copy that has been unpickled calls it again."""
-
-    def __init__(self, function: Callable[[], Any], result: Any, is_loaded: bool = False) -> None:
-        self._function, self._result, self._is_loaded = function, result, is_loaded
-
-    @classmethod
-    def now(cls, function: Callable[..., Any], *args: Any) -> "Expected":
-        return cls(functools.partial(function, *args), function(*args))
-
-    def holds(self) -> bool:
-        return not self._is_loaded or self._function() == self._result
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Expected, (self._function, self._result, True)
 
 
 class _SameKernel:
@@ -77,6 +60,32 @@ def guard_kernel_content(output: Any, source: Source, kernel: Any) -> None:
     if will_be_saved(output):
         test = _SameKernel(CodeHash(kernel).identity, kernel)
         install_guard(source.make_guard(functools.partial(SAME_KERNEL, test=test)))
+        if torch._functorch.config.strict_autograd_cache and (root := get_global_source_name(source)) is not None:
+            _guard_by_import(output, source, root, test)
+
+
+def _guard_by_import(output: Any, source: Source, root: str, test: _SameKernel) -> None:
+    """`aot_compile` drops each guard on a global, and loads without the frame's globals."""
+    imported = output.import_sources.get(root)
+    module, start = (imported, f"G[{root!r}]") if imported else (output.global_scope.get("__name__"), "G")
+    if module in sys.modules:
+        path = source.name.replace(start, "M" if imported else "M.__dict__", 1)
+        install_guard(Guard(GlobalStateSource(), functools.partial(GLOBAL_KERNEL, module=module, path=path, test=test)))
+
+
+def GLOBAL_KERNEL(builder: Any, guard: Guard, module: str, path: str, test: _SameKernel) -> None:
+    """It holds if this process has no kernel there, since eager could then launch no other."""
+    look_up = eval(f"lambda M: {path}", dict(_get_closure_vars()))
+
+    def check(_: Any) -> bool:
+        try:
+            kernel = look_up(sys.modules[module])
+        except (AttributeError, LookupError, NameError, TypeError):
+            return True
+        return not isinstance(kernel, KernelInterface) or test(kernel)
+
+    summary = f"{path}, in the module M = {module}, is the Triton kernel that was traced"
+    builder.guard_manager.root.add_epilogue_lambda_guard(check, [summary], None)
 
 
 def SAME_KERNEL(builder: Any, guard: Guard, test: _SameKernel) -> None:

@@ -13,6 +13,7 @@ from torch_triton_hop.analysis.op_effects import Access
 from torch_triton_hop.compat.triton_compiler import HOPPER
 from torch_triton_hop.description.address import Address
 from torch_triton_hop.description.launch import Call, Description
+from torch_triton_hop.errors import UnsupportedLaunchError
 from torch_triton_hop.ops.hop import mutation
 
 pytestmark = pytest.mark.usefixtures("plugin")
@@ -230,3 +231,25 @@ def test_a_distance_that_is_known_while_tracing(device, functional_backend, how)
 
     result = torch.compile(fn, backend=functional_backend, fullgraph=True)(a, b)
     assert [each.unique().tolist() for each in (result, a, b)] == [[4], [1], [3]]
+
+
+class Apart(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.a, self.b = (torch.nn.Parameter(torch.ones(128, device=device)) for _ in range(2))
+        self.distance = (self.b.data_ptr() - self.a.data_ptr()) // 4
+
+    def forward(self, x):
+        increment_far_kernel[(1,)](self.a, 0, 0, self.distance)
+        return x * 2
+
+
+@pytest.mark.once
+@torch.no_grad()
+def test_weights_at_a_distance_are_not_moved_apart(device):
+    model, x = Apart(device), torch.ones(128, device=device)
+    with pytest.raises(UnsupportedLaunchError, match=r"(?s)steps out of the storage of `base`.*test_indexed.py"):
+        torch.export.export(model, (x,))
+    with torch._inductor.config.patch(freezing=True):
+        torch.compile(model)(x)
+    assert model.b.unique().tolist() == [2]

@@ -23,7 +23,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import double, double_kernel, load_source, numbers, tile_kernel
+from support import double, double_kernel, load_source, numbers, stencil_kernel, tile_kernel
 from torch.compiler import is_exporting
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -813,3 +813,13 @@ def test_the_default_folder_is_the_users_own(sticky, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", "relative")
     monkeypatch.setenv("HOME", str(tmp_path))
     assert store.default_directory() == tmp_path / ".cache" / "torch_triton_hop" / "sticky"
+
+
+def test_a_kernel_may_step_back_from_a_view_into_its_storage(sticky):
+    def smooth(x):
+        stencil_kernel[(1,)](x, out := torch.empty_like(x))
+        return out
+
+    x, cached = x_of(32)[4:12], sticky.wrap(smooth)
+    sticky.set_mode("compile")
+    assert torch.equal(cached(x), smooth(x))

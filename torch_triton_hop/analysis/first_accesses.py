@@ -14,10 +14,20 @@ from .ttir import Block, Module, Operation, Value
 Formula = tuple[int | str, ...]  # in postfix order: numbers, names of operands, and keys of _OPERATORS
 
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
-    "arith.addi": operator.add, "arith.subi": operator.sub, "arith.muli": operator.mul,
-    "arith.andi": operator.and_, "arith.ori": operator.or_, "arith.minsi": min, "arith.maxsi": max,
-    "arith.shli": lambda a, b: a << (b & 63), ".eq": operator.eq, ".ne": operator.ne,
-    ".slt": operator.lt, ".sle": operator.le, ".sgt": operator.gt, ".sge": operator.ge,
+    "arith.addi": operator.add,
+    "arith.subi": operator.sub,
+    "arith.muli": operator.mul,
+    "arith.andi": operator.and_,
+    "arith.ori": operator.or_,
+    "arith.minsi": min,
+    "arith.maxsi": max,
+    "arith.shli": lambda a, b: a << (b & 63),
+    ".eq": operator.eq,
+    ".ne": operator.ne,
+    ".slt": operator.lt,
+    ".sle": operator.le,
+    ".sgt": operator.gt,
+    ".sge": operator.ge,
     "arith.divsi": lambda a, b: b and abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1),
     "arith.remsi": lambda a, b: b and abs(a) % abs(b) * (-1 if a < 0 else 1),
 }

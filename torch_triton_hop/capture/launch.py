@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch._inductor import config as inductor_config
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ..analysis.accesses import Accesses, target_for
@@ -26,6 +28,9 @@ from .operands import Operands, constant
 from .values import RUN_IT_EAGERLY, TracedNumber, TracedTensor, Tracer, example_of, hint_of
 
 _NATIVE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
+
+# The most bytes that a real storage has before the start of its fake one. A sticky build cuts those off.
+CUT_FROM_STORAGES = ContextVar("cut_from_storages", default=0)
 
 
 def describe_launch(tracer: Tracer, jitted: Any, call: Call) -> Launch:
@@ -158,7 +163,7 @@ def finish_launch(
     def in_order(names: Collection[str]) -> tuple[str, ...]:
         return tuple(name for name in launch.description.tensors if name in names)
 
-    untracked = untracked or any(_leaves_its_storage(launch, each) for each in accesses.first)
+    untracked = _reaches_another_storage(launch, accesses) or untracked
     description = dataclasses.replace(
         launch.description,
         writes=in_order({*accesses.operands(Access.WRITE), *also_writes}),
@@ -198,12 +203,20 @@ def _find_far_offsets(launch: Launch, accesses: Accesses) -> Iterator[str]:
             yield tensor
 
 
+def _reaches_another_storage(launch: Launch, accesses: Accesses) -> bool:
+    """Such a launch is treated as one that follows an address. That keeps inputs where they are, but not weights."""
+    names = sorted({each.operand for each in accesses.first if _leaves_its_storage(launch, each)})
+    if names and (torch.compiler.is_exporting() or (inductor_config.freezing and not torch.is_grad_enabled())):
+        cause = f"The kernel steps out of the storage of `{names[0]}`, and export and freezing may move tensors apart."
+        raise UnsupportedLaunchError(explained(cause, "Pass the kernel the tensor that it accesses."))
+    return bool(names)
+
+
 def _leaves_its_storage(launch: Launch, access: FirstAccess) -> bool:
-    """Then it reaches some other tensor, as a kernel that follows an address does."""
     tensor = launch.operands[access.operand]
     start = hint_of(start_in_bytes(tensor.example) + example_of(tensor.offset) + access.offset[0])
     size = hint_of(tensor.example.untyped_storage().nbytes())
-    return bool(size) and start is not None and not 0 <= start < size
+    return bool(size) and start is not None and not -CUT_FROM_STORAGES.get() <= start < size
 
 
 def _with_causes(error: BaseException | None) -> list[BaseException]:

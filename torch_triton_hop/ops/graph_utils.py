@@ -42,6 +42,12 @@ def launches_of(node: Node) -> list[TracedLaunch]:
     return [TracedLaunch(description, {name: operands[name].meta["example_value"] for name in description.tensors})]
 
 
+def descriptions_of(node: Node) -> list[Description]:
+    """Unlike `launches_of`, it needs no example values."""
+    is_launch = isinstance(node.target, LaunchOperator)
+    return [Description.from_text(node.args[0])] if is_launch else [each.description for each in launches_of(node)]
+
+
 def launches_in(module: GraphModule) -> list[TracedLaunch]:
     return [launch for node in all_nodes(module) for launch in launches_of(node)]
 

@@ -17,7 +17,7 @@ from ..compat.custom_ops import traced_functions
 from ..errors import KernelChangedError, explained
 from ..runtime.saved_tensors import WATCHED, before_writes, may_be_address
 from ..utils.user_code import line_of_node
-from .graph_utils import all_nodes, launches_in, launches_of, triton_op_of
+from .graph_utils import all_nodes, descriptions_of, triton_op_of
 from .hop import mutation, setting
 from .in_place.effects import MemoryUsage, example_of
 
@@ -63,8 +63,7 @@ def _prologue_of(module: GraphModule) -> _Prologue | None:
 
 def _with_writes(usage: MemoryUsage, code: list[_Code]) -> _Prologue:
     """A launch that follows addresses may be given one as a number."""
-    follows = any(each.description.may_write_anything for each in launches_in(usage.module))
-    inputs = usage.module.graph.find_nodes(op="placeholder")
+    inputs, follows = usage.module.graph.find_nodes(op="placeholder"), usage.total.uses_addresses
     written = [
         index - len(inputs)
         for index, node in enumerate(inputs)
@@ -80,7 +79,7 @@ def _traced_code(module: GraphModule) -> Iterator[_Code]:
     for node in all_nodes(module):
         if (op := triton_op_of(node)) is not None:
             yield _Code(op, line_of_node(node), digest(hash_of_op, op))
-        for description in (each.description for each in launches_of(node)):
+        for description in descriptions_of(node):
             if (tuning := description.tuning) is not None:
                 yield _Code(None, line_of_node(node), digest(hash_of_tuner, tuning.tuner, description.kernel))
 

@@ -22,7 +22,7 @@ from ..plugin import capturing
 from ..utils.patching import replace
 from .guards.shapes import OPERATORS, UNTRACED_ATTRIBUTES, ShapeGuards
 from .guards.state import GuardState
-from .trace.export import Tracer, inputs_of, without_autograd
+from .trace.export import Tracer, inputs_of, with_storages_cut, without_autograd
 from .variant import Artifact, StickyVariant, environment, name_of
 
 
@@ -31,7 +31,7 @@ def build(function: Callable[..., Any], call: inspect.BoundArguments) -> tuple[S
         tracer = Tracer(function, call)
         program, after_call = tracer.export()
         device = _device_of(program)
-        with without_autograd():
+        with without_autograd(), with_storages_cut(after_call):  # a `triton_op` is traced again
             mutated = _mutated_inputs(program)
             kind, data = ("package", _package(program)) if is_packaged(device) else ("program", _save(program))
     state = tracer.guard_state()

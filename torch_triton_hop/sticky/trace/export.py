@@ -16,10 +16,13 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule
 
+from ...capture.launch import CUT_FROM_STORAGES
 from ...compat.private import DisableTorchFunction, disable_current_modes, is_fake, storage_address
 from ...errors import UncacheableError, explained
 from ...ops.checks.assertions import assert_address
+from ...ops.distances import start_in_bytes
 from ...ops.graph_utils import all_nodes
+from ...ops.hop import setting
 from ...utils.patching import replace
 from .. import results
 from ..guards import walk
@@ -142,7 +145,8 @@ class Tracer:
         mode = FakeInputMode(dict(zip(map(id, state.tensors.values()), fakes, strict=True)), held)
         call = inspect.BoundArguments(self._call.signature, {**arguments, **passed})
         before, was_grad_enabled = GuardState(self._function, arguments, self.finder.sources), torch.is_grad_enabled()
-        with _untraced_imports(), specialize_formatted_sizes(), self.finder.profile(), mode.activate():
+        cut = with_storages_cut(state)
+        with cut, _untraced_imports(), specialize_formatted_sizes(), self.finder.profile(), mode.activate():
             result = self._function(*call.args, **call.kwargs)
         if mode.uses_storage_offset:
             self.finder.names["storage_offset"] = None
@@ -211,6 +215,11 @@ def _can_pass_fake(state: GuardState, name: str) -> bool:
     """Whether the argument is a tensor that nothing could tell from its fake: it has no attributes and no alias."""
     tensor = state.tensors.get(name)
     return type(tensor) is torch.Tensor and not walk.unpack_tensor(tensor)[1] and name not in state.aliases.values()
+
+
+def with_storages_cut(state: GuardState) -> contextlib.AbstractContextManager[None]:
+    """So that a kernel may still step back from a view, into what `_detach_storage` has cut off."""
+    return setting(CUT_FROM_STORAGES, max(map(start_in_bytes, state.tensors.values()), default=0))
 
 
 def _detach_storage(tensor: torch.Tensor, modulus: int) -> torch.Tensor:

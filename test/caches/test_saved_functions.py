@@ -35,7 +35,7 @@ def test_a_new_process_loads_what_is_unchanged_and_nothing_else(tmp_path):
     assert run("load", "1") == {
         "cache": cache("compiled"),
         "ahead": ahead("refused"),
-        "standalone": "KernelNotFoundError",
+        "standalone": "KernelChangedError",
     }
 
 

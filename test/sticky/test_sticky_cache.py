@@ -815,11 +815,15 @@ def test_the_default_folder_is_the_users_own(sticky, monkeypatch, tmp_path):
     assert store.default_directory() == tmp_path / ".cache" / "torch_triton_hop" / "sticky"
 
 
-def test_a_kernel_may_step_back_from_a_view_into_its_storage(sticky):
-    def smooth(x):
-        stencil_kernel[(1,)](x, out := torch.empty_like(x))
-        return out
+def smooth(x: torch.Tensor) -> torch.Tensor:
+    stencil_kernel[(1,)](x, out := torch.empty_like(x))
+    return out
 
-    x, cached = x_of(32)[4:12], sticky.wrap(smooth)
-    sticky.set_mode("compile")
-    assert torch.equal(cached(x), smooth(x))
+
+torch.library.triton_op("sticky::smooth", smooth, mutates_args=())
+
+
+@pytest.mark.parametrize("function", [smooth, lambda x: torch.ops.sticky.smooth(x)], ids=["bare", "in an op"])
+def test_a_kernel_may_step_back_from_a_view_into_its_storage(sticky, function):
+    x = x_of(32)[4:12]
+    assert torch.equal(sticky.wrap(function, "compile")(x), smooth(x))

@@ -21,7 +21,7 @@ class CannotWrap(Exception):
 
 
 def define(parameters: Sequence[str], lines: Sequence[str], scope: Mapping[str, Any], name: str) -> Any:
-    """A Python function for `JITFunction`, with `scope` for its globals. `name` is only a label, and may be any text."""
+    """A Python function for `JITFunction`, with `scope` for its globals. `name` is a label, and may be any text."""
     source = f"def generated({', '.join(parameters)}):\n" + textwrap.indent("\n".join(lines), "    ") + "\n"
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
     file = f"<torch_triton_hop {digest}>"

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import types
 import weakref
 
 import pytest
@@ -11,12 +12,13 @@ import triton.language as tl
 from support import double, double_kernel, numbers
 from torch._dynamo import compiled_autograd
 from torch._dynamo.utils import counters
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
 from torch_triton_hop.errors import UnsafeGradientError
-from torch_triton_hop.runtime import saved_tensors
+from torch_triton_hop.runtime import graph_replay, saved_tensors
 
 pytestmark = pytest.mark.usefixtures("plugin")
 
@@ -65,6 +67,43 @@ def unannotated_kernel(x, out, in_place):
     optional_kernel(x, out, in_place)
 
 
+@triton.jit
+def address_kernel(address, WRITES: tl.constexpr):
+    pointer = address.to(tl.pointer_type(tl.float32))
+    tl.store(pointer, tl.load(pointer) * 2) if WRITES else tl.load(pointer)
+
+
+@triton.jit
+def table_kernel(table):
+    address_kernel(tl.load(table), True)
+
+
+SETTINGS = types.ModuleType("settings")
+
+
+@triton.jit
+def edited_kernel(x, out):
+    optional_kernel(x, out, SETTINGS.IN_PLACE)
+
+
+def after_an_edit(x):
+    for SETTINGS.IN_PLACE in map(tl.constexpr, (False, True)):
+        edited_kernel[(1,)](x, torch.empty_like(x))
+
+
+@triton.jit
+def beside_kernel(address, unused):
+    address_kernel(address, True)
+
+
+def by_address(address, unused):
+    beside_kernel[(1,)](address, unused)
+
+
+def through_a_table(x):
+    table_kernel[(1,)](torch.tensor([x.data_ptr()], device=x.device))
+
+
 class Overwrite(torch.nn.Module):
     def forward(self, x):
         return double(x, x)
@@ -85,6 +124,12 @@ WRITERS = {
     "a constexpr value": lambda x: [unannotated_kernel[(1,)](x, x + 0, tl.constexpr(each)) for each in (False, True)],
     "an exported program": lambda x: torch.export.export(Overwrite(), (x.clone(),)).module()(x),
     "another graph": lambda x: torch.compile(lambda x: double(x, x), backend="inductor")(x),
+    "after an edit": after_an_edit,
+    "an address": lambda x: address_kernel[(1,)](x[5:].data_ptr(), True),
+    "an address in a graph": lambda x: torch.compile(by_address, fullgraph=True)(x.data_ptr(), x + 0),
+    "a dynamic address": lambda x: torch.compile(by_address, fullgraph=True, dynamic=True)(x.data_ptr(), x + 0),
+    "an address, op by op": lambda x: torch.compile(by_address, fullgraph=True, backend="eager")(x.data_ptr(), x + 0),
+    "a table in a graph": lambda x: torch.compile(through_a_table, fullgraph=True)(x),
 }
 
 
@@ -105,6 +150,57 @@ def test_a_backward_recomputes_from_the_old_contents(device, writer):
 def test_a_backward_raises_where_a_copy_cannot_stand_in(device, fn, make_x):
     with pytest.raises(UnsafeGradientError, match=r"overwritten a tensor of shape \(64,\)(.|\n)*At: .*support.py:\d+"):
         gradient(torch.compile(fn, backend=PARTITIONING), device, overwrite, make_x)
+
+
+class Mask(torch.autograd.Function):
+    """A compiled forward saves `x > 8`, which is smaller than `x`."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return x + weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (ctx.saved_tensors[0] > 8), gradient
+
+
+UNSAVED = {
+    "an input": (lambda x, weight: Mask.apply(x, weight), overwrite),
+    "an output": (lambda x, weight: (x - weight).relu(), lambda _, out: double(out + 1, out)),
+}
+
+
+@pytest.mark.parametrize("case", UNSAVED)
+def test_a_backward_raises_if_only_eagers_has_saved_the_tensor(device, case):
+    fn, between = UNSAVED[case]
+    assert_as_in_eager(fn, device, lambda x, out: [double(x), double(out)])
+    with pytest.raises(UnsafeGradientError, match=r"overwritten a tensor(.|\n)*At: .*support.py:\d+"):
+        gradient(torch.compile(fn, backend=PARTITIONING), device, between)
+
+
+def test_an_unsaved_tensor_is_found_beside_a_subclass_and_is_not_kept_alive(device):
+    compiled = torch.compile(lambda pair, x, weight: (pair + 1, Mask.apply(x, weight)), backend=PARTITIONING)
+    pair, weight = TwoTensor(numbers(device, 4), numbers(device, 4)), numbers(device, 64).requires_grad_()
+    with pytest.raises(UnsafeGradientError):
+        gradient(lambda *args: compiled(pair, *args)[1], device, overwrite)
+    out = compiled(pair, x := weight * 1, weight)[1]
+    storage = weakref.ref(x.untyped_storage())
+    del x
+    assert storage() is None
+    out.sum().backward()
+
+
+@pytest.mark.once
+@pytest.mark.long
+@torch._dynamo.config.patch(enable_aot_compile=True)
+def test_a_precompiled_graph_is_seen(device, tmp_path):
+    compiled = torch.compile(overwrite, fullgraph=True).aot_compile(((numbers(device, 64), None), {}))
+    compiled.save_compiled_function(tmp_path / "saved")
+    with (tmp_path / "saved").open("rb") as file:
+        loaded = torch.compiler.load_compiled_function(file)
+    for each in (compiled, loaded):
+        assert_as_in_eager(recomputes, device, lambda x, _, each=each: each(x, None))
 
 
 @pytest.mark.parametrize("kind", [torch.nn.Parameter, type("Subclass", (torch.Tensor,), {})])
@@ -202,6 +298,7 @@ def with_nan(device):
 
 HARMLESS = {
     "it only reads": (reads_both_ways, lambda x, _: double(x)),
+    "it only reads an address": (reads_both_ways, lambda x, _: address_kernel[(1,)](x.data_ptr(), False)),
     "it writes another part of the storage": (reads_both_ways, other_half),
     "eager saves the input too": (lambda x, weight: x * weight, lambda x, _: double(x, x)),
     "a checkpoint": (lambda *args: checkpoint(recomputes, *args, use_reentrant=False), lambda x, _: double(x, x)),
@@ -245,3 +342,82 @@ def test_the_watch_ends_and_holds_no_memory(device, runs_backward):
     else:
         del out
     assert not saved_tensors.WATCHED and storage() is None
+
+
+@pytest.fixture
+def cuda_graph(monkeypatch):
+    """Has our patches of a CUDA graph. The interpreter does run what is captured, so a replay writes nothing more."""
+    capturing = []
+    monkeypatch.setattr(saved_tensors, "_is_capturing", lambda: bool(capturing))
+
+    class Graph:
+        __enter__ = graph_replay.patch_capture_begin(capturing.append)
+        __exit__ = graph_replay.patch_capture_end(lambda *_: capturing.clear())
+
+        def replay(self):
+            self.was_replayed = True
+
+    return Graph()
+
+
+@pytest.mark.parametrize("writer", ["eager", "an address", "another graph"])
+def test_a_replay_repeats_the_writes_that_were_captured(device, cuda_graph, writer):
+    x, other = numbers(device, 64), numbers(device, 64)
+    with cuda_graph:
+        WRITERS[writer](x)
+        double(other)
+    x.copy_(numbers(device, 64))
+
+    def replay(x, _):
+        cuda_graph.replay()
+        x.data.mul_(2)
+
+    expected = gradient(recomputes, device, lambda *_: None, lambda _: x.clone())
+    torch.testing.assert_close(
+        gradient(torch.compile(recomputes, backend=PARTITIONING), device, replay, lambda _: x), expected
+    )
+    gradient(
+        torch.compile(reads_both_ways, backend=PARTITIONING), device, lambda *_: cuda_graph.replay(), lambda _: other
+    )
+    assert cuda_graph.was_replayed
+
+
+def test_a_graph_without_writes_replays_as_it_did(cuda_graph):
+    with cuda_graph:
+        pass
+    assert not vars(cuda_graph) and 0 not in saved_tensors.WATCHED
+
+
+def test_a_capture_holds_the_copy_and_refuses_the_comparison(device, cuda_graph):
+    with cuda_graph:
+        assert_as_in_eager(recomputes, device, overwrite)
+        with pytest.raises(UnsafeGradientError):
+            gradient(torch.compile(reads_both_ways, backend=PARTITIONING), device, other_half, with_nan)
+
+
+def test_a_launch_that_is_only_captured_causes_no_copy(device, cuda_graph):
+    out = torch.compile(recomputes, backend=PARTITIONING)(x := numbers(device, 64).requires_grad_(), 2)
+    with cuda_graph:
+        overwrite(x.detach(), None)
+    assert x.data_ptr() in [each.data_ptr() for each in out.grad_fn.saved_tensors]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_real_cuda_graph(is_whole):
+    compiled, x, graph = torch.compile(recomputes), numbers("cuda", 64), torch.cuda.CUDAGraph()
+    start = x.clone()
+
+    def step(fn, write):
+        out = fn(leaf := x.detach().requires_grad_(), 2)
+        write()
+        return torch.autograd.grad(out.sum(), leaf)
+
+    expected = step(recomputes, lambda: None)
+    step(compiled, lambda: double(x, x))
+    with torch.cuda.graph(graph):
+        actual = step(compiled, lambda: double(x, x)) if is_whole else double(x, x)
+    x.copy_(start)
+    if is_whole:
+        graph.replay()
+    torch.testing.assert_close(actual if is_whole else step(compiled, graph.replay), expected)

@@ -16,6 +16,7 @@ from ..description.kernel_id import KernelId
 from ..description.launch import Call
 from ..description.parameters import leaves
 from ..description.source_hash import SourceHash
+from .first_accesses import FirstAccess, find_first_accesses
 from .grid_axes import AXES, axes_read
 from .op_effects import REPORTING, Access
 from .points_to import find_effects
@@ -51,6 +52,7 @@ class Accesses:
     operations: tuple[str, ...]  # the name of each TTIR operation
     offsets: frozenset[tuple[str, str]] = frozenset()  # a tensor operand, and a number that goes into an offset from it
     axes: frozenset[int] = AXES  # of the grid, about which it may ask
+    first: frozenset[FirstAccess] = frozenset()
 
     @classmethod
     def union(cls, parts: Iterable["Accesses"]) -> "Accesses":
@@ -58,17 +60,19 @@ class Accesses:
         reasons = dict.fromkeys(reason for part in parts for reason in part.reasons)
         operations = tuple(name for part in parts for name in part.operations)
         offsets = frozenset(pair for part in parts for pair in part.offsets)
-        return cls(tuple(reasons), operations, offsets, frozenset(axis for part in parts for axis in part.axes))
+        axes = frozenset(axis for part in parts for axis in part.axes)
+        return cls(tuple(reasons), operations, offsets, axes, frozenset(each for part in parts for each in part.first))
 
     def encode(self) -> Any:
         reasons = [[each.access.value, *dataclasses.astuple(each)[1:]] for each in self.reasons]
-        return reasons, self.operations, sorted(self.offsets), sorted(self.axes)
+        return reasons, self.operations, sorted(self.offsets), sorted(self.axes), sorted(self.first, key=repr)
 
     @classmethod
     def decode(cls, data: Any) -> "Accesses":
-        reasons, operations, offsets, axes = data
+        reasons, operations, offsets, axes, first = data
         reasons = tuple(Reason(Access(access), *rest) for access, *rest in reasons)
-        return cls(reasons, tuple(operations), frozenset(map(tuple, offsets)), frozenset(axes))
+        first = frozenset(FirstAccess(name, tuple(offset), tuple(condition)) for name, offset, condition in first)
+        return cls(reasons, tuple(operations), frozenset(map(tuple, offsets)), frozenset(axes), first)
 
     def operands(self, access: Access) -> frozenset[str]:
         return frozenset(each.operand for each in self.reasons if each.access is access and each.operand is not None)
@@ -165,7 +169,8 @@ def _analyze(specialization: Specialization, addresses: Collection[str]) -> Acce
     offsets = frozenset((operands[at], operands[by]) for at, by in pairs if at is not None and by is not None)
     operations = [operation for function in module.functions.values() for operation in function.walk()]
     axes = frozenset(axis for operation in operations for axis in axes_read(operation))
-    return Accesses(tuple(reasons), tuple(each.name for each in operations), offsets, axes)
+    names = tuple(each.name for each in operations)
+    return Accesses(tuple(reasons), names, offsets, axes, find_first_accesses(module, entries))
 
 
 def entry_operands(specialization: Specialization, addresses: Collection[str]) -> Iterator[tuple[str, bool]]:

@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch._inductor import config as inductor_config
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ..analysis.accesses import Accesses, target_for
+from ..analysis.first_accesses import FirstAccess
 from ..analysis.op_effects import Access
 from ..analysis.symbolic import Varying, covering_accesses
 from ..compat.triton_compiler import star_position
@@ -16,15 +19,19 @@ from ..description.kernel_id import KernelId
 from ..description.launch import Call, Description, Launch
 from ..description.parameters import Constant, Descriptor, dtype_name
 from ..errors import KernelCompilationError, TritonHopError, UnsupportedLaunchError, explained
+from ..ops.distances import start_in_bytes
 from ..runtime.batched import check_writes_are_batched, were_strides_read
 from ..runtime.bytecode import keys_read
 from ..runtime.triton_launch import choose_device
 from ..utils import events
 from .async_compile import prepare_for
 from .operands import Operands, constant
-from .values import RUN_IT_EAGERLY, TracedNumber, TracedTensor, Tracer, hint_of
+from .values import RUN_IT_EAGERLY, TracedNumber, TracedTensor, Tracer, example_of, hint_of
 
 _NATIVE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
+
+# The most bytes that a real storage has before the start of its fake one. A sticky build cuts those off.
+CUT_FROM_STORAGES = ContextVar("cut_from_storages", default=0)
 
 
 def describe_launch(tracer: Tracer, jitted: Any, call: Call) -> Launch:
@@ -158,6 +165,7 @@ def finish_launch(
         return tuple(name for name in launch.description.tensors if name in names)
 
     examples = {name: launch.operands[name].example for name in launch.description.tensors}
+    untracked = _reaches_another_storage(launch, accesses) or untracked
     description = dataclasses.replace(
         launch.description,
         writes=in_order({*accesses.operands(Access.WRITE), *also_writes}),
@@ -197,6 +205,22 @@ def _find_far_offsets(launch: Launch, accesses: Accesses) -> Iterator[str]:
         is_within = 0 <= hint_of(value, unknown=0) < hint_of(examples[tensor].numel(), unknown=1)
         if not is_within or not free_symbols(value) <= sizes:
             yield tensor
+
+
+def _reaches_another_storage(launch: Launch, accesses: Accesses) -> bool:
+    """Such a launch is treated as one that follows an address. That keeps inputs where they are, but not weights."""
+    names = sorted({each.operand for each in accesses.first if _leaves_its_storage(launch, each)})
+    if names and (torch.compiler.is_exporting() or (inductor_config.freezing and not torch.is_grad_enabled())):
+        cause = f"The kernel steps out of the storage of `{names[0]}`, and export and freezing may move tensors apart."
+        raise UnsupportedLaunchError(explained(cause, "Pass the kernel the tensor that it accesses."))
+    return bool(names)
+
+
+def _leaves_its_storage(launch: Launch, access: FirstAccess) -> bool:
+    tensor = launch.operands[access.operand]
+    start = hint_of(start_in_bytes(tensor.example) + example_of(tensor.offset) + access.offset[0])
+    size = hint_of(tensor.example.untyped_storage().nbytes())
+    return bool(size) and start is not None and not -CUT_FROM_STORAGES.get() <= start < size
 
 
 def _with_causes(error: BaseException | None) -> list[BaseException]:

@@ -7,6 +7,7 @@ import json
 import re
 import threading
 
+import fusing
 import pytest
 import torch
 import triton
@@ -508,7 +509,8 @@ USERS_OWN_STORES = {
 )
 def test_copies_are_those_of_the_generated_code(device, fn, expected):
     x, y = numbers(device, 64).requires_grad_(fn is overwrites_saved), numbers(device, 64)
-    report, codes = run_and_get_code(tth.explain, fn, x, y)
+    with torch._inductor.config.patch(fusing.OFF):  # a copy that is fused has no kernel of its own
+        report, codes = run_and_get_code(tth.explain, fn, x, y)
     copies = [copy for launch in report.launches for copy in launch.copies]
     users_own = USERS_OWN_STORES.get(fn, (0,))
     assert sum(map(copies_in, codes)) - len(copies) in users_own, report

@@ -337,8 +337,8 @@ def test_a_description_of_another_version_is_named(device):
     torch.export.save(export(double, x := numbers(device, 8)), original := io.BytesIO())
     with zipfile.ZipFile(original) as source, zipfile.ZipFile(edited := io.BytesIO(), "w") as target:
         for name in source.namelist():
-            old, new = (json.dumps(f'"version": {number}}}')[1:-1].encode() for number in (1, 2))
+            old, new = (json.dumps(f'"version": {number}}}')[1:-1].encode() for number in (1, 3))
             target.writestr(name, source.read(name).replace(old, new))
     edited.seek(0)
-    with pytest.raises(DescriptionFormatError, match="format version is 2"):
+    with pytest.raises(DescriptionFormatError, match="format version is 3"):
         torch.export.load(edited).module()(x)

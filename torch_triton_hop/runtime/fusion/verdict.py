@@ -24,7 +24,7 @@ from ...description.wrapper import CannotWrap
 from ...parallel.compiler import compile_here, compile_together
 from ..launcher.dispatch_cache import remember
 from .kernels import plain, wrapped
-from .virtual import MISUSED, NotVirtual
+from .virtual import NoHandle, NotVirtual
 
 _FIRST_WITH_OVERLAP = 90
 _MOST_LOADS = 1.5  # of each element, on average; those that are masked count too
@@ -46,8 +46,8 @@ def never_raising(check: Callable[..., str | None]) -> Callable[..., str | None]
                 error = error.__cause__
             if isinstance(error, CannotWrap | NotVirtual):
                 return str(error)
-            if MISUSED in str(error):
-                return MISUSED
+            if NoHandle.__name__ in str(error):
+                return "the kernel uses the tensor for more than loads and stores"
             last_line = (str(error).strip().splitlines() or [""])[-1][:200]
             return f"the kernel does not compile with it ({type(error).__name__}: {last_line})"
 

@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction
 from ..compat.triton_language import compilable
 
 # Each name that a wrapper adds starts with this, so that it hides none of the kernel's parameters.
-PREFIX = "hop_"
+PREFIX = "tth_"
 _KERNEL = f"{PREFIX}kernel"
 
 

@@ -294,3 +294,70 @@ def test_more_elements_than_32_bits_can_count(device):
         result = torch.compile(f, fullgraph=True)(row)
     assert (result[0, 0], result[-1, -1], result[-1, -2]) == (5, 4, -2)
     assert found == ["Fused add after `out`"]
+
+
+INTEGERS = {
+    "wide": lambda y, n: y + n,
+    "negative": lambda y, n: y + (-n) // 4 + abs(n),
+    "index": lambda y, n: y + (torch.arange(100, device=y.device) + n) // 7,
+}
+
+
+@pytest.mark.parametrize("kind", INTEGERS)
+def test_an_integer_that_is_no_size(device, kind):
+    x = numbers(device, 100, dtype=torch.int64)
+    assert fused(lambda x, n: INTEGERS[kind](double(x), n), *((x, n) for n in (5, -71, 2**40 + 3)))
+
+
+def test_an_index_whose_multiple_needs_64_bits(device):
+    def f(x):
+        return double(x) + torch.arange(100, device=device) * 10**8
+
+    x = numbers(device, 100, dtype=torch.int64)
+    with fusing.verdicts() as found:
+        assert torch.equal(torch.compile(f, fullgraph=True)(x), f(x))
+    assert found == ["Fused arange, mul, add after `dst`"]
+
+
+def test_a_negative_zero(device):
+    assert fused(lambda x: double(x) * -0.0, (random(device, 100),))
+
+
+def test_an_inverted_unsigned_integer(device):
+    fuse(lambda x: ~double(x), (numbers(device, 100, dtype=torch.uint8),))
+
+
+@pytest.mark.parametrize("shape", [(), (1, 1)])
+def test_a_single_element(device, shape):
+    assert len(fused(lambda x, y: double(x + y[3]) * y[2], (random(device, *shape), random(device, 5)))) == 2
+
+
+def test_a_parameter_that_is_named_after_a_hop(device):
+    @triton.jit
+    def frames(x, out, hop_length):
+        at = tl.arange(0, 16)
+        tl.store(out + tl.program_id(0) * 16 + at, tl.load(x + tl.program_id(0) * hop_length + at))
+
+    def f(x, window):
+        out = x.new_empty(4, 16)
+        frames[(4,)](x, out, 8)
+        return out * window
+
+    assert fused(f, (random(device, 40), random(device, 16))) == ["mul after `out`"]
+
+
+def test_random_ops_keep_their_order(device):
+    def f(x):
+        raw = double(x)
+        first, second = torch.multinomial(raw, 5), torch.randperm(50, device=device)
+        return first, second, raw + second[:1]
+
+    def draws(options):
+        torch._dynamo.reset()
+        compiled = torch.compile(f, fullgraph=True, options=options)
+        compiled(x)
+        torch.manual_seed(0)
+        return compiled(x)
+
+    x = numbers(device, 100)
+    fusing.assert_same_bits(draws({}), draws(fusing.OFF))

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from fusing import fuse, norm, random, refusal, verdicts
 from support import double, numbers
+from triton.tools.ragged_tma import create_ragged_descriptor
 
 import torch_triton_hop as tth
 from torch_triton_hop.inductor.fusion import rules
@@ -126,3 +127,55 @@ def test_explain_says_what_was_fused_and_what_was_not(device):
     fused, refused = report.launches[0].fusions
     assert fused == "Fused mul before `x`" and refused.startswith("Not fused: sum after `out`: Inductor computes it")
     assert fused in repr(report) and refused in report.details()
+
+
+@triton.jit
+def rows_and_sums(x, sums, out):
+    at = tl.program_id(0) * 16 + tl.arange(0, 16)
+    tl.store(out + at, tl.load(x + at) * 2)
+    tl.store(sums + tl.program_id(0), tl.sum(tl.load(x + at)))
+
+
+def test_an_epilogue_that_reads_the_result_of_another(device):
+    def f(x):
+        sums, out = x.new_empty(4), torch.empty_like(x)
+        rows_and_sums[(4,)](x, sums, out)
+        scales = torch.ops.prims.inductor_force_stride_order(sums * 3, [1])  # so that it is stored, and then loaded
+        return sums, scales, out * scales[:, None]
+
+    found = fuse(f, (numbers(device, 4, 16),), options={"max_fusion_size": 1})
+    assert sum("another tensor that the kernel writes" in each for each in found) == 1, found
+
+
+def test_a_start_that_triton_cannot_write(device):
+    def f(x):
+        out = torch.full((100,), 1.5, dtype=torch.float8_e4m3fn, device=device)
+        return double(x, out, n=50).half() + 1
+
+    fuse(f, (numbers(device, 100),))
+
+
+def test_a_ragged_descriptor(device):
+    @triton.jit
+    def kernel(out):
+        out.store([2**30, 7, 2**30 - 5, 0], tl.full([1, 1, 8, 16], 3, tl.float32))
+
+    def f(x):
+        out = torch.zeros_like(x)
+        kernel[(1,)](create_ragged_descriptor(out, [8, 16]))
+        return out + 1
+
+    assert "wrap around" in refusal(f, (numbers(device, 10, 12),))
+
+
+def test_a_descriptor_is_not_made_on_a_misaligned_stand_in(device):
+    @triton.jit
+    def kernel(x, out):
+        tl.store(out + tl.arange(0, 16), tl.make_tensor_descriptor(x, [16], [1], [16]).load([0]))
+
+    def f(x, out):
+        triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
+        kernel[(1,)](x + 1, out)
+        return out
+
+    assert "has descriptors" in refusal(f, (numbers(device, 16), numbers(device, 17)[1:]))

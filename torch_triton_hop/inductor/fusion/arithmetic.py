@@ -56,7 +56,7 @@ class Refused(Exception):
 class Facts:
     """What is known of a value."""
 
-    is_shared: bool  # by all elements
+    is_shared: bool  # it needs no load for each element, so it may be computed outside of the kernel's loop
     keeps_nan: bool = False  # it is NaN if the raw value is
     may_be_product: bool = False
     is_rounded: bool = False  # it is the result of a cast to 16 bits
@@ -110,6 +110,10 @@ class Arithmetic:
 
     def constant(self, value: Any, dtype: torch.dtype) -> Value:
         text, computed = TritonOverrides.constant(value, dtype), torch.float32 if dtype in _HALVES else dtype
+        if (
+            self._device.type == "cpu" and repr(value) == "-0.0"
+        ):  # Triton drops the sign of a constant, and C++ does not
+            text = f"{TritonOverrides.constant(0.0, dtype)} * -1"
         return self.assign(text, computed, Facts(is_shared=True, lowest=value, highest=value))
 
     @property
@@ -145,6 +149,8 @@ class Arithmetic:
             raise Refused(f"on a CPU, the interpreter and Inductor round `{op}` differently")
         if config.cpp.enable_unsafe_math_opt_flag or config.cpp.enable_floating_point_contract_flag != "off":
             raise Refused("Inductor's C++ is compiled with inexact arithmetic")
+        if op == "bitwise_not" and not dtype.is_signed and dtype != torch.bool:
+            raise Refused("on a CPU, the interpreter cannot invert an unsigned integer")
         if op != "to_dtype" or not inputs[0].dtype.is_floating_point:
             return
         facts, target = inputs[0].facts, args[1]

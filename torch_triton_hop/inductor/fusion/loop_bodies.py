@@ -93,17 +93,29 @@ class BodyWriter(Arithmetic):
         """An index that moves with the anchor is not taken apart into dimensions, which keeps its vectors."""
         sizevars = V.graph.sizevars
         index = sizevars.simplify_with_ranges(sympy.sympify(index), self._sizes)
-        if (shift := sympy.expand(index - self._anchor)).free_symbols.isdisjoint(self._sizes) and self._anchor != 0:
+        if (shift := sympy.expand(index - self._anchor)).free_symbols.isdisjoint(self._sizes):
             return self._anchor_value + shift
         return sizevars.simplify_with_ranges(sympy_subs(index, self._inverse), self._ranges)
 
-    def _text(self, expression: Any) -> str:
+    def _text(self, expression: Any, cast: str = "") -> str:
+        """`cast` follows each name in it."""
         expression = sympy.sympify(expression)
-        sizes = sorted(expression.free_symbols - set(self._ranges), key=str)
-        if not expression.is_integer or any(each not in V.graph.sizevars.backed_var_to_val for each in sizes):
+        is_backed = expression.free_symbols - set(self._ranges) <= V.graph.sizevars.backed_var_to_val.keys()
+        if not is_backed or not all(
+            getattr(each, "is_integer", False) for each in sympy.preorder_traversal(expression)
+        ):
             raise Refused("an index or a number in it depends on data, or is a float that changes")
-        names = {size: self._use(size) for size in sizes}
-        return f"({texpr(expression.xreplace({size: sympy_index_symbol(name) for size, name in names.items()}))})"
+        return f"({texpr(self._on_operands(expression, cast))})"
+
+    def _on_operands(self, expression: sympy.Expr, cast: str) -> sympy.Expr:
+        """The host computes each part that has no coordinate, since that may be negative or need 64 bits."""
+        if expression.is_Integer:
+            return expression
+        if expression in self._ranges:
+            return sympy_index_symbol(f"{expression}{cast}")
+        if expression.free_symbols.isdisjoint(self._ranges):
+            return sympy.Symbol(f"{self._use(expression)}{cast}", integer=True, nonnegative=expression.is_nonnegative)
+        return expression.func(*(self._on_operands(each, cast) for each in expression.args))
 
     def _use(self, value: Any) -> str:
         self.read[name := self._operands.name_of(value)] = None
@@ -139,8 +151,9 @@ class BodyWriter(Arithmetic):
     def index_expr(self, expression: sympy.Expr, dtype: torch.dtype) -> Value:
         expression = self._on_coordinates(expression)
         computed = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-        text = f"({self._text(expression)} + tl.full([], 0, tl.int64)).to({triton_type(computed)})"
-        return self.assign(text, computed, Facts(is_shared=expression.free_symbols.isdisjoint(self._ranges)))
+        wide = self._text(expression, cast=".to(tl.int64)")  # unlike an address, it is not bounded by a tensor's size
+        text = f"({wide} + tl.full([], 0, tl.int64)).to({triton_type(computed)})"
+        return self.assign(text, computed, Facts(is_shared=True))
 
     value_expr: Callable[..., Value] = index_expr
 

@@ -21,7 +21,7 @@ from .loop_bodies import Addressing, BodyWriter, Operands
 
 aten = torch.ops.aten
 
-_INT32_MAX = 2**31 - 1
+_INT32_MAX, _BEYOND_ANY_TENSOR = 2**31 - 1, 2**60
 # After these, a NaN may be gone.
 _FIND_NAN = aten.isnan.default, aten.ne.Tensor, aten.eq.Tensor, aten.nan_to_num.default
 
@@ -142,6 +142,9 @@ def _addressing(launch: Launch, operand: str, start: sympy.Expr) -> Addressing:
     if set_by_hooks - {"block_shape"} or fields.keys() - {"shape", "strides", "block_shape", "padding"}:
         raise Refused("a config's hook changes the descriptor's layout, or the descriptor changes its values")
     shape, strides = (list(map(sympy.sympify, fields[name])) for name in ("shape", "strides"))
+    extent = sympy.sympify(sum(map(sympy.Mul, shape, strides))).xreplace(V.graph.sizevars.backed_var_to_val)
+    if extent.is_number and extent > _BEYOND_ANY_TENSOR:
+        raise Refused("the descriptor counts on addresses that wrap around, as a ragged one does")
     return Addressing(shape, strides, start, is_masked=False)
 
 

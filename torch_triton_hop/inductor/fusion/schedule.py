@@ -1,9 +1,11 @@
 """Edits Inductor's schedule: a launch takes over another node, with its buffers and its place among the others."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from torch._inductor.dependencies import ReadWrites
+import torch
+from torch._inductor.dependencies import ReadWrites, WeakDep
 from torch._inductor.scheduler import BaseSchedulerNode, NodeUser
 from torch._inductor.virtualized import V
 
@@ -15,6 +17,7 @@ class Schedule:
         self._scheduler = scheduler
         self._nodes: list[BaseSchedulerNode | None] = list(scheduler.nodes)  # with None where one was taken over
         self._positions = {node: position for position, node in enumerate(scheduler.nodes)}
+        _order_random_ops(scheduler.nodes)
 
     def finish(self) -> None:
         self._scheduler.nodes = [node for node in self._nodes if node is not None]
@@ -77,6 +80,17 @@ class Schedule:
         launch.ancestors = (launch.ancestors | other.ancestors) - {each.get_name() for each in (launch, *parts)}
         for cached in (launch.get_buffer_names, launch.get_read_write_buffers_sizes):
             cached.clear_cache(launch)
+
+
+def _order_random_ops(nodes: Iterable[BaseSchedulerNode]) -> None:
+    """They share a generator, yet nothing else keeps a fusion, or a later pass that sees one, from swapping them."""
+    drawing = (node for node in nodes if _draws_random_numbers(node) and node.get_outputs())
+    for before, after in itertools.pairwise(drawing):
+        after.add_fake_dep(WeakDep(before.get_outputs()[0].get_name(), after.get_name(), is_fake=True))
+
+
+def _draws_random_numbers(node: BaseSchedulerNode) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(getattr(node.node, "op_overload", None), "tags", ())
 
 
 def _as_user(launch: BaseSchedulerNode, user: NodeUser) -> NodeUser:

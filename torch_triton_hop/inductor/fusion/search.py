@@ -17,6 +17,7 @@ from torch._inductor.virtualized import V
 from ...compat.triton_compiler import sharing_ttir
 from ...compat.workarounds.inductor import has_streams_or_pools
 from ...description.fusion import Rule
+from ...description.source_hash import SourceHash
 from ...utils import events
 from ..launch_ir import TritonLaunch
 from .arithmetic import Refused
@@ -104,6 +105,8 @@ class _Neighbours:
             raise Refused("the kernel updates a tensor that has other values; let it write a new `torch.empty` one")
         if not (schedule.can_merge(self._node, user) and schedule.can_merge(producer, self._node)):
             raise Refused("it needs something that is computed from the kernel's result")
+        if any(each.name != written and each.name in self._node.outputs_by_name for each in user.read_writes.reads):
+            raise Refused("it reads another tensor that the kernel writes")  # or that a fused op writes
         results, inner = self._split_outputs(user)
         keeps_raw = schedule.users(written) != [user]
         rule = RuleMaker(self._launch, raw, nodes, self._operands).epilogue(results, keeps_raw, start)
@@ -142,7 +145,8 @@ class _Neighbours:
         """A tensor of the launch with an address that a descriptor accepts, though nothing is loaded through that."""
         written = [self._launch.operands[name] for name in self._launch.description.writes]
         own = [each for each in written if self._schedule.producer(each.get_name()) and each.get_layout().offset == 0]
-        if not own and self._launch.descriptors:
+        source = SourceHash(self._launch.description.kernel.resolve())
+        if not own and (self._launch.descriptors or source.mentions("make_tensor_descriptor")):
             raise Refused("the launch has descriptors, and writes only inputs of the graph")
         return (own or written)[0]
 

@@ -24,7 +24,7 @@ from ...description.launch import Launch
 from ...description.parameters import Operand, Pointer, Scalar, dtype_name
 from ...parallel.compiler import compile_ahead
 from ...runtime.fusion import kernels
-from ...runtime.fusion.verdict import Binaries, check_source, never_raising
+from ...runtime.fusion.verdict import Binaries, check_fills, check_source, never_raising
 from ..aoti import binaries
 from ..aoti.codegen import gpu_for, symbolic_launch
 from ..launch_ir import TritonLaunch
@@ -59,7 +59,8 @@ class Trial:
         if V.graph.aot_mode:
             return self._refusal_in_package()
         with self._on_device():
-            return check_source(next(self._examples()), self.fusion, target_for(self._device))
+            example, target = next(self._examples()), target_for(self._device)
+            return check_source(example, self.fusion, target) or check_fills(example, self.fusion, target)
 
     def compile_ahead(self) -> None:
         """Has a worker build the binary, unless that depends on which config will win."""
@@ -96,6 +97,8 @@ class Trial:
             if reason := Binaries.of(sample, self.fusion, gpu.target).why_unfit(gpu.shared_bytes):
                 return reason
         example = next(self._examples())
+        if reason := check_fills(example, self.fusion, gpu.target):
+            return reason
         return Binaries.of(example, self.fusion, gpu.target).why_doubtful(example, self.fusion, gpu.shared_bytes)
 
 

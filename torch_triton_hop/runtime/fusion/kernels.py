@@ -161,7 +161,8 @@ def _given_to(rule: Rule, fusion: Fusion) -> Iterator[str]:
     vector = VECTOR_BYTES // getattr(torch, rule.dtype).itemsize
     yield ZERO
     for name in read_by(rule)[1:]:
-        yield _as_index(name, rule) if fusion.operands[name] == Scalar() else f"{name} + {ZERO} * {vector}"
+        # An integer is only ever widened, since it need not be a size.
+        yield f"{name} + {_as_index('0', rule) if fusion.operands[name] == Scalar() else f'{ZERO} * {vector}'}"
     yield from rule.scalars.values()
 
 

@@ -23,8 +23,8 @@ from ...description.source_hash import SourceHash
 from ...description.wrapper import CannotWrap
 from ...parallel.compiler import compile_here, compile_together
 from ..launcher.dispatch_cache import remember
-from .kernels import plain, wrapped
-from .virtual import MISUSED, NotVirtual
+from .kernels import fused_launches, plain, wrapped
+from .virtual import NoHandle, NotVirtual
 
 _FIRST_WITH_OVERLAP = 90
 _MOST_LOADS = 1.5  # of each element, on average; those that are masked count too
@@ -46,8 +46,8 @@ def never_raising(check: Callable[..., str | None]) -> Callable[..., str | None]
                 error = error.__cause__
             if isinstance(error, CannotWrap | NotVirtual):
                 return str(error)
-            if MISUSED in str(error):
-                return MISUSED
+            if NoHandle.__name__ in str(error):
+                return "the kernel uses the tensor for more than loads and stores"
             last_line = (str(error).strip().splitlines() or [""])[-1][:200]
             return f"the kernel does not compile with it ({type(error).__name__}: {last_line})"
 
@@ -64,6 +64,15 @@ def check_source(launch: Launch, fusion: Fusion, target: GPUTarget) -> str | Non
         with answering_for(target):
             remember(_checked, key, never_raising(_why_not_equivalent)(launch, fusion, fused))
     return _checked[key]
+
+
+@never_raising
+def check_fills(launch: Launch, fusion: Fusion, target: GPUTarget) -> str | None:
+    """Whether the kernels that run first compile. Triton cannot make each constant in each dtype."""
+    with answering_for(target):
+        for fill in fused_launches(launch, fusion)[:-1]:
+            specialization_of(fill, target).generate_ttir()
+    return None
 
 
 def _why_not_equivalent(launch: Launch, fusion: Fusion, fused: Specialization) -> str | None:

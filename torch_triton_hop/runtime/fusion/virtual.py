@@ -18,7 +18,6 @@ from triton.language import core
 from triton.language.semantic import TritonSemantic
 
 VECTOR_BYTES = 16
-MISUSED = "the kernel uses the tensor for more than loads and stores"
 
 _HANDLERS: dict[str, Callable[..., Any]] = {}  # by method of TritonSemantic
 
@@ -27,14 +26,11 @@ class NotVirtual(Exception):
     """The kernel does something with a fused operand that a rule cannot follow."""
 
 
-class _NoHandle:
-    """Triton's builder rejects it, and prints it in its error."""
+class NoHandle:
+    """Triton's builder rejects it, and names its class in the error."""
 
     def set_attr(self, name: str, value: Any) -> None:
         """The interpreter sets hints like this, without asking the semantic layer."""
-
-    def __repr__(self) -> str:
-        return MISUSED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +80,7 @@ class Virtual:
     A block pointer or a device descriptor adds its sizes and strides to that, and a block pointer then its corner.
     """
 
-    handle = _NoHandle()
+    handle = NoHandle()
 
     def __init__(self, role: Role, real: Any, place: Iterable[Any], operands: Iterable[Any]) -> None:
         self.role, self.real, self.place, self.operands = role, real, list(place), list(operands)

@@ -23,7 +23,7 @@ from ...description.source_hash import SourceHash
 from ...description.wrapper import CannotWrap
 from ...parallel.compiler import compile_here, compile_together
 from ..launcher.dispatch_cache import remember
-from .kernels import plain, wrapped
+from .kernels import fused_launches, plain, wrapped
 from .virtual import NoHandle, NotVirtual
 
 _FIRST_WITH_OVERLAP = 90
@@ -64,6 +64,15 @@ def check_source(launch: Launch, fusion: Fusion, target: GPUTarget) -> str | Non
         with answering_for(target):
             remember(_checked, key, never_raising(_why_not_equivalent)(launch, fusion, fused))
     return _checked[key]
+
+
+@never_raising
+def check_fills(launch: Launch, fusion: Fusion, target: GPUTarget) -> str | None:
+    """Whether the kernels that run first compile. Triton cannot make each constant in each dtype."""
+    with answering_for(target):
+        for fill in fused_launches(launch, fusion)[:-1]:
+            specialization_of(fill, target).generate_ttir()
+    return None
 
 
 def _why_not_equivalent(launch: Launch, fusion: Fusion, fused: Specialization) -> str | None:

@@ -27,7 +27,7 @@ class NotVirtual(Exception):
 
 
 class NoHandle:
-    """Triton's builder rejects it, and names this class in its error."""
+    """Triton's builder rejects it, and names its class in the error."""
 
     def set_attr(self, name: str, value: Any) -> None:
         """The interpreter sets hints like this, without asking the semantic layer."""

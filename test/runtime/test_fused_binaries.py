@@ -13,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_triton_hop.compat.triton_compiler import HOPPER
 from torch_triton_hop.runtime.fusion import call_site, choice, kernels
+from torch_triton_hop.runtime.fusion.rounding import rounds_alike
 from torch_triton_hop.runtime.fusion.verdict import Binaries, check_source
 
 pytestmark = pytest.mark.usefixtures("plugin")
@@ -71,6 +72,24 @@ def test_a_layout_that_changes_a_sum_is_refused(trial, monkeypatch):
     monkeypatch.setattr(kernels, "_wrapper", kernels._wrapper.__wrapped__)
     *_, binaries = trial(quantized, random("cpu", 4, 4096), random("cpu", 4096))
     assert "own sums" in binaries.why_unfit(SHARED_BYTES)
+
+
+@triton.jit
+def multiply_add_kernel(x, out):
+    i = tl.arange(0, 1024)
+    tl.store(out + i, tl.load(x + i) * 3 + 1)
+
+
+def test_a_product_that_no_longer_joins_its_sum_is_refused(trial):
+    def f(x):
+        out = torch.empty_like(x)
+        multiply_add_kernel[(1,)](x, out)
+        return out * 5 + 7
+
+    *_, binaries = trial(f, random("cpu", 1024, dtype=torch.float32))
+    plain, fused = binaries.plain.asm["ttgir"], binaries.fused.asm["ttgir"]
+    assert rounds_alike(plain, fused)
+    assert not rounds_alike(plain, fused.replace("arith.mulf", "ttg.convert_layout", 1))
 
 
 @triton.jit

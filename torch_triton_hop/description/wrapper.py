@@ -13,6 +13,7 @@ from ..compat.triton_language import compilable
 
 # Each name that a wrapper adds starts with this, so that it hides none of the kernel's parameters.
 PREFIX = "tth_"
+FILE_PREFIX = "<torch_triton_hop "  # of the name of each generated function's file
 _KERNEL = f"{PREFIX}kernel"
 
 
@@ -24,7 +25,7 @@ def define(parameters: Sequence[str], lines: Sequence[str], scope: Mapping[str, 
     """A Python function for `JITFunction`, with `scope` for its globals. `name` is a label, and may be any text."""
     source = f"def generated({', '.join(parameters)}):\n" + textwrap.indent("\n".join(lines), "    ") + "\n"
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
-    file = f"<torch_triton_hop {digest}>"
+    file = f"{FILE_PREFIX}{digest}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     namespace = {**scope, "__name__": __name__}
     exec(compile(source, file, "exec"), namespace)

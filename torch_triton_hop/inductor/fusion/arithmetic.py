@@ -110,9 +110,7 @@ class Arithmetic:
 
     def constant(self, value: Any, dtype: torch.dtype) -> Value:
         text, computed = TritonOverrides.constant(value, dtype), torch.float32 if dtype in _HALVES else dtype
-        if (
-            self._device.type == "cpu" and repr(value) == "-0.0"
-        ):  # Triton drops the sign of a constant, and C++ does not
+        if self._device.type == "cpu" and repr(value) == "-0.0":  # Triton drops the sign, and C++ does not
             text = f"{TritonOverrides.constant(0.0, dtype)} * -1"
         return self.assign(text, computed, Facts(is_shared=True, lowest=value, highest=value))
 

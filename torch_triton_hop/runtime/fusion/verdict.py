@@ -3,7 +3,6 @@
 A launch here has its config, and holds numbers only: for a tensor, the low bits of its address.
 """
 
-import collections
 import dataclasses
 import functools
 import logging
@@ -24,6 +23,7 @@ from ...description.wrapper import CannotWrap
 from ...parallel.compiler import compile_here, compile_together
 from ..launcher.dispatch_cache import remember
 from .kernels import fused_launches, plain, wrapped
+from .rounding import rounds_alike
 from .virtual import NoHandle, NotVirtual
 
 _FIRST_WITH_OVERLAP = 90
@@ -129,7 +129,7 @@ class Binaries:
             return f"it would need {self.fused.metadata.shared} bytes of shared memory, and the GPU has {shared_bytes}"
         if resources_of(self.fused).stack > resources_of(self.plain).stack:
             return "it would spill registers"
-        if _ordered_arithmetic(self.plain) - _ordered_arithmetic(self.fused):
+        if not rounds_alike(self.plain.asm["ttgir"], self.fused.asm["ttgir"]):
             return "it would change the order of the kernel's own sums"
         return None
 
@@ -150,31 +150,6 @@ class Binaries:
 def _loads_once(launch: Launch, rule: Rule, target: GPUTarget) -> bool:
     counts = [launch_costs(plain(launch), target).loaded[operand] for operand in rule.starts]
     return None not in counts and sum(filter(None, counts)) <= _MOST_LOADS * launch.operands[rule.size]
-
-
-_ALIAS = re.compile(r"^(#\w+) = (.*)$", re.MULTILINE)
-_LOCATION = re.compile(r" loc\(.*\)$", re.MULTILINE)
-_PRODUCT = re.compile(r"(%[\w.$-]+) = arith\.mulf")
-_SUM = re.compile(r"= arith\.(?:add|sub)f (%[\w.$-]+), (%[\w.$-]+).* : (.*)")
-_REDUCED = re.compile(r"^ *\}\) : \((.*)\) ->", re.MULTILINE)  # ends the region of a reduction or a scan
-_REORDERED = re.compile(r"= tt\.(?:reshape .*allow_reorder|cat ).* : (.*)")  # as before the sum of a whole block
-_DOT = re.compile(r"= \w+\.\w*(?:dot|mma)\w* .* -> (.*)")
-
-
-def _ordered_arithmetic(binary: Any) -> collections.Counter[str]:
-    """The layouts on which the kernel's rounding depends.
-
-    They are those of its reductions, scans and dots, and of each sum of two products: only one of those becomes an FMA.
-    """
-    text = _LOCATION.sub("", binary.asm["ttgir"])
-    aliases, products = dict(_ALIAS.findall(text)), set(_PRODUCT.findall(text))
-    sums = (kind for left, right, kind in _SUM.findall(text) if {left, right} <= products)
-
-    def spelled_out(kind: str) -> str:
-        return re.sub(r"#\w+(?![\w.])", lambda name: spelled_out(aliases[name[0]]) if name[0] in aliases else "", kind)
-
-    others = (kind for pattern in (_REDUCED, _REORDERED, _DOT) for kind in pattern.findall(text))
-    return collections.Counter(map(spelled_out, [*others, *sums]))
 
 
 def _has_scalar_stores(binary: Any) -> bool:

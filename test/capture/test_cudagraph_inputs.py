@@ -120,6 +120,6 @@ def test_halo_of_a_saved_input(way, in_forward):
 @pytest.mark.gpu
 def test_the_rest_of_the_graph_is_replayed():
     counters.clear()
-    compiled = torch.compile(lambda x: smooth(x).sin(), mode="reduce-overhead")
+    compiled = torch.compile(lambda x: smooth(x).sum(), mode="reduce-overhead")
     _, (code,) = run_and_get_code(compiled, numbers("cuda", 64)[4:12])
     assert "def partition_0" in code and not counters["inductor"]["cudagraph_skips"]

@@ -1,5 +1,6 @@
 """`torch.func` over an autograd.Function that launches kernels and has its own rules."""
 
+import contextlib
 import functools
 import sys
 import types
@@ -13,6 +14,7 @@ from torch.func import grad, jacrev, jvp, vjp, vmap
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
+from torch_triton_hop.capture.nonstrict import tracer
 from torch_triton_hop.errors import UnsafeGradientError, UnsupportedLaunchError, WrapperTensorError
 
 pytestmark = pytest.mark.usefixtures("plugin")
@@ -235,6 +237,22 @@ def test_rules_that_cannot_be_traced_once_run_in_eager(device, why):
     for _ in range(2):
         assert_same(compiled(x), reference(x))
     assert seen == expected
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_traced_backward_stays_on_dynamos_thread(device, monkeypatch, fails):
+    """Only a GPU's backward would leave it, so this looks at the setting."""
+    settings, describe = [], tracer._describe
+    is_enabled = torch.autograd.is_multithreading_enabled
+    monkeypatch.setattr(tracer, "_describe", lambda *args: settings.append(is_enabled()) or describe(*args))
+
+    def fn(x):
+        result = grad(lambda x: Product.apply(x, x).sum())(x)
+        return result.tolist() if fails and result.sum() > 0 else result
+
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException) if fails else contextlib.nullcontext():
+        torch.compile(fn, backend="eager", fullgraph=True)(numbers(device, 8))
+    assert settings[:3] == [False] * 3 and is_enabled()
 
 
 BareBackward = function_of(double, double)

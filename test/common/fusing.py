@@ -3,13 +3,17 @@
 import contextlib
 import logging
 import logging.handlers
+import math
 import sys
+from unittest import mock
 
 import torch
 import torch.utils._pytree as pytree
 import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+from torch_triton_hop.runtime.fusion import choice
 
 OFF = {"epilogue_fusion": False, "prologue_fusion": False}
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -91,7 +95,8 @@ def fuse(function, *calls, options=None, repeats=2, **settings):
 
 def fused(function, *calls, may_reorder=False, **settings):
     """The ops that were fused. Nothing may be refused, but with `may_reorder` for what only a GPU's binary shows."""
-    found = [each for each in fuse(function, *calls, **settings) if "dependent launch" not in each]
+    with mock.patch.object(choice, "_TOLERANCE", math.inf):  # tests share the GPU, so its clock must not decide
+        found = [each for each in fuse(function, *calls, **settings) if "dependent launch" not in each]
     assert all(each.startswith("Fused ") or (may_reorder and "own sums" in each) for each in found), found
     return [each.removeprefix("Fused ") for each in found]
 

@@ -99,9 +99,9 @@ def product_kernel(x, out, ROWS: tl.constexpr):
         tl.store(out + row * 1024 + i, tl.load(x + i) * tl.load(x + 1024 + i))
 
 
-def product(x, rows=1):
+def product(x, rows=1, programs=1):
     out = x.new_empty(rows, 1024)
-    product_kernel[(1,)](x, out, rows)
+    product_kernel[(programs,)](x, out, rows)
     return out
 
 
@@ -111,10 +111,20 @@ def test_no_fma_joins_the_kernel_and_a_rule(trial, dtype):
     assert "xor" in binaries.fused.asm["ptx"] and "fma." not in binaries.fused.asm["ptx"].replace("fma.rn.bf16x2", "")
 
 
-@pytest.mark.parametrize(("rows", "is_doubtful"), [(1, False), (8, True)])
-def test_a_prologue_that_would_run_many_times_is_doubtful(trial, rows, is_doubtful):
-    launch, fusion, binaries = trial(lambda x: product(x * 3, rows), random("cpu", 2048))
-    assert bool(binaries.why_doubtful(launch, fusion, SHARED_BYTES)) == is_doubtful
+@pytest.mark.parametrize(
+    ("function", "doubt"),
+    [
+        (lambda x: product(x * 3), None),
+        (lambda x: product(x * 3, programs=8), "several times"),
+        (lambda x: product(x, rows=8) * 3, None),
+        (lambda x: product(x, rows=8) / x[0], "few programs"),
+    ],
+    ids=["once", "in each program", "cheap in a loop", "costly in a loop"],
+)
+def test_what_may_be_slower_is_doubtful(trial, function, doubt):
+    launch, fusion, binaries = trial(function, random("cpu", 2048))
+    found = binaries.why_doubtful(launch, fusion, SHARED_BYTES)
+    assert found is None if doubt is None else doubt in found
 
 
 @triton.jit
@@ -154,12 +164,14 @@ def test_a_dependent_launch_waits_before_it_touches_memory(trial):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("times", "verdict"), [([10.0, 20.0], "Fused"), ([20.0, 10.0], "it is slower")])
-def test_the_clock_decides_for_a_large_tensor(device, monkeypatch, times, verdict):
+@pytest.mark.parametrize("graphs", [False, True])
+def test_the_clock_decides_for_a_large_tensor(device, monkeypatch, times, verdict, graphs):
     contests, measure = [], choice._microseconds
     monkeypatch.setattr(choice, "_microseconds", lambda functions: contests.append(measure(functions)) or times)
     monkeypatch.setattr(choice, "_known", {})
     monkeypatch.setattr(choice, "_store", types.SimpleNamespace(get=lambda key: None, put=lambda key, value: None))
-    (found,) = fuse(quantized, (random(device, 512, 4096), random(device, 4096)), repeats=3)
+    inputs = random(device, 512, 4096), random(device, 4096)
+    (found,) = fuse(quantized, inputs, repeats=4, options={"triton.cudagraphs": graphs})
     assert verdict in found and len(contests) == 1 and min(contests[0]) > 0
 
 

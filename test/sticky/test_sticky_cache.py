@@ -827,3 +827,17 @@ torch.library.triton_op("sticky::smooth", smooth, mutates_args=())
 def test_a_kernel_may_step_back_from_a_view_into_its_storage(sticky, function):
     x = x_of(32)[4:12]
     assert torch.equal(sticky.wrap(function, "compile")(x), smooth(x))
+
+
+@triton.jit
+def next_row_kernel(row, out, stride):
+    tl.store(out + tl.arange(0, 8), tl.load(row + stride + tl.arange(0, 8)))
+
+
+def test_a_kernel_may_step_past_the_end_of_a_view(sticky):
+    def row_after(row):
+        next_row_kernel[(1,)](row, out := row.new_empty(8), row.stride(0))
+        return out
+
+    x = x_of(32).view(4, 8)
+    assert torch.equal(sticky.wrap(row_after, "compile")(x[:1]), x[1])

@@ -30,7 +30,7 @@ from .values import RUN_IT_EAGERLY, TracedNumber, TracedTensor, Tracer, example_
 
 _NATIVE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
-# The most bytes that a real storage has before the start of its fake one. A sticky build cuts those off.
+# The most bytes that a real storage may have on either side of its fake one. A sticky build cuts those off.
 CUT_FROM_STORAGES = ContextVar("cut_from_storages", default=0)
 
 
@@ -220,7 +220,8 @@ def _leaves_its_storage(launch: Launch, access: FirstAccess) -> bool:
     tensor = launch.operands[access.operand]
     start = hint_of(start_in_bytes(tensor.example) + example_of(tensor.offset) + access.offset[0])
     size = hint_of(tensor.example.untyped_storage().nbytes())
-    return bool(size) and start is not None and not -CUT_FROM_STORAGES.get() <= start < size
+    cut = CUT_FROM_STORAGES.get()
+    return bool(size) and start is not None and not -cut <= start < size + cut
 
 
 def _with_causes(error: BaseException | None) -> list[BaseException]:

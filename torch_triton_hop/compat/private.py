@@ -91,6 +91,7 @@ NAMES = {
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
     "CacheArtifactManager": "torch.compiler._cache:CacheArtifactManager",
     "SelectiveDecomposeInterpreter": "torch.fx.experimental.proxy_tensor:_SelectiveDecomposeInterpreter",
+    "keep_gpu_busy": "torch.cuda:_sleep",
     "OrderedSet": "torch.utils._ordered_set:OrderedSet",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",

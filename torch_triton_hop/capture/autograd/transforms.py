@@ -5,6 +5,7 @@ Dynamo would trace the forward on the wrappers. So the call becomes one node, wh
 like the body of a `triton_op`. rule_state.py stands in for Dynamo's guards and side effects.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -38,6 +39,7 @@ def patch_apply_under_transform(original_apply: Handler) -> Handler:
         if not (are_functorch_transforms_active() and _has_rules_that_launch(function := variable.fn_cls)):
             return original_apply(variable, tx, args, kwargs)
         state = _guard_state(tx, function)
+        _keep_backward_on_this_thread(tx.output)
         try:
             node = tx.output.create_proxy("call_function", _applying(function), *proxy_args_kwargs(args, kwargs))
             with _noting_contexts(state.in_contexts):
@@ -51,6 +53,13 @@ def patch_apply_under_transform(original_apply: Handler) -> Handler:
         return _refuse(function, _IMPURE) if is_impure else result
 
     return call_apply
+
+
+def _keep_backward_on_this_thread(output: Any) -> None:
+    """`grad` runs the backward on fakes. A GPU's would run on another thread, which knows nothing of this trace."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+    output.add_cleanup_hook(stack.close)
 
 
 def _has_rules_that_launch(function: Any) -> bool:

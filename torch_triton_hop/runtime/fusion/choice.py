@@ -12,6 +12,7 @@ from ...analysis.symbolic import launch_accesses, specialization_of
 from ...caches.binaries import Entry
 from ...caches.settings import keeps_timings
 from ...caches.store import Store
+from ...compat import private
 from ...description.fusion import Fusion
 from ...description.launch import Launch
 from ..launcher.dispatch_cache import remember
@@ -19,10 +20,11 @@ from ..triton_launch import device_of
 from .kernels import plain, with_operands, wrapped
 from .verdict import Binaries, check_source, never_raising
 
-# While no tensor is this large, a launch less saves more than a worse kernel can cost.
+# While no tensor is this large, a launch less saves more than a worse kernel can cost, unless that loops.
 _LARGE_BYTES = 2**20
 _ROUNDS, _CALLS = 7, 3
-_TOLERANCE = 1.01  # a tie goes to the fused form, which needs less memory
+_HEAD_START = 400_000  # cycles of the GPU, in which the host queues the calls
+_TOLERANCE = 1.005  # a tie goes to the fused form, which needs less memory
 
 _store = Store("fusions")
 _known: dict[str, str | None] = {}
@@ -48,10 +50,9 @@ def why_not_fused(launch: Launch, fusion: Fusion, contest: Contest | None) -> st
         binary = Entry.of(specialization_of(wrapped(numbers, fusion), target))
         key = repr((binary.hash, gpu.name, max(size, _LARGE_BYTES // 2).bit_length()))
         if key not in _known:
-            is_kept = size < _LARGE_BYTES or keeps_timings()
-            if not is_kept or (stored := _store.get(key)) is None:
+            if (stored := _store.get(key) if keeps_timings() else None) is None:
                 stored = [check_source(numbers, fusion, target) or _judge(launch, fusion, gpu, size, contest)]
-                if is_kept:
+                if keeps_timings():
                     _store.put(key, stored)
             remember(_known, key, stored[0])
         return _known[key]
@@ -70,7 +71,7 @@ def _judge(launch: Launch, fusion: Fusion, gpu: Any, size: int, contest: Contest
     binaries = Binaries.of(numbers, fusion, target)
     if reason := binaries.why_unfit(gpu.shared_memory_per_block_optin):
         return reason
-    if size < _LARGE_BYTES:
+    if size < _LARGE_BYTES and not binaries.has_loop:
         return None
     if not _can_repeat(launch, fusion, launch_accesses(plain(numbers), target)):
         return binaries.why_doubtful(numbers, fusion, gpu.shared_memory_per_block_optin)
@@ -96,7 +97,8 @@ def _microseconds(functions: Sequence[Callable[[], None]]) -> list[float]:
     for _ in range(_ROUNDS):
         for index, function in enumerate(functions):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            function()  # the GPU is busy with it while the others are queued
+            private.keep_gpu_busy(_HEAD_START)
+            function()
             start.record()
             for _ in range(_CALLS):
                 function()

@@ -6,6 +6,7 @@ A launch here has its config, and holds numbers only: for a tensor, the low bits
 import dataclasses
 import functools
 import logging
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,7 @@ from .rounding import rounds_alike
 from .virtual import NoHandle, NotVirtual
 
 _FIRST_WITH_OVERLAP = 90
+_ENOUGH_PROGRAMS = 1024  # for a GPU to hide the latency of one behind the others
 _MOST_LOADS = 1.5  # of each element, on average; those that are masked count too
 
 _log = logging.getLogger(__name__)
@@ -123,6 +125,11 @@ class Binaries:
         compile_together(both)
         return cls(*map(compile_here, both))
 
+    @property
+    def has_loop(self) -> bool:
+        """If so, a rule may add its latency to each of many steps that run one after another."""
+        return re.search(r"scf\.(for|while)", self.plain.asm["ttir"]) is not None
+
     def why_unfit(self, shared_bytes: int) -> str | None:
         """What rules the fused one out, however fast it is."""
         if self.fused.metadata.shared > shared_bytes:
@@ -138,8 +145,11 @@ class Binaries:
         before, after = (programs_per_multiprocessor(each, shared_bytes) for each in (self.plain, self.fused))
         if after < before:
             return "fewer programs would fit on a multiprocessor"
-        if "tt.dot" in self.plain.asm["ttir"] and not all(rule.is_cheap for rule in fusion.rules):
-            return "the tensor cores would wait for it"
+        if not all(rule.is_cheap for rule in fusion.rules):
+            if "tt.dot" in self.plain.asm["ttir"]:
+                return "the tensor cores would wait for it"
+            if self.has_loop and math.prod(launch.grid) < _ENOUGH_PROGRAMS:
+                return "it would run in the loop of a kernel with few programs"
         if _has_scalar_stores(self.fused) and not _has_scalar_stores(self.plain):
             return "it would store fewer elements at a time"
         if not all(rule.is_epilogue or _loads_once(launch, rule, self.plain.metadata.target) for rule in fusion.rules):

@@ -20,7 +20,6 @@ from ...capture.launch import CUT_FROM_STORAGES
 from ...compat.private import DisableTorchFunction, disable_current_modes, is_fake, storage_address
 from ...errors import UncacheableError, explained
 from ...ops.checks.assertions import assert_address
-from ...ops.distances import start_in_bytes
 from ...ops.graph_utils import all_nodes
 from ...ops.hop import setting
 from ...utils.patching import replace
@@ -218,8 +217,9 @@ def _can_pass_fake(state: GuardState, name: str) -> bool:
 
 
 def with_storages_cut(state: GuardState) -> contextlib.AbstractContextManager[None]:
-    """So that a kernel may still step back from a view, into what `_detach_storage` has cut off."""
-    return setting(CUT_FROM_STORAGES, max(map(start_in_bytes, state.tensors.values()), default=0))
+    """So that a kernel may still step out of a view, into the part of its storage that the trace does not see."""
+    unseen = (each.untyped_storage().nbytes() - each.nbytes for each in state.tensors.values())
+    return setting(CUT_FROM_STORAGES, max([0, *unseen]))
 
 
 def _detach_storage(tensor: torch.Tensor, modulus: int) -> torch.Tensor:

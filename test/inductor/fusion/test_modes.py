@@ -75,7 +75,8 @@ def test_cpp_wrapper(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("partition", [False, True])
-def test_cuda_graphs(device, dynamic, partition):
+def test_cuda_graphs(device, monkeypatch, dynamic, partition):
+    monkeypatch.setenv("TRITON_HOP_DEPENDENT_LAUNCH", "1")
     _, tuned = tuned_triple()
     calls = [(random(device, rows, 40), random(device, 40)) for rows in (5, 24)]
     options = {"triton.cudagraphs": True, "graph_partition": partition}
@@ -86,10 +87,12 @@ def test_cuda_graphs(device, dynamic, partition):
 
 
 @pytest.mark.gpu
-def test_dependent_launches_keep_the_order_of_the_stream(device):
+def test_dependent_launches_keep_the_order_of_the_stream(device, monkeypatch):
+    monkeypatch.setenv("TRITON_HOP_DEPENDENT_LAUNCH", "1")
+
     def f(x):
-        for _ in range(40):  # each overwrites the memory that the one before it is reading
-            x = norm(x.view(-1, 128)).view(128, -1).T.contiguous() if _ % 8 == 0 else norm(x.view(-1, 128))
+        for step in range(40):  # each overwrites the memory that the one before it is reading
+            x = norm(x.view(-1, 128)).view(128, -1).T.contiguous() if step % 8 == 0 else norm(x.view(-1, 128))
         return x
 
     x = random(device, 4096, 128)

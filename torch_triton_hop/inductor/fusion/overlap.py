@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 
-from torch._inductor import config
 from torch._inductor.scheduler import BaseSchedulerNode, NopKernelSchedulerNode
 from torch._inductor.virtualized import V
 
@@ -13,14 +12,9 @@ from .trial import Trial
 VARIABLE = "TRITON_HOP_DEPENDENT_LAUNCH"
 
 
-def overlaps_launches() -> bool:
-    """Without CUDA graphs the host is seldom far enough ahead of short kernels to pay for a second binary of each."""
-    return {"0": False, "1": True}.get(os.environ.get(VARIABLE, ""), config.triton.cudagraphs)
-
-
 def overlap_launches(nodes: Sequence[BaseSchedulerNode]) -> None:
-    """Marks each launch that has another beside it."""
-    if not overlaps_launches() or V.graph.aot_mode:
+    """Marks each launch that has another beside it, on request: it takes a second binary of each kernel."""
+    if os.environ.get(VARIABLE) != "1" or V.graph.aot_mode:
         return
     kernels = [node.node for node in nodes if not isinstance(node, NopKernelSchedulerNode)]
     launches = [each if isinstance(each, TritonLaunch) else None for each in kernels]

@@ -54,19 +54,26 @@ def random(device, *shape, dtype=torch.bfloat16):
 
 
 @contextlib.contextmanager
-def verdicts():
-    """The plugin's messages about fusion, once the block has ended. No cache may spare the compiler its decisions."""
-    logger, handler, found = logging.getLogger("torch_triton_hop"), logging.handlers.BufferingHandler(sys.maxsize), []
+def plugin_log():
+    """The records of the plugin's log, at the level INFO."""
+    logger, handler = logging.getLogger("torch_triton_hop"), logging.handlers.BufferingHandler(sys.maxsize)
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        with torch._inductor.config.patch(fx_graph_cache=False):
-            yield found
+        yield handler.buffer
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
-    messages = (record.getMessage().rpartition(" (in `")[0] for record in handler.buffer)
+
+
+@contextlib.contextmanager
+def verdicts():
+    """The plugin's messages about fusion, once the block has ended. No cache may spare the compiler its decisions."""
+    found = []
+    with plugin_log() as records, torch._inductor.config.patch(fx_graph_cache=False):
+        yield found
+    messages = (record.getMessage().rpartition(" (in `")[0] for record in records)
     found += dict.fromkeys(filter(None, messages))
 
 

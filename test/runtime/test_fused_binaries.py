@@ -12,6 +12,7 @@ from fusing import fuse, random
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_triton_hop.compat.triton_compiler import HOPPER
+from torch_triton_hop.inductor.fusion import search
 from torch_triton_hop.runtime.fusion import call_site, choice, kernels
 from torch_triton_hop.runtime.fusion.rounding import rounds_alike
 from torch_triton_hop.runtime.fusion.verdict import Binaries, check_source
@@ -33,6 +34,7 @@ def trial(monkeypatch):
             raise KeyboardInterrupt  # interpreting it would take long
 
         monkeypatch.setattr(call_site, "why_not_fused", record)
+        monkeypatch.setattr(search, "has_gpu", lambda: False)
         with pytest.raises(KeyboardInterrupt):
             torch.compile(function, fullgraph=True, dynamic=False)(*inputs)
         return *found[0], Binaries.of(*found[0], HOPPER)

@@ -2,16 +2,14 @@
 
 import contextlib
 import dataclasses
-import logging
-import logging.handlers
 import re
-import sys
 import tempfile
 import traceback
 
 import torch
 import torch._inductor.config
 import triton
+from fusing import plugin_log
 from support import load_source
 
 from . import cpp_builds, programs
@@ -88,7 +86,7 @@ def compare(source, device):
                 expected = _observe(module.PAIRS, device)
         except Exception as error:
             raise InvalidProgramError from error
-        with _plugin_log() as records:
+        with plugin_log() as records:
             actual = _observe(module.PAIRS, device)
     differences = {
         seed: f"{what}: {text}"
@@ -109,19 +107,6 @@ def _environment(device):
         cpp_builds.merged(),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _plugin_log():
-    logger, handler = logging.getLogger("torch_triton_hop"), logging.handlers.BufferingHandler(sys.maxsize)
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield handler.buffer
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
 
 
 def _observe(pairs, device):

@@ -9,7 +9,7 @@ from support import double, numbers
 from triton.tools.ragged_tma import create_ragged_descriptor
 
 import torch_triton_hop as tth
-from torch_triton_hop.inductor.fusion import rules
+from torch_triton_hop.inductor.fusion import rules, search
 
 pytestmark = pytest.mark.usefixtures("plugin")
 
@@ -108,6 +108,11 @@ def test_a_later_specialization_falls_back(device, start):
     calls = [(x, torch.empty(size), x) for size in (9, 3, 5)]
     found = fuse(f, *calls, dynamic=True)
     assert [each.partition(" ")[0] for each in found] == ["Fused", "Fused", "Not", "Not"], found
+
+
+def test_tensors_on_the_cpu_beside_a_gpu(monkeypatch):
+    monkeypatch.setattr(search, "has_gpu", lambda: True)
+    assert "pinned" in refusal(lambda x: norm(x) + 1, (random("cpu", 4, 40),))
 
 
 def test_an_error_does_not_fail_the_compilation(device, monkeypatch):

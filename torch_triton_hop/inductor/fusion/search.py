@@ -18,6 +18,7 @@ from ...compat.triton_compiler import sharing_ttir
 from ...compat.workarounds.inductor import has_streams_or_pools
 from ...description.fusion import Rule
 from ...description.source_hash import SourceHash
+from ...runtime.launcher.call_site import has_gpu
 from ...utils import events
 from ..launch_ir import TritonLaunch
 from .arithmetic import Refused
@@ -158,6 +159,8 @@ class _Neighbours:
             raise Refused("a config's pre_hook must be given the real tensors")
         if self._ir.devices != {device} or device.type not in ("cpu", "cuda") or torch.version.hip:
             raise Refused("the tensors are not all on the CPU, or on one NVIDIA GPU")
+        if device.type == "cpu" and has_gpu():  # it runs on the GPU just if all that it is given is pinned
+            raise Refused("the tensors are on the CPU, where they may be pinned for the GPU")
         if node.is_reduction() or not all(type(each.node.data) is ir.Pointwise for each in node.get_nodes()):
             raise Refused("Inductor computes it in one kernel with a reduction, a scan or a scatter")
         if any(type(each.node.get_layout()) is not ir.FixedLayout for each in node.get_nodes()):

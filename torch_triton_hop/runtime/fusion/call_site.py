@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...description.fusion import Fusion
+from ...description.fusion import Fusion, Rule
 from ...description.launch import Launch
 from ...description.wrapper import PREFIX
 from ...utils import events
@@ -17,7 +17,7 @@ from ..launcher.dispatch_cache import remember
 from ..launcher.packing import Slot, fill_slots
 from ..tuning.call_site import TunedLaunch
 from . import kernels
-from .choice import NeedsTiming, why_not_fused
+from .choice import Contest, NeedsTiming, why_not_fused
 
 Site = Callable[..., None]
 
@@ -84,7 +84,7 @@ class FusedLaunch:
         values = with_tensors(self._roles, operands)
         return [*operands, *(values[self._stand_in(rule).index] for rule in self._missing)]
 
-    def _stand_in(self, rule: Any) -> Slot:
+    def _stand_in(self, rule: Rule) -> Slot:
         return self.template.operands[next(iter(rule.starts))]
 
     def _chosen(self, operands: Sequence[Any]) -> ChosenLaunch:
@@ -115,7 +115,7 @@ class FusedLaunch:
         except NeedsTiming:
             return False
 
-    def _refusal(self, launch: Launch, operands: Sequence[Any], contest: Any = None) -> str | None:
+    def _refusal(self, launch: Launch, operands: Sequence[Any], contest: Contest | None = None) -> str | None:
         refusal: str | None
         if not self._chosen(operands).templates:
             refusal = "the config's pre_hook must be given the real tensors"

@@ -76,10 +76,10 @@ class _Search:
 
     def _try(self, launch: Launch, ints: Mapping[str, int]) -> bool:
         """Analyses the launch with these integers, and each value of its bools. Returns whether it compiles."""
-        count, launch = len(self.found), _with_operands(launch, ints)
+        count, launch = len(self.found), launch.with_operands(ints)
         bools = {name: each.example for name, each in launch.operands.items() if isinstance(each, Varying)}
         for truths in itertools.product(*((each, not each) for each in bools.values())):
-            self._analyze(_with_operands(launch, dict(zip(bools, truths, strict=True))))
+            self._analyze(launch.with_operands(dict(zip(bools, truths, strict=True))))
         return len(self.found) > count
 
     def _analyze(self, launch: Launch) -> None:
@@ -122,10 +122,6 @@ def _class_of(value: Any) -> int:
     if -(2**31) <= value < 2**31:
         return _INT32
     return _INT64 if value < 2**63 else _UINT64
-
-
-def _with_operands(launch: Launch, values: Mapping[str, Any]) -> Launch:
-    return dataclasses.replace(launch, operands={**launch.operands, **values})
 
 
 def specialization_of(launch: Launch, target: GPUTarget) -> Specialization:

@@ -46,7 +46,7 @@ class Rule:
     results: dict[str, str]  # variables of the statements, by the operand that gets each; a prologue's has no operand
     carried: str | None  # a result that has the raw tensor's width and layout, and goes through the kernel's own store
     keeps_raw: bool  # something else needs the raw tensor
-    start: str | None  # the raw value of the elements that the kernel does not write, if a result depends on it
+    start: str | None  # the raw value of the elements that the kernel does not write; never with `keeps_raw`
     is_wide: bool  # an index needs 64 bits
     is_cheap: bool  # it adds only a few instructions, and reads no whole tensor
     options: dict[str, Any]  # of Triton's compiler, on which its bits depend

@@ -170,6 +170,10 @@ class Launch:
         """Everything but the description, as nested dicts and lists."""
         return {name: value for name, value in vars(self).items() if name != "description"}
 
+    def with_operands(self, operands: Mapping[str, Any]) -> "Launch":
+        """The same launch with these operands added or replaced."""
+        return dataclasses.replace(self, operands={**self.operands, **operands})
+
     def map(self, convert: Callable[[Any], Any]) -> "Launch":
         """The same launch with each value converted."""
         return Launch(self.description, **_converted(self.values(), convert))

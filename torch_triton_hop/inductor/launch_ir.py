@@ -53,7 +53,7 @@ class TritonLaunch(OrderedKernel):
     def _set_launch(self, launch: Launch, fusion: Fusion, added: Mapping[str, Any]) -> None:
         self.launch, self.fusion, self.added = launch, fusion, added
         self.slots: list[tuple[str, Any]] = []  # the role and the value of each run-time operand
-        self.template = self._template(kernels.with_operands(launch, added))
+        self.template = self._template(launch.with_operands(added))
 
     def fuse(self, launch: Launch, fusion: Fusion, added: Mapping[str, Any], replaced: Sequence[ir.Operation]) -> None:
         """From now on it does the work of the `replaced` operations too. `added` are the fusion's operands."""

@@ -1,6 +1,5 @@
 """Lowers launches. The functional op too writes its bases in place, unless something still needs their old values."""
 
-import dataclasses
 from typing import Any
 
 import sympy
@@ -43,7 +42,7 @@ def _lower_functional(description: str, **values: Any) -> tuple[ir.TensorBox, ..
     operands.update(_whole_floats(launch))
     written = tuple(tensor for base, tensor in zip(bases, tensors, strict=True) if base.written)
     realize_readers_of(written)
-    TritonLaunch(dataclasses.replace(launch, operands={**launch.operands, **operands}), written, copies)
+    TritonLaunch(launch.with_operands(operands), written, copies)
     return written
 
 
@@ -55,7 +54,7 @@ def _lower_in_place(description: str, **values: Any) -> None:
     operands = {name: tensor for base, tensor in zip(bases, tensors, strict=True) for name in base.operands}
     written = [tensor for base, tensor in zip(bases, tensors, strict=True) if base.written]
     before_write(written)
-    launch = dataclasses.replace(launch, operands={**launch.operands, **operands, **_whole_floats(launch)})
+    launch = launch.with_operands({**operands, **_whole_floats(launch)})
     copies = [each for base, ref in zip(bases, tensors, strict=True) for each in copies_for_ref(ref, _name(base))]
     TritonLaunch(launch, written, copies, is_ordered=True)
 

@@ -8,7 +8,7 @@ assume only what always holds. Each is launched only when all that it assumes is
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -117,20 +117,20 @@ def _compile(launch: Launch, gpu: Gpu) -> Any:
 
 def _likely_samples(launch: Launch) -> Iterator[Sample]:
     """The operands at the example's sizes; with all multiples of 16; with each in turn odd; with all odd."""
-    example = _example_symbols(launch)
+    example = _example_symbols(launch.operands.values())
     sizes = sorted((symbol for symbol in example.keys() - {BUFFER_ADDRESS} if example[symbol] > 1), key=str)
     round_sizes = {symbol: (example[symbol] + 15) // 16 * 16 for symbol in sizes}
     odd_sizes = {symbol: example[symbol] | 1 for symbol in sizes}
     one_odd = [{symbol: odd_sizes[symbol]} for symbol in sizes[:_MOST_SIZES_VARIED]]
     for changes in ({}, round_sizes, *one_odd, odd_sizes):
         with contextlib.suppress(ArithmeticError, TypeError):  # the program divides by zero at these sizes
-            yield {name: evaluated(value, {**example, **changes}) for name, value in launch.operands.items()}
+            yield {name: _evaluated(value, {**example, **changes}) for name, value in launch.operands.items()}
 
 
 def _general_samples(launch: Launch) -> Iterator[Sample]:
     """Operands that show only what always holds, for each value of the bools and some widths of the integers."""
     symbolic = {name: value for name, value in launch.operands.items() if _is_symbolic(value)}
-    fixed = {name: evaluated(value, {}) for name, value in launch.operands.items() if name not in symbolic}
+    fixed = {name: _evaluated(value, {}) for name, value in launch.operands.items() if name not in symbolic}
     flags = list(dict.fromkeys(value for value in symbolic.values() if not isinstance(value, sympy.Expr)))
     examples = _examples_of_unbounded_integers(launch)
     # The likeliest to change their width: a number from a tensor, such as a seed, and then the largest.
@@ -156,16 +156,21 @@ def _general(value: Any, is_wide: bool) -> int | float:
 
 
 def _examples_of_unbounded_integers(launch: Launch) -> dict[sympy.Expr, int]:
-    symbols, is_known = _example_symbols(launch), V.graph.sizevars.statically_known_true
+    symbols, is_known = _example_symbols(launch.operands.values()), V.graph.sizevars.statically_known_true
     numbers = (launch.operands[name] for name, each in launch.description.operands.items() if isinstance(each, Scalar))
     integers = (each for each in numbers if _is_symbolic(each) and isinstance(each, sympy.Expr) and each.is_integer)
     unbounded = (each for each in integers if not (is_known(each >= _INT32.start) and is_known(each < _INT32.stop)))
-    return {each: evaluated(each, symbols) if _has_hint(each) else _SOME_SIZE for each in unbounded}
+    return {each: _evaluated(each, symbols) if _has_hint(each) else _SOME_SIZE for each in unbounded}
 
 
-def _example_symbols(launch: Launch) -> dict[sympy.Symbol, Any]:
+def example_value(value: Any) -> Any:
+    """A plain number for an expression, at the example's sizes. It adds no guard."""
+    return _evaluated(value, _example_symbols([value]))
+
+
+def _example_symbols(values: Iterable[Any]) -> dict[sympy.Symbol, Any]:
     hints = V.graph.sizevars.backed_var_to_val
-    symbols = {symbol for value in launch.operands.values() if _is_symbolic(value) for symbol in value.free_symbols}
+    symbols = {symbol for value in values if _is_symbolic(value) for symbol in value.free_symbols}
     return {each: int(hints.get(each, _SOME_SIZE)) if each.is_integer else _SOME_FLOAT for each in symbols}
 
 
@@ -177,7 +182,7 @@ def _has_hint(value: sympy.Expr) -> bool:
     return all(symbol in V.graph.sizevars.backed_var_to_val for symbol in value.free_symbols)
 
 
-def evaluated(value: Any, symbols: Mapping[sympy.Symbol, Any]) -> Any:
+def _evaluated(value: Any, symbols: Mapping[sympy.Symbol, Any]) -> Any:
     if not isinstance(value, sympy.Basic):
         return value
     result = value.xreplace({symbol: sympy.sympify(number) for symbol, number in symbols.items()})

@@ -88,7 +88,7 @@ def symbolic_launch(launch: Launch) -> Launch:
     """The launch with an expression for each tensor's address."""
     launch = launch.map(lambda value: _start(value) if isinstance(value, ir.IRNode) else value)
     addresses = {name: launch.operands[name] + offset for name, offset in launch.offsets.items()}
-    return dataclasses.replace(launch, operands={**launch.operands, **addresses})
+    return launch.with_operands(addresses)
 
 
 def _start(tensor: ir.IRNode) -> sympy.Expr:

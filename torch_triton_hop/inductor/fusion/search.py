@@ -3,7 +3,6 @@
 Inductor rounds only where one of its kernels stores. So a kernel is fused as a whole or not at all.
 """
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -176,7 +175,7 @@ class _Neighbours:
     def _tried(self, rules: Sequence[Rule], in_its_place: Any, nodes: Sequence[SchedulerNode]) -> Callable[[], None]:
         """Raises Refused unless the kernel compiles with the rules. Returns what gives them to the launch."""
         moved = {operand: in_its_place for rule in rules for operand in rule.starts}
-        launch = dataclasses.replace(self._launch, operands={**self._launch.operands, **moved})
+        launch = self._launch.with_operands(moved)
         trial = Trial(self._ir).with_rules(launch, rules, self._operands.values)
         if reason := trial.refusal():
             raise Refused(reason)

@@ -10,7 +10,6 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
@@ -28,8 +27,6 @@ from ...runtime.fusion.verdict import Binaries, check_fills, check_source, never
 from ..aoti import binaries
 from ..aoti.codegen import gpu_for, symbolic_launch
 from ..launch_ir import TritonLaunch
-
-_SOME_SIZE, _SOME_FLOAT = 64, 0.5  # for what depends on data
 
 
 class Trial:
@@ -78,18 +75,18 @@ class Trial:
         launch, tuning = self._launch.map(_example), self._launch.description.tuning
         added = {name: _example(value) for name, value in self.added.items()}
         if tuning is None:
-            yield kernels.with_operands(launch, added)
+            yield launch.with_operands(added)
             return
         for values in (config.all_kwargs() for config in tuner_of(launch).configs):
             if (variant := tuning.variant_for(values)) is not None:
                 plain = configured(launch, variant, values)
                 if compiles(functools.partial(launch_accesses, plain, target_for(self._device))):
-                    yield kernels.with_operands(plain, added)
+                    yield plain.with_operands(added)
 
     def _refusal_in_package(self) -> str | None:
         """Nothing can be timed, so a doubt about the binary for the example's sizes decides."""
         gpu = gpu_for(self._launch, self._devices)
-        launch = symbolic_launch(kernels.with_operands(self._launch, self.added))
+        launch = symbolic_launch(self._launch.with_operands(self.added))
         samples = binaries.distinct_samples(kernels.wrapped(launch, self.fusion), gpu)
         for sample in (dataclasses.replace(launch, operands=each.operands, offsets={}) for each in samples):
             if reason := check_source(sample, self.fusion, gpu.target):
@@ -109,9 +106,5 @@ def _kind(value: Any) -> Operand:
 def _example(value: Any) -> Any:
     """A plain number, and for a tensor the low bits of its address. It adds no guard."""
     if isinstance(value, ir.IRNode):
-        return _example(sympy.sympify(value.get_layout().offset)) * value.get_dtype().itemsize % 16
-    if not isinstance(value, sympy.Basic):
-        return value
-    hints = V.graph.sizevars.backed_var_to_val
-    symbols = {each: hints.get(each, _SOME_SIZE) if each.is_integer else _SOME_FLOAT for each in value.free_symbols}
-    return binaries.evaluated(value, symbols)
+        return binaries.example_value(value.get_layout().offset) * value.get_dtype().itemsize % 16
+    return binaries.example_value(value)

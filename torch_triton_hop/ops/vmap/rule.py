@@ -88,7 +88,7 @@ def _batch(tensor: torch.Tensor, dims: list[int | None]) -> Batch:
 
 def _launch_all(launch: Launch, sizes: list[Any], batches: dict[str, Batch], accesses: Callable[[], Accesses]) -> None:
     if not sizes:
-        return _emit(dataclasses.replace(launch, operands={**launch.operands, **_tensors(batches)}))
+        return _emit(launch.with_operands(_tensors(batches)))
     trivial = [level for level, size in enumerate(sizes) if statically_known_true(size <= 1)]
     if not trivial and len(axes := free_axes(launch, batches, accesses)) >= len(sizes):
         if (level := _too_long(sizes)) is not None:

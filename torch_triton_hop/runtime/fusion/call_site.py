@@ -34,7 +34,7 @@ class FusedLaunch:
         self._missing = [rule for rule in fusion.rules if not rule.keeps_raw]
         self._unfused_roles = roles + TENSOR * len(self._missing)
         raw = {name: Slot(len(roles) + index) for index, rule in enumerate(self._missing) for name in rule.starts}
-        self._on_raw = kernels.with_operands(self.template, raw)
+        self._on_raw = self.template.with_operands(raw)
         is_tuned = template.description.tuning is not None
         self._tuned = TunedLaunch(self._on_raw, self._unfused_roles, gpu) if is_tuned else None
         self.key_positions = self._tuned.key_positions if self._tuned else ()
@@ -98,8 +98,8 @@ class FusedLaunch:
             if self._tuned.chosen_launch(padded := self._with_stand_ins(operands)) is None:
                 return None
             stand_ins = {name: self._stand_in(rule) for rule in self._missing for name in rule.starts}
-            launch = kernels.with_operands(self._tuned.report(padded)[0], stand_ins)
-        return kernels.with_operands(launch, self._added)
+            launch = self._tuned.report(padded)[0].with_operands(stand_ins)
+        return launch.with_operands(self._added)
 
     def _decide(self, launch: Launch, operands: Sequence[Any]) -> bool:
         """Whether it runs fused. The launches before it have run, so both forms can be timed."""
@@ -144,7 +144,7 @@ class FusedLaunch:
 
     @functools.cached_property
     def _unfused_site(self) -> Site:
-        before, after = kernels.around_plain(kernels.with_operands(self._on_raw, self._added), self._fusion)
+        before, after = kernels.around_plain(self._on_raw.with_operands(self._added), self._fusion)
         with events.mute():
             return make_call_site([*before, self._tuned or self._on_raw, *after], self._unfused_roles, self._gpu)
 

@@ -17,7 +17,7 @@ from ...description.fusion import Fusion
 from ...description.launch import Launch
 from ..launcher.dispatch_cache import remember
 from ..triton_launch import device_of
-from .kernels import plain, with_operands, wrapped
+from .kernels import plain, wrapped
 from .verdict import Binaries, check_source, never_raising
 
 # While no tensor is this large, a launch less saves more than a worse kernel can cost, unless that loops.
@@ -61,7 +61,7 @@ def why_not_fused(launch: Launch, fusion: Fusion, contest: Contest | None) -> st
 def _as_numbers(launch: Launch, fusion: Fusion) -> Launch:
     numbers = launch.map(lambda value: value.data_ptr() % 16 if isinstance(value, torch.Tensor) else value)
     missing = (operand for rule in fusion.rules if not rule.keeps_raw for operand in rule.starts)
-    return with_operands(numbers, dict.fromkeys(missing, 0))
+    return numbers.with_operands(dict.fromkeys(missing, 0))
 
 
 def _judge(launch: Launch, fusion: Fusion, gpu: Any, size: int, contest: Contest | None) -> str | None:

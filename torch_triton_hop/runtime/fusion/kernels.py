@@ -49,7 +49,7 @@ def fill(source: tl.constexpr, target, size, BLOCK: tl.constexpr):  # type: igno
 
 def fused_launches(launch: Launch, fusion: Fusion) -> list[Launch]:
     """The kernel with its rules, after what gives each result its value where the kernel writes nothing."""
-    filled = (rule for rule in fusion.rules if rule.start is not None and not rule.keeps_raw)
+    filled = (rule for rule in fusion.rules if rule.start is not None)
     return [*(_fill(launch, fusion, rule) for rule in filled), wrapped(launch, fusion)]
 
 
@@ -62,13 +62,9 @@ def around_plain(launch: Launch, fusion: Fusion) -> tuple[list[Launch], list[Lau
             before.append(_with_rule(_simple(pointwise, launch, rule), launch, fusion, alone, "source"))
             continue
         after.append(_with_rule(_simple(pointwise, launch, rule), launch, fusion, alone, "target"))
-        if rule.start is not None and not rule.keeps_raw:
+        if rule.start is not None:
             before.append(_simple(fill, launch, rule))
     return before, after
-
-
-def with_operands(launch: Launch, operands: Mapping[str, Any]) -> Launch:
-    return dataclasses.replace(launch, operands={**launch.operands, **operands})
 
 
 def plain(launch: Launch) -> Launch:

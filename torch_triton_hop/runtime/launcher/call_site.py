@@ -1,6 +1,5 @@
 """A call site makes a batch of consecutive launches in generated code, on the fastest path that covers them."""
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -67,7 +66,7 @@ def bind_launch(launch: Launch) -> Callable[[], None]:
     names = launch.description.tensors
     gpu = only_gpu({launch.operands[name].device for name in names})
     slots = {name: Slot(index) for index, name in enumerate(names)}
-    run = make_call_site([dataclasses.replace(launch, operands={**launch.operands, **slots})], TENSOR * len(names), gpu)
+    run = make_call_site([launch.with_operands(slots)], TENSOR * len(names), gpu)
     return functools.partial(run, *(launch.operands[name] for name in names))
 
 

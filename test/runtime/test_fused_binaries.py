@@ -91,6 +91,7 @@ def test_a_product_that_no_longer_joins_its_sum_is_refused(trial):
     *_, binaries = trial(f, random("cpu", 1024, dtype=torch.float32))
     plain, fused = binaries.plain.asm["ttgir"], binaries.fused.asm["ttgir"]
     assert rounds_alike(plain, fused)
+    assert rounds_alike(plain.replace("test_fused_binaries.py", "cached_from_elsewhere.py"), fused)
     assert not rounds_alike(plain, fused.replace("arith.mulf", "ttg.convert_layout", 1))
 
 

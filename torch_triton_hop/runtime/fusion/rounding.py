@@ -44,7 +44,8 @@ class _Module:
             places = _PLACE.findall(self._spelled_out(location))
             generated = {file for file, _ in places if file.startswith(FILE_PREFIX)}  # the wrapper, and any rule
             if (taken := {left, right} & products) and len(generated) < 2:
-                yield tuple(places[:1]), len(taken), self._spelled_out(kind) if len(taken) == 2 else None
+                line_and_column = places[0][1] if places else None  # a cached binary may name another copy's file
+                yield line_and_column, len(taken), self._spelled_out(kind) if len(taken) == 2 else None
 
     def _spelled_out(self, text: str) -> str:
         """Aliases are numbered in the order of their use, so equal layouts may have different names."""

@@ -13,14 +13,15 @@ from ..analysis.accesses import target_for
 from ..analysis.symbolic import specialization_of
 from ..caches.timings import was_ever_timed
 from ..compat.private import torch_key
-from ..description.configs import configured, tuner_of
-from ..description.launch import Launch, tuning_of
+from ..description.configs import tuner_of, under_each_config
+from ..description.launch import Launch
 from ..ops.distances import start_in_bytes
+from ..ops.hints import hint_of
 from ..parallel.compiler import compile_ahead, has_workers
 from ..runtime.batched import is_example
 from ..runtime.launcher import extension
 from ..runtime.triton_launch import device_of
-from .values import example_in_graph, hint_of
+from .values import example_in_graph
 
 
 class _DataDependent(Exception):
@@ -82,10 +83,8 @@ def _launches_to_time(launch: Launch) -> Iterator[Launch]:
 
     Those that turn out to be needed are compiled together when they are timed.
     """
-    tuner, tuning = tuner_of(launch), tuning_of(launch.description)
+    tuner = tuner_of(launch)
     may_skip = tuner.early_config_prune or tuner.perf_model or tuner.cache or tuner.cache_results
     if may_skip or was_ever_timed(launch.description):
         return
-    for config in tuner.configs:
-        if (variant := tuning.variant_for(config.all_kwargs())) is not None:
-            yield configured(launch, variant, config.all_kwargs())
+    yield from under_each_config(launch)

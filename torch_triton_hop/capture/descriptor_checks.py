@@ -7,8 +7,9 @@ from ..description.address import Address
 from ..description.descriptors import make_descriptor
 from ..description.parameters import Descriptor
 from ..errors import InvalidDescriptorError, explained
+from ..ops.hints import hint_of
 from .operands import descriptor_fields
-from .values import TracedDescriptor, example_of, hint_of
+from .values import TracedDescriptor, example_of
 
 
 def check_descriptor(descriptor: TracedDescriptor, is_misaligned: bool) -> None:

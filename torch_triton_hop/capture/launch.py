@@ -20,13 +20,14 @@ from ..description.launch import Call, Description, Launch
 from ..description.parameters import Constant, Descriptor, dtype_name
 from ..errors import KernelCompilationError, TritonHopError, UnsupportedLaunchError, explained
 from ..ops.distances import start_in_bytes
+from ..ops.hints import hint_of
 from ..runtime.batched import check_writes_are_batched, were_strides_read
 from ..runtime.bytecode import keys_read
 from ..runtime.triton_launch import choose_device
 from ..utils import events
 from .async_compile import prepare_for
 from .operands import Operands, constant
-from .values import RUN_IT_EAGERLY, TracedNumber, TracedTensor, Tracer, example_of, hint_of
+from .values import RUN_IT_EAGERLY, TracedNumber, TracedTensor, Tracer, example_of
 
 _NATIVE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 

@@ -9,10 +9,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..errors import UnsupportedLaunchError, explained
+from ..ops.hints import SYMBOLIC
 
 RUN_IT_EAGERLY = "Allow a graph break here, and the launch runs as it does in eager."
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,14 +86,6 @@ def specialized(value: Any) -> Any:
         items = [specialized(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
-
-
-def hint_of(value: Any, unknown: Any = None) -> Any:
-    """What a symbolic number is now, without a guard; `unknown` if it comes from a tensor. Any other value stays."""
-    if not isinstance(value, SYMBOLIC):
-        return value
-    hint = unknown if value.node.hint is None else value.node.hint
-    return None if hint is None else value.node.pytype(hint)
 
 
 def example_in_graph(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """What PyTorch keeps of an op that was defined in Python, by `triton_op` or `custom_op`."""
 
-import contextlib
 import inspect
 import types
 from collections.abc import Callable
@@ -62,18 +61,21 @@ def patch_run_node(original_run: Callable[..., Any]) -> Callable[..., Any]:
 
     def run_node(tracer: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(node.target, (*OP_TYPES, types.FunctionType)) and not torch.compiler.is_exporting():
-            ops = (OPDEFS[name] for name in list(triton_ops_to_kernels) if name in OPDEFS)
-            with contextlib.ExitStack() as stack:
-                for op in filter(_has_own_fake, ops):
-                    stack.enter_context(replace(op, "_abstract_fn", _body_or_fake(_body_of(op), op._abstract_fn)))
+            with replace(CustomOpDef, "_abstract_fn", property(_get_fake, _set_fake)):  # the node may call any op
                 return original_run(tracer, node, *args, **kwargs)
         return original_run(tracer, node, *args, **kwargs)
 
     return run_node
 
 
-def _has_own_fake(op: CustomOpDef) -> bool:
-    return not any(cell.cell_contents is op._abstract_fn for cell in op._init_fn.__closure__ or ())
+def _get_fake(op: CustomOpDef) -> Any:
+    fake = vars(op)["_abstract_fn"]
+    is_users = is_triton_op(op) and not any(cell.cell_contents is fake for cell in op._init_fn.__closure__ or ())
+    return _body_or_fake(_body_of(op), fake) if is_users else fake
+
+
+def _set_fake(op: CustomOpDef, fake: Any) -> None:
+    vars(op)["_abstract_fn"] = fake
 
 
 def _body_or_fake(body: Callable[..., Any], fake: Any) -> Callable[..., Any]:

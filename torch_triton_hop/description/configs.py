@@ -208,6 +208,16 @@ def configured(launch: Launch, variant_index: int, values: Mapping[str, Any]) ->
     return Launch(plain, variant_grid(launch.grid, variant_index), operands, descriptors, launch.offsets)
 
 
+def under_each_config(launch: Launch, configs: Iterable[Config] | None = None) -> Iterator[Launch]:
+    """The plain launches that a launch may become, under these configs or its autotuner's. A plain one stays."""
+    if (tuning := launch.description.tuning) is None:
+        yield launch
+        return
+    for config in configs or tuner_of(launch).configs:
+        if (variant := tuning.variant_for(values := config.all_kwargs())) is not None:
+            yield configured(launch, variant, values)
+
+
 def _plain_description(
     description: Description, derived: Mapping[str, Parameter], values: Mapping[str, Any], operands: dict[str, Any]
 ) -> Description:

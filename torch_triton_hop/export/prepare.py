@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ..capture.values import SYMBOLIC
 from ..compat.private import V, detect_fake_mode
 from ..description.launch import Launch
 from ..errors import UnsupportedModeError, explained
 from ..inductor.aoti.codegen import gpu_for
 from ..ops.address_table import address_table
 from ..ops.graph_utils import all_nodes, holds_launches
+from ..ops.hints import SYMBOLIC
 from ..ops.hop import CONFIGURING, functional, in_place, read_launch, setting
 from .loading import restore_guards
 from .shared_buffers import merge_overlapping_buffers

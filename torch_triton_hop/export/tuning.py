@@ -16,7 +16,6 @@ from ..capture.nonstrict.data_ptr import AddressOf
 from ..capture.nonstrict.tracer import read_traced
 from ..capture.snapshot import Snapshot
 from ..capture.tuning.dry_run import DryRun
-from ..capture.values import SYMBOLIC, hint_of
 from ..compat.private import is_fake, unset_fake_temporarily
 from ..description.configs import (
     call_pre_hook,
@@ -30,6 +29,7 @@ from ..description.configs import (
 )
 from ..description.launch import Launch, tuning_of
 from ..inductor.aoti.binaries import cannot_package
+from ..ops.hints import SYMBOLIC, hint_of
 from ..ops.hop import PluginOperator, functional, in_place, op_values, read_launch, written_bases
 from ..ops.on_copies import in_storage
 from ..ops.strides import allocate_like, owns_storage

@@ -6,20 +6,21 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 from triton.runtime.autotuner import Autotuner, Config
 
 from ..analysis.accesses import target_for
 from ..analysis.costs import Costs, launch_costs
 from ..compat.triton_compiler import UNFIT_CONFIG_ERRORS
-from ..description.configs import configured, key_in_graph, key_of, traced_call, tuner_of
+from ..description.configs import key_in_graph, key_of, traced_call, tuner_of, under_each_config
 from ..description.launch import Launch
 from ..description.parameters import Pointer
 from ..errors import KernelCompilationError
 from ..runtime.triton_launch import device_of, element_type
 from ..runtime.tuning import caches_of
+from .hints import SYMBOLIC, hint_of
 from .hop import LaunchOperator, read_launch
 
 _log = logging.getLogger(__name__)
@@ -42,8 +43,10 @@ def first_costs(candidates: Iterable[Any], to_launch: Callable[[Any], Launch]) -
     try:
         for candidate in candidates:
             try:
-                launch = to_launch(candidate).map(_hint)
-                return launch_costs(launch, target_for(device_of(launch)))
+                launch = to_launch(candidate)
+                if any(isinstance(each, SYMBOLIC) and hint_of(each) is None for each in tree_leaves(launch.values())):
+                    return None
+                return launch_costs(launch.map(hint_of), target_for(device_of(launch)))
             except (*UNFIT_CONFIG_ERRORS, KernelCompilationError):
                 continue
     except Exception as error:  # Triton's front end raises many types, and so may a grid function
@@ -53,13 +56,7 @@ def first_costs(candidates: Iterable[Any], to_launch: Callable[[Any], Launch]) -
 
 def _candidates(description: str, values: Mapping[str, Any]) -> Iterator[Launch]:
     launch = read_launch(description, values)
-    if (tuning := launch.description.tuning) is None:
-        yield launch
-        return
-    tuner = tuner_of(launch)
-    for config in _chosen(tuner, launch.map(_hint)) or tuner.configs:
-        if (variant := tuning.variant_for(config.all_kwargs())) is not None:
-            yield configured(launch, variant, config.all_kwargs())
+    yield from under_each_config(launch, launch.description.tuning and _chosen(tuner_of(launch), launch.map(hint_of)))
 
 
 def _chosen(tuner: Autotuner, launch: Launch) -> list[Config]:
@@ -67,15 +64,7 @@ def _chosen(tuner: Autotuner, launch: Launch) -> list[Config]:
     operands = dict(launch.operands)
     for name, operand in launch.description.operands.items():
         if isinstance(operand, Pointer):
-            shape = launch.layouts[name]["shape"] if name in launch.layouts else map(_hint, operands[name].shape)
+            shape = launch.layouts[name]["shape"] if name in launch.layouts else map(hint_of, operands[name].shape)
             operands[name] = types.SimpleNamespace(dtype=element_type(operand.dtype), shape=[*shape], data_ptr=None)
     key = key_in_graph(key_of(tuner, traced_call(dataclasses.replace(launch, operands=operands), lambda _: None)))
     return [cache[key] for cache in caches_of(tuner, device_of(launch)) if key in cache]
-
-
-def _hint(value: Any) -> Any:
-    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return value
-    if value.node.hint is None:
-        raise ValueError(f"{value} comes from a tensor")
-    return value.node.pytype(value.node.hint)

@@ -12,7 +12,7 @@ from torch.fx import Node
 from ..analysis.accesses import target_for
 from ..analysis.op_effects import Access
 from ..analysis.symbolic import Varying, covering_accesses
-from ..description.configs import configured, must_call_hook, tuner_of
+from ..description.configs import must_call_hook, tuner_of, under_each_config
 from ..description.launch import Launch
 from ..runtime.triton_launch import choose_device
 from .hop import LaunchOperator, functional, read_launch, written_bases
@@ -63,16 +63,14 @@ def _results(node: Node, writes: tuple[str, ...]) -> dict[str, Node]:
 
 
 def _find_reads(launch: Launch) -> frozenset[str]:
-    description, launches = launch.description, [launch]
+    description = launch.description
     if (tuning := description.tuning) is not None:
         tuner = tuner_of(launch)
         if any(must_call_hook(tuning, tuner, config) for config in tuner.configs):
             return frozenset(description.tensors)  # a hook may read any of them
-        variants = ((tuning.variant_for(each.all_kwargs()), each.all_kwargs()) for each in tuner.configs)
-        launches = [configured(launch, variant, values) for variant, values in variants if variant is not None]
     examples = (example_of(launch.operands[name]) for name in description.tensors)
     target = target_for(choose_device(each.device for each in examples if each is not None))
-    return covering_accesses((each.map(_any_value) for each in launches), target).operands(Access.READ)
+    return covering_accesses((each.map(_any_value) for each in under_each_config(launch)), target).operands(Access.READ)
 
 
 def _any_value(value: Any) -> Any:

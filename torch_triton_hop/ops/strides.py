@@ -9,6 +9,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ..compat.private import FakeTensor, is_non_overlapping_and_dense_or_false
+from .hints import hint_of
 
 
 def is_strided_fake(value: Any) -> bool:
@@ -31,13 +32,9 @@ def same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def owns_storage(tensor: torch.Tensor) -> bool:
     """Whether its storage holds its elements and nothing else. Symbolic sizes count with their examples, unguarded."""
-    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if _example(stride) != 0)
-    spare = _example(tensor.untyped_storage().nbytes() - math.prod(sizes) * tensor.element_size())
+    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if hint_of(stride) != 0)
+    spare = hint_of(tensor.untyped_storage().nbytes() - math.prod(sizes) * tensor.element_size())
     return spare is not None and spare <= 0
-
-
-def _example(number: Any) -> int | None:
-    return number.node.hint if isinstance(number, torch.SymInt) else number
 
 
 def is_whole(tensor: torch.Tensor) -> bool:

@@ -34,6 +34,7 @@ from ...errors import UnsupportedLaunchError, explained, located
 from ...legacy_tma import UntypedMemory
 from ...ops.distances import start_in_bytes
 from ...ops.graph_utils import note_hidden_launch
+from ...ops.hints import SYMBOLIC
 from ...ops.hop import mutation, op_values, setting
 from ...runtime.batched import is_example, whole_batch
 from ...runtime.eager_launch import prepare_launch
@@ -46,7 +47,7 @@ from ..launch import describe_launch
 from ..run_wrappers import check_kernel_is_unwrapped, check_nothing_is_skipped
 from ..tuning.state import note_launched
 from ..tuning.variants import describe_tuned_launch, run_only_config
-from ..values import SYMBOLIC, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, example_of, specialized
+from ..values import DeferredField, TracedDescriptor, TracedNumber, TracedTensor, example_of, specialized
 from .counting import run_counted
 from .data_ptr import AddressOf, as_traced, check_no_address_is_lost
 

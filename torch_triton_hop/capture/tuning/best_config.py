@@ -24,10 +24,11 @@ from ...description.kernel_id import KernelId, TunerId
 from ...description.launch import Launch, tuning_of
 from ...description.parameters import DataPtr, Pointer, dtype_name
 from ...errors import UnsupportedLaunchError, explained
+from ...ops.hints import SYMBOLIC, hint_of
 from ...runtime.triton_launch import device_of, element_type
 from ...runtime.tuning import caches_of, run_tuned
 from ..guards.calls import guarded_call
-from ..values import SYMBOLIC, example_in_graph, hint_of, specialized
+from ..values import example_in_graph, specialized
 
 _RUN_IT_ONCE = "Run the function once in eager with such inputs before you compile it, or allow a graph break."
 

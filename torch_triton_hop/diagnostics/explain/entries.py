@@ -11,11 +11,11 @@ from triton.compiler.errors import CompilationError
 from ...analysis.accesses import Accesses, target_for
 from ...analysis.api import Analysis, analyze, summary
 from ...analysis.symbolic import launch_accesses
-from ...capture.values import hint_of
 from ...compat.private import current_graph_task_id
 from ...description.configs import configured, is_descriptor
 from ...description.launch import Call, Launch
 from ...description.parameters import dtype_name, parameter_name
+from ...ops.hints import hint_of
 from ...runtime.triton_launch import device_of
 from ...utils.user_code import UNKNOWN_LINE
 from . import report

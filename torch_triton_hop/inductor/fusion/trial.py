@@ -17,7 +17,7 @@ from triton.runtime.jit import JITFunction
 
 from ...analysis.accesses import target_for
 from ...analysis.symbolic import launch_accesses, specialization_of
-from ...description.configs import compiles, configured, tuner_of
+from ...description.configs import compiles, under_each_config
 from ...description.fusion import ZERO, Fusion, Rule
 from ...description.launch import Launch
 from ...description.parameters import Operand, Pointer, Scalar, dtype_name
@@ -72,16 +72,11 @@ class Trial:
 
     def _examples(self) -> Iterator[Launch]:
         """The launch in numbers, under each config with which the plain kernel compiles."""
-        launch, tuning = self._launch.map(_example), self._launch.description.tuning
         added = {name: _example(value) for name, value in self.added.items()}
-        if tuning is None:
-            yield launch.with_operands(added)
-            return
-        for values in (config.all_kwargs() for config in tuner_of(launch).configs):
-            if (variant := tuning.variant_for(values)) is not None:
-                plain = configured(launch, variant, values)
-                if compiles(functools.partial(launch_accesses, plain, target_for(self._device))):
-                    yield plain.with_operands(added)
+        is_plain, target = self._launch.description.tuning is None, target_for(self._device)
+        for launch in under_each_config(self._launch.map(_example)):
+            if is_plain or compiles(functools.partial(launch_accesses, launch, target)):
+                yield launch.with_operands(added)
 
     def _refusal_in_package(self) -> str | None:
         """Nothing can be timed, so a doubt about the binary for the example's sizes decides."""

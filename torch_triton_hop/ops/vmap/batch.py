@@ -1,6 +1,7 @@
 """An operand as the rule sees it: the tensor that holds all its examples, and which dimensions count those."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,10 @@ from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from ...compat.private import storage_address
+from ..hints import hint_of
 from ..strides import same_view
+
+hint = functools.partial(hint_of, each_symbol=2)  # strides keep their order if a size comes from a tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,13 +57,3 @@ class Batch:
 def holds(condition: Any) -> bool:
     """For a choice between two right answers. It is guarded, but not under export, which would take fewer sizes."""
     return (statically_known_true if torch.compiler.is_exporting() else guard_or_false)(condition)
-
-
-def hint(number: Any) -> int:
-    """What a symbolic size or stride is now, without a guard. A size that comes from a tensor counts as 2."""
-    if not isinstance(number, torch.SymInt):
-        return number
-    if number.node.hint is not None:
-        return number.node.hint
-    expression = number.node.expr.xreplace(dict.fromkeys(number.node.expr.free_symbols, 2))
-    return int(expression)

@@ -17,7 +17,7 @@ from ...compat.private import (
     current_transform,
     unwrap_batched,
 )
-from ...description.configs import configured, tuner_of
+from ...description.configs import under_each_config
 from ...description.launch import Launch
 from ...errors import UnsupportedLaunchError, explained
 from ...runtime.batched import check_writes_are_batched, is_example, whole_batch
@@ -126,13 +126,8 @@ def _emit(launch: Launch) -> None:
 
 def _analyze(launch: Launch) -> Accesses:
     """The accesses under each config, and for any value of a symbolic number."""
-    description, launches = launch.description, [launch]
-    if (tuning := description.tuning) is not None:
-        configs = (each.all_kwargs() for each in tuner_of(launch).configs)
-        variants = ((tuning.variant_for(values), values) for values in configs)
-        launches = [configured(launch, variant, values) for variant, values in variants if variant is not None]
-    target = target_for(choose_device(launch.operands[name].device for name in description.tensors))
-    return covering_accesses((each.map(_any_value) for each in launches), target)
+    target = target_for(choose_device(launch.operands[name].device for name in launch.description.tensors))
+    return covering_accesses((each.map(_any_value) for each in under_each_config(launch)), target)
 
 
 def _any_value(value: Any) -> Any:

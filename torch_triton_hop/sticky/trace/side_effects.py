@@ -11,9 +11,9 @@ import numpy
 import torch
 import torch.utils._pytree as pytree
 
-from ...capture.values import SYMBOLIC
 from ...compat.private import is_fake
 from ...errors import UncacheableError, explained
+from ...ops.hints import SYMBOLIC
 from ...utils.user_code import users_line
 from ..guards import walk
 from ..guards.state import GuardState

@@ -399,8 +399,12 @@ def test_sums_have_the_bits_of_the_loop(columns):
         cumsum_kernel[(1,)](row, out, columns)
         return out
 
-    for each in (vmap(fn), torch.compile(vmap(fn), fullgraph=True)):
-        assert_same(each(x, torch.empty_like(x)), loop(fn)(x, torch.empty_like(x)))
+    def allocating(row, _):
+        return cumsum(row * 2)
+
+    for body in (fn, allocating):
+        for each in (vmap(body), torch.compile(vmap(body), fullgraph=True)):
+            assert_same(each(x, torch.empty_like(x)), loop(body)(x, torch.empty_like(x)))
 
 
 @pytest.mark.gpu
@@ -603,6 +607,9 @@ UNCLEAR = {
     "a constexpr": (launching(fixed_step_kernel, lambda x: x.stride()), (4, 3)),
     "a multiple of the stride": (launching(step_kernel, lambda x: (2 * x.stride(0), 2)), (8, 3)),
     "only some strides": (launching(step_kernel, lambda x: (x.stride(0), 2)), (2, 5, 3)),
+    "an equal number after a read": (launching(step_kernel, lambda x: (x.stride(0) and 3, 2)), (8, 3)),
+    "an equal size after a read": (launching(step_kernel, lambda x: (x.stride()[0] and x.numel(), 1)), (4, 4)),
+    "computed from another view": (launching(step_kernel, lambda x: (x[None].stride(1) * 2, 3)), (6, 3)),
     "a view": (lambda x: double((x + 1)[1:]), (5, 3)),
     "shared memory": (lambda x: double((y := x + 1).view(2, 4), y), (8, 3)),
 }
@@ -614,6 +621,94 @@ def test_a_layout_is_never_guessed(device, name):
     pattern = r"(?s)has interleaved the examples of `(x|src)`.*contiguous"
     assert_raises_in_each_way(vmap(fn, -1), [x := numbers(device, *shape)], BatchLayoutError, pattern)
     vmap(lambda each: fn(each.contiguous()), -1)(x)
+
+
+def test_a_stride_is_not_used_for_a_tensor_with_another_layout(device):
+    def fn(x):
+        step_kernel[(1,)](y := x.contiguous(), out := torch.empty_like(y), (x + 1).stride(0), 2)
+        return out
+
+    assert_raises_in_each_way(vmap(fn, 1), [numbers(device, 5, 3)], BatchLayoutError, "stride of another tensor")
+
+
+def test_a_descriptor_with_numbers_that_equal_the_strides(device):
+    def fn(x):
+        out = TensorDescriptor.from_tensor(x.new_empty(x.shape), [2, 8])
+        tile_kernel[(2, 1)](TensorDescriptor(x + 1, [4, 8], [24, 1], [2, 8]), out)
+        return out.base
+
+    assert_raises_in_each_way(vmap(fn, 1), [numbers(device, 4, 3, 8)], BatchLayoutError, "interleaved")
+
+
+def test_what_an_earlier_vmap_has_read_does_not_count(device):
+    x = numbers(device, 5, 3)
+    for each in in_each_way(lambda x: vmap(stepping, 1)(x) + vmap(double, 1)(x)):
+        assert_same(each(x), x.T * 4)
+
+
+def test_a_stride_may_go_to_a_compiled_function(device):
+    scale = torch.compile(lambda x, stride: x * stride, backend="eager")
+    assert_same(vmap(lambda x: scale(stepping(x), x.stride(0)), 1)(x := numbers(device, 5, 3)), x.T * 6)
+
+
+@triton.jit
+def misalignment_kernel(x, out):
+    """Adds the low bits of its two addresses to a sum."""
+    i = tl.arange(0, 16)
+    low_bits = tl.sum((x.to(tl.int64) % 16 > i) * 1_000 + (out.to(tl.int64) % 16 > i) * 100_000)
+    tl.store(out, tl.sum(tl.load(x + tl.arange(0, 2))).to(out.dtype.element_ty) + low_bits)
+
+
+def misalignment(x, out=None):
+    misalignment_kernel[(1,)](x, out := x.new_empty(1, dtype=torch.float32) if out is None else out)
+    return out
+
+
+class Misalignment(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: misalignment(x))
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+
+ALIGNED = {
+    "an input": (lambda over: over(misalignment), (3, 5)),
+    "a view of an input": (lambda over: over(lambda x: misalignment(x[1:])), (3, 5)),
+    "a result": (lambda over: over(lambda x: misalignment(x + 1)), (3, 5)),
+    "a result from before": (lambda over: lambda x: over(misalignment)(x + 1), (3, 5)),
+    "views of a result": (lambda over: over(lambda x: misalignment((y := x + 1)[1:], y[-1:]) + y), (3, 5)),
+    "another dtype": (lambda over: over(lambda x: misalignment((x + 1).view(torch.uint8)[2:])), (3, 5)),
+    "an interleaved result": (lambda over: over(lambda x: misalignment(x + 1), 1), (5, 3)),
+    "nested": (lambda over: over(over(lambda x: misalignment(x + 1))), (2, 3, 5)),
+    "between two levels": (lambda over: over(lambda x: over(misalignment)(x + 1)), (2, 3, 5)),
+    "a generated rule": (lambda over: over(lambda x: Misalignment.apply(x + 1) + Misalignment.apply(x)), (3, 5)),
+}
+
+
+@pytest.mark.parametrize("name", ALIGNED)
+def test_each_example_is_aligned_as_in_a_loop(device, name):
+    build, shape = ALIGNED[name]
+    if "dtype" in name and not torch._C._dispatch_has_kernel_for_dispatch_key("aten::view.dtype", "FuncTorchBatched"):
+        pytest.skip("this torch cannot batch a view with another dtype")
+    expected = build(loop)(x := numbers(device, *shape))
+    assert_same(build(vmap)(x), expected)
+    assert_same(torch.compile(build(vmap), backend="aot_eager", fullgraph=True)(x), expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["a result", "an interleaved result"])
+def test_examples_are_aligned_at_any_size(device, name):
+    build, _ = ALIGNED[name]
+    compiled, dynamic = torch.compile(build(vmap), fullgraph=True, dynamic=True), torch.export.Dim.AUTO
+    program = torch.export.export(Model(build(vmap)), (numbers(device, 7, 9),), dynamic_shapes=(((dynamic,) * 2,),))
+    for x in (numbers(device, 7, 9), numbers(device, 6, 7), numbers(device, 8, 8)):
+        for each in (compiled, program.run_decompositions().module()):
+            assert_same(each(x), build(loop)(x))
+
+
+def test_a_descriptor_takes_examples_of_any_size(device):
+    fn = lambda x: by_descriptor((x + 1)[:32].view(4, 8))  # noqa: E731
+    for each in in_each_way(vmap(fn)):
+        assert_same(each(x := numbers(device, 3, 33)), loop(fn)(x))
 
 
 @pytest.mark.parametrize(

@@ -21,13 +21,14 @@ from ..description.parameters import Constant, Descriptor, dtype_name
 from ..errors import KernelCompilationError, TritonHopError, UnsupportedLaunchError, explained
 from ..ops.distances import start_in_bytes
 from ..ops.hints import hint_of
-from ..runtime.batched import check_writes_are_batched, were_strides_read
+from ..ops.vmap.history import history_of
+from ..runtime.batched import check_writes_are_batched, is_example
 from ..runtime.bytecode import keys_read
 from ..runtime.triton_launch import choose_device
 from ..utils import events
 from .async_compile import prepare_for
 from .operands import Operands, constant
-from .values import RUN_IT_EAGERLY, TracedNumber, TracedTensor, Tracer, example_of
+from .values import RUN_IT_EAGERLY, Stride, TracedNumber, TracedTensor, Tracer, example_of
 
 _NATIVE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -176,7 +177,7 @@ def finish_launch(
         reports=accesses.reports,
         untracked=untracked or accesses.untracked,
         untracked_reads_only=not untracked and accesses.untracked_reads_only,
-        strides_read=tuple(name for name, each in examples.items() if were_strides_read(each)),
+        strides_read=_find_strides_read(launch, examples),
     )
     _check_meta_is_alone(launch, description.writes)
     check_writes_are_batched(description.kernel.short_name, examples, description.writes)
@@ -185,6 +186,15 @@ def finish_launch(
     in_graph = dataclasses.replace(launch, description=description).map(lambda value: getattr(value, "proxy", value))
     events.emit(events.LaunchTraced(in_graph, accesses))
     return in_graph
+
+
+def _find_strides_read(launch: Launch, examples: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
+    numbers = [
+        *launch.operands.items(),
+        *(each for name in launch.descriptors for each in launch.descriptor_strides(name).items()),
+    ]
+    tensors = (name for name, each in examples.items() if is_example(each) and history_of(each).strides_read)
+    return *tensors, *(name for name, each in numbers if getattr(each, "is_stride", False))
 
 
 def _check_meta_is_alone(launch: Launch, writes: Iterable[str]) -> None:
@@ -232,7 +242,7 @@ def _with_causes(error: BaseException | None) -> list[BaseException]:
 def example_value(value: Any) -> Any:
     """A traced number as the analysis takes it: a float, or a `Varying`. Any other value stays."""
     if not isinstance(value, TracedNumber):
-        return value
+        return int(value) if isinstance(value, Stride) else value
     example = hint_of(value.example, unknown=2)
     if isinstance(example, float):
         return example

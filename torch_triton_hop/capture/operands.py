@@ -20,7 +20,16 @@ from ..description.parameters import (
 )
 from ..errors import UnsupportedLaunchError, explained
 from ..ops.symfloat import note_floats
-from .values import RUN_IT_EAGERLY, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, is_traced, specialized
+from .values import (
+    RUN_IT_EAGERLY,
+    DeferredField,
+    Stride,
+    TracedDescriptor,
+    TracedNumber,
+    TracedTensor,
+    is_traced,
+    specialized,
+)
 
 # Each one doubles what the analysis may have to cover. Further ones are guarded.
 _MOST_VARYING_BOOLS = 4
@@ -74,7 +83,7 @@ class Operands:
 
 def _plain_number(value: Any) -> Any:
     """To Triton, an IntEnum in place of a number is just that number."""
-    if isinstance(value, TracedNumber | bool):
+    if isinstance(value, TracedNumber | Stride | bool):
         return value
     return int(value) if isinstance(value, int) else float(value)
 

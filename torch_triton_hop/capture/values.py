@@ -18,6 +18,17 @@ RUN_IT_EAGERLY = "Allow a graph break here, and the launch runs as it does in ea
 class TracedNumber:
     proxy: Any
     example: torch.SymInt | torch.SymFloat | torch.SymBool
+    is_stride: bool = False  # as a `Stride` is
+
+
+class Stride(int):
+    """What `stride()` has returned for a dimension that steps over the other examples of a `vmap`."""
+
+    is_stride = True
+
+    @property
+    def proxy(self) -> int:
+        return int(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +93,8 @@ def specialized(value: Any) -> Any:
             cause = "A constexpr, a launch option or a block shape depends on the contents of a tensor."
             remedy = "Pass it as a run-time number, or use a fixed upper bound."
             raise UnsupportedLaunchError(explained(cause, remedy)) from None
+    if isinstance(value, Stride):
+        return int(value)
     if isinstance(value, tuple | list):
         items = [specialized(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

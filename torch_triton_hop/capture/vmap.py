@@ -1,6 +1,6 @@
 """Follows what the body of a `vmap` asks of a batched tensor: its address, and its strides.
 
-PyTorch has no `data_ptr()` for an example. And a number that equals a stride only is one if the code has read that.
+PyTorch has no `data_ptr()` for an example. A stride is marked, since another number may equal it.
 """
 
 import sys
@@ -13,14 +13,18 @@ import torch
 import torch.utils._pytree as pytree
 from torch.overrides import TorchFunctionMode
 
+from ..compat.dynamo import get_items
 from ..compat.frames import never_compiled
+from ..compat.private import guard_if_dyn
 from ..ops.address_table import TABLE_CONSTRUCTORS
-from ..runtime.batched import is_example, note_strides_read, refuse_address_of_example
+from ..ops.vmap.batch import Batch
+from ..ops.vmap.history import history_of
+from ..runtime.batched import is_example, refuse_address_of_example
 from ..runtime.kernel_search import reaches_kernel
-from ..utils.user_code import runs_users_code, users_line
+from ..utils.user_code import runs_tritons_code, runs_users_code, users_line
 from .nonstrict.data_ptr import AddressOf, calling_frame
+from .values import Stride
 
-_QUERIES = (torch.Tensor.data_ptr, torch.Tensor.stride)
 _this_thread = threading.local()
 
 
@@ -31,14 +35,41 @@ class _ExampleQueries(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # the body calls a compiled function
             return function(*args, **(kwargs or {}))
-        if function in _QUERIES and is_example(args[0]) and runs_users_code(calling_frame()):
-            if function is torch.Tensor.data_ptr:
-                return AddressOf(args[0])
-            note_strides_read(args[0])
+        if function is torch.Tensor.data_ptr and is_example(args[0]) and runs_users_code(calling_frame()):
+            return AddressOf(args[0])
+        if function is torch.Tensor.stride and is_example(args[0]) and _may_pass_strides(calling_frame()):
+            return _marked_strides(*args, **(kwargs or {}))
         if function in TABLE_CONSTRUCTORS:
             for each in pytree.tree_leaves(args):
                 refuse_address_of_example(each.tensor if isinstance(each, AddressOf) else None, users_line())
         return function(*args, **(kwargs or {}))
+
+
+def _may_pass_strides(frame: types.FrameType) -> bool:
+    return runs_users_code(frame) or runs_tritons_code(frame)  # as `TensorDescriptor.from_tensor` does
+
+
+def _marked_strides(example: torch.Tensor, dim: int | None = None) -> Any:
+    strides = example.stride() if dim is None else (example.stride(dim),)
+    marked = (_marked(each) if read else each for each, read in zip(strides, _note_read(example, dim), strict=True))
+    return tuple(marked) if dim is None else next(marked)
+
+
+def _marked(stride: Any) -> Any:
+    if not isinstance(stride, torch.SymInt):
+        return Stride(stride)
+    marked = torch.SymInt(stride.node)
+    vars(marked)["is_stride"] = True
+    return marked
+
+
+def _note_read(example: torch.Tensor, dim: int | None) -> list[bool]:
+    """For each stride that `example.stride(dim)` returns, whether it steps over other examples."""
+    batch = Batch.of(example)
+    dims = batch.example_dims if dim is None else [batch.example_dims[dim]]
+    stretched = [each in batch.stretched_dims for each in dims]
+    history_of(example).strides_read |= any(stretched)
+    return stretched
 
 
 def patch_enter_vmap(original_enter: Callable[..., int]) -> Callable[..., int]:
@@ -81,8 +112,17 @@ def patch_stride_of_example(original_call: Callable[..., Any]) -> Callable[..., 
     """For a body that Dynamo traces."""
 
     def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> Any:
+        result = original_call(tensor, tx, name, args, kwargs)
         if name == "stride" and is_example(example := tensor.as_proxy().node.meta.get("example_value")):
-            note_strides_read(example)
-        return original_call(tensor, tx, name, args, kwargs)
+            given = (*args, *kwargs.values())
+            dim = guard_if_dyn(given[0].realize()) if given else None
+            strides = zip(get_items(tx, result) if dim is None else [result], _note_read(example, dim), strict=True)
+            strides_read_by(tx).update({id(each): each for each, is_stretched in strides if is_stretched})
+        return result
 
     return call_method
+
+
+def strides_read_by(tx: Any) -> dict[int, Any]:
+    """By their ids, the variables that stand for a `Stride`."""
+    return vars(tx.output).setdefault("triton_hop_strides", {})

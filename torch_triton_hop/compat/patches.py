@@ -240,6 +240,8 @@ SUPPORT = (
           "A batched tensor has no `data_ptr()`, and a launch must know whether its strides were read."),
     Patch("torch._functorch.vmap:_vmap_decrement_nesting", "capture.vmap:patch_leave_vmap",
           "What the patch above has turned on ends with the `vmap`."),
+    Patch("torch._functorch.predispatch:_add_batch_dim_impl", "ops.vmap.history:patch_add_batch_dim",
+          "A loop would slice the inputs of a `vmap`, but allocate and align each example of any other tensor."),
     Patch("triton.runtime.autotuner:Autotuner._bench", "runtime.no_gpu:patch_bench",
           "Without a GPU no config can be timed."),
     Patch("triton.runtime.autotuner:Autotuner.check_disk_cache", "runtime.no_gpu:patch_check_disk_cache",

@@ -72,7 +72,7 @@ class Description:
     signals: tuple[str, ...] = ()  # operands through which it may release what was written before
     untracked_reads_only: bool = False  # it is `untracked` only for plain reads through addresses of unknown origin
     indexed: tuple[str, ...] = ()  # operands to which it adds a loaded or large offset, which may lead to other tensors
-    strides_read: tuple[str, ...] = ()  # under vmap: the batched operands whose strides the code has asked for
+    strides_read: tuple[str, ...] = ()  # under vmap: tensors whose interleaving strides were read, and those numbers
     call_id: str = ""  # set only while something listens to events, so that it can tell equal launches apart
 
     def to_text(self) -> str:
@@ -169,6 +169,9 @@ class Launch:
     def values(self) -> dict[str, Any]:
         """Everything but the description, as nested dicts and lists."""
         return {name: value for name, value in vars(self).items() if name != "description"}
+
+    def descriptor_strides(self, name: str) -> dict[str, Any]:
+        return {f"{name}.strides.{index}": each for index, each in enumerate(self.descriptors[name]["strides"])}
 
     def with_operands(self, operands: Mapping[str, Any]) -> "Launch":
         """The same launch with these operands added or replaced."""

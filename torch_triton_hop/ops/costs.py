@@ -56,7 +56,8 @@ def first_costs(candidates: Iterable[Any], to_launch: Callable[[Any], Launch]) -
 
 def _candidates(description: str, values: Mapping[str, Any]) -> Iterator[Launch]:
     launch = read_launch(description, values)
-    yield from under_each_config(launch, launch.description.tuning and _chosen(tuner_of(launch), launch.map(hint_of)))
+    chosen = _chosen(tuner_of(launch), launch.map(hint_of)) if launch.description.tuning else None
+    yield from under_each_config(launch, chosen)
 
 
 def _chosen(tuner: Autotuner, launch: Launch) -> list[Config]:

@@ -8,8 +8,6 @@ import torch
 from ..compat.private import get_unwrapped, is_batched, transform_level
 from ..errors import UnbatchedWriteError, WrapperTensorError, explained
 
-_STRIDES_READ = "_triton_hop_strides_read"
-
 
 def whole_batch(value: Any) -> Any:
     """The tensor inside all the wrappers of `vmap`. Any other value stays."""
@@ -35,14 +33,6 @@ def check_writes_are_batched(kernel: str, tensors: Mapping[str, torch.Tensor], w
                 "Allocate it from a tensor that each `vmap` batches, with `torch.empty_like(x)` or `x.new_empty()`."
             )
             raise UnbatchedWriteError(explained(cause, remedy))
-
-
-def note_strides_read(example: torch.Tensor) -> None:
-    setattr(example, _STRIDES_READ, True)
-
-
-def were_strides_read(tensor: torch.Tensor) -> bool:
-    return is_batched(tensor) and hasattr(tensor, _STRIDES_READ)
 
 
 def address_error(location: str | None = None) -> WrapperTensorError:

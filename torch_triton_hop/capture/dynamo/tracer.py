@@ -28,7 +28,8 @@ from ...ops.symfloat import float_in
 from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper, refuse_transformed, wrapper_error
 from ..guards.saved import install_global
-from ..values import RUN_IT_EAGERLY, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, specialized
+from ..values import RUN_IT_EAGERLY, DeferredField, Stride, TracedDescriptor, TracedNumber, TracedTensor, specialized
+from ..vmap import strides_read_by
 from .variables import (
     DataPtrVariable,
     DeferredFieldVariable,
@@ -49,6 +50,8 @@ class DynamoTracer:
             return self._read_descriptor(variable)
         if isinstance(variable, KernelVariable):
             return variable.value
+        if id(variable) in strides_read_by(self._tx) and not isinstance(variable, SymNodeVariable):
+            return Stride(variable.as_python_constant())
         if isinstance(variable, SymNodeVariable):
             return self._read_number(variable)
         if isinstance(variable, NumpyNdarrayVariable):
@@ -112,7 +115,8 @@ class DynamoTracer:
         example, proxy = variable.sym_num, variable.as_proxy()
         if isinstance(example, torch.SymBool) and proxy.tracer is not self._tx.output.current_tracer:
             return specialized(example)  # torch.cond takes no bool from outside its branches
-        return TracedNumber(proxy, example) if hasattr(example, "node") else example
+        is_stride = id(variable) in strides_read_by(self._tx)
+        return TracedNumber(proxy, example, is_stride) if hasattr(example, "node") else example
 
     def _read_numpy_float(self, variable: NumpyNdarrayVariable) -> Any:
         """To Triton an `np.float64`, as from `np.sqrt`, is a float. Dynamo holds it as a tensor."""

@@ -198,7 +198,7 @@ class _NonStrictTracer:
     def read(self, value: Any) -> Any:
         value = as_traced(value)
         if isinstance(value, SYMBOLIC):
-            return TracedNumber(value, value)
+            return TracedNumber(value, value, hasattr(value, "is_stride"))
         if isinstance(value, tl.constexpr):
             return tl.constexpr(specialized(self.read(value.value)))
         if isinstance(value, torch.Tensor):

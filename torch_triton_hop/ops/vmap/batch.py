@@ -8,7 +8,8 @@ import torch
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from ...compat.private import storage_address
+from ...compat.private import batch_dim, get_unwrapped, storage_address
+from ...runtime.batched import is_example
 from ..hints import hint_of
 from ..strides import same_view
 
@@ -19,6 +20,20 @@ hint = functools.partial(hint_of, each_symbol=2)  # strides keep their order if 
 class Batch:
     tensor: torch.Tensor
     dims: tuple[int | None, ...]  # for each level of vmap, outermost first; None where that does not batch it
+    allocated: tuple[int, ...] = ()  # those of the dimensions whose vmap the storage was allocated under
+
+    @classmethod
+    def of(cls, example: torch.Tensor) -> "Batch":
+        dims: list[int | None] = []
+        while is_example(example):
+            dims, example = [batch_dim(example), *dims], get_unwrapped(example)
+        return cls.by_level(example, dims)
+
+    @classmethod
+    def by_level(cls, tensor: torch.Tensor, dims: list[int | None]) -> "Batch":
+        """Each level counts its dimension without those of the levels around it."""
+        left = list(range(tensor.dim()))
+        return cls(tensor, tuple(None if dim is None else left.pop(dim) for dim in dims))
 
     @property
     def is_batched(self) -> bool:
@@ -27,6 +42,19 @@ class Batch:
     @property
     def example_dims(self) -> list[int]:
         return [dim for dim in range(self.tensor.dim()) if dim not in self.dims]
+
+    @property
+    def spread_dims(self) -> list[int]:
+        """The batch's dimensions whose examples are several, and in different places."""
+        dims = (dim for dim in self.dims if dim is not None)
+        return [dim for dim in dims if hint(self.tensor.shape[dim]) > 1 and hint(self.tensor.stride(dim)) > 0]
+
+    @property
+    def stretched_dims(self) -> list[int]:
+        """The example's dimensions whose strides step over other examples."""
+        shape, strides = ([*map(hint, each)] for each in (self.tensor.shape, self.tensor.stride()))
+        spans = [strides[dim] * shape[dim] for dim in self.spread_dims if all(shape)]
+        return [dim for dim in self.example_dims if shape[dim] > 1 and any(strides[dim] >= span for span in spans)]
 
     def step(self, level: int) -> Any:
         """The bytes from one example to the next."""

@@ -23,6 +23,8 @@ from ...errors import BatchLayoutError, explained
 from ..strides import owns_storage
 from .batch import Batch, hint
 
+_REMEDY = "Call `.contiguous()` on the tensor, before you read its strides or make another like it."
+
 
 @contextlib.contextmanager
 def laid_out_for_kernel(
@@ -50,12 +52,17 @@ def plan_copies(launch: Launch, batches: Mapping[str, Batch], accesses: Callable
 
 
 def _needs_copy(launch: Launch, name: str, batch: Batch, accesses: Callable[[], Accesses]) -> bool:
-    if not (strides := _stretched_strides(batch)) or not _is_accessed(launch, name, accesses()):
+    strides, read = _stretched_strides(batch), launch.description.strides_read
+    if not (strides or read) or not is_accessed(launch, name, accesses()):
         return False
-    numbers, sizes = _offset_numbers(launch, name, accesses()), _own_numbers(batch)
-    if _is_told(launch, name, strides, numbers, sizes):
+    passed = _offset_numbers(launch, name, accesses())
+    told = [each for key, each in passed.items() if key in read]  # not numbers that only happen to equal a stride
+    if not all(_is_among(each, [*batch.tensor.stride()] if strides else []) for each in told):
+        cause = f"`{name}` of `{launch.description.kernel.short_name}` is accessed with the stride of another tensor"
+        raise BatchLayoutError(explained(f"{cause}, whose examples `vmap` has interleaved in memory.", _REMEDY))
+    if all(_is_among(each, told) for each in strides):
         return False
-    if name in launch.description.strides_read or _may_be_told(launch, batch, strides, numbers, sizes):
+    if name in read or _may_be_told(launch, batch, strides, [*passed.values()]):
         _refuse(launch, name, "the kernel's arguments do not show whether it is given their strides")
     if launch.description.untracked or name in accesses().operands(Access.INDEX):
         _refuse(launch, name, "the kernel loads addresses or offsets")
@@ -65,46 +72,26 @@ def _needs_copy(launch: Launch, name: str, batch: Batch, accesses: Callable[[], 
     return True
 
 
-def _is_told(launch: Launch, name: str, strides: list[Any], numbers: list[Any], sizes: list[Any]) -> bool:
-    """Whether the kernel is given these strides, and not numbers that only happen to equal them."""
-    if not all(_is_among(stride, numbers) for stride in strides):
-        return False
-    read = launch.description.strides_read
-    if name in launch.descriptors or name in read:
-        return True
-    return bool(read) and not any(_is_among(stride, sizes) for stride in strides)  # as for an output like the input
-
-
-def _may_be_told(launch: Launch, batch: Batch, strides: list[Any], numbers: list[Any], sizes: list[Any]) -> bool:
-    """Whether a number may come from these strides, which the code can read from another view too."""
+def _may_be_told(launch: Launch, batch: Batch, strides: list[Any], numbers: list[Any]) -> bool:
+    """Whether a number may come from these strides, which the code can read from another tensor too."""
     in_bytes = [stride * batch.tensor.element_size() for stride in strides]
     is_passed = any(_is_among(each, [*numbers, *_constants(launch)]) for each in (*strides, *in_bytes))
-    others = [each for each in numbers if not _is_among(each, [0, *sizes])]
+    others = [each for each in numbers if not _is_among(each, [0, *_own_numbers(batch)])]
     return is_passed or any(statically_known_true(each % size == 0) for each in others for size in _inner_sizes(batch))
 
 
-def _is_accessed(launch: Launch, name: str, accesses: Accesses) -> bool:
+def is_accessed(launch: Launch, name: str, accesses: Accesses) -> bool:
     return name in launch.description.writes or any(each.operand == name for each in accesses.reasons)
 
 
 def _stretched_strides(batch: Batch) -> list[Any]:
-    """The strides of an example that step over other examples."""
-    shape, strides = batch.tensor.shape, batch.tensor.stride()
-    spans = [hint(strides[dim]) * hint(shape[dim]) for dim in _batch_dims(batch)]
-    steps = (strides[dim] for dim in batch.example_dims if hint(shape[dim]) > 1)
-    return [each for each in steps if any(hint(each) >= span for span in spans)] if hint(batch.tensor.numel()) else []
-
-
-def _batch_dims(batch: Batch) -> list[int]:
-    """Those whose examples are several, and in different places."""
-    dims = (dim for dim in batch.dims if dim is not None)
-    return [dim for dim in dims if hint(batch.tensor.shape[dim]) > 1 and hint(batch.tensor.stride(dim)) > 0]
+    return [batch.tensor.stride(dim) for dim in batch.stretched_dims]
 
 
 def _inner_sizes(batch: Batch) -> list[Any]:
     """The batch sizes that are a factor of some stride of the example."""
     widest = max(map(hint, _stretched_strides(batch)))
-    return [batch.tensor.shape[dim] for dim in _batch_dims(batch) if hint(batch.tensor.stride(dim)) < widest]
+    return [batch.tensor.shape[dim] for dim in batch.spread_dims if hint(batch.tensor.stride(dim)) < widest]
 
 
 def _own_numbers(batch: Batch) -> list[Any]:
@@ -113,13 +100,14 @@ def _own_numbers(batch: Batch) -> list[Any]:
     return [math.prod(some) for count in range(len(sizes) + 1) for some in itertools.combinations(sizes, count)]
 
 
-def _offset_numbers(launch: Launch, name: str, accesses: Accesses) -> list[Any]:
-    """The run-time numbers that go into an offset from this operand."""
+def _offset_numbers(launch: Launch, name: str, accesses: Accesses) -> dict[str, Any]:
+    """The run-time numbers that go into an offset from this operand, by their names in `strides_read`."""
     if name in launch.descriptors:
-        return list(launch.descriptors[name]["strides"])
+        return launch.descriptor_strides(name)
     # A heuristic's result has an operand for each variant, such as `stride@0`.
-    passed = (each for key, each in launch.operands.items() if (name, key.partition("@")[0]) in accesses.offsets)
-    return [each for each in (*passed, launch.offsets.get(name, 0)) if isinstance(each, int | torch.SymInt)]
+    passed = {key: each for key, each in launch.operands.items() if (name, key.partition("@")[0]) in accesses.offsets}
+    passed[""] = launch.offsets.get(name, 0)
+    return {key: each for key, each in passed.items() if isinstance(each, int | torch.SymInt)}
 
 
 def _constants(launch: Launch) -> list[int]:
@@ -140,13 +128,13 @@ def _separated(batch: Batch) -> Batch:
     """A dense copy with the batch outermost. The example's own dimensions keep their order in memory."""
     tensor = batch.tensor.detach()
     inner = sorted(batch.example_dims, key=lambda dim: -hint(tensor.stride(dim)))
-    order = [*(dim for dim in batch.dims if dim is not None), *inner]
+    outer = tuple(dim for dim in batch.dims if dim is not None)
+    order = [*outer, *inner]
     copy = tensor.permute(order).clone(memory_format=torch.contiguous_format)
-    return Batch(copy.permute([order.index(dim) for dim in range(len(order))]), batch.dims)
+    return Batch(copy.permute([order.index(dim) for dim in range(len(order))]), batch.dims, outer)
 
 
 def _refuse(launch: Launch, name: str, reason: str) -> NoReturn:
     kernel = launch.description.kernel.short_name
     cause = f"`vmap` has interleaved the examples of `{name}` of `{kernel}` in memory, and {reason}."
-    remedy = "Call `.contiguous()` on the tensor, before you read its strides or make another like it."
-    raise BatchLayoutError(explained(cause, remedy))
+    raise BatchLayoutError(explained(cause, _REMEDY))

@@ -14,11 +14,8 @@ from ...description.launch import Description, Launch
 from ...description.parameters import DataPtr, Pointer, Scalar
 from ...description.wrapper import CannotWrap
 from ..flops import counters_of, has_formula
+from .alignment import ALIGNMENT, depends_on_alignment
 from .batch import Batch, hint, holds
-
-# Triton lays out a kernel's values by the alignment of its pointers, and the layout orders the sums of these.
-_ORDERED = frozenset({"tt.reduce", "tt.scan", "tt.dot", "tt.dot_scaled", "tt.make_tensor_descriptor"})
-_ALIGNMENT = 16
 
 
 def free_axes(launch: Launch, batches: Mapping[str, Batch], accesses: Callable[[], Accesses]) -> list[int]:
@@ -27,7 +24,7 @@ def free_axes(launch: Launch, batches: Mapping[str, Batch], accesses: Callable[[
     if not (_can_be_wrapped(description, batches) and _are_independent(description, batches)):
         return []
     steps = (batch.step(level) for batch in batches.values() for level in range(len(batch.dims)))
-    if not _ORDERED.isdisjoint(accesses().operations) and not all(holds(step % _ALIGNMENT == 0) for step in steps):
+    if depends_on_alignment(accesses()) and not all(holds(step % ALIGNMENT == 0) for step in steps):
         return []
     return [
         axis

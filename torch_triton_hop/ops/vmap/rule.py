@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -25,7 +26,9 @@ from ...runtime.subclasses import refuse_transformed
 from ...runtime.triton_launch import choose_device
 from ..checks.launch_layouts import laid_out_as_traced
 from ..hop import mutation, op_values, read_launch
+from .alignment import aligned_for_kernel, plan_padding
 from .batch import Batch, hint
+from .history import history_of
 from .layout import laid_out_for_kernel, plan_copies
 from .one_launch import as_one_launch, free_axes
 
@@ -44,6 +47,7 @@ def _launch_on_batch(_: Any, description: str, **values: Any) -> None:
         laid_out_as_traced(parsed, values) as arguments,
         _unwrapped({name: arguments[name] for name in given}) as (sizes, batches),
         laid_out_for_kernel(launch, batches, accesses) as batches,
+        aligned_for_kernel(launch, batches, accesses) as batches,
     ):
         _launch_all(launch, sizes, batches, accesses)
 
@@ -56,6 +60,7 @@ def check_batch(launch: Launch) -> None:
     accesses = functools.cache(lambda: _analyze(launch))
     with _unwrapped(tensors) as (sizes, batches):
         plan_copies(launch, batches, accesses)
+        plan_padding(launch, batches, accesses)
         if free_unbacked_symbols(sizes) and len(free_axes(launch, batches, accesses)) < len(sizes):
             cause = (
                 "The kernel is launched once for each example of a `vmap`, whose size depends on a tensor's contents."
@@ -67,7 +72,7 @@ def check_batch(launch: Launch) -> None:
 def _unwrapped(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[list[Any], dict[str, Batch]]]:
     """Leaves the transforms. Gives the size of each vmap that batches an operand, outermost first, and the operands."""
     sizes: list[Any] = []
-    levels: list[dict[str, int | None]] = []
+    levels: dict[int, dict[str, int | None]] = {}
     with contextlib.ExitStack() as stack:
         while are_functorch_transforms_active() and (top := current_transform()).key() != TransformType.Functionalize:
             if top.key() == TransformType.Vmap:
@@ -75,15 +80,16 @@ def _unwrapped(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[list[Any],
                 tensors = {name: tensor for name, (tensor, _) in pairs.items()}
                 if found := [tensor.shape[dim] for tensor, dim in pairs.values() if dim is not None]:
                     sizes.insert(0, found[0])
-                    levels.insert(0, {name: dim for name, (_, dim) in pairs.items()})
+                    levels = {top.level(): {name: dim for name, (_, dim) in pairs.items()}, **levels}
             stack.enter_context(top.lower())
-        yield sizes, {name: _batch(tensor, [level[name] for level in levels]) for name, tensor in tensors.items()}
+        yield sizes, {name: _batch(name, tensor, levels) for name, tensor in tensors.items()}
 
 
-def _batch(tensor: torch.Tensor, dims: list[int | None]) -> Batch:
-    """Each level counts its dimension without those of the levels around it."""
-    left = list(range(tensor.dim()))
-    return Batch(tensor, tuple(None if dim is None else left.pop(dim) for dim in dims))
+def _batch(name: str, tensor: torch.Tensor, levels: Mapping[int, Mapping[str, int | None]]) -> Batch:
+    batch = Batch.by_level(tensor, [dims[name] for dims in levels.values()])
+    first_given = min(history_of(tensor).given_to, default=math.inf)
+    dims = (dim for level, dim in zip(levels, batch.dims, strict=True) if dim is not None and level < first_given)
+    return dataclasses.replace(batch, allocated=tuple(dims))
 
 
 def _launch_all(launch: Launch, sizes: list[Any], batches: dict[str, Batch], accesses: Callable[[], Accesses]) -> None:

@@ -303,6 +303,44 @@ def test_hasattr_of_symbolic_numbers_and_addresses():
     assert torch.compile(ask, backend="eager", fullgraph=True, dynamic=True)(x)[1] == ask(x)[1]
 
 
+@dataclasses.dataclass
+class Rows:
+    tensors: list
+
+    def __len__(self):
+        return len(self.tensors)
+
+
+ASSERTED = {
+    "a comparison without its brackets": lambda x: x.shape == (1,) if x.dim() == 1 else (x.shape[0], 2),
+    "a shape": lambda x: x.shape,
+    "a list": lambda x: [x, x],
+    "a dict": lambda x: {"x": x},
+    "an object": lambda x: Rows([x]),
+    "a comparison": lambda x: x.shape[0] > 2,
+    "a tensor": lambda x: (x == 0).all(),
+}
+
+
+def asserting(value_of):
+    """Made from text, since pytest rewrites each `assert` in this file."""
+    exec("def checked(x):\n    assert value_of(x), 'wrong input'\n    return x + 1", scope := {"value_of": value_of})
+    return scope["checked"]
+
+
+@pytest.mark.parametrize("name", ASSERTED)
+def test_an_assert_takes_any_value(name):
+    compiled = torch.compile(asserting(ASSERTED[name]), backend="eager", fullgraph=True, dynamic=True)
+    assert compiled(torch.zeros(5, 2)).sum() == 10
+
+
+def test_an_assert_of_an_object_can_fail():
+    compiled = torch.compile(asserting(lambda x: Rows([x] * x.dim())), backend="eager")
+    assert compiled(torch.zeros(1)) == 1
+    with pytest.raises(AssertionError, match="wrong input"):
+        compiled(torch.zeros(()))
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_is_inference_is_answered_and_guarded(mode):
     with torch.inference_mode():

@@ -1,12 +1,14 @@
 """Ordinary Python that libraries run around their launches, and that Dynamo does not trace well."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo import symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
-from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, VariableTracker
 
 from ..dynamo import Handler
 
@@ -54,6 +56,20 @@ def patch_fixed_stride(original_call: Handler) -> Handler:
         return original_call(tensor, tx, name, args, kwargs)
 
     return call_method
+
+
+def patch_detect_assert(original_detect: Callable[..., bool]) -> Callable[..., bool]:
+    """Dynamo turns an `assert` into an op on a tensor. One on a tuple or another object must stay a branch."""
+
+    def detect(*args: Any) -> bool:
+        frame: Any = sys._getframe(1)
+        while frame.f_globals["__name__"] != symbolic_convert.__name__:
+            frame = frame.f_back
+        value = frame.f_locals["value"].realize()  # it is off Dynamo's stack by now
+        is_number = isinstance(value, TensorVariable | SymNodeVariable) or value.is_python_constant()
+        return is_number and original_detect(*args)
+
+    return detect
 
 
 def _real_tensor(tensor: Any, tx: Any) -> torch.Tensor | None:

@@ -271,6 +271,31 @@ def test_an_address_that_fits_in_32_bits():
     assert x.tolist() == [0, 7]
 
 
+@triton.jit
+def add_if(value, bias, USED: tl.constexpr):
+    return value + bias if USED else value
+
+
+@triton.jit
+def optional_bias(x, bias, MODE: tl.constexpr):
+    i = tl.arange(0, 4)
+    loaded = tl.load(bias + i, i < 0, 0) if MODE == "masked" else tl.load(bias + i)
+    for _ in range(2):
+        tl.store(bias + i if MODE == "stored" else x + i, add_if(tl.load(x + i) * 2, loaded, MODE == "used"))
+
+
+@pytest.mark.parametrize("mode", ["unused", "masked"])
+def test_an_empty_tensor_may_stand_for_a_missing_one(device, mode):
+    launch(optional_bias, x := torch.ones(4, device=device), torch.empty(0, device=device), mode)
+    assert x.tolist() == [4] * 4
+
+
+@pytest.mark.parametrize("mode", ["used", "stored"])
+def test_an_access_to_an_empty_tensor_raises(mode):
+    with pytest.raises(InterpreterLimitError, match="null pointer"):
+        launch(optional_bias, torch.ones(4), torch.empty(0), mode)
+
+
 UNDER_TRITON_INTERPRET = """
 import torch, triton, triton.language as tl
 import torch_triton_hop as tth

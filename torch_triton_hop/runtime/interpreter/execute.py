@@ -18,7 +18,7 @@ from ...description.launch import Call
 from ...errors import InterpreterLimitError, explained
 from ...utils.patching import replace
 from ..launch_hooks import announce_launch
-from . import arithmetic, narrow_floats
+from . import arithmetic, narrow_floats, null_pointers
 from .functions import FunctionRewriter, scalar
 
 _REMEDY = "Run this kernel on a GPU."
@@ -54,7 +54,8 @@ def _patch_language() -> Iterator[FunctionRewriter]:
         # _patch_lang patches the modules that it finds among a function's globals.
         with_both_modules = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
         stack.callback(interpreter._patch_lang(with_both_modules).restore)
-        for fix in itertools.chain(arithmetic.apply_fixes(), narrow_floats.apply_fixes()):  # the second wraps the first
+        fixes = (each.apply_fixes() for each in (arithmetic, narrow_floats, null_pointers))  # each wraps those before
+        for fix in itertools.chain.from_iterable(fixes):
             stack.enter_context(fix)
         stack.enter_context(np.errstate(all="ignore"))  # masked lanes overflow and divide by zero all the time
         for kernel_type in KERNEL_TYPES:

@@ -70,8 +70,9 @@ def test_changing_float_that_another_op_must_fix(device, functional_backend):
     graphs_for(fn, functional_backend, [(numbers(device, 16), factor) for factor in (0.5, 0.25, 2.0, 4.0)])
 
 
-def test_changing_float_in_forward_and_backward(device, functional_backend):
-    compiled = torch.compile(lambda x, factor: Scale.apply(x + 1, factor), backend=functional_backend, fullgraph=True)
+@pytest.mark.parametrize("compiler", ["aot_eager", "aot_eager_default_partitioner", "inductor"])
+def test_changing_float_in_forward_and_backward(device, compiler):
+    compiled = torch.compile(lambda x, factor: Scale.apply(x + 1, factor), backend=compiler, fullgraph=True)
     torch._dynamo.utils.counters.clear()
     for factor in (0.5, 0.25, 2.0, 4.0, 8.0):
         x = numbers(device, 16).requires_grad_()
@@ -79,6 +80,19 @@ def test_changing_float_in_forward_and_backward(device, functional_backend):
         assert torch.equal(out, (x + 1) * factor)
         assert x.grad.unique().item() == factor
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 3
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "aot_eager_default_partitioner"])
+def test_changing_float_in_a_backward_of_two_launches(device, compiler):
+    def fn(x, factor):
+        return torch.utils.checkpoint.checkpoint(
+            lambda x: Scale.apply(Scale.apply(x, factor) * x, factor + 1), x, use_reentrant=False
+        )
+
+    compiled = torch.compile(fn, backend=compiler, fullgraph=True, dynamic=True)
+    for factor in (0.5, 2.0):
+        x = numbers(device, 16).requires_grad_()
+        assert torch.equal(torch.autograd.grad(compiled(x, factor).sum(), x)[0], 2 * x * factor * (factor + 1))
 
 
 @pytest.mark.gpu

@@ -60,6 +60,8 @@ def _without_value(node: Node, launch: Node, shape_env: Any) -> Node:
         return node
     with node.graph.inserting_before(launch):
         copy = node.graph.node_copy(node, lambda operand: _without_value(operand, launch, shape_env))
+    if copy.meta.pop("partitioner_tag", None) and "partitioner_tag" in launch.meta:  # it may be in the backward
+        copy.meta["partitioner_tag"] = launch.meta["partitioner_tag"]
     if node.target is torch.ops.aten._local_scalar_dense.default:
         copy.target = float_in
         with shape_env.ignore_fresh_unbacked_symbols():

@@ -89,10 +89,31 @@ def test_a_product_that_no_longer_joins_its_sum_is_refused(trial):
         return out * 5 + 7
 
     *_, binaries = trial(f, random("cpu", 1024, dtype=torch.float32))
-    plain, fused = binaries.plain.asm["ttgir"], binaries.fused.asm["ttgir"]
+    plain, fused = binaries.plain.asm, binaries.fused.asm
     assert rounds_alike(plain, fused)
-    assert rounds_alike(plain.replace("test_fused_binaries.py", "cached_from_elsewhere.py"), fused)
-    assert not rounds_alike(plain, fused.replace("arith.mulf", "ttg.convert_layout", 1))
+    assert rounds_alike({key: plain[key].replace("test_fused_", "elsewhere_") for key in ("ttgir", "ptx")}, fused)
+    assert not rounds_alike(plain, {**fused, "ttgir": fused["ttgir"].replace("arith.mulf", "ttg.convert_layout", 1)})
+
+
+@triton.jit
+def divide_add_kernel(x, y, out, n, IS_LATE: tl.constexpr):
+    i = tl.arange(0, 512)
+    term = tl.load(y + i, i < n)
+    quotient = tl.load(x + i) / tl.load(x + 512 + i)
+    tl.store(out + i, -quotient + (tl.load(y + i, i < n) if IS_LATE else term))
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_prologue_may_not_come_between_a_quotient_and_its_sum(trial, is_late):
+    """On a Hopper the two are one FMA only if the assembler can have the other term in time."""
+
+    def f(x, y):
+        out = torch.empty_like(y)
+        divide_add_kernel[(1,)](x, y * 3, out, 496, is_late)
+        return out
+
+    *_, binaries = trial(f, random("cpu", 1024, dtype=torch.float32), random("cpu", 512, dtype=torch.float32))
+    assert rounds_alike(binaries.plain.asm, binaries.fused.asm) != is_late
 
 
 @triton.jit

@@ -262,9 +262,19 @@ def test_approximate_functions(device, op, dtype):
 
 
 @pytest.mark.gpu
-def test_a_sum_of_two_products_is_left_to_inductor(device):
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, z: norm(x) * y + z * x,
+        lambda x, y, z: F.silu(norm(x)) + y,
+        lambda x, y, z: z - (-(norm(x) / y)).half().float(),
+        lambda x, y, z: norm(x / y + z),
+    ],
+    ids=["two products", "silu", "a negated quotient", "a prologue"],
+)
+def test_a_sum_that_may_or_may_not_be_an_fma_is_left_to_inductor(device, function):
     inputs = [random(device, 64, 128, dtype=torch.float32) for _ in range(3)]
-    assert "FMA" in refusal(lambda x, y, z: norm(x) * y + z * x, inputs)
+    assert "FMA" in refusal(function, inputs)
 
 
 @pytest.mark.gpu

@@ -59,6 +59,7 @@ class Facts:
     is_shared: bool  # it needs no load for each element, so it may be computed outside of the kernel's loop
     keeps_nan: bool = False  # it is NaN if the raw value is
     may_be_product: bool = False
+    may_be_quotient: bool = False  # which is a product only for the assembler
     is_rounded: bool = False  # it is the result of a cast to 16 bits
     lowest: float = -math.inf
     highest: float = math.inf
@@ -75,6 +76,7 @@ class Arithmetic:
     """An ops handler. A subclass adds loads, stores and indices."""
 
     def __init__(self, device: torch.device) -> None:
+        self.loads: list[str] = []  # they run first, as in Inductor's kernel
         self.lines: list[str] = []
         self.ops: list[str] = []  # each that is no load, store or constant
         self._device, self._values = device, dict[str, Value]()
@@ -95,18 +97,18 @@ class Arithmetic:
         with V.set_kernel_handler(kernel), V.set_ops_handler(self), V.graph.set_current_device(self._device), as_triton:
             yield
 
-    def assign(self, text: str, dtype: torch.dtype, facts: Facts) -> Value:
+    def assign(self, text: str, dtype: torch.dtype, facts: Facts, is_load: bool = False) -> Value:
         if text not in self._values:
             self._values[text] = Value(f"t{len(self._values)}", dtype, facts)
-            self.lines.append(f"{self._values[text]} = {text}")
+            (self.loads if is_load else self.lines).append(f"{self._values[text]} = {text}")
         return self._values[text]
 
     def loaded(self, text: str, dtype: torch.dtype, facts: Facts) -> Value:
         if dtype.is_complex or not config.triton.codegen_upcast_to_fp32:
             raise Refused("it computes in a dtype that cannot be fused")
         if dtype in _HALVES:
-            return self.assign(f"{text}.to(tl.float32)", torch.float32, facts)
-        return self.assign(text, dtype, facts)
+            return self.assign(f"{text}.to(tl.float32)", torch.float32, facts, is_load=True)
+        return self.assign(text, dtype, facts, is_load=True)
 
     def constant(self, value: Any, dtype: torch.dtype) -> Value:
         text, computed = TritonOverrides.constant(value, dtype), torch.float32 if dtype in _HALVES else dtype
@@ -166,7 +168,8 @@ class Arithmetic:
         if op in _SUMS and dtype.is_floating_point and TritonKernel.triton_meta_common()["enable_fp_fusion"]:
             products = [each for each in inputs if each.facts.may_be_product]
             # Which product becomes the FMA depends on the layout. A shared one may be moved out of the kernel's loop.
-            if len(products) > 1 or any(each.facts.is_shared for each in products):
+            # For a quotient the assembler decides, by the instructions around it.
+            if len(products) > 1 or any(each.facts.is_shared or each.facts.may_be_quotient for each in products):
                 raise Refused("it has a sum that the compiler may turn into an FMA in more than one way")
 
 
@@ -201,8 +204,12 @@ def _facts(op: str, args: tuple[Any, ...], inputs: list[Value]) -> Facts:
     if op == "where":
         return Facts(is_shared, keeps_nan=all(each.keeps_nan for each in given[1:]))
     facts = Facts(is_shared, op in _KEEP_NAN and any(each.keeps_nan for each in given), op not in _NEVER_PRODUCTS)
+    if op == "truediv":
+        return dataclasses.replace(facts, may_be_quotient=True)
     if op == "neg":
-        return dataclasses.replace(facts, may_be_product=given[0].may_be_product)
+        return dataclasses.replace(
+            facts, may_be_product=given[0].may_be_product, may_be_quotient=given[0].may_be_quotient
+        )
     if op in ("maximum", "minimum"):
         choose = max if op == "maximum" else min
         lowest, highest = choose(each.lowest for each in given), choose(each.highest for each in given)

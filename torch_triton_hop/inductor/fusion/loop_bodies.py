@@ -65,14 +65,14 @@ class BodyWriter(Arithmetic):
         self._indices = {raw.get_name(): self._flat}  # of the element at the coordinates, in it and in what is stored
         if not addressing.is_masked:
             for dimension, (each, size) in enumerate(self._ranges.items()):
-                self.lines.append(f"{MASK.format(dimension)} = ({each} >= 0) & ({each} < {self._text(size)})")
+                self.loads.append(f"{MASK.format(dimension)} = ({each} >= 0) & ({each} < {self._text(size)})")
         with self.tracing():
             for node in nodes:
                 self._trace(node)
 
     def code(self, results: Mapping[str, ir.Buffer]) -> Code:
         indices = {operand: self._text(self._indices[each.get_name()]) for operand, each in results.items()}
-        return Code(self.lines, len(self._ranges), indices, self._mask(set(self._ranges)))
+        return Code([*self.loads, *self.lines], len(self._ranges), indices, self._mask(set(self._ranges)))
 
     def moves(self, result: ir.Buffer) -> bool:
         """Whether it has its elements in other places than the raw tensor."""

@@ -1,8 +1,12 @@
-"""Reads from two TTGIRs whether a kernel's own arithmetic is rounded alike in both. A rule can change its layouts."""
+"""Reads from two binaries whether a kernel's own arithmetic is rounded alike in both.
+
+A rule can change its layouts, and the instructions around its sums.
+"""
 
 import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from ...description.wrapper import FILE_PREFIX
 
@@ -18,11 +22,19 @@ _ORDERED_BY_LAYOUT = [
         r"= \w+\.\w*(?:dot|mma)\w* .* -> ",
     )
 ]
+_PTX_FILE = re.compile(r'\.file\s+(\d+) "([^"]*)"')
+_PTX_LINE = re.compile(r"\s*(?:@!?%p\d+ )?([\w.:$]+)\s*([^;/]*)")
+_REGISTER = re.compile(r"%\w+")
+# Without `.rn`, the assembler is free to join them.
+_FREE_PRODUCT = re.compile(r"(mul|div\.full|div\.approx)(\.ftz)?\.b?f\d+(x2)?")
+_FREE_SUM = re.compile(r"(add|sub)(\.ftz)?\.b?f\d+(x2)?")
 
 
-def rounds_alike(plain: str, fused: str) -> bool:
-    before, after = _Module(plain), _Module(fused)
-    return before.layouts() == after.layouts() and set(before.sums()) == set(after.sums())
+def rounds_alike(plain: Mapping[str, str], fused: Mapping[str, str]) -> bool:
+    """Each is the `asm` of a binary."""
+    before, after = _Module(plain["ttgir"]), _Module(fused["ttgir"])
+    is_alike = before.layouts() == after.layouts() and set(before.sums()) == set(after.sums())
+    return is_alike and set(_left_to_assembler(plain["ptx"])) == set(_left_to_assembler(fused["ptx"]))
 
 
 class _Module:
@@ -50,3 +62,35 @@ class _Module:
     def _spelled_out(self, text: str) -> str:
         """Aliases are numbered in the order of their use, so equal layouts may have different names."""
         return re.sub(r"#\w+(?![\w.])", lambda name: self._spelled_out(self._aliases.get(name[0], "")), text)
+
+
+class _Instruction(NamedTuple):
+    opcode: str
+    position: int
+    block: int
+
+
+def _left_to_assembler(ptx: str) -> Iterator[tuple[object, ...]]:
+    """Each of the kernel's own sums of a product that is no FMA yet, with what decides whether it becomes one.
+
+    That is a branch between the two, and how the other term is made if it comes after the product.
+    """
+    generated = {number for number, file in _PTX_FILE.findall(ptx) if FILE_PREFIX in file}
+    made: dict[str, _Instruction] = {}
+    block, file, place = 0, None, ["0"]
+    for position, found in enumerate(filter(None, map(_PTX_LINE.match, ptx.splitlines()))):
+        opcode, registers = found[1], _REGISTER.findall(found[2])
+        block += opcode.startswith(("$L__BB", "bra"))
+        if opcode == ".loc":
+            file, *place = re.findall(r"\d+", found[2])[:3]
+        terms = [made[each] for each in registers[1:] if each in made]
+        for product in terms if _FREE_SUM.fullmatch(opcode) and file not in generated else ():
+            if _FREE_PRODUCT.fullmatch(product.opcode):
+                later = [each.opcode for each in terms if each.position > product.position]
+                yield *place, product.opcode, product.block != block, *later
+        if opcode.startswith("neg.") and terms:
+            made[registers[0]] = terms[0]
+        elif not opcode.startswith(("st.", "ld.param")):  # a parameter is there from the start
+            is_vector = found[2].startswith("{")
+            results = _REGISTER.findall(found[2].partition("}")[0]) if is_vector else registers[:1]
+            made.update(dict.fromkeys(results, _Instruction(opcode, position, block)))

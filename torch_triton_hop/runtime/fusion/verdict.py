@@ -136,7 +136,7 @@ class Binaries:
             return f"it would need {self.fused.metadata.shared} bytes of shared memory, and the GPU has {shared_bytes}"
         if resources_of(self.fused).stack > resources_of(self.plain).stack:
             return "it would spill registers"
-        if not rounds_alike(self.plain.asm["ttgir"], self.fused.asm["ttgir"]):
+        if not rounds_alike(self.plain.asm, self.fused.asm):
             return "it would change the order of the kernel's own sums"
         return None
 

@@ -247,7 +247,7 @@ class Layer(torch.nn.Module):
         experts, inner = ((s.experts,), s.expert_width) if sparse else ((), s.dense_width)
         self.up, self.down = matrix(*experts, 2 * inner, s.width), matrix(*experts, s.width, inner)
         pool = torch.zeros(2, pages, s.page, s.kv_heads, s.head_width, dtype=torch.bfloat16)
-        for name, half in zip(["keys", "values"], pool):
+        for name, half in zip(["keys", "values"], pool, strict=True):
             self.register_buffer(name, half if s.pooled else half.clone())
         if sparse:
             self.router = matrix(s.experts, s.width)
@@ -316,7 +316,7 @@ def reference(model, s, text):
         normed = norm(x, layer.second_gain)
         if layer.sparse:
             gates, choices = layer.route(normed, tokens)
-            for expert, (up, down) in enumerate(zip(layer.up, layer.down)):
+            for expert, (up, down) in enumerate(zip(layer.up, layer.down, strict=True)):
                 x = x + (gates * (choices == expert)).sum(1, keepdim=True) * feed(normed, up, down)
         else:
             x = x + feed(normed, layer.up, layer.down)

@@ -279,6 +279,8 @@ SUPPORT = (
           "`x[i] = row` next to a launch would copy all of `x`.", INDUCTOR),
     Patch("torch._inductor.compile_fx:post_grad_passes", "inductor.reinplace.input_mutations:patch_post_grad_passes",
           "Copies that Inductor has folded come back where a launch could tell.", INDUCTOR),
+    Patch("torch._inductor.graph:GraphLowering.call_function", "inductor.reinplace.accumulation:patch_call_function",
+          "`addmm(total, a, b, out=total)` between launches would copy the total each time.", INDUCTOR),
     Patch("torch.fx.experimental.proxy_tensor:selective_decompose", "inductor.lite:patch_selective_decompose",
           "Tracing the joint graph again would lose what the partitioner must not recompute.", INDUCTOR),
     Patch("torch._inductor.codegen.wrapper_fxir:FxConverter._create_as_strided", "inductor.fx_wrapper:patch_as_strided",

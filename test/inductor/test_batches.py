@@ -1,13 +1,15 @@
 """Consecutive launches in a compiled graph are one call of the C launcher."""
 
+import itertools
 import re
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from generated_code import steps
 from mock_triton import no_replay
-from support import assert_matches_eager, double_kernel, numbers, tile_kernel
+from support import assert_matches_eager, double, double_kernel, numbers, tile_kernel
 from torch._inductor.utils import run_and_get_code
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -58,20 +60,45 @@ def test_what_ends_a_run(device, launches):
     kernel = triton.jit(double_kernel.fn)
     tuned = triton.autotune([triton.Config({"BLOCK": block}) for block in (8, 16)], [])(kernel)
 
-    def double(x, count=1):
+    def repeat(x, count=1):
         for _ in range(count):
             kernel[(1,)](x, x, 8, BLOCK=8)
 
     def interrupted(x, y):
         tuned[(1,)](x, y, 8)
-        double(x, 2)
-        double(y, 2)
-        double(z := (x.view(1, 8) @ y.view(8, 1)).repeat(1, 8), 2)
+        repeat(x, 2)
+        repeat(y, 2)
+        repeat(z := (x.view(1, 8) @ y.view(8, 1)).repeat(1, 8), 2)
         return z
 
     x, y = torch.ones(8, device=device), torch.ones(8, device=device)
     assert (calls_in(interrupted, x, y), x[0].item(), y[0].item()) == (2, 4, 8)
-    assert (calls_in(lambda x: double(x, 70), x), x[0].item()) == (2, 2.0**72)
+    assert (calls_in(lambda x: repeat(x, 70), x), x[0].item()) == (2, 2.0**72)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_batch_goes_on_past_allocations_and_reuse(device, dynamic):
+    def fn(x):
+        for _ in range(6):
+            x = double(x)
+        return x
+
+    done, body = steps(fn, lambda: [numbers(device, 100)], dynamic=dynamic)
+    assert done == ["allocate"] * 2 + ["launch"] * 6
+    assert len(re.findall(r"^ +launch_\w+\(", body, re.M)) == 1
+
+
+def test_an_allocation_does_not_pass_a_free(device):
+    """Each tensor has another size, so none is reused."""
+
+    def shorter(x):
+        out = x.new_empty(x.numel() - 16)
+        double_kernel[(1,)](x, out, out.numel(), BLOCK=128)
+        return out
+
+    _, body = steps(lambda x: shorter(shorter(shorter(shorter(x)))), lambda: [numbers(device, 128)])
+    changes = [1 if found == "=" else -1 for found in re.findall(r"=(?= empty_strided)|del buf", body)]
+    assert max(itertools.accumulate(changes)) == 2
 
 
 def test_autotuned_launches_in_a_run(device, direct, monkeypatch):

@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from torch._dynamo import compiled_autograd
 from torch._dynamo.exc import TorchRuntimeError, Unsupported
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, UserMethodVariable, VariableTracker
 
@@ -105,3 +106,7 @@ def end_compilation(error: TritonHopError) -> NoReturn:
 @functools.cache
 def _also_a(dynamos_type: type, error_type: type) -> Any:
     return type(error_type.__name__, (error_type, dynamos_type), {"__module__": error_type.__module__})
+
+
+def in_compiled_autograd() -> bool:
+    return getattr(compiled_autograd, "in_compiled_autograd_region", False)

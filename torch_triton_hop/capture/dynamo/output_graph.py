@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import compiled_autograd
 from torch._dynamo.source import AttrSource, GetItemSource
 from torch.fx import GraphModule, Node
 
 from ...compat.compile_notes import compile_notes
-from ...compat.dynamo import end_compilation
+from ...compat.dynamo import end_compilation, in_compiled_autograd
 from ...compat.features import COMPILED_AUTOGRAD, DDP, PRECOMPILATION, TRAINING
 from ...compat.workarounds.autograd_function import read_sizes_from_inputs
 from ...errors import MissingHookError, UnsupportedModeError
@@ -74,7 +73,7 @@ def _check(output: Any, usage: MemoryUsage) -> None:
 def _require_features(module: GraphModule) -> None:
     TRAINING.require(any(getattr(example_of(node), "requires_grad", False) for node in module.graph.nodes))
     DDP.require(getattr(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", None) is not None)
-    COMPILED_AUTOGRAD.require(getattr(compiled_autograd, "in_compiled_autograd_region", False))
+    COMPILED_AUTOGRAD.require(in_compiled_autograd())
 
 
 def _log_launches(module: GraphModule) -> None:

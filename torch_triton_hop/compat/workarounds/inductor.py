@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 from sympy.logic.boolalg import Boolean
+from torch._inductor.codegen import wrapper
 from torch._inductor.dependencies import MemoryDep, StarDep, WeakDep
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.fx_utils import FakeTensorUpdater
@@ -146,3 +147,9 @@ def may_use_other_libdevice() -> bool:
     config = torch._inductor.config
     uses_toolkits = getattr(config.eager_numerics, "use_pytorch_libdevice", None)
     return uses_toolkits is not None and (uses_toolkits or config.emulate_precision_casts)
+
+
+def size_assertion_lines() -> list[type]:
+    """The lines of a wrapper that check an input just before its first use. Older versions check all at the start."""
+    names = "AssertSizeStrideLine", "GroupedAssertSizeStrideLine"
+    return [getattr(wrapper, name) for name in names if hasattr(wrapper, name)]

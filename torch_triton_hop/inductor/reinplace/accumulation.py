@@ -25,7 +25,7 @@ def patch_call_function(original_call: Callable[..., Any]) -> Callable[..., Any]
             return original_call(graph, target, args, kwargs)
         realize_readers_of(args[0])
         result = original_call(graph, target, args, kwargs)
-        product = result.data.data if isinstance(result.data, ir.StorageBox) else None
+        product = result.data.data
         if not _can_accumulate(product, args[0]):
             return result
         product.codegen_reference = product.inputs[0].codegen_reference  # which it passes as `out`

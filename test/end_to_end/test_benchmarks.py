@@ -1,4 +1,4 @@
-"""benchmarks/fusion.py still runs, at tiny sizes in the interpreter."""
+"""The benchmarks that can do without a GPU still run, at tiny sizes in the interpreter."""
 
 import re
 
@@ -13,3 +13,8 @@ def test_both_phases_run_and_the_kernels_fused_by_hand_agree():
     printed = run_python("benchmarks/fusion.py", "--device", "cpu", "--rows", *rows)
     assert re.findall(r"^(\w+) .* equal$", printed, re.MULTILINE) == rows
     assert "exited with" not in printed and "by hand differs" not in printed
+
+
+def test_the_decoder_is_right_with_a_pool_and_dynamic_sizes():
+    options = "--device", "cpu", "--batch", "2", "--rounds", "1", "--dynamic", "--pooled"
+    assert re.search(r"^\| plugin \| \d+ \|", run_python("benchmarks/decoder.py", *options, "plugin"), re.MULTILINE)

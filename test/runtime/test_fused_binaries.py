@@ -200,6 +200,18 @@ def test_the_clock_decides_for_a_large_tensor(device, monkeypatch, times, verdic
 
 
 @pytest.mark.gpu
+def test_it_is_fused_if_the_unfused_form_has_no_memory(device, monkeypatch):
+    def refuse(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(call_site.FusedLaunch, "_allocate_raw", refuse)
+    monkeypatch.setattr(choice, "_known", {})
+    monkeypatch.setattr(choice, "_store", types.SimpleNamespace(get=lambda key: None, put=lambda key, value: None))
+    (found,) = fuse(quantized, (random(device, 512, 4096), random(device, 4096)))
+    assert found.startswith("Fused")
+
+
+@pytest.mark.gpu
 def test_a_kernel_that_updates_a_tensor_is_not_timed(device):
     @triton.jit
     def counting_kernel(x, out, again, counter):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch._inductor.scheduler import BaseSchedulerNode, NopKernelSchedulerNode
 from torch._inductor.virtualized import V
 
+from ..in_place import Fence
 from ..launch_ir import TritonLaunch
 from .trial import Trial
 
@@ -16,7 +17,8 @@ def overlap_launches(nodes: Sequence[BaseSchedulerNode]) -> None:
     """Marks each launch that has another beside it, on request: it takes a second binary of each kernel."""
     if os.environ.get(VARIABLE) != "1" or V.graph.aot_mode:
         return
-    kernels = [node.node for node in nodes if not isinstance(node, NopKernelSchedulerNode)]
+    kernels = [each.node for each in nodes if not isinstance(each, NopKernelSchedulerNode)]
+    kernels = [each for each in kernels if not isinstance(each, Fence)]
     launches = [each if isinstance(each, TritonLaunch) else None for each in kernels]
     # The user's own dependent launch may count on the kernel before it not to release it early.
     if any(each and each.launch.description.options.get("launch_pdl") for each in launches):

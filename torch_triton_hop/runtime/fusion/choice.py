@@ -77,7 +77,10 @@ def _judge(launch: Launch, fusion: Fusion, gpu: Any, size: int, contest: Contest
         return binaries.why_doubtful(numbers, fusion, gpu.shared_memory_per_block_optin)
     if contest is None:
         raise NeedsTiming
-    fused, unfused = _microseconds(contest())
+    try:
+        fused, unfused = _microseconds(contest())
+    except torch.OutOfMemoryError:  # for the raw tensors, which only the unfused form needs
+        return None
     return f"it is slower: {fused:.1f} us against {unfused:.1f}" if fused > unfused * _TOLERANCE else None
 
 

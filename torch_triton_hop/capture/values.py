@@ -9,16 +9,26 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..errors import UnsupportedLaunchError, explained
+from ..ops.hints import SYMBOLIC
 
 RUN_IT_EAGERLY = "Allow a graph break here, and the launch runs as it does in eager."
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclasses.dataclass(frozen=True)
 class TracedNumber:
     proxy: Any
     example: torch.SymInt | torch.SymFloat | torch.SymBool
+    is_stride: bool = False  # as a `Stride` is
+
+
+class Stride(int):
+    """What `stride()` has returned for a dimension that steps over the other examples of a `vmap`."""
+
+    is_stride = True
+
+    @property
+    def proxy(self) -> int:
+        return int(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,18 +93,12 @@ def specialized(value: Any) -> Any:
             cause = "A constexpr, a launch option or a block shape depends on the contents of a tensor."
             remedy = "Pass it as a run-time number, or use a fixed upper bound."
             raise UnsupportedLaunchError(explained(cause, remedy)) from None
+    if isinstance(value, Stride):
+        return int(value)
     if isinstance(value, tuple | list):
         items = [specialized(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
-
-
-def hint_of(value: Any, unknown: Any = None) -> Any:
-    """What a symbolic number is now, without a guard; `unknown` if it comes from a tensor. Any other value stays."""
-    if not isinstance(value, SYMBOLIC):
-        return value
-    hint = unknown if value.node.hint is None else value.node.hint
-    return None if hint is None else value.node.pytype(hint)
 
 
 def example_in_graph(value: Any) -> Any:

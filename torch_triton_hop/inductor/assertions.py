@@ -102,6 +102,22 @@ def _lower_comparison(left: Any, name: str, right: Any, answer: bool, line: str)
     Assertion([], [left, right], lambda _, left, right: [left, name, right, answer, line], cpp)
 
 
+@lowering.register_lowering(assertions.raise_if, type_promotion_kind=None)
+def _lower_raise(fails: Any, error: str, message: str) -> None:
+    def cpp(tensors: list[str], fails: str) -> str:
+        return f"if ({fails}) throw std::runtime_error({string_literal(message)});"
+
+    graph, check = V.graph, Assertion([], [fails], lambda _, fails: [fails, error, message], cpp)
+    register = graph.register_operation
+
+    def register_after_check(operation: ir.Operation) -> str:
+        """What follows may count on the check, as an index does."""
+        graph.additional_buffer_deps[name := register(operation)].add(check.get_name())
+        return name
+
+    graph.register_operation = register_after_check
+
+
 @lowering.register_lowering(assertions.assert_apart, type_promotion_kind=None)
 def _lower_apart(tensors: list[ir.TensorBox], groups: list[int], written: list[int]) -> None:
     if not V.graph.cpp_wrapper:  # a package checks that with its other inputs

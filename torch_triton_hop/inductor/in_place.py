@@ -11,6 +11,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from ..ops.address_table import address_table
+from ..ops.eager_backward import eager_backward
 from ..ops.in_place.operators import borrow, call, claim, fence, finish, load, op_named, store
 from ..ops.in_place.partitioning import IS_READ_AGAIN
 from ..ops.in_place.schemas import written_by
@@ -104,6 +105,9 @@ def _lower_call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     pairs = zip(operands, pytree.tree_leaves((node.args[1:], node.kwargs)), strict=True)
     placed = structure.unflatten([_with_traced_strides(*pair) for pair in pairs])
     result = Call.create(op, *placed[0], **placed[1])
+    if op is eager_backward:  # a result may be an operand
+        V.graph.never_reuse_buffers.update(sorted(memory_of([placed, result])))
+        V.graph.disable_cudagraphs_reason = "the backward of an autograd.Function depends on data"
     for view, given in zip(written_by(op, args, kwargs), written_by(op, *placed), strict=True):
         if memory_of(given) != memory_of(view):  # Inductor has not found the view's strides
             lowering.copy_(view, given)

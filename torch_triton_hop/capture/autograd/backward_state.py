@@ -22,7 +22,7 @@ from ...utils.patching import replace
 from ..dynamo.restart import CallLocation, break_at, call_location
 from ..dynamo.scope import is_in_scope
 from ..guards.saved import by_import
-from .state_reads import Read, items_of, next_reads, next_tested, users_line_in
+from .state_reads import Read, is_from_outside, items_of, next_reads, next_tested, users_line_in
 
 
 class _Noted(NamedTuple):
@@ -47,12 +47,16 @@ def patch_trace_backward_for_state(original_trace: Callable[..., Any]) -> Callab
         with replace(InstructionTranslatorBase, "step", noting_step):
             traced = original_trace(variable, tx, ctx, *args)
         _check_context(saved, attributes_of(tx, ctx), tested)
-        for read, line in lines.items():  # by now the backward is done with the objects that it has made itself
-            if read.owner is not ctx:
-                _noted(tx.output).setdefault(read, _Noted(location, line, _stored(tx.output, read)))
+        # By now the backward is done with the objects that it has made itself.
+        note_reads(tx, {read: line for read, line in lines.items() if read.owner is not ctx}, location)
         return traced
 
     return trace_backward_graph
+
+
+def note_reads(tx: Any, lines: dict[Read, str], location: CallLocation) -> None:
+    for read, line in lines.items():
+        _noted(tx.output).setdefault(read, _Noted(location, line, _stored(tx.output, read)))
 
 
 def _check_context(before: dict[str, Any], after: dict[str, Any], tested: list[Any]) -> None:
@@ -118,9 +122,7 @@ def patch_compile_subgraph(original_compile: Callable[..., Any]) -> Callable[...
 
 
 def _is_from_outside(read: Read) -> bool:
-    return read.kind == GLOBAL or (
-        read.owner.source is not None and "New" not in type(read.owner.mutation_type).__name__
-    )
+    return read.kind == GLOBAL or is_from_outside(read.owner)
 
 
 def _replay_then_check(

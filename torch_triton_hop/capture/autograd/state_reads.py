@@ -184,3 +184,8 @@ def _nested(values: Sequence[Any]) -> Iterator[Read]:
 def items_of(container: Any) -> Any:
     """The trackers in a container's tracker: a list, or a dict whose keys each have a `vt`."""
     return vars(vars(container).get("_dict_vt") or vars(container).get("_base_vt") or container).get("items", {})
+
+
+def is_from_outside(variable: Any) -> bool:
+    """Whether the object was there before the traced code."""
+    return variable.source is not None and "New" not in type(variable.mutation_type).__name__

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import orig_code_map
@@ -40,6 +41,21 @@ def only_in_scope(wrapper: Callable[[Any], Any], original: Callable[..., Any]) -
     """Applies the wrapper of a patch, for functions that are in scope."""
     ours = wrapper(original)
     return lambda *args, **kwargs: (ours if is_in_scope() else original)(*args, **kwargs)
+
+
+def must_be_whole(tx: Any) -> bool:
+    """Whether a graph break would be an error, as under `fullgraph=True`."""
+    return bool(tx.one_graph or tx.error_on_graph_break)
+
+
+def runs_once(tx: Any) -> bool:
+    """Whether the code that is being traced runs once in each call: it is in no loop, branch or shared region."""
+    inlined = (
+        "autograd.Function",
+        "torch.utils.checkpoint.checkpoint",
+        torch.ops.higher_order.tag_activation_checkpoint,
+    )
+    return all(each.parent is None or each.source_target in inlined for each in tx.output.tracers)
 
 
 def launch_may_follow(output: Any) -> bool:

@@ -8,8 +8,9 @@ import torch
 from torch._C import _storage_address
 from torch._dynamo.variables import AutogradFunctionVariable, ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._functorch.autograd_function import DynamoAutogradFunctionTraceHelper
+from torch._functorch.autograd_function import DynamoAutogradFunctionTraceHelper, autograd_function_apply
 from torch._functorch.vmap import _get_name
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...errors import UnsafeGradientError, explained
 from ..dynamo import Handler, break_graph, type_of
@@ -75,6 +76,18 @@ def patch_overwrite_proxy(original_overwrite: Callable[..., None]) -> Callable[.
                 variable.proxy = given
 
     return overwrite_tensor_vt_proxy
+
+
+def patch_add_call(original_add: Handler) -> Handler:
+    """Dynamo runs a finished forward once more, and fails if a number from `.item()` is not among its results."""
+
+    def add_call_function(tx: Any, function: Any, args: Any, kwargs: Any, results: Any, *rest: Any) -> VariableTracker:
+        if function is autograd_function_apply:
+            pending, returned = tx.output.shape_env.pending_fresh_unbacked_symbols, free_unbacked_symbols(results)
+            pending[:] = [each for each in pending if each in returned]
+        return original_add(tx, function, args, kwargs, results, *rest)
+
+    return add_call_function
 
 
 def patch_call_apply(original_apply: Handler) -> Handler:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.variables import ConstantVariable, VariableTracker
@@ -59,3 +60,19 @@ def patch_fixed_stride(original_call: Handler) -> Handler:
 def _real_tensor(tensor: Any, tx: Any) -> torch.Tensor | None:
     graph_input = tx.output.input_source_to_var.get(tensor.source) if tensor.source else None
     return None if graph_input is None else getattr(graph_input.proxy.node.meta.get("grapharg"), "example", None)
+
+
+def patch_cached_logging(original_call: Handler) -> Handler:
+    """A logger's method with a cache, such as `warning_once`, acts only in its first call. So that is made now."""
+
+    def call_method(logger: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        method: Any = getattr(logger.value, name, None)
+        try:
+            return original_call(logger, tx, name, args, kwargs)
+        except Unsupported as error:
+            if not hasattr(method, "cache_info") or kwargs or not all(each.is_python_constant() for each in args):
+                raise
+            error.remove_from_stats()
+        return ConstantVariable.create(method(*(each.as_python_constant() for each in args)))
+
+    return call_method

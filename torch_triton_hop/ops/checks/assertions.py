@@ -1,7 +1,8 @@
-"""Ops that check what an exported graph, which has no guards, has assumed of addresses and sizes."""
+"""Ops that check what an exported graph, which has no guards, has assumed of addresses and sizes, and the user's data."""
 
 import collections
 import operator
+import pkgutil
 from collections.abc import Sequence
 
 import torch
@@ -70,3 +71,15 @@ def _assert_comparison(left: int, name: str, right: int, answer: bool, line: str
 
 _assert_comparison.register_fake(lambda left, name, right, answer, line: None)
 assert_comparison = torch.fx.node.has_side_effect(torch.ops.triton_hop.assert_comparison.default)
+
+
+@torch.library.custom_op("triton_hop::raise_if", mutates_args=())
+def _raise_if(fails: int, error: str, message: str) -> None:
+    """A branch on data that only raises. `error` names the class, whose `__init__` may want other arguments."""
+    if fails:
+        kind = pkgutil.resolve_name(error)
+        raise kind.__new__(kind, message)
+
+
+_raise_if.register_fake(lambda fails, error, message: None)
+raise_if = torch.fx.node.has_side_effect(torch.ops.triton_hop.raise_if.default)

@@ -17,6 +17,7 @@ from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper
 from ..address_table import address_table
 from ..checks.assert_layout import assert_layout
+from ..eager_backward import eager_backward
 from ..graph_utils import all_nodes, launches_of, subgraphs_of
 from ..hop import LAUNCH_MAY_FOLLOW, mutation
 from .operators import finish
@@ -92,7 +93,7 @@ class MemoryUsage:
         module = module.gm if isinstance(module, GmWrapper) else module  # as compiled autograd gives it
         if not isinstance(module, GraphModule):
             return None
-        ours = (mutation, finish, address_table, assert_layout)
+        ours = (mutation, finish, address_table, assert_layout, eager_backward)
         has_any = (node.target in ours or launches_of(node) for node in all_nodes(module))
         return cls(module) if LAUNCH_MAY_FOLLOW.get() or any(has_any) else None
 
@@ -160,6 +161,8 @@ class MemoryUsage:
         return self.memory.get(viewed_argument(node), node)  # the fake tensors of a loaded program share no memory
 
     def _effects_of(self, node: Node) -> Effects:
+        if node.target is eager_backward:  # as a launch that writes all its operands
+            return Effects(given=self._memories(node.all_input_nodes), written=self._memories(node.all_input_nodes))
         effects = Effects(mutated=set(self._mutated_by(node)))
         if node.target is address_table:
             effects.add(Effects(given=self._memories(node.all_input_nodes), uses_addresses=True))

@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from ...compat.private import OpOverload, current_graph_task_id, storage_address
 from ..address_table import address_table
 from ..bases import base_of, byte_offset, find_base, functionalizing, restore_eager_strides, update
+from ..eager_backward import eager_backward
 from ..hop import PLANNED, redispatch
 from .operators import borrow, call, keep, release, settle, store
 from .partitioning import RECOMPUTED, SAVED_UNCHECKED
@@ -131,6 +132,8 @@ def patch_functional_dispatch(original_dispatch: Callable[..., Any]) -> Callable
 
         if op is address_table:
             return run(_on_refs(PythonFunctionalizeAPI(mode), *args), kwargs)
+        if op is eager_backward:
+            return _call_eager_backward(PythonFunctionalizeAPI(mode), *args)
         written = _written_by(op, args, kwargs or {})
         if not (kept := [each for each in written if is_kept(find_base(each))]):
             return run(args, kwargs)
@@ -153,6 +156,12 @@ def _on_refs(ctx: Any, tensors: Sequence[Any], offsets: Sequence[Any], *options:
         [offset + (0 if view is None else byte_offset(ctx, view, base)) for view, base, offset in entries],
         *options,
     )
+
+
+def _call_eager_backward(ctx: Any, key: str, tensors: Sequence[torch.Tensor], *numbers: Any) -> Any:
+    for each in tensors:
+        keep_in_place(ctx, [each])
+    return ctx.wrap_tensors(redispatch(ctx, call, str(eager_backward), key, tensors, *numbers))
 
 
 def _written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:

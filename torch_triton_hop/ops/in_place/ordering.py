@@ -18,8 +18,9 @@ from torch.fx import Graph, GraphModule, Node
 from ...compat.private import OpOverload, detect_fake_mode, storage_address
 from ...description.launch import Description
 from ..address_table import address_table
+from ..eager_backward import eager_backward
 from ..graph_utils import all_nodes, reads_only_metadata, subgraphs_of
-from ..hop import in_place
+from ..hop import functional, in_place, written_bases
 from ..strides import is_strided_fake
 from .operators import borrow, call, claim, fence, finish, keep, load, op_named, store
 from .partitioning import (
@@ -149,6 +150,8 @@ class _Chain:
                 self._claim(node)
         with self._graph.inserting_before(end):
             self._take_outputs(is_backward=bool(start_after))
+            if lent := _lent_results(nodes):  # a later use keeps each pass from writing another value there
+                self._append(fence, [], False, lent)
         for ref in self._live():
             if ref.is_written and ref.node.op == "placeholder":  # so the next call writes it again
                 ref.protect_readers(None)
@@ -345,6 +348,18 @@ def _find_refs(graph: Graph) -> dict[Node, _Ref]:
             ref.escapes |= marker.kwargs.get("escapes", False)
             ref.adjoins |= marker.kwargs.get("adjoins", False)
     return refs
+
+
+def _lent_results(nodes: list[Node]) -> list[Node]:
+    """The results of eager backwards, which may be saved tensors, without those that eager overwrites too."""
+    calls = (node for node in nodes if node.target is call and op_named(node.args[0]) is eager_backward)
+    results = (user for node in calls for user in node.users if user.target is operator.getitem)
+    return [each for each in results if not any(_overwrites(user, each) for user in each.users)]
+
+
+def _overwrites(node: Node, value: Node) -> bool:
+    bases = written_bases(node.args[0], node.kwargs) if node.target is functional else ()
+    return node.target is claim or any(node.kwargs["arguments"][each.operands[0]] is value for each in bases)
 
 
 def _is_linked(node: Node) -> bool:

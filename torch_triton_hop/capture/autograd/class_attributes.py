@@ -1,0 +1,38 @@
+"""Attributes of the class of an autograd.Function, such as a flag that its callers test."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import AutogradFunctionVariable, ConstantVariable, GetAttrVariable, VariableTracker
+
+from ...compat.dynamo import Handler
+from ..dynamo.scope import is_in_scope
+
+
+def patch_function_hasattr(original_hasattr: Handler) -> Handler:
+    """`getattr` with a default asks this first."""
+
+    def call_obj_hasattr(variable: Any, tx: Any, name: str) -> VariableTracker:
+        if variable.source is None:
+            return original_hasattr(variable, tx, name)
+        install_guard(variable.source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
+        return ConstantVariable.create(hasattr(variable.fn_cls, name))
+
+    return call_obj_hasattr
+
+
+def patch_push(original_push: Callable[..., None]) -> Callable[..., None]:
+    """Reads a plain attribute, which Dynamo puts off for good, in case it is a method."""
+
+    def push(tx: Any, value: Any) -> None:
+        if type(value) is GetAttrVariable and type(owner := value.obj) is AutogradFunctionVariable and owner.source:
+            found = inspect.getattr_static(owner.fn_cls, value.name, push)
+            if not hasattr(type(found), "__get__") and is_in_scope():
+                value = VariableTracker.build(tx, found, AttrSource(owner.source, value.name))
+        original_push(tx, value)
+
+    return push

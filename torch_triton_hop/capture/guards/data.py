@@ -1,0 +1,148 @@
+"""Guards on the values in tensors, for a branch whose condition is cheap to compute from the graph's inputs.
+
+One guard computes all such conditions of a graph, in eager and before the graph runs.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import Guard
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils.flop_counter import flop_registry
+
+from ...compat.private import HigherOrderOperator, TorchDispatchMode, disable_current_modes, storage_address
+from ...ops.graph_utils import all_nodes, launches_of, storages_written
+from ...ops.in_place.effects import example_of, is_plain
+from ...ops.in_place.schemas import was_mutated, written_arguments
+
+_MOST_STEPS = 48  # that one condition may add to the guard
+_PURE_MODULES = ("torch", "_operator", "operator", "math", "builtins")
+
+
+class _NotRepeatable(Exception):
+    pass
+
+
+class _Conditions:
+    """A part of Dynamo's graph, copied so that it holds no fake tensors."""
+
+    def __init__(self) -> None:
+        self.graph = torch.fx.Graph()
+        self.sources: dict[Node, Any] = {}
+        self.answers: dict[Node, bool] = {}
+
+    def run(self, read: Callable[[Any], Any]) -> Iterator[tuple[Node, Any]]:
+        values: dict[Node, Any] = {}
+        for node in self.graph.nodes:
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            if node in self.sources:
+                values[node] = read(self.sources[node])
+            elif node.op == "call_method":
+                values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
+            else:
+                values[node] = node.target(*args, **kwargs)
+            yield node, values[node]
+
+    @torch.no_grad()
+    def hold(self, read: Callable[[Any], Any]) -> bool:
+        """Stops at the first that does not, since it may protect the later steps."""
+        return all(bool(value) == self.answers[node] for node, value in self.run(read) if node in self.answers)
+
+
+class _OnlyCheapOps(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        varies = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.__name__
+        if (
+            varies
+            or op._schema.is_mutable
+            or op.namespace not in ("aten", "prim")
+            or op.overloadpacket in flop_registry
+        ):
+            raise _NotRepeatable
+        return op(*args, **(kwargs or {}))
+
+
+def guard_condition(output: Any, condition: Node) -> bool | None:
+    """Its truth in this call, or None if no guard can compute it. The caller must then give the graph up."""
+    conditions, copies = vars(output).setdefault("triton_hop_conditions", (_Conditions(), {}))
+    try:
+        steps = _steps_to(output, condition)
+        if len(steps.keys() - copies.keys()) > _MOST_STEPS or _may_have_changed(output, list(steps)):
+            return None
+        for node, outer in steps.items():
+            if node not in copies:
+                copies[node] = copies[outer] if outer else _copy(conditions, node, copies)
+        answer = _evaluate(output, conditions, copies)[copies[condition]]
+        answer = bool(answer)
+    except Exception:  # also what eager would raise
+        return None
+    if not conditions.answers:
+        install_guard(Guard(GlobalStateSource(), functools.partial(TENSOR_VALUES, conditions=conditions)))
+    conditions.answers[copies[condition]] = answer
+    return answer
+
+
+def _steps_to(output: Any, condition: Node) -> dict[Node, Node | None]:
+    """The nodes that it needs, in order. An input of a subgraph comes with the node that it stands for."""
+    lifted = {inner.node: outer.node for each in output.tracers for outer, inner in each.lifted_freevars.items()}
+    steps: dict[Node, Node | None] = {}
+
+    def visit(node: Node) -> None:
+        if node not in steps:
+            for each in [lifted[node]] if node in lifted else node.all_input_nodes:
+                visit(each)
+            steps[node] = lifted.get(node)
+
+    visit(condition)
+    return steps
+
+
+def _copy(conditions: _Conditions, node: Node, copies: Mapping[Node, Node]) -> Node:
+    if node.op == "placeholder":
+        conditions.sources[copy := conditions.graph.placeholder(node.name)] = node.meta["grapharg"].source
+        return copy
+    is_pure = str(getattr(node.target, "__module__", None)).partition(".")[0] in _PURE_MODULES
+    if isinstance(node.target, HigherOrderOperator) or not (is_pure or node.op == "call_method"):
+        raise _NotRepeatable
+    return conditions.graph.create_node(node.op, node.target, *map_arg((node.args, node.kwargs), copies.__getitem__))
+
+
+def _may_have_changed(output: Any, steps: list[Node]) -> bool:
+    """Whether the graph has written one of the steps, or any input, with which they may overlap in another call."""
+    finished = (each for each in output.nn_modules.values() if isinstance(each, GraphModule))
+    nodes = [node for each in output.tracers for node in each.graph.nodes]
+    nodes += [node for each in finished for node in all_nodes(each)]
+    launches = [launch for node in nodes for launch in launches_of(node)]
+    written = [example_of(each) for node in nodes for each in written_arguments(node) if isinstance(each, Node)]
+    storages = storages_written(launches) | {storage_address(each) for each in written if is_plain(each)}
+    used = map(example_of, (*steps, *output.root_tracer.graph.find_nodes(op="placeholder")))
+    return any(each.description.may_write_anything for each in launches) or any(
+        was_mutated(each) or storage_address(each) in storages for each in used if is_plain(each)
+    )
+
+
+def _evaluate(output: Any, conditions: _Conditions, copies: Mapping[Node, Node]) -> dict[Node, Any]:
+    with disable_current_modes(), torch.no_grad(), _OnlyCheapOps():
+        values = dict(conditions.run(lambda source: reader_of(source, output.global_scope)(output.root_tx.f_locals)))
+    for node, copy in copies.items():  # autocast may be in another state when the guard runs
+        if isinstance(fake := example_of(node), torch.Tensor) and fake.dtype != values[copy].dtype:
+            raise _NotRepeatable
+    return values
+
+
+def reader_of(source: Any, global_scope: dict[str, Any]) -> Callable[[Mapping[str, Any]], Any]:
+    """A function that finds the source's value from the locals of a frame."""
+    return eval(f"lambda L: {source.name}", {**_get_closure_vars(), "G": global_scope})
+
+
+def TENSOR_VALUES(builder: Any, guard: Guard, conditions: _Conditions) -> None:
+    readers = {each: reader_of(each, builder.runtime_global_scope) for each in conditions.sources.values()}
+    summary = f"the code takes the same branches on the values in {', '.join(each.name for each in readers)}"
+    builder.guard_manager.root.add_epilogue_lambda_guard(
+        lambda scope: conditions.hold(lambda source: readers[source](scope)), [summary], None
+    )

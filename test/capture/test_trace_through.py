@@ -1,5 +1,7 @@
 """`install(trace_through=...)`, on a small library with the habits of real ones."""
 
+import logging
+
 import pytest
 import torch
 from support import Recorder, load_source, numbers
@@ -283,3 +285,46 @@ def test_packages_add_up_and_uninstall_forgets_them(library, device):
 def test_wrong_names_are_refused(names):
     with pytest.raises(PackageNameError, match="Remedy"):
         tth.install(trace_through=names)
+
+
+MEMOS = """
+import collections, functools, logging
+import torch
+from support import double
+
+logging.Logger.test_warning_once = functools.cache(lambda logger, text: WARNINGS.append(text))
+LOGGER, WARNINGS = logging.getLogger(__name__), []
+
+def by_identity(function):
+    recent = collections.deque(maxlen=4)
+
+    @functools.wraps(function)
+    def wrapper(*args):
+        key = [(id(each), each._version) if torch.is_tensor(each) else each for each in args]
+        for its_key, _, result in recent:
+            if its_key == key:
+                return result
+        recent.append((key, args, function(*args)))
+        return recent[-1][2]
+    return wrapper
+
+@by_identity
+def positions(lengths, step):
+    return torch.repeat_interleave(lengths) * step
+
+def packed(lengths):
+    LOGGER.test_warning_once("packed")
+    return double(positions(lengths, 1)) + positions(lengths, 1) + positions(lengths, 3)
+"""
+
+
+def test_a_cache_by_identity_is_traced_past_and_a_warning_is_given_once(device, tmp_path):
+    memos = load_source(MEMOS, tmp_path)
+    with tth.install(trace_through=[memos.__name__]):
+        compiled = torch.compile(memos.packed, backend=(recorder := Recorder()), fullgraph=True)
+        for values in ([2, 3], [4, 0], [1, 7]):
+            lengths = torch.tensor(values, device=device)
+            assert torch.equal(compiled(lengths), memos.packed(lengths))
+    del logging.Logger.test_warning_once
+    assert (recorder.graphs, memos.WARNINGS) == (1, ["packed"])
+    assert sum(node.target is torch.repeat_interleave for node in recorder.launches[0].graph.nodes) == 2

@@ -315,9 +315,14 @@ def test_is_inference_is_answered_and_guarded(mode):
     assert recorder.graphs == 2
 
 
-def test_is_inference_of_a_tensor_that_the_graph_makes_is_left_to_eager():
-    with torch.inference_mode():
-        assert torch.compile(lambda x: x + (x * 2).is_inference(), backend="eager")(torch.zeros(1)).item() == 1
+def test_is_inference_of_a_tensor_that_the_graph_makes_follows_the_mode():
+    def ask(x):
+        return x + 1, (x * 2).is_inference(), x[1:].is_inference(), x.detach().is_inference()
+
+    compiled, x = torch.compile(ask, backend="eager", fullgraph=True), torch.zeros(2)
+    for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad) * 2:
+        with mode():
+            assert [compiled(each)[1:] for each in (x, x + 1)] == [ask(each)[1:] for each in (x, x + 1)]
 
 
 def test_an_unset_environment_variable_is_guarded(monkeypatch):

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -78,9 +79,12 @@ def _run(key: str, tensors: list[torch.Tensor], numbers: list[Any], sizes: list[
 @contextlib.contextmanager
 def _as_in_eager() -> Iterator[None]:
     """An op runs below autograd, but a backward may turn gradients on."""
-    with SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False), torch.no_grad():
-        with SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
-            yield
+    with (
+        SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
+        SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
+        torch.no_grad(),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -103,6 +107,8 @@ def _checked(backward: Backward, returned: Any, count: int) -> Sequence[Any]:
         raise backward.error(f"returns {len(results)} gradients for {count} arguments")
     if any(results[position] is not None for position in backward.absent):
         raise backward.error("returns a gradient where its source shows None")
+    if any(results[each.position] is None for each in backward.outgoing):
+        warnings.warn(f"A None from the backward at {backward.line} becomes zeros in a compiled graph.", stacklevel=1)
     return results
 
 

@@ -1,6 +1,5 @@
 """Attributes of the class of an autograd.Function, such as a flag that its callers test."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +18,7 @@ def patch_function_hasattr(original_hasattr: Handler) -> Handler:
     def call_obj_hasattr(variable: Any, tx: Any, name: str) -> VariableTracker:
         if variable.source is None:
             return original_hasattr(variable, tx, name)
-        install_guard(variable.source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
+        install_guard(AttrSource(variable.source, name).make_guard(GuardBuilder.HASATTR))
         return ConstantVariable.create(hasattr(variable.fn_cls, name))
 
     return call_obj_hasattr

@@ -25,6 +25,9 @@ from ..values import hint_of
 from .backward_state import note_reads
 from .context import ContextOperands
 
+# Dynamo has no one type of error for code that needs the values in a tensor.
+_NEEDS_DATA = re.compile(r"data.dependent|dynamic shape operator|\b(tolist|numpy|item)\(\)", re.IGNORECASE)
+
 
 def patch_function_call(original_call: Handler) -> Handler:
     def call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
@@ -48,7 +51,7 @@ def _tracing_or_calling(variable: Any, args: Sequence[Any]) -> Callable[..., Any
             with replace(tx.output, "triton_hop_in_backward", True):
                 return original_trace(tx, ctx, *rest)
         except (Unsupported, UserError) as error:
-            if not re.search("data.dependent", str(error), re.IGNORECASE):
+            if not _NEEDS_DATA.search(str(error)):
                 raise
         in_eager.add(function)
         tx.speculation_log.clear()
@@ -64,9 +67,8 @@ def _calling(tx: Any, function: Any, ctx: Any, args: Sequence[Any]) -> Handler:
     needed = [position for position, each in enumerate(args) if each.is_tensor() and fake_of(each).requires_grad]
     outgoing = [_gradient_of(fake_of(args[each]), each) for each in needed if each not in absent]
 
-    def call(callee: Any, given: Sequence[Any], *rest: Any, **options: Any) -> VariableTracker:
+    def add_op(gradients: Sequence[Any]) -> VariableTracker:
         operands = ContextOperands(tx, args)
-        gradients = given[next(index for index, each in enumerate(given) if each is ctx) + 1 :]
         builders = operands.add_context(ctx), operands.add(TupleVariable(list(gradients)))
         note_reads(tx, dict.fromkeys(operands.reads, line), location)
         key = Backward(function, line, *builders, outgoing, [each for each in needed if each in absent]).register()
@@ -75,7 +77,12 @@ def _calling(tx: Any, function: Any, ctx: Any, args: Sequence[Any]) -> Handler:
         results = dict(zip((each.position for each in outgoing), get_items(tx, wrap_fx_proxy(tx, node)), strict=True))
         return TupleVariable([results.get(position, ConstantVariable.create(None)) for position in range(len(args))])
 
-    return call
+    def inline_backward(callee: Any, given: Sequence[Any], *rest: Any, **options: Any) -> VariableTracker:
+        with replace(tx, "inline_user_function_return", inline):  # reading `ctx` may inline functions
+            return add_op(given[next(index for index, each in enumerate(given) if each is ctx) + 1 :])
+
+    inline = tx.inline_user_function_return
+    return inline_backward
 
 
 def _sizes(tx: Any, tensor: VariableTracker) -> list[VariableTracker]:

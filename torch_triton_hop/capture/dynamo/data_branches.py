@@ -31,9 +31,10 @@ def patch_step(original_step: Callable[..., Any]) -> Callable[..., Any]:
 
     def step(tx: Any) -> Any:
         jump = None if tx.instruction_pointer is None else tx.instructions[tx.instruction_pointer]
-        if jump is not None and jump.opname.startswith("POP_JUMP_") and jump.opname.endswith(("TRUE", "FALSE")):
-            if _may_decide(tx) and _depends_on_data(tx.stack[-1]) and (answer := _decide(tx, jump)) is not None:
-                tx.stack[-1] = ConstantVariable.create(answer)
+        is_branch = jump is not None and jump.opname.startswith("POP_JUMP_") and jump.opname.endswith(("TRUE", "FALSE"))
+        if is_branch and _may_decide(tx) and _depends_on_data(tx.stack[-1]):
+            answer = _decide(tx, jump)
+            tx.stack[-1] = tx.stack[-1] if answer is None else ConstantVariable.create(answer)
         return original_step(tx)
 
     return step
@@ -112,7 +113,8 @@ def _may_be_caught(tx: Any) -> bool:
     if tx is None:
         return False
     names = [each.opname for each in tx.instructions]
-    has_bare = not {("PUSH_EXC_INFO", "POP_TOP"), ("POP_TOP", "POP_TOP")}.isdisjoint(itertools.pairwise(names))
+    handlers = [each.target.opname for each in tx.instructions if each.opname == "SETUP_FINALLY"]  # in Python 3.10
+    has_bare = "POP_TOP" in handlers or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
     has_except = has_bare or any(name.endswith("EXC_MATCH") for name in names) or "suppress" in tx.f_code.co_names
     is_protected = tx.block_stack or tx.current_instruction.exn_tab_entry
     return bool(has_except and is_protected) or _may_be_caught(tx.parent)

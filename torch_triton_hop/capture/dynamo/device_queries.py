@@ -16,7 +16,6 @@ from ...compat.dynamo import break_graph
 from ...compat.triton_compiler import has_driver
 from ...description.launch import Call
 from ...errors import UnsupportedLaunchError, explained
-from ..guards.calls import guarded_call
 from ..values import specialized
 from .tracer import DynamoTracer
 
@@ -99,14 +98,3 @@ def _current_device() -> int:
     if driver._active is not None:
         return driver._active.get_current_device()
     return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-
-
-def patch_precision_query(original_call: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
-    """Dynamo would put the call into the graph, which cannot hold a string."""
-
-    def call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
-        if variable.value is not torch.get_float32_matmul_precision:
-            return original_call(variable, tx, args, kwargs)
-        return guarded_call(tx, torch.get_float32_matmul_precision)
-
-    return call_function

@@ -3,6 +3,7 @@
 One guard computes all such conditions of a graph, in eager and before the graph runs.
 """
 
+import collections
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -18,7 +19,7 @@ from torch.utils.flop_counter import flop_registry
 from ...compat.private import HigherOrderOperator, TorchDispatchMode, disable_current_modes, storage_address
 from ...ops.graph_utils import all_nodes, launches_of, storages_written
 from ...ops.in_place.effects import example_of, is_plain
-from ...ops.in_place.schemas import was_mutated, written_arguments
+from ...ops.in_place.schemas import name_of, was_mutated, written_arguments
 
 _MOST_STEPS = 48  # that one condition may add to the guard
 _PURE_MODULES = ("torch", "_operator", "operator", "math", "builtins")
@@ -56,13 +57,8 @@ class _Conditions:
 
 class _OnlyCheapOps(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        varies = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.__name__
-        if (
-            varies
-            or op._schema.is_mutable
-            or op.namespace not in ("aten", "prim")
-            or op.overloadpacket in flop_registry
-        ):
+        is_random, is_costly = torch.Tag.nondeterministic_seeded in op.tags, op.overloadpacket in flop_registry
+        if is_random or is_costly or op.namespace not in ("aten", "prim"):
             raise _NotRepeatable
         return op(*args, **(kwargs or {}))
 
@@ -77,8 +73,7 @@ def guard_condition(output: Any, condition: Node) -> bool | None:
         for node, outer in steps.items():
             if node not in copies:
                 copies[node] = copies[outer] if outer else _copy(conditions, node, copies)
-        answer = _evaluate(output, conditions, copies)[copies[condition]]
-        answer = bool(answer)
+        answer = bool(_evaluate(output, conditions, copies)[copies[condition]])
     except Exception:  # also what eager would raise
         return None
     if not conditions.answers:
@@ -106,8 +101,10 @@ def _copy(conditions: _Conditions, node: Node, copies: Mapping[Node, Node]) -> N
     if node.op == "placeholder":
         conditions.sources[copy := conditions.graph.placeholder(node.name)] = node.meta["grapharg"].source
         return copy
-    is_pure = str(getattr(node.target, "__module__", None)).partition(".")[0] in _PURE_MODULES
-    if isinstance(node.target, HigherOrderOperator) or not (is_pure or node.op == "call_method"):
+    is_torchs = (
+        node.op == "call_method" or str(getattr(node.target, "__module__", None)).partition(".")[0] in _PURE_MODULES
+    )
+    if isinstance(node.target, HigherOrderOperator) or "empty" in name_of(node) or not is_torchs:
         raise _NotRepeatable
     return conditions.graph.create_node(node.op, node.target, *map_arg((node.args, node.kwargs), copies.__getitem__))
 
@@ -118,12 +115,21 @@ def _may_have_changed(output: Any, steps: list[Node]) -> bool:
     nodes = [node for each in output.tracers for node in each.graph.nodes]
     nodes += [node for each in finished for node in all_nodes(each)]
     launches = [launch for node in nodes for launch in launches_of(node)]
-    written = [example_of(each) for node in nodes for each in written_arguments(node) if isinstance(each, Node)]
-    storages = storages_written(launches) | {storage_address(each) for each in written if is_plain(each)}
-    used = map(example_of, (*steps, *output.root_tracer.graph.find_nodes(op="placeholder")))
-    return any(each.description.may_write_anything for each in launches) or any(
-        was_mutated(each) or storage_address(each) in storages for each in used if is_plain(each)
-    )
+    written = storages_written(launches) | {_memory_of(each) for node in nodes for each in written_arguments(node)}
+    used = [each for each in (*steps, *output.root_tracer.graph.find_nodes(op="placeholder")) if _memory_of(each)]
+    holders = collections.Counter(map(_memory_of, nodes))
+
+    def is_mutated(node: Node) -> bool:
+        """A composite op may have changed its own result, which shows in its version too."""
+        is_private = node.op != "placeholder" and len(node.users) <= 1 and holders[_memory_of(node)] == 1
+        return was_mutated(example_of(node)) and not is_private
+
+    is_unknown = any(each.description.may_write_anything for each in launches)
+    return is_unknown or any(_memory_of(each) in written or is_mutated(each) for each in used)
+
+
+def _memory_of(node: Any) -> int | None:
+    return storage_address(example_of(node)) if isinstance(node, Node) and is_plain(example_of(node)) else None
 
 
 def _evaluate(output: Any, conditions: _Conditions, copies: Mapping[Node, Node]) -> dict[Node, Any]:

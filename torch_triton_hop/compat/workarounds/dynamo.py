@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch._dynamo.exc import Unsupported
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 
 from ..dynamo import Handler
@@ -32,20 +29,6 @@ def patch_symnode_hasattr(original_hasattr: Handler) -> Handler:
     return call_obj_hasattr
 
 
-def patch_is_inference(original_call: Handler) -> Handler:
-    """For a tensor from outside the graph. Fake tensors are never inference tensors, so the real one is asked."""
-
-    def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
-        real = _real_tensor(tensor, tx) if name == "is_inference" and not (args or kwargs) else None
-        if real is None:
-            return original_call(tensor, tx, name, args, kwargs)
-        answer = CallFunctionNoArgsSource(AttrSource(tensor.source, name))
-        install_guard(answer.make_guard(GuardBuilder.CONSTANT_MATCH))
-        return ConstantVariable.create(real.is_inference())
-
-    return call_method
-
-
 def patch_fixed_stride(original_call: Handler) -> Handler:
     """An in-place op can fix a dynamic stride. Dynamo notes the symbolic integer, and fails when asked for it."""
 
@@ -55,11 +38,6 @@ def patch_fixed_stride(original_call: Handler) -> Handler:
         return original_call(tensor, tx, name, args, kwargs)
 
     return call_method
-
-
-def _real_tensor(tensor: Any, tx: Any) -> torch.Tensor | None:
-    graph_input = tx.output.input_source_to_var.get(tensor.source) if tensor.source else None
-    return None if graph_input is None else getattr(graph_input.proxy.node.meta.get("grapharg"), "example", None)
 
 
 def patch_cached_logging(original_call: Handler) -> Handler:

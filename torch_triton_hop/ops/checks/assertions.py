@@ -1,4 +1,4 @@
-"""Ops that check what an exported graph, which has no guards, has assumed of addresses and sizes, and the user's data."""
+"""Ops that check the user's data, and what an exported graph, which has no guards, has assumed of its inputs."""
 
 import collections
 import operator

@@ -1,0 +1,176 @@
+"""Assertions and branches on the values in tensors, under `fullgraph=True`."""
+
+import pytest
+import torch
+from support import Recorder, double, load_source, numbers
+from torch._dynamo.exc import Unsupported
+
+pytestmark = pytest.mark.usefixtures("plugin")
+
+# Not in this file, whose assertions pytest rewrites.
+CHECKS = """
+import torch
+from support import double
+
+class RangeError(ValueError):
+    def __init__(self, text, value):
+        super().__init__(text)
+
+def formatted(x, index):
+    assert index.max() < len(x), f"Index {index.max()} is out of range"
+    return double(x)[index]
+
+def of_number(x, index):
+    top = index.max().item()
+    assert top >= 0 and top < len(x), f"Index {top} is out of range"
+    return double(x)[index]
+
+def raising(x, index):
+    if (index < 0).any() or (index >= len(x)).any():
+        raise RangeError("An index is out of range", index)
+    return double(x)[index]
+
+def unequal(x, index):
+    if not torch.equal(index, index.clamp(0, len(x) - 1)):
+        raise IndexError("out of range")
+    return double(x)[index]
+
+class Checked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, index):
+        formatted(x, index)
+        return double(x, n=(index >= 0).sum().item() * 2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2, None
+
+def in_forward(x, index):
+    return Checked.apply(x, index) * x[index].sum()
+
+def caught(x, index):
+    try:
+        return unequal(x, index)
+    except IndexError:
+        return x
+"""
+
+
+@pytest.fixture(scope="module")
+def checks(tmp_path_factory):
+    return load_source(CHECKS, tmp_path_factory.mktemp("checks"))
+
+
+def indices(device, *values):
+    return torch.tensor(values, device=device)
+
+
+def assert_checks(fn, device, backend):
+    compiled, x = torch.compile(fn, backend=backend, fullgraph=True), numbers(device, 4).requires_grad_()
+    good, bad = indices(device, 0, 3), indices(device, 0, 10**9)
+    torch.testing.assert_close(compiled(x, good), fn(x, good))
+    with pytest.raises(Exception, match="out of range") as expected:
+        fn(x, bad)
+    with pytest.raises(expected.type, match=r"out of range\n  at .*generated_"):
+        compiled(x, bad)
+
+
+@pytest.mark.parametrize("name", ["formatted", "of_number", "raising", "unequal", "in_forward"])
+def test_a_check_raises_what_eager_does(name, checks, device):
+    assert_checks(getattr(checks, name), device, recorder := Recorder())
+    assert recorder.graphs == 1
+
+
+@pytest.mark.once
+def test_inductor_checks_before_it_indexes(checks, device):
+    assert_checks(checks.in_forward, device, "inductor")
+
+
+def test_the_backward_does_not_check_again(checks, device):
+    compiled = torch.compile(checks.in_forward, backend="aot_eager_decomp_partition", fullgraph=True)
+    loss = compiled(numbers(device, 4).requires_grad_(), indices(device, 0, 3)).sum()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss.backward()
+    assert not {"triton_hop::raise_if", "aten::_local_scalar_dense"} & {each.name for each in profile.events()}
+
+
+def test_an_error_that_the_code_catches_is_caught(checks, device):
+    compiled, x = torch.compile(checks.caught, backend="aot_eager", fullgraph=True), numbers(device, 4)
+    torch.testing.assert_close(compiled(x, indices(device, 0, 3)), x[[0, 3]] * 2)
+    assert compiled(x, indices(device, 0, 9)) is x
+
+
+def by_count(x, labels):
+    valid = (labels >= 0).nonzero()
+    valid = valid.squeeze(1) if valid.numel() != labels.numel() else None
+    return double(x) if valid is None else double(x[valid]) * (1 if len(valid) > 2 else 5)
+
+
+class Branching(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, labels):
+        ctx.scale = 3 if (labels < 0).any() else 1
+        return double(x) * ctx.scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2 * ctx.scale, None
+
+
+BRANCHES = {
+    "size": by_count,
+    "tensor": lambda x, labels: double(x) if (labels < 0).any() else x + 1,
+    "number": lambda x, labels: double(x) if labels.min().item() else x + 1,
+    "equal": lambda x, labels: double(x) if labels.equal(labels.abs()) else x + 1,
+    "allclose": lambda x, labels: double(x) if torch.allclose(labels / 2, labels.abs() / 2, atol=0.1) else x + 1,
+    "forward": lambda x, labels: Branching.apply(x * x, labels[1:]),
+}
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_branch_on_inputs_is_guarded(name, device):
+    fn, x = BRANCHES[name], numbers(device, 4).requires_grad_()
+    compiled = torch.compile(fn, backend=(recorder := Recorder()), fullgraph=True)
+    for values in [(0, 1, 2, 3), (0, -1, 2, 3), (0, -1, -1, 3), (3, 2, 1, 0), (0, 1, -1, 3)]:
+        results = [each(x, indices(device, *values)).sum() * x for each in (compiled, fn)]
+        torch.testing.assert_close(*[(each, torch.autograd.grad(each.sum(), x)) for each in results])
+    assert recorder.graphs == (3 if name == "size" else 2)
+
+
+UNGUARDED = {
+    "result of a launch": lambda x, y: double(y).any(),
+    "input that a launch writes": lambda x, y: [double(x, y), y.any()][1],
+    "input that may overlap one": lambda x, y: [double(x, x), y.any()][1],
+    "changed by an op": lambda x, y: [(z := y + 1)[:1].zero_(), z.all()][1],
+    "random": lambda x, y: torch.rand_like(y).sum() > 1,
+    "costly": lambda x, y: (x[None] @ y[:, None]).any(),
+}
+
+
+@pytest.mark.parametrize("name", UNGUARDED)
+def test_a_condition_that_no_guard_can_compute_stays_an_error(name, device):
+    condition, x, y = UNGUARDED[name], numbers(device, 4), numbers(device, 4)
+    before = y.clone()
+    with pytest.raises(Unsupported, match="Data-dependent branching"):
+        torch.compile(lambda x, y: double(x) if condition(x, y) else x, fullgraph=True)(x, y)
+    assert torch.equal(y, before)
+
+
+def test_the_precision_of_matmuls_is_guarded(device):
+    def fn(x):
+        return double(x) + (torch.get_float32_matmul_precision() == "medium")
+
+    compiled, x = torch.compile(fn, backend="eager", fullgraph=True), numbers(device, 4)
+    for precision in ("high", "medium", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        torch.testing.assert_close(compiled(x), fn(x))
+
+
+def test_attributes_of_a_functions_class_are_guarded(device, monkeypatch):
+    def fn(x):
+        return double(x) * getattr(Branching, "scale", 1) + (hasattr(Branching, "flag") and bool(Branching.flag))
+
+    compiled, x = torch.compile(fn, backend="eager", fullgraph=True), numbers(device, 4)
+    for name, value in [("other", 0), ("scale", 2), ("flag", True), ("flag", False), ("scale", 3)]:
+        monkeypatch.setattr(Branching, name, value, raising=False)
+        torch.testing.assert_close(compiled(x), fn(x))

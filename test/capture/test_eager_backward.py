@@ -1,0 +1,227 @@
+"""A backward that depends on data, which runs in eager inside the compiled backward."""
+
+import collections
+import dataclasses
+import types
+
+import pytest
+import torch
+from support import Recorder, double, numbers
+from torch.utils.checkpoint import checkpoint
+
+from torch_triton_hop.errors import UnsafeGradientError
+
+pytestmark = pytest.mark.usefixtures("plugin")
+
+Pair = collections.namedtuple("Pair", "first second")
+SETTINGS = types.SimpleNamespace(scale=3, calls=[])
+
+
+@dataclasses.dataclass
+class Options:
+    weight: torch.Tensor
+    power: int
+
+
+def function_of(forward, backward):
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Custom", (torch.autograd.Function,), methods)
+
+
+def is_one(grad):
+    return torch.equal(grad, torch.ones_like(grad))
+
+
+def saving_gradient(ctx, x):
+    ctx.save_for_backward(gradient := double(x))
+    return gradient.sum()
+
+
+def saving_argument(ctx, x):
+    ctx.save_for_backward(x.detach())
+    return double(x).sum()
+
+
+def scaling_in_place(ctx, grad):
+    (saved,) = ctx.saved_tensors
+    return saved if is_one(grad) else double(saved, saved)
+
+
+def scaling_once(ctx, grad):
+    if getattr(ctx, "is_spent", False):
+        raise RuntimeError("The gradient is spent")
+    ctx.is_spent = not is_one(grad)
+    return scaling_in_place(ctx, grad)
+
+
+def with_context(ctx, x, y, settings):
+    ctx.count, ctx.total, ctx.any = (x > 4).sum().item(), y.sum().item(), (x > 99).any().item()
+    ctx.rows, ctx.shape, ctx.settings = x.shape[0], x.shape, settings
+    ctx.nested = {"pair": Pair(x.dtype, [y, None]), "options": Options(double(y), 2)}
+    ctx.save_for_backward(x, None)
+    return double(x) + y, None
+
+
+def using_context(ctx, grad, _):
+    (x, nothing), options, (dtype, (y, _)) = ctx.saved_tensors, ctx.nested["options"], ctx.nested["pair"]
+    if grad.any() and x.requires_grad and nothing is None and ctx.any is False and ctx.needs_input_grad[1]:
+        grad = grad * (ctx.count + ctx.total + ctx.rows + ctx.settings.scale) + options.weight**options.power + y
+    return grad.to(dtype).view(ctx.shape), grad.double(), None
+
+
+def recomputing(ctx, grad):
+    if grad < 0:
+        return None
+    with torch.enable_grad():
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        return torch.autograd.grad((x * x).sum(), x, grad)[0]
+
+
+def only_first(ctx, grad):
+    if grad.any():
+        return grad * 2, None
+    return grad, None
+
+
+def doubling_gradient(ctx, grad):
+    return double(grad := grad.contiguous(), grad)
+
+
+LOSS, ON_ARGUMENT = function_of(saving_gradient, scaling_in_place), function_of(saving_argument, scaling_in_place)
+CONTEXT, RECOMPUTING = function_of(with_context, using_context), function_of(saving_argument, recomputing)
+PASSING = function_of(lambda ctx, x, y: double(x + y), lambda ctx, grad: (grad, grad) if grad.any() else (None, None))
+FROZEN = function_of(lambda ctx, x, y: double(x + y), only_first)
+TRANSPOSING = function_of(lambda ctx, x: double(x), lambda ctx, grad: grad.t().contiguous().t() if grad.any() else grad)
+MASKING = function_of(lambda ctx, x: double(x), lambda ctx, grad: grad * len(grad[grad > 2].tolist()))
+WRITING = function_of(lambda ctx, x: double(x), doubling_gradient)
+
+
+def overwritten_row(x):
+    x = x.clone()
+    x[torch.tensor([0], device=x.device)] = 1.0
+    return x
+
+
+def with_argument(x):
+    return ON_ARGUMENT.apply(x), x.detach()
+
+
+PROGRAMS = {
+    "loss": lambda x, y: LOSS.apply(x * y),
+    "two losses": lambda x, y: LOSS.apply(x) * 2 + LOSS.apply(y),
+    "argument": lambda x, y: ON_ARGUMENT.apply(x),
+    "argument before a pointwise op": lambda x, y: with_argument(x * y),
+    "argument before a scatter": lambda x, y: with_argument(overwritten_row(x * y)),
+    "before a launch": lambda x, y: LOSS.apply(WRITING.apply(x @ y)),
+    "context": lambda x, y: CONTEXT.apply(x, y[0], SETTINGS)[0].sum(),
+    "autograd inside": lambda x, y: RECOMPUTING.apply(x + y),
+    "one gradient twice": lambda x, y: PASSING.apply(x, y),
+    "residual": lambda x, y: PASSING.apply(x * 3, y) + x,
+    "literal None": lambda x, y: FROZEN.apply(x, y).sum(),
+    "other strides": lambda x, y: TRANSPOSING.apply(x @ y),
+    "size from data": lambda x, y: MASKING.apply(x) * y,
+    "checkpoint": lambda x, y: checkpoint(lambda x: LOSS.apply(x * y), x, use_reentrant=False),
+}
+
+
+def observe(fn, device, scales, size=4):
+    """The outputs, inputs and gradients after one backward for each scale."""
+    torch.manual_seed(0)
+    inputs = [numbers(device, size, size).requires_grad_() for _ in range(2)]
+    first, *others = result if isinstance(result := fn(*inputs), tuple) else (result,)
+    given = [torch.full_like(first, scale) for scale in scales]
+    for each in given:
+        first.backward(each, retain_graph=each is not given[-1])
+    gradients = [each.grad for each in inputs]
+    addresses = [each.data_ptr() for each in (*gradients, *given) if each is not None]
+    return first, others, inputs, given, gradients, len(set(addresses)) == len(addresses)
+
+
+def assert_same_gradients(fn, device, backend, runs=((1,), (2,)), sizes=(4,)):
+    compiled = torch.compile(fn, backend=backend, fullgraph=True)
+    for size in sizes:
+        for scales in runs:
+            actual, expected = (observe(each, device, scales, size) for each in (compiled, fn))
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_gradients_are_those_of_eager(name, device):
+    assert_same_gradients(PROGRAMS[name], device, recorder := Recorder())
+    assert recorder.graphs == 1
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", ["argument before a scatter", "argument before a pointwise op"])
+def test_inductor_leaves_a_saved_tensor_that_is_returned_as_it_is(name, device):
+    assert_same_gradients(PROGRAMS[name], device, "inductor")
+
+
+def test_sizes_may_be_dynamic(device):
+    assert_same_gradients(PROGRAMS["context"], device, recorder := Recorder(), sizes=(4, 5, 6))
+    assert recorder.graphs == 2
+
+
+def test_a_later_backward_finds_what_the_first_has_left(device):
+    assert_same_gradients(lambda x, y: LOSS.apply(x), device, "aot_eager", runs=[(1, 1, 1), (2, 1, 2)])
+    once = function_of(saving_gradient, scaling_once)
+    compiled = torch.compile(lambda x, y: once.apply(x), backend="aot_eager", fullgraph=True)
+    observe(compiled, device, (1, 1, 2))
+    with pytest.raises(RuntimeError, match="is spent"):
+        observe(compiled, device, (2, 1))
+
+
+def test_a_saved_gradient_is_not_copied(device, functional_backend):
+    addresses = []
+
+    def noting(ctx, grad):
+        addresses.append(ctx.saved_tensors[0].data_ptr() if grad else None)
+        return scaling_in_place(ctx, grad)
+
+    function, x = function_of(saving_gradient, noting), numbers(device, 64).requires_grad_()
+    torch.compile(lambda x: function.apply(x) * 2, backend=functional_backend, fullgraph=True)(x).backward()
+    assert addresses == [x.grad.data_ptr()]
+
+
+def test_a_none_that_depends_on_data_becomes_zeros_with_a_warning(device):
+    compiled = torch.compile(PROGRAMS["one gradient twice"], backend="aot_eager", fullgraph=True)
+    with pytest.warns(UserWarning, match="becomes zeros"):
+        *_, gradients, _ = observe(compiled, device, (0,))
+    assert not any(each.any() for each in gradients)
+
+
+def test_an_object_from_outside_is_the_same_object(device):
+    def forward(ctx, x, calls):
+        ctx.calls = calls
+        return double(x)
+
+    function = function_of(forward, lambda ctx, grad: (ctx.calls.append(bool(grad.any()) or None) or grad, None))
+    compiled = torch.compile(lambda x, calls: function.apply(x, calls), backend="aot_eager", fullgraph=True)
+    for calls in ([], []):
+        compiled(numbers(device, 4).requires_grad_(), calls).sum().backward()
+        assert calls == [True]
+
+
+def test_what_a_graph_cannot_hand_over_is_refused(device):
+    def forward(ctx, x):
+        ctx.scale = lambda grad: grad * x
+        return double(x)
+
+    function = function_of(forward, lambda ctx, grad: ctx.scale(grad) if grad.any() else grad)
+    with pytest.raises(UnsafeGradientError, match="cannot pass it a function"):
+        torch.compile(lambda x: function.apply(x), fullgraph=True)(numbers(device, 4).requires_grad_())
+
+
+def test_a_copied_object_must_not_change_before_the_backward(device):
+    def forward(ctx, x, scales):
+        ctx.scales = scales
+        return double(x)
+
+    def fn(x):
+        out = function.apply(x, scales := [1])
+        scales[0] = 2
+        return out
+
+    function = function_of(forward, lambda ctx, grad: (grad * ctx.scales[0] if grad.any() else grad, None))
+    with pytest.raises(UnsafeGradientError, match="set after its forward"):
+        torch.compile(fn, fullgraph=True)(numbers(device, 4).requires_grad_())

@@ -1,5 +1,6 @@
 """Faults in how Dynamo traces an `autograd.Function`. No Triton is involved, but libraries of kernels meet them."""
 
+import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -13,7 +14,7 @@ from torch._functorch.vmap import _get_name
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...errors import UnsafeGradientError, explained
-from ..dynamo import Handler, break_graph, type_of
+from ..dynamo import Handler, break_graph, call_builtin, type_of
 
 _FROM_2_14 = torch.__version__ >= "2.14"
 # The lowest class of Python through which every `apply` goes. Newer versions have written `Function.apply` in C++.
@@ -88,6 +89,19 @@ def patch_add_call(original_add: Handler) -> Handler:
         return original_add(tx, function, args, kwargs, results, *rest)
 
     return add_call_function
+
+
+def patch_item_of_bool(original_call: Handler) -> Handler:
+    """In a forward, reads a bool as an integer. The partitioner saves the bool, and not the symbol that it stands on."""
+
+    def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        in_function = tx.output.current_tracer.source_target == "autograd.Function"
+        if not (name == "item" and in_function and tensor.dtype is torch.bool):
+            return original_call(tensor, tx, name, args, kwargs)
+        number = tensor.call_method(tx, "int", [], {}).call_method(tx, "item", [], {})
+        return call_builtin(tx, operator.ne, number, ConstantVariable.create(0))
+
+    return call_method
 
 
 def patch_call_apply(original_apply: Handler) -> Handler:

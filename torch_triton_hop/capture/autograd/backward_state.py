@@ -66,8 +66,13 @@ def _check_context(before: dict[str, Any], after: dict[str, Any], tested: list[A
         is_asked = any(
             each == name if isinstance(each, str) else is_none and each is before.get(name) for each in tested
         )
-        if value is not before.get(name) and (is_asked or not (is_none or isinstance(value, DeletedVariable))):
+        if not _is_same(value, before.get(name)) and (is_asked or not (is_none or isinstance(value, DeletedVariable))):
             refuse(f"sets `ctx.{name}` in its backward, for a second backward to find", "Use a local variable.")
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    are_constants = type(one) is type(other) is ConstantVariable
+    return one is other or (are_constants and repr(one.value) == repr(other.value))
 
 
 def _noted(output: Any) -> dict[Read, _Noted]:

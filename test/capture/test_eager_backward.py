@@ -225,3 +225,14 @@ def test_a_copied_object_must_not_change_before_the_backward(device):
     function = function_of(forward, lambda ctx, grad: (grad * ctx.scales[0] if grad.any() else grad, None))
     with pytest.raises(UnsafeGradientError, match="set after its forward"):
         torch.compile(fn, fullgraph=True)(numbers(device, 4).requires_grad_())
+
+
+def test_a_backward_must_not_change_a_copied_object(device):
+    def forward(ctx, x, log):
+        ctx.log = log
+        return double(x)
+
+    function = function_of(forward, lambda ctx, grad: (grad if grad.any() and ctx.log.append(1) else grad * 2, None))
+    compiled = torch.compile(lambda x: (function.apply(x, log := []), log), backend="aot_eager", fullgraph=True)
+    with pytest.raises(UnsafeGradientError, match="of which it has a copy"):
+        compiled(numbers(device, 4).requires_grad_())[0].sum().backward()

@@ -108,11 +108,10 @@ def _lower_raise(fails: Any, error: str, message: str) -> None:
         return f"if ({fails}) throw std::runtime_error({string_literal(message)});"
 
     graph, check = V.graph, Assertion([], [fails], lambda _, fails: [fails, error, message], cpp)
-    register = graph.register_operation
 
     def register_after_check(operation: ir.Operation) -> str:
         """What follows may count on the check, as an index does."""
-        graph.additional_buffer_deps[name := register(operation)].add(check.get_name())
+        graph.additional_buffer_deps[name := type(graph).register_operation(graph, operation)].add(check.get_name())
         return name
 
     graph.register_operation = register_after_check

@@ -22,7 +22,17 @@ from ..compat.private import (
 )
 from ..errors import UnsafeGradientError, explained
 
-Builder = Callable[[Sequence[torch.Tensor], Sequence[Any]], Any]  # makes a Python value of the op's operands
+
+class Operands(NamedTuple):
+    tensors: Sequence[torch.Tensor]
+    numbers: Sequence[Any]
+    copies: list[Any]  # the lists and dicts that were made of them, in the place of the forward's own
+
+    def fingerprint(self) -> list[list[int]]:
+        return [list(map(id, each.values() if isinstance(each, dict) else each)) for each in self.copies]
+
+
+Builder = Callable[[Operands], Any]
 
 
 class Gradient(NamedTuple):
@@ -65,11 +75,17 @@ _BACKWARDS: dict[str, Backward] = {}
 
 
 def _run(key: str, tensors: list[torch.Tensor], numbers: list[Any], sizes: list[int]) -> list[torch.Tensor]:
-    backward = _BACKWARDS[key]
+    backward, operands = _BACKWARDS[key], Operands(tensors, numbers, [])
     with _as_in_eager():
-        incoming = backward.incoming(tensors, numbers)
-        with _context(key, backward.attributes(tensors, numbers)) as ctx:
+        incoming, attributes, before = (
+            backward.incoming(operands),
+            backward.attributes(operands),
+            operands.fingerprint(),
+        )
+        with _context(key, attributes) as ctx:
             returned = backward.function(ctx, *incoming)
+        if operands.fingerprint() != before:
+            raise backward.error("changes an object in `ctx` that the compiled code has made, of which it has a copy")
         results = _checked(backward, returned, len(ctx.needs_input_grad))
         # Autograd may make a result the `.grad` of a leaf, and add to it. So it must not be what others still use.
         shared = {storage_address(each) for each in (tensors if keeps_graph() else incoming) if each is not None}

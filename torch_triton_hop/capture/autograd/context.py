@@ -1,6 +1,5 @@
 """Splits the `ctx` of a traced forward into the operands of an op, and a function that makes it again from those."""
 
-import copy
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -15,7 +14,7 @@ from ...compat.dynamo import break_graph, get_attribute, get_items, type_of
 from ...compat.workarounds.autograd_backward import attributes_of
 from ...compat.workarounds.autograd_function import fake_of
 from ...errors import UnsafeGradientError, explained
-from ...ops.eager_backward import Builder
+from ...ops.eager_backward import Builder, Operands
 from ...runtime.backward_check import ATTRIBUTE, CONTENTS
 from ..guards.data import reader_of
 from .state_reads import Read, is_from_outside
@@ -63,7 +62,7 @@ class ContextOperands:
             _refuse("a tensor with a history of its own")
         requires_grad = (variable.requires_grad or fake.requires_grad) and not is_gradient
         self._tensors.append(variable.as_proxy())
-        return lambda tensors, _: tensors[index].detach().requires_grad_(requires_grad)
+        return lambda operands: operands.tensors[index].detach().requires_grad_(requires_grad)
 
     def _add_number(self, variable: Any, kind: type) -> Builder:
         index, proxy = len(self._numbers), variable.as_proxy()
@@ -71,7 +70,7 @@ class ContextOperands:
             node = self._tx.output.create_proxy("call_function", torch.sym_ite, (proxy, 1, 0), {})
             proxy = wrap_fx_proxy(self._tx, node).as_proxy()
         self._numbers.append(proxy)
-        return lambda _, numbers: kind(numbers[index])
+        return lambda operands: kind(operands.numbers[index])
 
     def _add_outside(self, variable: Any) -> Builder:
         """The backward gets the object itself, as it does in eager."""
@@ -79,9 +78,9 @@ class ContextOperands:
         value = reader_of(variable.source, self._tx.output.global_scope)(root.f_locals)
         if isinstance(value, types.MethodType):  # a new one for each read
             owner = self.add(get_attribute(self._tx, variable, "__self__"))
-            return lambda *operands: types.MethodType(value.__func__, owner(*operands))
+            return lambda operands: types.MethodType(value.__func__, owner(operands))
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
-        return lambda *_: value
+        return lambda _: value
 
     def _add_made(self, variable: Any, kind: Any) -> Builder:
         if kind in (list, dict):
@@ -93,18 +92,24 @@ class ContextOperands:
             return self._add_items(getattr(kind, "_make", kind), get_items(self._tx, variable))
         if type(variable) is UserDefinedObjectVariable or type(variable).__name__ == "FrozenDataClassVariable":
             return self._add_object(variable, kind)
-        if not variable.is_python_constant():
+        if kind is set or not variable.is_python_constant():
             _refuse(f"a {kind.__qualname__}")
         value = variable.as_python_constant()
-        return lambda *_: copy.copy(value) if kind is set else value
+        return lambda _: value
 
     def _add_items(self, make: Callable[[Any], Any], items: list[VariableTracker]) -> Builder:
         builders = list(map(self.add, items))
-        return lambda *operands: make([each(*operands) for each in builders])
+
+        def build(operands: Operands) -> Any:
+            made = make([each(operands) for each in builders])
+            operands.copies.extend([made] if make in (list, dict) else [])
+            return made
+
+        return build
 
     def _add_attributes(self, attributes: dict[str, Any]) -> Builder:
         builders = {name: self.add(each) for name, each in attributes.items() if not isinstance(each, DeletedVariable)}
-        return lambda *operands: {name: each(*operands) for name, each in builders.items()}
+        return lambda operands: {name: each(operands) for name, each in builders.items()}
 
     def _add_object(self, variable: Any, kind: Any) -> Builder:
         if "New" not in type(variable.mutation_type).__name__ or kind.__new__ is not object.__new__:
@@ -113,10 +118,11 @@ class ContextOperands:
         self.reads += [Read(ATTRIBUTE, variable, name) for name in attributes]
         builder = self._add_attributes(attributes)
 
-        def build(*operands: Any) -> Any:
+        def build(operands: Operands) -> Any:
             made = object.__new__(kind)
-            for name, value in builder(*operands).items():
+            for name, value in builder(operands).items():
                 object.__setattr__(made, name, value)
+            operands.copies.append(getattr(made, "__dict__", {}))
             return made
 
         return build

@@ -21,7 +21,7 @@ from ...ops.graph_utils import all_nodes, launches_of, storages_written
 from ...ops.in_place.effects import example_of, is_plain
 from ...ops.in_place.schemas import name_of, was_mutated, written_arguments
 
-_MOST_STEPS = 48  # that one condition may add to the guard
+_MOST_STEPS = 64  # from the inputs to one condition
 _PURE_MODULES = ("torch", "_operator", "operator", "math", "builtins")
 
 
@@ -64,17 +64,20 @@ class _OnlyCheapOps(TorchDispatchMode):
 
 
 def guard_condition(output: Any, condition: Node) -> bool | None:
-    """Its truth in this call, or None if no guard can compute it. The caller must then give the graph up."""
+    """Its truth in this call, or None if no guard can compute it."""
     conditions, copies = vars(output).setdefault("triton_hop_conditions", (_Conditions(), {}))
+    steps = _steps_to(output, condition)
+    new = [node for node in steps if node not in copies]
+    if len(steps) >= _MOST_STEPS or _may_have_changed(output, list(steps)):
+        return None
     try:
-        steps = _steps_to(output, condition)
-        if len(steps.keys() - copies.keys()) > _MOST_STEPS or _may_have_changed(output, list(steps)):
-            return None
-        for node, outer in steps.items():
-            if node not in copies:
-                copies[node] = copies[outer] if outer else _copy(conditions, node, copies)
+        for node in new:
+            copies[node] = _copy(conditions, node, copies) if (outer := steps[node]) is None else copies[outer]
         answer = bool(_evaluate(output, conditions, copies)[copies[condition]])
     except Exception:  # also what eager would raise
+        for node in reversed(new):
+            if (copy := copies.pop(node, None)) is not None and steps[node] is None:
+                conditions.graph.erase_node(copy)
         return None
     if not conditions.answers:
         install_guard(Guard(GlobalStateSource(), functools.partial(TENSOR_VALUES, conditions=conditions)))
@@ -83,12 +86,14 @@ def guard_condition(output: Any, condition: Node) -> bool | None:
 
 
 def _steps_to(output: Any, condition: Node) -> dict[Node, Node | None]:
-    """The nodes that it needs, in order. An input of a subgraph comes with the node that it stands for."""
+    """The nodes that it needs, up to the limit. An input of a subgraph comes with the node that it stands for."""
     lifted = {inner.node: outer.node for each in output.tracers for outer, inner in each.lifted_freevars.items()}
     steps: dict[Node, Node | None] = {}
+    seen = set()
 
     def visit(node: Node) -> None:
-        if node not in steps:
+        if node not in seen and len(seen) < _MOST_STEPS:
+            seen.add(node)
             for each in [lifted[node]] if node in lifted else node.all_input_nodes:
                 visit(each)
             steps[node] = lifted.get(node)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
+import triton.language as tl
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..errors import UnsupportedLaunchError, explained
@@ -71,6 +72,17 @@ class Tracer(Protocol):
 
     def deferred(self, example: Any, place: tuple[str, str, str]) -> Any:
         """A value that reads as `DeferredField`. `place` is the description's text, the operand and the field."""
+
+
+def typed_address(address: Any, dtype: Any, kind: type) -> TracedTensor:
+    """What an object of this kind stands for, given what its `data_ptr()` and its `dtype` have been read as."""
+    if not isinstance(address, TracedTensor) or address.dtype is not None:
+        cause = f"The `data_ptr()` of a {kind.__qualname__} gives an address whose tensor is not known."
+        raise UnsupportedLaunchError(explained(cause, "Have it call the `data_ptr()` of a tensor that it holds."))
+    if not (isinstance(dtype, torch.dtype) or type(dtype) is tl.dtype):
+        cause = f"The `dtype` of a {kind.__qualname__} is neither torch's nor Triton's."
+        raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
+    return dataclasses.replace(address, dtype=dtype)
 
 
 def specialized(value: Any) -> Any:

@@ -15,13 +15,17 @@ from torch._dynamo.utils import orig_code_map
 from ...runtime.kernel_search import Frame, frames_reach_kernel
 
 
-def is_in_scope() -> bool:
+def is_tracing() -> bool:
     try:
-        tx = InstructionTranslator.current_tx()
+        return InstructionTranslator.current_tx() is not None
     except AttributeError:  # Dynamo has not run in this thread
         return False
-    if tx is None:
+
+
+def is_in_scope() -> bool:
+    if not is_tracing():
         return False
+    tx = InstructionTranslator.current_tx()
     log = vars(tx.speculation_log)  # it outlives a restart
     if "triton_hop_in_scope" not in log:
         log["triton_hop_in_scope"] = frames_reach_kernel([_frame_of(tx), *_callers()])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch._dynamo.exc import TorchRuntimeError
-from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, UserFunctionVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, UserDefinedObjectVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import (
     NumpyNdarrayVariable,
@@ -16,7 +16,6 @@ from torch._dynamo.variables.tensor import (
     TensorVariable,
     UnspecializedPythonVariable,
 )
-from triton.runtime.jit import TensorWrapper
 
 from ...compat.dynamo import call_builtin, get_attribute, get_items, type_of
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
@@ -28,7 +27,7 @@ from ...ops.symfloat import float_in
 from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper, refuse_transformed, wrapper_error
 from ..guards.saved import install_global
-from ..values import RUN_IT_EAGERLY, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, specialized
+from ..values import RUN_IT_EAGERLY, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, specialized, typed_address
 from .variables import (
     DataPtrVariable,
     DeferredFieldVariable,
@@ -96,17 +95,26 @@ class DynamoTracer:
         if issubclass(kind, tuple | list):
             items = [self.read(item) for item in get_items(self._tx, variable)]
             return items if issubclass(kind, list) else make_tuple(items, getattr(kind, "_fields", None))
-        if kind is TensorWrapper:
-            base, dtype = (self._read_attribute(variable, name) for name in ("base", "dtype"))
-            return dataclasses.replace(base, dtype=dtype)
         if kind is UntypedMemory:
             return self._read_untyped_memory(variable)
         refuse_untraced_wrapper(variable)
+        if self._has_attributes(variable, "data_ptr", "dtype"):
+            return self._read_pointer(variable)
         if is_frozen_record(kind):
             return make_record(kind, {name: specialized(each) for name, each in self._fields(variable, kind).items()})
         if variable.is_python_constant():
             return variable.as_python_constant()
         raise UnsupportedLaunchError(explained(f"A graph cannot pass a kernel a {kind.__qualname__}.", RUN_IT_EAGERLY))
+
+    def _has_attributes(self, variable: VariableTracker, *names: str) -> bool:
+        is_object = isinstance(variable, UserDefinedObjectVariable) and not issubclass(type_of(variable), torch.Tensor)
+        found = (call_builtin(self._tx, hasattr, variable, ConstantVariable.create(name)) for name in names)
+        return is_object and all(each.as_python_constant() for each in found)
+
+    def _read_pointer(self, owner: VariableTracker) -> TracedTensor:
+        """To Triton, any object with `data_ptr()` and `dtype` is a tensor."""
+        address = self.read(self.attribute(owner, "data_ptr").call_function(self._tx, [], {}))
+        return typed_address(address, self._read_attribute(owner, "dtype"), type_of(owner))
 
     def _read_number(self, variable: SymNodeVariable) -> Any:
         example, proxy = variable.sym_num, variable.as_proxy()

@@ -1,0 +1,176 @@
+"""`next_power_of_2` of a dynamic size, as Triton and libraries compute it: `n |= n >> 1; n |= n >> 2; ...`.
+
+Each step doubles the symbolic expression, and sympy takes minutes to divide by the last one. But that *mask* depends only
+on the bit length of `n`. So where it meets other arithmetic, it becomes a constant, under a guard on the range of `n`. The
+guard is as wide as a clamp around the mask allows: `min(next_power_of_2(n), 128)` is 128 for every `n > 64`.
+"""
+
+import dataclasses
+import itertools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..compat.private import FloorDiv
+from ..runtime.kernel_search import frames_reach_kernel
+from .dynamo.scope import is_in_scope, is_tracing
+from .guards.export_strides import traced_frames
+
+_MASKS = "triton_hop_masks"  # on a shape environment, by their expressions
+_WIDEST = 64
+
+_Method = Callable[[SymNode, SymNode], SymNode]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mask:
+    """`number`, with ones in the `width` bits from its highest one down."""
+
+    number: SymNode
+    width: int
+
+
+def patch_bitwise_or(original_or: _Method) -> _Method:
+    def bitwise_or(left: SymNode, right: SymNode) -> SymNode:
+        result = original_or(left, right)
+        if result.hint is not None and get_proxy_mode() is None:  # the mode calls this again
+            _note_mask(left, right, result)
+            _note_mask(right, left, result)
+        return result
+
+    return bitwise_or
+
+
+def _note_mask(number: SymNode, shifted: SymNode, result: SymNode) -> None:
+    so_far = _masks(result).get(number.expr, _Mask(number, 1))
+    is_step = number.hint >= 0 and shifted.expr == FloorDiv(number.expr, 2**so_far.width)
+    if is_step and not result.expr.is_number and (so_far.width > 1 or _may_launch()):
+        vars(result.shape_env).setdefault(_MASKS, {})[result.expr] = _Mask(so_far.number, 2 * so_far.width)
+
+
+def patch_arithmetic(original: _Method) -> _Method:
+    return lambda left, right: original(*(map(_folded, (left, right)) if _has_masks(left) else (left, right)))
+
+
+def patch_shift(original: _Method) -> _Method:
+    """A shift of the mask itself is the next step."""
+    folding = patch_arithmetic(original)
+    return lambda left, right: (original if _masks(left) and left.expr in _masks(left) else folding)(left, right)
+
+
+def patch_clamp(original: _Method) -> _Method:
+    """`min` or `max` with a constant leaves a mask symbolic, since the other half of a clamp may follow."""
+    folding = patch_arithmetic(original)
+
+    def method(left: SymNode, right: SymNode) -> SymNode:
+        is_clamp = _masks(left) and (left.expr.is_number or right.expr.is_number)
+        stays = is_clamp and _only_mask(left.expr + right.expr, left) is not None
+        return (original if stays else folding)(left, right)
+
+    return method
+
+
+def patch_comparison(original: _Method) -> _Method:
+    """`BLOCK <= 1024` needs a guard only on the side of 1024 on which the size lies."""
+
+    def method(left: SymNode, right: SymNode) -> SymNode:
+        if not _has_masks(left):
+            return original(left, right)
+        if left.is_int() and right.is_int() and (difference := left.expr - right.expr).has(*_masks(left)):
+            compare = getattr(operator, original.__name__)
+            truth = _value_in_range(difference, left, lambda value: bool(compare(value, 0)))
+            if truth is not None:
+                return left.wrap_bool(truth)
+        return original(_folded(left), _folded(right))
+
+    return method
+
+
+def patch_guard_int(original_guard: Callable[..., int]) -> Callable[..., int]:
+    """A guard on a range is quicker to check than one on the mask."""
+    return lambda node, *place: original_guard(_folded(node, is_needed=True) if _masks(node) else node, *place)
+
+
+def patch_bit_length(original_bit_length: Callable[[torch.SymInt], int]) -> Callable[[torch.SymInt], int]:
+    """As in `1 << (n - 1).bit_length()`. PyTorch would guard the whole value."""
+
+    def bit_length(number: torch.SymInt) -> int:
+        hint = number.node.hint
+        if hint is None or hint < 0 or not _may_launch():
+            return original_bit_length(number)
+        length = int(hint).bit_length()
+        _hold_in_range(_folded(number.node), length, length, may_guard=True)
+        return length
+
+    return bit_length
+
+
+def _may_launch() -> bool:
+    if is_tracing():
+        return is_in_scope()
+    return frames_reach_kernel([(each.f_code, each.f_globals, each.f_locals) for each in traced_frames(sys._getframe())])
+
+
+def _masks(node: SymNode) -> dict[sympy.Expr, _Mask]:
+    return getattr(node.shape_env, _MASKS, {})
+
+
+def _has_masks(node: SymNode) -> bool:
+    return bool(_masks(node)) and get_proxy_mode() is None
+
+
+def _folded(node: SymNode, is_needed: bool = False) -> SymNode:
+    """The number with a constant for each part that depends only on a mask."""
+
+    def fold(part: sympy.Expr) -> sympy.Expr:
+        if not part.has(*_masks(node)):
+            return part
+        if (value := _value_in_range(part, node, is_needed=is_needed)) is not None:
+            return value
+        return part if part in _masks(node) else part.func(*map(fold, part.args))
+
+    if (expression := fold(node.expr)) == node.expr:
+        return node
+    return SymNode(expression, node.shape_env, node.pytype, node.hint, fx_node=node.fx_node)
+
+
+def _only_mask(expression: sympy.Expr, node: SymNode) -> sympy.Expr | None:
+    """The mask, if the expression is a function of just one."""
+    found = next((each for each in sympy.preorder_traversal(expression) if each in _masks(node)), None)
+    return found if found is not None and expression.xreplace({found: sympy.S.One}).is_number else None
+
+
+def _value_in_range(
+    expression: sympy.Expr, node: SymNode, convert: Callable[[Any], Any] = lambda value: value, is_needed: bool = False
+) -> Any:
+    """What a function of one mask is now, under the widest guard that keeps it so. None if it must stay symbolic."""
+    if (found := _only_mask(expression, node)) is None:
+        return None
+    mask = _masks(node)[found]
+    if (length := int(mask.number.hint).bit_length()) > mask.width:
+        return None
+
+    def value_at(bits: int) -> Any:
+        return convert(expression.xreplace({found: sympy.Integer(2**bits - 1)}))
+
+    value = value_at(length)
+    *_, shortest = itertools.takewhile(lambda bits: value_at(bits) == value, range(length, -1, -1))
+    *_, longest = itertools.takewhile(lambda bits: value_at(bits) == value, range(length, mask.width + 1))
+    may_guard = is_needed or not torch.compiler.is_exporting()  # or the program would take fewer sizes
+    return value if _hold_in_range(mask.number, shortest, longest, may_guard) else None
+
+
+def _hold_in_range(number: SymNode, shortest: int, longest: int, may_guard: bool) -> bool:
+    """Whether the number's bit length is known to lie in this range. If `may_guard`, a guard sees to that."""
+    shape_env = number.shape_env
+    bounds = [number.expr >= 2**shortest // 2, *([number.expr < 2**longest] if longest < _WIDEST else [])]
+    if may_guard:
+        return all(shape_env.evaluate_expr(each) for each in bounds)
+    return all(statically_known_true(torch.SymBool(SymNode(each, shape_env, bool, True))) for each in bounds)

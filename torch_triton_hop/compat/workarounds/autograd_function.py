@@ -1,5 +1,6 @@
 """Faults in how Dynamo traces an `autograd.Function`. No Triton is involved, but libraries of kernels meet them."""
 
+import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -8,11 +9,12 @@ import torch
 from torch._C import _storage_address
 from torch._dynamo.variables import AutogradFunctionVariable, ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._functorch.autograd_function import DynamoAutogradFunctionTraceHelper
+from torch._functorch.autograd_function import DynamoAutogradFunctionTraceHelper, autograd_function_apply
 from torch._functorch.vmap import _get_name
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...errors import UnsafeGradientError, explained
-from ..dynamo import Handler, break_graph, type_of
+from ..dynamo import Handler, break_graph, call_builtin, type_of
 
 _FROM_2_14 = torch.__version__ >= "2.14"
 # The lowest class of Python through which every `apply` goes. Newer versions have written `Function.apply` in C++.
@@ -75,6 +77,31 @@ def patch_overwrite_proxy(original_overwrite: Callable[..., None]) -> Callable[.
                 variable.proxy = given
 
     return overwrite_tensor_vt_proxy
+
+
+def patch_add_call(original_add: Handler) -> Handler:
+    """Dynamo runs a finished forward once more, and fails if a number from `.item()` is not among its results."""
+
+    def add_call_function(tx: Any, function: Any, args: Any, kwargs: Any, results: Any, *rest: Any) -> VariableTracker:
+        if function is autograd_function_apply:
+            pending, returned = tx.output.shape_env.pending_fresh_unbacked_symbols, free_unbacked_symbols(results)
+            pending[:] = [each for each in pending if each in returned]
+        return original_add(tx, function, args, kwargs, results, *rest)
+
+    return add_call_function
+
+
+def patch_item_of_bool(original_call: Handler) -> Handler:
+    """In a forward, reads a bool as an integer. The partitioner saves the bool, and not the symbol that it stands on."""
+
+    def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        in_function = tx.output.current_tracer.source_target == "autograd.Function"
+        if not (name == "item" and in_function and tensor.dtype is torch.bool):
+            return original_call(tensor, tx, name, args, kwargs)
+        number = tensor.call_method(tx, "int", [], {}).call_method(tx, "item", [], {})
+        return call_builtin(tx, operator.ne, number, ConstantVariable.create(0))
+
+    return call_method
 
 
 def patch_call_apply(original_apply: Handler) -> Handler:

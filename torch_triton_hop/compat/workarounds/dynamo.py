@@ -4,10 +4,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch._dynamo import symbolic_convert
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, VariableTracker
 
 from ..dynamo import Handler
@@ -31,20 +29,6 @@ def patch_symnode_hasattr(original_hasattr: Handler) -> Handler:
         return ConstantVariable.create(hasattr(number.python_type()(), name))
 
     return call_obj_hasattr
-
-
-def patch_is_inference(original_call: Handler) -> Handler:
-    """For a tensor from outside the graph. Fake tensors are never inference tensors, so the real one is asked."""
-
-    def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
-        real = _real_tensor(tensor, tx) if name == "is_inference" and not (args or kwargs) else None
-        if real is None:
-            return original_call(tensor, tx, name, args, kwargs)
-        answer = CallFunctionNoArgsSource(AttrSource(tensor.source, name))
-        install_guard(answer.make_guard(GuardBuilder.CONSTANT_MATCH))
-        return ConstantVariable.create(real.is_inference())
-
-    return call_method
 
 
 def patch_fixed_stride(original_call: Handler) -> Handler:
@@ -72,6 +56,17 @@ def patch_detect_assert(original_detect: Callable[..., bool]) -> Callable[..., b
     return detect
 
 
-def _real_tensor(tensor: Any, tx: Any) -> torch.Tensor | None:
-    graph_input = tx.output.input_source_to_var.get(tensor.source) if tensor.source else None
-    return None if graph_input is None else getattr(graph_input.proxy.node.meta.get("grapharg"), "example", None)
+def patch_cached_logging(original_call: Handler) -> Handler:
+    """A logger's method with a cache, such as `warning_once`, acts only in its first call. So that is made now."""
+
+    def call_method(logger: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        method: Any = getattr(logger.value, name, None)
+        try:
+            return original_call(logger, tx, name, args, kwargs)
+        except Unsupported as error:
+            if not hasattr(method, "cache_info") or kwargs or not all(each.is_python_constant() for each in args):
+                raise
+            error.remove_from_stats()
+        return ConstantVariable.create(method(*(each.as_python_constant() for each in args)))
+
+    return call_method

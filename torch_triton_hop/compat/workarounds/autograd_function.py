@@ -167,11 +167,12 @@ def _check_containers(tx: Any, result: VariableTracker) -> None:
 
 
 def _contains_tensor(tx: Any, variable: Any) -> bool:
-    """By the walk with which Dynamo finds a subgraph's outputs, whatever the kind of object."""
+    """By the walk with which Dynamo finds a subgraph's outputs, whatever the kind of object. Integers do not count."""
     reached: list[VariableTracker] = []
     stored_attributes = {"side_effects": tx.output.side_effects} if torch.__version__ >= "2.12" else {}
     VariableTracker.visit(reached.append, variable, **stored_attributes)
-    return not variable.is_tensor() and any(each.is_tensor() for each in reached)
+    dtypes = (fake_of(each).dtype for each in reached if each.is_tensor())
+    return not variable.is_tensor() and any(each.is_floating_point or each.is_complex for each in dtypes)
 
 
 def patch_trace_forward(original_trace: Callable[..., Any]) -> Callable[..., Any]:

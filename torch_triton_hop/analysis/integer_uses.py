@@ -40,6 +40,13 @@ def inspected_parameters(kernel: Any, constants: Iterable[Any], integers: Names)
     return inspected
 
 
+def compared_integers(kernel: Any) -> set[int]:
+    """The integers with which the source of the kernel or a helper compares something. It may branch at those."""
+    nodes = (node for function in SourceHash(kernel).functions for node in source_nodes(function))
+    sides = (each for node in nodes if isinstance(node, ast.Compare) for each in (node.left, *node.comparators))
+    return {each.value for each in sides if isinstance(each, ast.Constant) and type(each.value) is int}
+
+
 class _Function:
     """Ignores the order of statements."""
 

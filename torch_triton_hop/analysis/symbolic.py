@@ -15,11 +15,12 @@ from ..description.launch import Call, Launch
 from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, parameter_name
 from ..errors import UnsupportedLaunchError, explained
 from .accesses import Accesses, find_accesses
-from .integer_uses import inspected_parameters
+from .integer_uses import compared_integers, inspected_parameters
 
 # A value from each class that Triton compiles to different TTIR: i32, i64, u64, and 1, which becomes a constant.
 _CLASSES = _INT32, _INT64, _UINT64, _ONE = 3, 2**31 + 3, 2**63 + 3, 1
 _SOME_ADDRESS = 2**40
+_SOME_CONSTEXPRS = 1, 2, 64
 
 # Each inspected integer multiplies the cases by four. So only a few are varied, unless no guard can hold the others.
 _VARIED_BY_CHOICE, _VARIED_AT_MOST = 2, 4
@@ -41,10 +42,21 @@ def covering_accesses(launches: Iterable[Launch], target: GPUTarget) -> Accesses
     """
     search = _Search(target)
     for launch in launches:
-        search.cover(launch)
+        for each in _with_constexprs(launch):
+            search.cover(each)
     if not search.found:
         raise search.failures[0]
     return Accesses.union(search.found)
+
+
+def _with_constexprs(launch: Launch) -> list[Launch]:
+    """The launch with some likely values for its constexprs that come from tensors. A launch checks any other."""
+    varying = (name for name in launch.description.constexprs if isinstance(launch.operands[name], Varying))
+    if not (names := [name for name in varying if type(launch.operands[name].example) is not bool]):
+        return [launch]
+    limits = compared_integers(launch.description.kernel.resolve())
+    values = {*_SOME_CONSTEXPRS, *(each for at in limits for each in (at - 1, at, at + 1, 2 ** at.bit_length()))}
+    return [launch.with_operands(dict.fromkeys(names, value)) for value in sorted(values)]
 
 
 class _Search:

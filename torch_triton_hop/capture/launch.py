@@ -42,7 +42,7 @@ def describe_launch(tracer: Tracer, jitted: Any, call: Call) -> Launch:
     kernel = read_kernel(tracer, jitted)
     grid, call = split_off_grid(tracer, call)
     bind(kernel, call)
-    launch = _normalize(kernel, trace_grid(tracer, kernel, grid, call), call.map(tracer.read), tracer.own_scratch)
+    launch = _normalize(kernel, trace_grid(tracer, kernel, grid, call), call.map(tracer.read), tracer)
     accesses = analyze_launches(launch, [launch])
     return finish_launch(_with_native_descriptor_types(launch, accesses), accesses)
 
@@ -122,8 +122,8 @@ def _is_size(size: Any) -> bool:
     return isinstance(size.example if isinstance(size, TracedNumber) else size, int | torch.SymInt)
 
 
-def _normalize(kernel: Any, grid: list[Any], call: Call, own_scratch: bool) -> Launch:
-    passed, operands, star = bind(kernel, call), Operands(), star_position(kernel)
+def _normalize(kernel: Any, grid: list[Any], call: Call, tracer: Tracer) -> Launch:
+    passed, operands, star = bind(kernel, call), Operands(tracer.may_break), star_position(kernel)
     starred = star is not None and len(call.args) > star
     positional = star + 1 if star is not None and starred else len(call.args)
     parameters = {}
@@ -136,7 +136,7 @@ def _normalize(kernel: Any, grid: list[Any], call: Call, own_scratch: bool) -> L
             parameters[each.name] = parameter
     options = {name: constant(name, value).value for name, value in call.kwargs.items() if name not in passed}
     description = Description(
-        KernelId.of(kernel), parameters, positional, options, own_scratch=own_scratch, starred=starred
+        KernelId.of(kernel), parameters, positional, options, own_scratch=tracer.own_scratch, starred=starred
     )
     return operands.launch(description, grid)
 

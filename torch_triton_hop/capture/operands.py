@@ -29,7 +29,8 @@ _MOST_VARYING_BOOLS = 4
 class Operands:
     """Collects the operands of one call, while it makes a `Parameter` of each argument."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_break: bool) -> None:
+        self._may_break = may_break
         self.values: dict[str, Any] = {}
         self._descriptors: dict[str, dict[str, Any]] = {}
 
@@ -52,15 +53,18 @@ class Operands:
         return constant(name, value)
 
     def add_constexpr(self, name: str, value: Any, may_vary: bool = False) -> Parameter:
-        """The Parameter for a constexpr: a guarded constant, or an operand for some symbolic bools.
+        """The Parameter for a constexpr: a guarded constant, or an operand for some symbolic numbers.
 
         A bool has two values, so a launch can choose its binary at run time and spare a guard. That is done if
         `may_vary`, if the bool comes from a tensor, and under export, where a guard would narrow the sizes that the
-        program takes.
+        program takes. Another number from a tensor has more values than the analysis can cover, so each launch must
+        check it. That is done only where the graph cannot break.
         """
         bools = sum(is_traced(each, torch.SymBool) for each in self.values.values())
         may_vary = (may_vary or torch.compiler.is_exporting()) and bools < _MOST_VARYING_BOOLS
         if is_traced(value, torch.SymBool) and (may_vary or value.example.node.hint is None):
+            return self.add(name, value)
+        if isinstance(value, TracedNumber) and value.example.node.hint is None and not self._may_break:
             return self.add(name, value)
         return constant(name, value)
 

@@ -1,8 +1,8 @@
 """`next_power_of_2` of a dynamic size, as Triton and libraries compute it: `n |= n >> 1; n |= n >> 2; ...`.
 
-Each step doubles the symbolic expression, and sympy takes minutes to divide by the last one. But that *mask* depends only
-on the bit length of `n`. So where it meets other arithmetic, it becomes a constant, under a guard on the range of `n`. The
-guard is as wide as a clamp around the mask allows: `min(next_power_of_2(n), 128)` is 128 for every `n > 64`.
+Each step doubles the symbolic expression, and sympy takes minutes to divide by the last one. But that *mask* depends
+only on the bit length of `n`. So where it meets other arithmetic it becomes a constant, under a guard on the range of
+`n`. The guard is as wide as a clamp allows: `min(next_power_of_2(n), 128)` is 128 for every `n > 64`.
 """
 
 import dataclasses
@@ -115,7 +115,9 @@ def patch_bit_length(original_bit_length: Callable[[torch.SymInt], int]) -> Call
 def _may_launch() -> bool:
     if is_tracing():
         return is_in_scope()
-    return frames_reach_kernel([(each.f_code, each.f_globals, each.f_locals) for each in traced_frames(sys._getframe())])
+    return frames_reach_kernel(
+        [(each.f_code, each.f_globals, each.f_locals) for each in traced_frames(sys._getframe())]
+    )
 
 
 def _masks(node: SymNode) -> dict[sympy.Expr, _Mask]:

@@ -71,10 +71,14 @@ class Snapshot:
         """Stops watching the module that has these globals."""
         self._saved = [pair for pair in self._saved if getattr(pair[0], "__dict__", None) is not namespace]
 
+    def has_changed(self) -> bool:
+        is_rebound = any(space.get(name, _ABSENT) is not value for space, name, value in self._globals)
+        return is_rebound or any(_differs(*pair) for pair in self._saved)
+
     def restore(self) -> None:
         """Puts back what has changed, and notes it in `changed_objects`."""
         for owner, contents in self._saved:
-            if list(map(id, _contents(owner) or ())) != list(map(id, contents)):
+            if _differs(owner, contents):
                 self.changed_objects.add(id(owner))
                 _restore_contents(owner, contents)
                 self.was_restored = True
@@ -85,6 +89,10 @@ class Snapshot:
     @property
     def may_have_changed(self) -> bool:
         return not self.is_complete or self.was_restored or bool(self.changed_globals)
+
+
+def _differs(owner: Any, contents: list[Any]) -> bool:
+    return list(map(id, _contents(owner) or ())) != list(map(id, contents))
 
 
 def _can_be_restored(value: Any) -> bool:

@@ -49,6 +49,7 @@ class Tracer(Protocol):
     """What Dynamo and PyTorch's dispatcher-level tracing each do in their own way, on values of their own kind."""
 
     own_scratch: bool
+    may_break: bool  # whether an UnsupportedLaunchError only breaks the graph
 
     def read(self, value: Any) -> Any:
         """The value as one of the classes above, or as a constant."""

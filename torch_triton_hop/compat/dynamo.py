@@ -90,6 +90,11 @@ def type_of(variable: VariableTracker) -> type:
         return object
 
 
+def may_break_graph(tx: Any) -> bool:
+    root = tx.output.root_tx
+    return not (root.one_graph or root.export)
+
+
 def break_graph(error: TritonHopError) -> NoReturn:
     """With `fullgraph=True` the user gets it, as both an `Unsupported` and the error that it is."""
     error_type: type = type(error)

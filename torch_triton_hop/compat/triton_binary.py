@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import re
 import subprocess
 import tempfile
@@ -95,6 +96,16 @@ def _leaves(path: tuple[int, ...], types: Any) -> Iterator[tuple[tuple[int, ...]
             yield from _leaves((*path, index), item)
     else:
         yield path, types
+
+
+def options_of(binary: Any) -> dict[str, Any] | None:
+    """The launch options with which a binary was compiled, without the defaults. None if one is no plain value."""
+    metadata, defaults = binary.metadata._asdict(), vars(make_backend(binary.metadata.target).parse_options({}))
+    if asked := re.search(r'"ttg.num-warps" = (\d+)', binary.asm.get("ttgir", "")):
+        metadata["num_warps"] = int(asked[1])  # warp specialization adds to it
+    defaults = json.loads(json.dumps(defaults, default=str))  # as Triton stores the metadata
+    options = {name: metadata[name] for name, each in defaults.items() if metadata.get(name, each) != each}
+    return options if all(isinstance(each, int | str | None) for each in options.values()) else None
 
 
 def missing_from_packages(metadata: Any, scratch_alignment: int) -> str | None:

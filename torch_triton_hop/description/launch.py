@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..compat.triton_language import compilable
 from ..errors import DescriptionFormatError, explained
 from . import constants
 from .batching import Batching
@@ -126,6 +127,13 @@ class Description:
     def tensors(self) -> list[str]:
         """The names of the operands that are tensors."""
         return [name for name, operand in self.operands.items() if not isinstance(operand, Scalar)]
+
+    @functools.cached_property
+    def constexprs(self) -> frozenset[str]:
+        """The parameters that are constexprs, but whose values a graph computes. Each value has a binary of its own."""
+        given = [self.parameters, *(each.derived for each in (self.tuning.variants if self.tuning else ()))]
+        numbers = {name for each in given for name, parameter in each.items() if isinstance(parameter, Scalar)}
+        return frozenset(each.name for each in compilable(self.kernel.resolve()).params if each.is_constexpr) & numbers
 
     @property
     def may_write_anything(self) -> bool:

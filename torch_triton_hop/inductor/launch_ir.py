@@ -9,6 +9,7 @@ import sympy
 from sympy.logic.boolalg import BooleanAtom
 from torch._inductor import config, ir
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ..compat.private import OrderedSet
 from ..description.fusion import Fusion
@@ -21,12 +22,21 @@ from ..runtime.triton_launch import choose_device
 from ..utils import events
 from . import fx_wrapper
 from .aoti import codegen as aoti
+from .aoti.binaries import cannot_package
 from .codegen import outermost, write_launch
 from .debugging import identifier_of, print_operands
 from .ordered_ir import OrderedKernel
 from .reinplace.report import RemainingCopy, copies_around
 
 _log = logging.getLogger(__name__)
+
+_KEYED_SCALAR = call_site.SCALAR.upper()  # the launcher's key holds its whole value
+
+
+def computed_constexprs(launch: Launch) -> list[str]:
+    """The operands that are constexprs, and numbers from tensors. A bool is no `Expr`."""
+    numbers = (name for name, each in launch.operands.items() if isinstance(each, sympy.Expr) and each.free_symbols)
+    return [name for name in numbers if name.partition("@")[0] in launch.description.constexprs]
 
 
 class TritonLaunch(OrderedKernel):
@@ -76,7 +86,10 @@ class TritonLaunch(OrderedKernel):
 
     def _template(self, launch: Launch) -> Launch:
         """The launch with a Slot for each value that is known only at run time. Fills `self.slots`."""
-        operands = {name: self._in_template(call_site.SCALAR, value) for name, value in launch.operands.items()}
+        roles = dict.fromkeys(computed_constexprs(launch), _KEYED_SCALAR)
+        operands = {
+            name: self._in_template(roles.get(name, call_site.SCALAR), each) for name, each in launch.operands.items()
+        }
         offsets = {
             name: self._in_template(call_site.OFFSET, value) for name, value in launch.offsets.items() if value != 0
         }
@@ -104,6 +117,8 @@ class TritonLaunch(OrderedKernel):
         """Why it must stay out of CUDA graphs. One is recorded again for each new integer, but cannot take a float."""
         if (tuning := self.template.description.tuning) is not None and tuning.hooks_have_state:
             return "a Triton launch whose config has a hook with state"
+        if free_unbacked_symbols(self.constant_args):
+            return "a Triton launch with a number that comes from a tensor"
         takes_float = not all(symbol.is_integer for symbol in self.constant_args)
         return "a Triton launch with a float that changes" if takes_float else None
 
@@ -123,6 +138,11 @@ class TritonLaunch(OrderedKernel):
                 write_launch(wrapper, name, self.template, self.fusion, self.slots, call_site.only_gpu(self.devices))
 
     def _write_into_package(self, wrapper: Any) -> None:
+        if names := computed_constexprs(self.launch):
+            why = (
+                f"the constexpr `{names[0]}` comes from a tensor, and a package cannot compile a binary for each value"
+            )
+            raise cannot_package(self.launch, why, "Pass it as a run-time number, or use a fixed upper bound.")
         verdicts = (events.fusion_verdict(rule.label, None) for rule in self.fusion.rules)
         events.log_fusions(_log, self.template.description, verdicts)
         for template in kernels.fused_launches(self.template, self.fusion) if self.fusion else [self.template]:

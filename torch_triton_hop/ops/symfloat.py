@@ -27,6 +27,16 @@ _float_in.register_fake(lambda holder: holder.fake_mode.shape_env.create_unbacke
 float_in = torch.ops.triton_hop.float_in.default
 
 
+@torch.library.custom_op("triton_hop::int_in", mutates_args=(), schema="(Tensor holder) -> SymInt")
+def _int_in(holder: torch.Tensor) -> int:
+    """Like `.item()`, but also where the graph may break. For a random number, or an address."""
+    return holder.item()
+
+
+_int_in.register_fake(lambda holder: holder.fake_mode.shape_env.create_unbacked_symint())
+int_in = torch.ops.triton_hop.int_in.default
+
+
 def patch_tensorify(original_pass: Callable[..., None]) -> Callable[..., None]:
     def tensorify_python_scalars(module: GraphModule, shape_env: Any, *args: Any, **kwargs: Any) -> None:
         symbols: set[sympy.Symbol] = getattr(shape_env, "triton_hop_floats", set())

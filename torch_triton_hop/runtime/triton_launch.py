@@ -17,7 +17,7 @@ from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, dtype
 from .interpreter.execute import interpret
 from .launch_hooks import profile_range
 from .scratch import use_torch_allocator
-from .write_check import check_writes, is_checking
+from .write_check import check_constexprs, check_writes, is_checking
 
 
 def run_directly(launch: Launch) -> None:
@@ -81,6 +81,8 @@ def call_arguments(launch: Launch) -> Call:
         descriptor.__post_init__()
         return descriptor
 
+    if launch.description.constexprs and launch.description.tuning is None:
+        check_constexprs(launch, device_of(launch))
     return launch.description.call_arguments(value_of)
 
 

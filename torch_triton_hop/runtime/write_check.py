@@ -1,12 +1,16 @@
-"""TRITON_HOP_CHECK=1: verify at each launch that the kernel changed nothing but what the analysis predicted."""
+"""Checks at run time that a kernel does only what the analysis predicted: always with TRITON_HOP_CHECK=1."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 
 import torch
+from triton.compiler.errors import CompilationError
 
-from ..description.launch import Launch
+from ..analysis.accesses import Accesses, target_for
+from ..analysis.op_effects import Access
+from ..analysis.symbolic import launch_accesses
+from ..description.launch import Description, Launch
 from ..errors import UnexpectedWriteError, explained
 from .storages import as_bytes, wait_for_pinned
 
@@ -40,3 +44,32 @@ def check_writes(launch: Launch) -> Iterator[None]:
             "Look for a store that leaves its own tensor. If there is none, the analysis is wrong: please report it."
         )
         raise UnexpectedWriteError(explained(cause, remedy, description.kernel.location()))
+
+
+def check_constexprs(launch: Launch, device: torch.device) -> None:
+    """Raises if a constexpr that comes from a tensor has the kernel do what its traced values did not."""
+    description = launch.description
+    values = {name: launch.operands[name] for name in description.constexprs if type(launch.operands[name]) is not bool}
+    if not values or description.may_write_anything:
+        return
+    with contextlib.suppress(CompilationError):  # the launch raises that
+        found = launch_accesses(launch, target_for(device))
+        if (surprise := next(unexpected_accesses(found, description), None)) is not None:
+            cause = f"With {values}, `{description.kernel.short_name}` {surprise}, which the graph does not expect."
+            remedy = "Pass the number as an ordinary argument, or compile without `fullgraph=True`."
+            raise UnexpectedWriteError(explained(cause, remedy, description.kernel.location()))
+
+
+def unexpected_accesses(found: Accesses, description: Description) -> Iterator[str]:
+    """What a kernel does that the description leaves out, in words."""
+    for access, expected, words in (
+        (Access.WRITE, description.writes, "writes `{}`"),
+        (Access.WAIT, description.waits, "waits on `{}`"),
+        (Access.SIGNAL, description.signals, "signals through `{}`"),
+        (Access.INDEX, description.indexed, "accesses `{}` at a loaded offset"),
+    ):
+        yield from map(words.format, sorted(found.operands(access).difference(expected)))
+    if found.untracked_reads_only and not description.untracked:
+        yield "reads through an address of unknown origin"
+    elif found.untracked and not found.untracked_reads_only:
+        yield "stores an address, or writes or waits through one of unknown origin"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import triton
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, VariableTracker
+from triton.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner
 
 from ...compat.dynamo import Handler, break_graph, function_of, type_of
@@ -19,6 +20,7 @@ from ...ops.hop import mutation, op_values
 from ...ops.vmap.rule import check_batch
 from ...runtime.subclasses import DATA_PTR_CODE
 from ..async_compile import start_compiling
+from ..binaries import is_warm_up
 from ..descriptor_checks import check_descriptor
 from ..launch import describe_launch
 from ..run_wrappers import check_kernel_is_unwrapped, is_tritons_run, passes_on_to_run
@@ -26,6 +28,7 @@ from ..tuning.state import check_nothing_is_pending, count_launches, note_hook_s
 from ..tuning.variants import describe_tuned_launch, run_only_config
 from ..values import RUN_IT_EAGERLY, example_in_graph
 from .allocator import trace_set_allocator
+from .binaries import trace_grid_of_binary, trace_init_handles, trace_warm_up
 from .data_ptr import is_misaligned, mark_address_distances
 from .device_queries import driver_query
 from .launch_result import track_result
@@ -39,6 +42,8 @@ def patch_inline_for_triton(original_inline: Handler) -> Handler:
         **{each.__post_init__.__code__: _check_descriptor for each in DESCRIPTOR_TYPES.values()},
         DATA_PTR_CODE: _refuse_address,
         torch.library.wrap_triton.__code__: _unwrapped,
+        CompiledKernel._init_handles.__code__: trace_init_handles,
+        CompiledKernel.__getitem__.__code__: trace_grid_of_binary,
         triton.set_allocator.__code__: trace_set_allocator,
     }
 
@@ -70,6 +75,8 @@ def _run(tx: Any, kernel: VariableTracker, /, *args: VariableTracker, **kwargs: 
     check_kernel_is_unwrapped(tracer.read(kernel))
     check_nothing_is_pending(tx, tracer.read(kernel))
     if not issubclass(type_of(kernel), Autotuner):
+        if is_warm_up(tracer, Call(args, kwargs)):
+            return trace_warm_up(tx, kernel, Call(args, kwargs))
         launch = describe_launch(tracer, kernel, Call(args, kwargs))
     elif _count_configs(tracer, kernel) > 1:
         number = count_launches(tx, kernel.value) + 1

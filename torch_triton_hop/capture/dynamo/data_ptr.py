@@ -19,7 +19,7 @@ from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch.fx import Node, Proxy
 from torch.fx.experimental.symbolic_shapes import DimDynamic, free_unbacked_symbols, guard_or_false
 
-from ...compat.dynamo import UnknownInteger, break_graph, call_builtin, type_of
+from ...compat.dynamo import UnknownInteger, break_graph, call_builtin, may_break_graph, type_of
 from ...compat.private import Mod, OpOverload, OpOverloadPacket, PythonMod, storage_address
 from ...description.launch import Launch
 from ...errors import UnsupportedLaunchError, explained
@@ -27,6 +27,7 @@ from ...ops.checks.assertions import allocation_alignment, assert_address
 from ...ops.distances import byte_distance, fixed_distance, start_in_bytes
 from ...ops.graph_utils import launches_of
 from ...ops.strides import is_strided_fake
+from ...ops.symfloat import int_in
 from ...runtime.batched import refuse_address_of_example
 from ...runtime.subclasses import is_wrapper, wrapper_error
 from ..values import TracedTensor, example_in_graph, example_of
@@ -37,18 +38,8 @@ _IN_PLACE = {operator.iadd: operator.add, operator.isub: operator.sub, operator.
 _IN_PLACE |= {operator.iand: operator.and_, operator.imod: operator.mod}
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _ON_LOW_BITS = (operator.or_, operator.mod, operator.and_)
-_OTHERS = (
-    operator.floordiv,
-    operator.mul,
-    operator.rshift,
-    operator.lshift,
-    operator.xor,
-    operator.neg,
-    operator.not_,
-    bool,
-    int,
-)
-_OPERATORS = {*_IN_PLACE, *_IN_PLACE.values(), *_COMPARISONS, *_OTHERS}
+_MIXING = (operator.mod, operator.and_, operator.floordiv, operator.mul, operator.rshift, operator.lshift, operator.xor)
+_OPERATORS = {*_IN_PLACE, *_IN_PLACE.values(), *_COMPARISONS, *_MIXING, operator.neg, operator.not_, bool, int}
 
 
 class _LowBits(UnknownInteger, VariableTracker):
@@ -107,11 +98,26 @@ def _compute(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker:
     if all(each is not None for each in exact):
         return call_builtin(tx, op, *exact)
     result = _compute_in_low_bits(tx, op, args) if op in _ON_LOW_BITS else _relate(tx, op, args, exact)
+    if (
+        result is None
+        and op in _MIXING
+        and not may_break_graph(tx)
+        and not any(type(each) is _LowBits for each in args)
+    ):
+        return call_builtin(tx, op, *(_at_run_time(tx, each) for each in args))
     if result is None:
         cause = f"The result of `{op.__name__}` on this address is not known until the graph has allocated its tensor."
         remedy = "Test alignment or equality, add an offset, or pass the address to a kernel. Or allow a graph break."
         break_graph(UnsupportedLaunchError(explained(cause, remedy)))
     return result
+
+
+def _at_run_time(tx: Any, value: VariableTracker) -> VariableTracker:
+    """An address as a number that the graph reads when it runs, as for a seed. Its tensor is then kept in place."""
+    if not isinstance(value, DataPtrVariable):
+        return value
+    number = wrap_fx_proxy(tx, tx.output.create_proxy("call_function", int_in, (as_tensor(tx, value).as_proxy(),), {}))
+    return _noted_as_address(tx, number)
 
 
 def _compute_in_low_bits(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker | None:
@@ -310,6 +316,10 @@ def _address_of_input(tx: Any, placeholder: Node) -> Any:
     argument = placeholder.meta["grapharg"]
     source = CallFunctionNoArgsSource(AttrSource(argument.source, "data_ptr"))
     address = VariableBuilder(tx, source).wrap_symint(argument.example.data_ptr(), DimDynamic.DYNAMIC)
+    return _noted_as_address(tx, address)
+
+
+def _noted_as_address(tx: Any, address: Any) -> Any:
     vars(tx.output).setdefault("triton_hop_addresses", set()).update(address.sym_num.node.expr.free_symbols)
     return address
 

@@ -1,15 +1,26 @@
 """Ordinary Python with which launchers work out their options, and which Dynamo does not trace."""
 
-from collections.abc import Callable
+import bisect
+import operator
+import random
+from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any
 
+import torch
 from torch._dynamo.exc import Unsupported
-from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, VariableTracker
+from torch._dynamo.variables.user_defined import call_random_fn
 
+from ...compat.dynamo import Handler, break_graph, call_builtin, get_items, type_of
+from ...errors import UnsupportedLaunchError, explained
+from .scope import is_in_scope
 from .tracer import constant_variable
 
+_BISECTIONS = (bisect.bisect_left, bisect.bisect_right)
 
-def patch_default_argument(original_wrap: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+
+def patch_default_argument(original_wrap: Handler) -> Handler:
     """Dynamo does not know where a constructor is from, and then takes only the plainest values as its defaults."""
 
     def wrap_bound_arg(tx: Any, value: Any, source: Any = None) -> VariableTracker:
@@ -19,3 +30,85 @@ def patch_default_argument(original_wrap: Callable[..., VariableTracker]) -> Cal
             return constant_variable(tx, value)
 
     return wrap_bound_arg
+
+
+class _Key:
+    """Lets Python's own algorithms order trackers. A comparison of symbolic sizes becomes a guard."""
+
+    def __init__(self, tx: Any, value: VariableTracker, key: VariableTracker | None = None) -> None:
+        self._tx = tx
+        self._value = value if key is None or type_of(key) is NoneType else key.call_function(tx, [value], {})
+
+    def __lt__(self, other: "_Key") -> bool:
+        result = call_builtin(self._tx, operator.lt, self._value, other._value)
+        if isinstance(result, SymNodeVariable) and result.sym_num.node.hint is not None:
+            return bool(result.sym_num)
+        if not result.is_python_constant():
+            cause = "The order of some values depends on the contents of a tensor."
+            break_graph(UnsupportedLaunchError(explained(cause, "Order by sizes, or allow a graph break.")))
+        return bool(result.as_python_constant())
+
+
+def patch_handler_for_order(original_make_handler: Callable[..., Any]) -> Any:
+    """For `min`, `max` and `sorted`, as they pick the config whose size is nearest to a dynamic one."""
+
+    def make_handler(builtin: Any, types: Sequence[type], has_kwargs: bool) -> Any:
+        original = original_make_handler(builtin, types, has_kwargs)
+
+        def handle(tx: Any, args: Sequence[VariableTracker], kwargs: dict[str, Any]) -> VariableTracker:
+            has_items = len(args) == 1 and not issubclass(type_of(args[0].realize()), torch.Tensor)
+            if not (is_in_scope() and (has_items or (len(args) > 1 and builtin is not sorted))):
+                return original(tx, args, kwargs)
+            items = get_items(tx, args[0]) if has_items else list(args)
+            if items and _needs_guards(builtin, items, kwargs):
+                return _order(tx, builtin, items, **kwargs)
+            if not has_items:
+                return original(tx, args, kwargs)
+            listed = constant_variable(tx, items)  # an iterator is used up by now
+            return original_make_handler(builtin, [type(listed)], has_kwargs)(tx, [listed], kwargs)
+
+        return handle if builtin in (min, max, sorted) else original
+
+    return staticmethod(make_handler)
+
+
+def _needs_guards(builtin: Any, items: list[VariableTracker], options: dict[str, Any]) -> bool:
+    """The least of plain numbers is an expression, which Dynamo makes without a guard."""
+    if not options.keys() <= {"key", "reverse" if builtin is sorted else "default"}:
+        return False
+    return builtin is sorted or "key" in options or issubclass(type_of(items[0].realize()), tuple | list)
+
+
+def _order(tx: Any, builtin: Any, items: list[Any], key: Any = None, reverse: Any = None, default: Any = None) -> Any:
+    options = {} if reverse is None else {"reverse": reverse.as_python_constant()}
+    result = builtin(items, key=lambda each: _Key(tx, each, key), **options)
+    return constant_variable(tx, result)
+
+
+def patch_list_sort(original_call: Handler) -> Handler:
+    def call_method(items: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        if name != "sort" or args or not kwargs.keys() <= {"key", "reverse"} or not is_in_scope():
+            return original_call(items, tx, name, args, kwargs)
+        ordered = _order(tx, sorted, get_items(tx, items), **kwargs)
+        original_call(items, tx, "clear", [], {})
+        return original_call(items, tx, "extend", [ordered], {})
+
+    return call_method
+
+
+def patch_skipped_builtin(original_call: Handler) -> Handler:
+    """For functions that are written in C."""
+
+    def call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        if any(variable.value is each for each in _BISECTIONS) and len(args) == 2 and kwargs.keys() <= {"key"}:
+            key = lambda each: _Key(tx, each, kwargs.get("key"))  # noqa: E731
+            return ConstantVariable.create(variable.value(get_items(tx, args[0]), _Key(tx, args[1]), key=key))
+        if variable.value is random.getrandbits and _fits_int64(args):
+            return call_random_fn(tx, variable.value, args, kwargs)
+        return original_call(variable, tx, args, kwargs)
+
+    return call_function
+
+
+def _fits_int64(bits: Sequence[VariableTracker]) -> bool:
+    return len(bits) == 1 and bits[0].is_python_constant() and bits[0].as_python_constant() in range(1, 64)

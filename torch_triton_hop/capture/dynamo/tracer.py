@@ -1,6 +1,7 @@
 """Dynamo as a `Tracer`: reads its trackers into the values of ../values.py."""
 
 import dataclasses
+import operator
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,13 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch._dynamo.exc import TorchRuntimeError
-from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, UserDefinedObjectVariable, UserFunctionVariable, VariableTracker
+from torch._dynamo.variables import (
+    ConstantVariable,
+    NestedUserFunctionVariable,
+    UserDefinedObjectVariable,
+    UserFunctionVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import (
     NumpyNdarrayVariable,
@@ -16,18 +23,29 @@ from torch._dynamo.variables.tensor import (
     TensorVariable,
     UnspecializedPythonVariable,
 )
+from torch.fx import Node, Proxy
+from triton.runtime.jit import MockTensor
 
-from ...compat.dynamo import call_builtin, get_attribute, get_items, type_of
+from ...compat.dynamo import call_builtin, get_attribute, get_items, may_break_graph, type_of
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
 from ...description.constants import is_frozen_record, make_record, make_tuple
 from ...errors import UnsupportedLaunchError, explained
 from ...legacy_tma import UntypedMemory
 from ...ops.strides import is_strided_fake
-from ...ops.symfloat import float_in
+from ...ops.symfloat import float_in, int_in
 from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper, refuse_transformed, wrapper_error
 from ..guards.saved import install_global
-from ..values import RUN_IT_EAGERLY, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, specialized, typed_address
+from ..values import (
+    RUN_IT_EAGERLY,
+    DeferredField,
+    TracedDescriptor,
+    TracedNumber,
+    TracedTensor,
+    example_in_graph,
+    specialized,
+    typed_address,
+)
 from .variables import (
     DataPtrVariable,
     DeferredFieldVariable,
@@ -41,6 +59,7 @@ class DynamoTracer:
     def __init__(self, tx: Any) -> None:
         self._tx = tx
         self.own_scratch = getattr(tx.output, "triton_hop_sets_allocator", False)
+        self.may_break = may_break_graph(tx)
 
     def read(self, value: VariableTracker) -> Any:
         variable = value.realize()
@@ -52,6 +71,8 @@ class DynamoTracer:
             return self._read_number(variable)
         if isinstance(variable, NumpyNdarrayVariable):
             return self._read_numpy_float(variable)
+        if isinstance(variable, UnspecializedPythonVariable):
+            return self.read(_random_number(self._tx, variable.as_proxy()))
         if isinstance(variable, TensorVariable):
             return _read_tensor(variable)
         if isinstance(variable, DataPtrVariable):
@@ -95,6 +116,8 @@ class DynamoTracer:
         if issubclass(kind, tuple | list):
             items = [self.read(item) for item in get_items(self._tx, variable)]
             return items if issubclass(kind, list) else make_tuple(items, getattr(kind, "_fields", None))
+        if kind is MockTensor:  # for a warm-up
+            return MockTensor(self._read_attribute(variable, "dtype"))
         if kind is UntypedMemory:
             return self._read_untyped_memory(variable)
         refuse_untraced_wrapper(variable)
@@ -170,10 +193,21 @@ def constant_variable(tx: Any, value: Any) -> VariableTracker:
     return VariableTracker.build(tx, value, install_global(tx.output, "__triton_hop", value, value)).realize()
 
 
+def _random_number(tx: Any, holder: Proxy) -> VariableTracker:
+    """Dynamo holds a number from `random` as a tensor, in which arithmetic on it could overflow. That is done again."""
+    node = holder.node
+    if getattr(node.target, "__module__", None) == "_operator" and node.target is not operator.getitem:
+        operands = (
+            _random_number(tx, Proxy(each, holder.tracer)) if isinstance(each, Node) else each for each in node.args
+        )
+        return call_builtin(tx, node.target, *constant_variable(tx, list(operands)).items)
+    if not isinstance(example := example_in_graph(node), torch.Tensor):
+        return SymNodeVariable.create(tx, holder, example)
+    number_in = float_in if example.is_floating_point() else int_in
+    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", number_in, (holder,), {}))
+
+
 def _read_tensor(variable: TensorVariable) -> TracedTensor:
-    if isinstance(variable, UnspecializedPythonVariable):
-        cause = "A kernel is given a random number, which Dynamo holds as a tensor."
-        raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
     example = variable.as_proxy().node.meta["example_value"]
     if is_wrapper(memory := whole_batch(example)):
         raise wrapper_error(type(memory))

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.overrides import TorchFunctionMode
 
 from ...compat.private import FunctionalTensor, TracingContext, get_current_node, is_fake, storage_address
 from ...errors import UnsupportedLaunchError, explained
@@ -23,6 +24,7 @@ from ...ops.checks.assert_layout import note_contiguous
 from ...ops.checks.assertions import allocation_alignment, assert_address
 from ...ops.distances import start_in_bytes
 from ...ops.strides import is_strided_fake
+from ...ops.symfloat import int_in
 from ...runtime.batched import refuse_address_of_example
 from ...runtime.subclasses import is_wrapper, wrapper_error
 from ...utils.user_code import UNKNOWN_LINE, runs_users_code, users_line
@@ -112,8 +114,10 @@ class AddressOf(_LowBits):
     __ge__: Any = functools.partialmethod(_ordered, compare=operator.ge)
 
     def __mod__(self, modulus: Any) -> Any:
-        if type(modulus) is not int or modulus <= 0 or allocation_alignment(self.tensor.device) % modulus:
+        if type(modulus) is not int or modulus <= 0:
             _refuse()
+        if allocation_alignment(self.tensor.device) % modulus:
+            return int_in(_table([self], [], device="cpu")) % modulus if torch.compiler.is_exporting() else _refuse()
         residue = 0 if self._is_null() else int(start_in_bytes(self.tensor) % modulus)
         self._assume(None, -residue, modulus)
         return (residue + self.offset) % modulus
@@ -178,6 +182,17 @@ class _FixedAddress(TensorAddress):
 
 def as_traced(value: Any) -> Any:
     return AddressOf(value._tensor, value.offset) if isinstance(value, _FixedAddress) else value
+
+
+def traced_address(owner: Any) -> Any:
+    """`owner.data_ptr()`, for an object that stands for a tensor. Whichever tensor it asks answers as a traced one."""
+    with _AnsweringAsTraced():
+        return owner.data_ptr()
+
+
+class _AnsweringAsTraced(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return AddressOf(*args) if function is torch.Tensor.data_ptr else function(*args, **(kwargs or {}))
 
 
 def patch_data_ptr(original_data_ptr: Callable[[torch.Tensor], int]) -> Callable[[torch.Tensor], Any]:

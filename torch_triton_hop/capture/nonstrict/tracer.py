@@ -13,7 +13,7 @@ import triton.language as tl
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import TensorWrapper
+from triton.runtime.jit import MockTensor
 
 from ...compat.dynamo import break_graph
 from ...compat.private import (
@@ -40,15 +40,25 @@ from ...runtime.eager_launch import prepare_launch
 from ...runtime.subclasses import NullAddress, base_of, is_wrapper, refuse_transformed, wrapper_error
 from ...utils.user_code import users_line
 from ..async_compile import start_compiling
+from ..binaries import call_of_kernel, warmed_up
 from ..descriptor_checks import check_descriptor
 from ..dynamo.launch_result import UnknownKernel, returns_kernel
 from ..launch import describe_launch
 from ..run_wrappers import check_kernel_is_unwrapped, check_nothing_is_skipped
 from ..tuning.state import note_launched
 from ..tuning.variants import describe_tuned_launch, run_only_config
-from ..values import SYMBOLIC, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, example_of, specialized
+from ..values import (
+    SYMBOLIC,
+    DeferredField,
+    TracedDescriptor,
+    TracedNumber,
+    TracedTensor,
+    example_of,
+    specialized,
+    typed_address,
+)
 from .counting import run_counted
-from .data_ptr import AddressOf, as_traced, check_no_address_is_lost
+from .data_ptr import AddressOf, as_traced, check_no_address_is_lost, traced_address
 
 _TRACING_MODES = tuple(TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 
@@ -67,7 +77,10 @@ def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):
-            return original_run(kernel, *args, **kwargs)
+            if isinstance(kernel, Autotuner) or not (_is_tracing() and _has_traced_values(Call(args, kwargs))):
+                return original_run(kernel, *args, **kwargs)
+            with _at_users_line():
+                return warmed_up(_NonStrictTracer(), kernel, Call(args, kwargs), _is_misaligned)
         is_batched = are_functorch_transforms_active() and any(map(_is_batched, Call(args, kwargs).flattened()))
         if not (is_batched or (is_on and len_torch_dispatch_stack() > 0)):  # the hot path, without `run_eagerly`
             return original_run(kernel, *args, **kwargs) if prepare_launch(kernel, args, kwargs) else None
@@ -89,6 +102,19 @@ def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
     return run
 
 
+def patch_grid_of_binary(original_getitem: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    @functools.wraps(original_getitem)
+    def __getitem__(binary: Any, grid: Any) -> Any:
+        def launch(*args: Any, **kwargs: Any) -> None:
+            with _at_users_line():
+                call = call_of_kernel(_NonStrictTracer(), binary, args, kwargs)
+            binary.src.fn.run(*call.args, grid=grid, warmup=False, **call.kwargs)
+
+        return launch if _is_tracing() else original_getitem(binary, grid)
+
+    return __getitem__
+
+
 def patch_descriptor_checks(original_post_init: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(original_post_init)
     def __post_init__(descriptor: Any) -> None:
@@ -97,8 +123,7 @@ def patch_descriptor_checks(original_post_init: Callable[[Any], None]) -> Callab
             return original_post_init(descriptor)
         with _at_users_line():
             traced = read_traced(descriptor)
-            start = start_in_bytes(traced.base.example) + example_of(traced.base.offset)
-            check_descriptor(traced, guard_or_false(start % 16 != 0))
+            check_descriptor(traced, _is_misaligned(traced.base))
 
     return __post_init__
 
@@ -148,6 +173,15 @@ def _is_tracing() -> bool:
     return has_modes and any(get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
+def _has_traced_values(call: Call) -> bool:
+    values = call.map(read_traced).flattened()
+    return any(isinstance(each, TracedTensor | TracedNumber | TracedDescriptor) for each in values)
+
+
+def _is_misaligned(tensor: TracedTensor) -> bool:
+    return guard_or_false((start_in_bytes(tensor.example) + example_of(tensor.offset)) % 16 != 0)
+
+
 def _becomes_op() -> bool:
     """For a launch under a dispatch mode."""
     return (_is_tracing() and not _only_infers_shapes()) or _SHOWN_TO_MODES.get()
@@ -193,6 +227,7 @@ def _read_tensor(tensor: torch.Tensor, dtype: Any, offset: Any = 0) -> TracedTen
 
 class _NonStrictTracer:
     own_scratch = True  # a call of triton.set_allocator in the traced function will not be repeated
+    may_break = False
 
     def read(self, value: Any) -> Any:
         value = as_traced(value)
@@ -202,8 +237,6 @@ class _NonStrictTracer:
             return tl.constexpr(specialized(self.read(value.value)))
         if isinstance(value, torch.Tensor):
             return _read_tensor(value, value.dtype)
-        if isinstance(value, TensorWrapper):
-            return _read_tensor(value.base, value.dtype)
         if isinstance(value, AddressOf):
             return _read_tensor(value.tensor, None, self.read(value.offset))
         if isinstance(value, NullAddress):
@@ -213,8 +246,11 @@ class _NonStrictTracer:
         if isinstance(value, tuple | list):
             items = [self.read(item) for item in value]
             return items if isinstance(value, list) else make_tuple(items, getattr(value, "_fields", None))
-        kind = descriptor_kind(type(value))
-        return value if kind is None else self._read_descriptor(value, kind)
+        if (kind := descriptor_kind(type(value))) is not None:
+            return self._read_descriptor(value, kind)
+        if hasattr(value, "data_ptr") and hasattr(value, "dtype") and not isinstance(value, Address | MockTensor):
+            return typed_address(self.read(traced_address(value)), value.dtype, type(value))
+        return value
 
     def _read_descriptor(self, descriptor: Any, kind: str) -> TracedDescriptor:
         fields = {name: self.read(getattr(descriptor, name)) for name in DESCRIPTOR_TYPES[kind].__dataclass_fields__}

@@ -1,6 +1,7 @@
 """Judges from a function's bytecode whether it is safe to call once more, as the guards do with a guarded call."""
 
 import dis
+import functools
 import itertools
 import os
 import types
@@ -41,6 +42,13 @@ def is_repeatable(function: Any) -> bool:
         and not reach.has_tensor
         and not any(map(_updates_counter, codes))
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def is_memo(code: types.CodeType) -> bool:
+    """Whether it stores something on some of its paths, and returns a value on one that does not."""
+    stores = any(_stores(each, code) for each in dis.get_instructions(code))
+    return stores and _returns_value(code) and not _always_writes(code, _MUTATORS)
 
 
 def _always_writes(code: types.CodeType, writers: Collection[str]) -> bool:

@@ -53,7 +53,7 @@ class _TunedCall:
         self._parameters = {each.name: each for each in compilable(self._kernel).params}
         self._grid, self._call = split_off_grid(tracer, call)
         self._given = call.by_name(self._tuner)
-        self._operands = Operands()
+        self._operands = Operands(tracer.may_break)
         self._deferred_fields: set[tuple[str, str]] = set()  # that an earlier launch's hook sets: operand and field
 
     def describe(self, number: int) -> tuple[Launch, list[Snapshot]]:
@@ -182,7 +182,7 @@ class _TunedCall:
         return names & read
 
     def _derived(self, results: Mapping[str, Any], index: int) -> dict[str, Parameter]:
-        operands = Operands()
+        operands = Operands(self._tracer.may_break)
         derived: dict[str, Parameter] = {}
         for name, result in results.items():
             value, parameter = self._tracer.read(result), self._parameters.get(name)

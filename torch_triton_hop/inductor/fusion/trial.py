@@ -26,7 +26,7 @@ from ...runtime.fusion import kernels
 from ...runtime.fusion.verdict import Binaries, check_fills, check_source, never_raising
 from ..aoti import binaries
 from ..aoti.codegen import gpu_for, symbolic_launch
-from ..launch_ir import TritonLaunch
+from ..launch_ir import TritonLaunch, computed_constexprs
 
 
 class Trial:
@@ -53,6 +53,8 @@ class Trial:
     def refusal(self) -> str | None:
         if not isinstance(self._launch.description.kernel.resolve(), JITFunction):
             return "TRITON_INTERPRET is set"
+        if computed_constexprs(self._launch):
+            return "a constexpr comes from a tensor"
         if V.graph.aot_mode:
             return self._refusal_in_package()
         with self._on_device():

@@ -4,20 +4,19 @@ Pruning may return a config that is not listed, and a hook may behave differentl
 """
 
 import contextlib
-from collections.abc import Iterator
 
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner, Config
 
-from ...analysis.accesses import Accesses, target_for
-from ...analysis.op_effects import Access
+from ...analysis.accesses import target_for
 from ...analysis.symbolic import launch_accesses
 from ...description.configs import configured, has_unlisted_hook
 from ...description.descriptors import storable_fields
-from ...description.launch import Call, Description, Launch, tuning_of
+from ...description.launch import Call, Launch, tuning_of
 from ...errors import UnforeseenConfigError, explained
 from ..bytecode import writable_operands
 from ..triton_launch import device_of
+from ..write_check import unexpected_accesses
 
 
 def configure_checked(launch: Launch, tuner: Autotuner, config: Config) -> tuple[int, Launch]:
@@ -52,7 +51,7 @@ def _check_accesses(launch: Launch, config: Config) -> None:
     """Raises if a config that pruning has made up uses memory in a way that the graph does not expect."""
     with contextlib.suppress(CompileTimeAssertionFailure):
         found = launch_accesses(launch, target_for(device_of(launch)))
-        if (surprise := next(_unexpected_accesses(found, launch.description), None)) is not None:
+        if (surprise := next(unexpected_accesses(found, launch.description), None)) is not None:
             raise unforeseen_config(launch, f"the config ({config}) {surprise}, and the traced configs do not")
 
 
@@ -61,21 +60,6 @@ def _check_hook(launch: Launch, config: Config) -> None:
     written = writable_operands(config.pre_hook, launch)
     if written is None or written.difference(launch.description.writes):
         raise unforeseen_config(launch, f"the hook of the config ({config}) may write what the traced configs do not")
-
-
-def _unexpected_accesses(found: Accesses, description: Description) -> Iterator[str]:
-    """What a config does that the description leaves out, in words."""
-    for access, expected, words in (
-        (Access.WRITE, description.writes, "writes `{}`"),
-        (Access.WAIT, description.waits, "waits on `{}`"),
-        (Access.SIGNAL, description.signals, "signals through `{}`"),
-        (Access.INDEX, description.indexed, "accesses `{}` at a loaded offset"),
-    ):
-        yield from map(words.format, sorted(found.operands(access).difference(expected)))
-    if found.untracked_reads_only and not description.untracked:
-        yield "reads through an address of unknown origin"
-    elif found.untracked and not found.untracked_reads_only:
-        yield "stores an address, or writes or waits through one of unknown origin"
 
 
 def unforeseen_config(launch: Launch, what: str) -> UnforeseenConfigError:

@@ -1,0 +1,342 @@
+"""What launchers work out on the host: tilings, seeds, configs from tables, options, and kernels made on first use."""
+
+import bisect
+import dataclasses
+import functools
+import math
+import random
+import types
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support import Recorder, double_kernel, numbers
+
+from torch_triton_hop.errors import UnexpectedWriteError
+
+pytestmark = pytest.mark.usefixtures("plugin")
+
+
+@triton.jit
+def add_kernel(src, dst, n, amount, BLOCK: tl.constexpr, MORE: tl.constexpr = 0):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(dst + i, tl.load(src + i, i < n) + amount % 1000 + BLOCK + MORE, i < n)
+
+
+def add(x, amount=0, block=64, more=0):
+    out = torch.empty_like(x)
+    add_kernel[(triton.cdiv(x.numel(), block),)](x, out, x.numel(), amount, block, more)
+    return out
+
+
+def count_graphs(fn, device, sizes, backend="aot_eager", dynamic=True):
+    """Compares with eager at each size."""
+    recorder = Recorder(backend)
+    compiled = torch.compile(fn, backend=recorder, fullgraph=True, dynamic=dynamic)
+    for seed, n in enumerate(sizes):
+        x = numbers(device, n)
+        random.seed(seed)
+        found = compiled(x)
+        random.seed(seed)
+        assert torch.equal(found, fn(x))
+    return recorder.graphs
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, *args):
+        return self.fn(*args)
+
+
+def smeared_32_bits(n):
+    n -= 1
+    for shift in (1, 2, 4, 8, 16):
+        n = (n >> shift) | n
+    return n + 1
+
+
+def tiled(x, block):
+    tiles = triton.cdiv(x.numel(), block)
+    return add(x, max(1, min(132 // (tiles * 4), 8)), block, min(max(block * 48 // 4096, 1), 4) + int(block * 0.5))
+
+
+@pytest.mark.parametrize(
+    ("block_for", "graphs"),
+    [
+        (lambda n: max(16, min(triton.next_power_of_2(n), 128)), 3),
+        (lambda n: min(max(triton.next_power_of_2(n), 16), 128), 3),
+        (lambda n: max(16, min(2 * smeared_32_bits(n), 256)), 4),
+        (lambda n: 128 if triton.next_power_of_2(n) > 64 else 16, 2),
+        (lambda n: triton.next_power_of_2(triton.next_power_of_2(n) + 1), 6),
+        (lambda n: 1 << (n - 1).bit_length(), 6),
+    ],
+)
+def test_a_power_of_two_from_a_size_compiles_once_for_each_block(device, block_for, graphs):
+    sizes = 300, 512, 513, 100, 64, 33, 16, 9, 7
+    assert count_graphs(lambda x: tiled(x, block_for(x.numel())), device, sizes) == graphs
+
+
+def test_a_power_of_two_that_is_only_passed_stays_symbolic(device):
+    assert count_graphs(lambda x: add(x, min(triton.next_power_of_2(x.numel()), 256)), device, (5, 40, 300)) == 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_folds_a_power_of_two_that_its_range_decides(device, strict):
+    model = Calling(lambda x: tiled(x, min(triton.next_power_of_2(x.numel()), 128)))
+    shapes = (({0: torch.export.Dim("n", min=100, max=9000)},),)
+    program = torch.export.export(model, (numbers(device, 300),), dynamic_shapes=shapes, strict=strict)
+    x = numbers(device, 1100)
+    assert torch.equal(program.module()(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: random.randint(2, 2**30),
+        lambda: random.randrange(2**40) * 6364136223846793005 % 2**31,
+        lambda: random.getrandbits(32),
+        lambda: int(random.random() * 2**31),
+        lambda: random.uniform(0, 1) * 0,
+    ],
+)
+def test_a_seed_from_random_compiles_once(device, functional_backend, draw):
+    assert count_graphs(lambda x: add(x, draw()), device, [8] * 3, functional_backend) == 1
+
+
+def test_a_seed_from_random_serves_forward_and_backward(device):
+    class Shift(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.seed = random.randint(0, 2**31 - 1)
+            return add(x, ctx.seed)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return add(gradient.contiguous(), ctx.seed)
+
+    compiled = torch.compile(lambda x: Shift.apply(x), backend="aot_eager", fullgraph=True)
+    for seed in range(2):
+        x = torch.ones(8, device=device, requires_grad=True)
+        random.seed(seed)
+        (out := compiled(x)).sum().backward()
+        random.seed(seed)
+        assert torch.equal(out, x.grad)
+        assert torch.equal(out, Shift.apply(x))
+
+
+@pytest.mark.parametrize("mix", [lambda at: at % 1000003, lambda at: (at >> 4) & 0xFFFFFF, lambda at: at // 16 ^ 77])
+def test_a_seed_from_an_address_is_that_of_the_real_tensor(device, functional_backend, mix):
+    def fn(x):
+        hidden = x + 1
+        return hidden, add(hidden, mix(hidden.data_ptr()))
+
+    recorder = Recorder(functional_backend)
+    compiled = torch.compile(fn, backend=recorder, fullgraph=True)
+    for hidden, out in [compiled(numbers(device, 8)) for _ in range(3)]:
+        assert torch.equal(out, add(hidden, mix(hidden.data_ptr())))
+    assert recorder.graphs == 1
+
+
+def test_a_seed_from_an_address_is_exported(device):
+    model, x = Calling(lambda x: add(x, x.data_ptr() % 1000003)), numbers(device, 8)
+    program = torch.export.export(model, (numbers(device, 8),), strict=False)
+    assert torch.equal(program.module()(x), model(x))
+
+
+TABLE = {64: 32, 1024: 128}
+
+
+def nearest_by_sort(n):
+    sizes = list(TABLE)
+    sizes.sort(key=lambda size: abs(size - n), reverse=True)
+    return sizes[-1]
+
+
+@pytest.mark.parametrize(
+    "nearest",
+    [
+        lambda n: min(TABLE, key=lambda size: abs(size - n)),
+        lambda n: max(64, 1024, key=lambda size: -abs(size - n)),
+        lambda n: min(TABLE.items(), key=lambda item: (abs(item[0] - n), item[1]))[0],
+        lambda n: min((abs(size - n), size) for size in TABLE)[1],
+        lambda n: min(TABLE, key=lambda size: abs(math.log2(size) - math.log2(n))),
+        lambda n: min((size for size in TABLE if size >= 4 * n), default=1024),
+        lambda n: sorted(TABLE, key=lambda size: abs(size - n))[0],  # noqa: FURB192
+        lambda n: list(TABLE)[bisect.bisect_left([200], n)],
+        nearest_by_sort,
+    ],
+)
+def test_a_config_of_the_nearest_size_compiles_once_for_each_config(device, nearest):
+    assert count_graphs(lambda x: add(x, block=TABLE[nearest(x.numel())]), device, (50, 60, 900, 1000)) == 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    block: int = 32
+
+
+class Tally:
+    amount = 1
+
+
+@dataclasses.dataclass
+class Options:
+    tiling: Tiling = Tiling()  # noqa: RUF009
+    others: tuple = (Tiling(16),)
+    made: Tiling = dataclasses.field(default_factory=lambda: Tiling(8))
+    tally: Tally = dataclasses.field(default=Tally(), kw_only=True)  # noqa: RUF009
+
+
+def test_objects_as_defaults_of_options(device, monkeypatch):
+    def fn(x):
+        options = dataclasses.replace(Options(), made=Tiling(Options().made.block * 2))
+        return add(x, options.tally.amount, options.tiling.block, options.others[0].block + options.made.block)
+
+    compiled, x = torch.compile(fn, backend="eager", fullgraph=True), numbers(device, 8)
+    assert torch.equal(compiled(x), fn(x))
+    monkeypatch.setattr(Options().tally, "amount", 5)
+    assert torch.equal(compiled(x), fn(x))
+
+
+class Window:
+    """To Triton it is a tensor, since it has `data_ptr()` and `dtype`."""
+
+    def __init__(self, values, start=0, dtype=None):
+        self.values, self.start, self.dtype = values, start, dtype or values.dtype
+
+    def data_ptr(self):
+        return self.values.data_ptr() + 4 * self.start
+
+
+@dataclasses.dataclass(frozen=True)
+class Forwarding:
+    inner: torch.Tensor
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@pytest.mark.parametrize("how", ["aot_eager", "strict", "non-strict"])
+@pytest.mark.parametrize(
+    "wrap",
+    [Window, lambda x: Window(Window(x, 1), 3), lambda x: Window(x.view(torch.int32), 0, tl.float32), Forwarding],
+)
+def test_an_object_that_stands_for_a_tensor(device, how, wrap):
+    def fn(x):
+        out = torch.zeros_like(x)
+        double_kernel[(1,)](wrap(x + 1), wrap(out), 4, BLOCK=4)
+        return out + 1
+
+    x = numbers(device, 8)
+    start = (wrap(x).data_ptr() - x.data_ptr()) // 4
+    expected = torch.ones_like(x)
+    expected[start : start + 4] += (x[start : start + 4] + 1) * 2
+    if how == "aot_eager":
+        compiled = torch.compile(fn, backend=how, fullgraph=True)
+    else:
+        compiled = torch.export.export(Calling(fn), (x,), strict=how == "strict").module()
+    assert torch.equal(compiled(x), expected)
+
+
+def test_an_object_from_outside_follows_its_tensor(device, functional_backend):
+    compiled = torch.compile(lambda x, out: double_kernel[(1,)](x, out, 4, 4), backend=functional_backend, fullgraph=True)
+    for start in (0, 4, 2):
+        x, out = numbers(device, 4), torch.zeros(8, device=device)
+        compiled(x, Window(out, start))
+        assert torch.equal(out, torch.cat([x * 2, x * 0]).roll(start))
+
+
+@triton.jit
+def branching_kernel(low, high, LONGEST: tl.constexpr, LIMIT: tl.constexpr):
+    if LONGEST > 100:
+        tl.store(high, LONGEST)
+    if LONGEST == LIMIT:
+        tl.store(low, LONGEST)
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        lambda x, n: add(x, more=n),
+        lambda x, n: add(x, block=triton.next_power_of_2(n)),
+        lambda x, n: add(x, block=max(16, min(triton.next_power_of_2(n), 64)), more=n // 2),
+        lambda x, n: (branching_kernel[(1,)](x, out := x * 0, n * 3, -1), out)[1],
+    ],
+)
+def test_a_constexpr_from_item(device, launches, functional_backend, launch):
+    def fn(x, lengths):
+        return launch(x, lengths.max().item())
+
+    recorder = Recorder(functional_backend)
+    compiled, x = torch.compile(fn, backend=recorder, fullgraph=True), numbers(device, 40)
+    for longest in (3, 5, 35, 3):  # to Triton they are alike as ordinary arguments
+        lengths = torch.tensor([1, longest], device=device)
+        assert torch.equal(compiled(x, lengths), fn(x, lengths))
+    assert recorder.graphs == 1
+
+
+def test_a_constexpr_from_item_that_writes_what_tracing_did_not_see(device):
+    def fn(low, high, length):
+        branching_kernel[(1,)](low, high, length.item(), 77)
+
+    arguments = numbers(device, 1), numbers(device, 1), torch.tensor(77)
+    with pytest.raises(UnexpectedWriteError, match="writes `low`"):
+        torch.compile(fn, backend="aot_eager", fullgraph=True)(*arguments)
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        torch.compile(fn, backend="aot_eager")(*arguments)
+    assert arguments[0].item() == 77
+
+
+def make_kernel(factor):
+    factor = tl.constexpr(factor)
+
+    @triton.jit
+    def kernel(x):
+        tl.store(x, tl.load(x) * factor)
+
+    return kernel
+
+
+class Registry:
+    def __init__(self):
+        self.modules = {}
+
+    def get(self, factor):
+        if factor not in self.modules:
+            self.modules[factor] = types.SimpleNamespace(kernel=make_kernel(factor))
+        return self.modules[factor]
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_kernel_that_is_made_on_first_use(device, is_cached):
+    registry, cached = Registry(), functools.cache(make_kernel)
+
+    def fn(x):
+        out = x.clone()
+        for factor in (3, x.numel()):
+            (cached(factor) if is_cached else registry.get(factor).kernel)[(1,)](out)
+        return out
+
+    assert count_graphs(fn, device, (4, 4, 5, 4)) == 2
+    assert (cached.cache_info().misses if is_cached else len(registry.modules)) == 3
+
+
+def test_a_factory_that_counts_its_calls_runs_as_in_eager(device):
+    kernels, calls = {}, [0]
+
+    def get(factor):
+        if factor in kernels:
+            return kernels[factor]
+        calls[0] += 1
+        return make_kernel(factor)
+
+    def fn(x):
+        get(2)[(1,)](x)
+
+    torch.compile(fn, backend="eager")(x := torch.ones(1, device=device))
+    assert (x.item(), calls) == (2, [1])

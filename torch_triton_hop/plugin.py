@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import pkgutil
 import threading
 import types
@@ -65,7 +66,7 @@ def _supporting() -> Iterator[Undo]:
         _ours(module)
     yield from _patched(patches.SUPPORT)
     functions = (*map(pkgutil.resolve_name, patches.NEVER_COMPILED), *map(_ours, patches.OURS_NEVER_COMPILED))
-    for code in [function.__code__ for function in functions]:
+    for code in dict.fromkeys(each.__code__ for outer in functions for each in (outer, inspect.unwrap(outer))):
         for each in (code, *(inner for inner in code.co_consts if isinstance(inner, types.CodeType))):
             yield never_compile(each)
     for name in patches.OTHER_CHANGES:

@@ -33,9 +33,9 @@ def persistent(kernel, x, by_dtype=False):
     return out + 1
 
 
-@pytest.mark.parametrize("by_dtype", [False, True])
-def test_a_grid_from_the_registers_of_a_binary(device, kernel, functional_backend, by_dtype):
-    recorder = Recorder(functional_backend)
+@pytest.mark.parametrize(("compiler", "by_dtype"), [("inductor", False), ("aot_eager", True)])
+def test_a_grid_from_the_registers_of_a_binary(device, kernel, compiler, by_dtype):
+    recorder = Recorder(compiler)
     compiled = torch.compile(persistent, backend=recorder, fullgraph=True, dynamic=True)
     for rows in (20, 3, 32):
         x = numbers(device, rows, 8)

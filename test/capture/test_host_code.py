@@ -1,6 +1,7 @@
 """What launchers work out on the host: tilings, seeds, configs from tables, options, and kernels made on first use."""
 
 import bisect
+import collections
 import dataclasses
 import functools
 import math
@@ -165,7 +166,7 @@ def nearest_by_sort(n):
         lambda n: min((abs(size - n), size) for size in TABLE)[1],
         lambda n: min(TABLE, key=lambda size: abs(math.log2(size) - math.log2(n))),
         lambda n: min((size for size in TABLE if size >= 4 * n), default=1024),
-        lambda n: sorted(TABLE, key=lambda size: abs(size - n))[0],  # noqa: FURB192
+        lambda n: sorted(TABLE, key=lambda size: abs(size - n))[0],
         lambda n: list(TABLE)[bisect.bisect_left([200], n)],
         nearest_by_sort,
     ],
@@ -185,10 +186,10 @@ class Tally:
 
 @dataclasses.dataclass
 class Options:
-    tiling: Tiling = Tiling()  # noqa: RUF009
+    tiling: Tiling = Tiling()
     others: tuple = (Tiling(16),)
     made: Tiling = dataclasses.field(default_factory=lambda: Tiling(8))
-    tally: Tally = dataclasses.field(default=Tally(), kw_only=True)  # noqa: RUF009
+    tally: Tally = dataclasses.field(default=Tally(), kw_only=True)
 
 
 def test_objects_as_defaults_of_options(device, monkeypatch):
@@ -243,7 +244,9 @@ def test_an_object_that_stands_for_a_tensor(device, how, wrap):
 
 
 def test_an_object_from_outside_follows_its_tensor(device, functional_backend):
-    compiled = torch.compile(lambda x, out: double_kernel[(1,)](x, out, 4, 4), backend=functional_backend, fullgraph=True)
+    compiled = torch.compile(
+        lambda x, out: double_kernel[(1,)](x, out, 4, 4), backend=functional_backend, fullgraph=True
+    )
     for start in (0, 4, 2):
         x, out = numbers(device, 4), torch.zeros(8, device=device)
         compiled(x, Window(out, start))
@@ -267,7 +270,10 @@ def branching_kernel(low, high, LONGEST: tl.constexpr, LIMIT: tl.constexpr):
         lambda x, n: (branching_kernel[(1,)](x, out := x * 0, n * 3, -1), out)[1],
     ],
 )
-def test_a_constexpr_from_item(device, launches, functional_backend, launch):
+def test_a_constexpr_from_item(device, launches, functional_backend, launch, monkeypatch):
+    for kernel in (add_kernel, branching_kernel):  # they would remember the mock of another test
+        monkeypatch.setattr(kernel, "device_caches", collections.defaultdict(kernel.create_binder))
+
     def fn(x, lengths):
         return launch(x, lengths.max().item())
 
@@ -283,7 +289,7 @@ def test_a_constexpr_from_item_that_writes_what_tracing_did_not_see(device):
     def fn(low, high, length):
         branching_kernel[(1,)](low, high, length.item(), 77)
 
-    arguments = numbers(device, 1), numbers(device, 1), torch.tensor(77)
+    arguments = numbers(device, 1), numbers(device, 1), torch.tensor([77])
     with pytest.raises(UnexpectedWriteError, match="writes `low`"):
         torch.compile(fn, backend="aot_eager", fullgraph=True)(*arguments)
     torch._dynamo.reset()

@@ -81,7 +81,7 @@ def patch_comparison(original: _Method) -> _Method:
     """`BLOCK <= 1024` needs a guard only on the side of 1024 on which the size lies."""
 
     def method(left: SymNode, right: SymNode) -> SymNode:
-        if not _has_masks(left):
+        if not _has_masks(left) or left.expr == right.expr:
             return original(left, right)
         if left.is_int() and right.is_int() and (difference := left.expr - right.expr).has(*_masks(left)):
             compare = getattr(operator, original.__name__)

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from torch._dynamo.exc import TorchRuntimeError, Unsupported
+from torch._dynamo.exc import ObservedAttributeError, TorchRuntimeError, Unsupported, handle_observed_exception
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, UserMethodVariable, VariableTracker
 
 from ..errors import TritonHopError, UnsupportedLaunchError, explained
@@ -20,6 +20,16 @@ Handler = Callable[..., VariableTracker]
 
 def get_attribute(tx: Any, owner: VariableTracker, name: str) -> VariableTracker:
     return call_builtin(tx, getattr, owner, ConstantVariable.create(name))
+
+
+def has_attribute(tx: Any, owner: VariableTracker, name: str) -> bool:
+    """Dynamo's own `hasattr` gives up on some classes with `__getattr__`."""
+    try:
+        get_attribute(tx, owner, name)
+    except ObservedAttributeError:
+        handle_observed_exception(tx)
+        return False
+    return True
 
 
 def get_items(tx: Any, sequence: VariableTracker) -> list[VariableTracker]:

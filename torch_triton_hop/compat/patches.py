@@ -217,6 +217,9 @@ CAPTURE = (
     Patch("torch._dynamo.variables.builtin:BuiltinVariable._make_handler",
           "capture.dynamo.host_code:patch_handler_for_order",
           "Dynamo cannot order by a key that depends on a dynamic size."),
+    Patch("torch._dynamo.variables.builtin:BuiltinVariable._make_handler",
+          "capture.dynamo.host_code:patch_handler_for_seeds",
+          "Dynamo cannot trace arithmetic on a random number, or lets it overflow."),
     Patch("torch._dynamo.variables.lists:ListVariable.call_method", "capture.dynamo.host_code:patch_list_sort",
           "Dynamo cannot order by a key that depends on a dynamic size."),
     Patch("torch._dynamo.variables.functions:SkipFunctionVariable.call_function",
@@ -381,6 +384,7 @@ NEVER_COMPILED = (
     "triton.runtime.interpreter:InterpretedFunction.run",
     "triton.runtime.autotuner:Autotuner.run",
     "triton.runtime.autotuner:Heuristics.run",
+    "triton.compiler:CompiledKernel.__getitem__",
     "triton.tools.tensor_descriptor:TensorDescriptor.__init__",
     "triton.tools.tensor_descriptor:TensorDescriptor.from_tensor",
 )

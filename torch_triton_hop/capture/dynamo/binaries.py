@@ -4,11 +4,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import MockTensor
 
-from ...compat.dynamo import break_graph, reconstruct_call
+from ...compat.dynamo import break_graph, reconstruct_call, type_of
 from ...description.launch import Call
 from ...errors import UnsupportedLaunchError, explained
 from ..binaries import call_of_kernel, warmed_up
@@ -20,6 +22,11 @@ from .tracer import DynamoTracer
 def trace_warm_up(tx: Any, kernel: VariableTracker, call: Call) -> VariableTracker:
     tracer = DynamoTracer(tx)
     return tracer.constant(warmed_up(tracer, kernel, call, lambda tensor: is_misaligned(tx, tensor, 16)))
+
+
+def trace_wrap_dtype(tx: Any, arg: VariableTracker) -> VariableTracker:
+    """A warm-up takes a dtype for a tensor. Torch 2.11 cannot trace how Triton tests for one."""
+    return DynamoTracer(tx).constant(MockTensor(arg.as_python_constant())) if type_of(arg) is torch.dtype else arg
 
 
 def trace_init_handles(tx: Any, binary: VariableTracker) -> VariableTracker:

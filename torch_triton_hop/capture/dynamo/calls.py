@@ -9,6 +9,7 @@ import triton
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, VariableTracker
 from triton.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import MockTensor
 
 from ...compat.dynamo import Handler, break_graph, function_of, type_of
 from ...compat.triton_compiler import sharing_ttir
@@ -28,7 +29,7 @@ from ..tuning.state import check_nothing_is_pending, count_launches, note_hook_s
 from ..tuning.variants import describe_tuned_launch, run_only_config
 from ..values import RUN_IT_EAGERLY, example_in_graph
 from .allocator import trace_set_allocator
-from .binaries import trace_grid_of_binary, trace_init_handles, trace_warm_up
+from .binaries import trace_grid_of_binary, trace_init_handles, trace_warm_up, trace_wrap_dtype
 from .data_ptr import is_misaligned, mark_address_distances
 from .device_queries import driver_query
 from .launch_result import track_result
@@ -42,6 +43,7 @@ def patch_inline_for_triton(original_inline: Handler) -> Handler:
         **{each.__post_init__.__code__: _check_descriptor for each in DESCRIPTOR_TYPES.values()},
         DATA_PTR_CODE: _refuse_address,
         torch.library.wrap_triton.__code__: _unwrapped,
+        MockTensor.wrap_dtype.__code__: trace_wrap_dtype,
         CompiledKernel._init_handles.__code__: trace_init_handles,
         CompiledKernel.__getitem__.__code__: trace_grid_of_binary,
         triton.set_allocator.__code__: trace_set_allocator,

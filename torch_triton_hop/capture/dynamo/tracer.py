@@ -1,7 +1,6 @@
 """Dynamo as a `Tracer`: reads its trackers into the values of ../values.py."""
 
 import dataclasses
-import operator
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -23,10 +22,9 @@ from torch._dynamo.variables.tensor import (
     TensorVariable,
     UnspecializedPythonVariable,
 )
-from torch.fx import Node, Proxy
 from triton.runtime.jit import MockTensor
 
-from ...compat.dynamo import call_builtin, get_attribute, get_items, may_break_graph, type_of
+from ...compat.dynamo import call_builtin, get_attribute, get_items, has_attribute, may_break_graph, type_of
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
 from ...description.constants import is_frozen_record, make_record, make_tuple
 from ...errors import UnsupportedLaunchError, explained
@@ -35,6 +33,7 @@ from ...ops.strides import is_strided_fake
 from ...ops.symfloat import float_in, int_in
 from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper, refuse_transformed, wrapper_error
+from ...utils.patching import replace
 from ..guards.saved import install_global
 from ..values import (
     RUN_IT_EAGERLY,
@@ -72,7 +71,7 @@ class DynamoTracer:
         if isinstance(variable, NumpyNdarrayVariable):
             return self._read_numpy_float(variable)
         if isinstance(variable, UnspecializedPythonVariable):
-            return self.read(_random_number(self._tx, variable.as_proxy()))
+            return self.read(random_number(self._tx, variable))
         if isinstance(variable, TensorVariable):
             return _read_tensor(variable)
         if isinstance(variable, DataPtrVariable):
@@ -121,7 +120,7 @@ class DynamoTracer:
         if kind is UntypedMemory:
             return self._read_untyped_memory(variable)
         refuse_untraced_wrapper(variable)
-        if self._has_attributes(variable, "data_ptr", "dtype"):
+        if self._is_pointer(variable):
             return self._read_pointer(variable)
         if is_frozen_record(kind):
             return make_record(kind, {name: specialized(each) for name, each in self._fields(variable, kind).items()})
@@ -129,10 +128,9 @@ class DynamoTracer:
             return variable.as_python_constant()
         raise UnsupportedLaunchError(explained(f"A graph cannot pass a kernel a {kind.__qualname__}.", RUN_IT_EAGERLY))
 
-    def _has_attributes(self, variable: VariableTracker, *names: str) -> bool:
+    def _is_pointer(self, variable: VariableTracker) -> bool:
         is_object = isinstance(variable, UserDefinedObjectVariable) and not issubclass(type_of(variable), torch.Tensor)
-        found = (call_builtin(self._tx, hasattr, variable, ConstantVariable.create(name)) for name in names)
-        return is_object and all(each.as_python_constant() for each in found)
+        return is_object and all(has_attribute(self._tx, variable, name) for name in ("data_ptr", "dtype"))
 
     def _read_pointer(self, owner: VariableTracker) -> TracedTensor:
         """To Triton, any object with `data_ptr()` and `dtype` is a tensor."""
@@ -193,18 +191,15 @@ def constant_variable(tx: Any, value: Any) -> VariableTracker:
     return VariableTracker.build(tx, value, install_global(tx.output, "__triton_hop", value, value)).realize()
 
 
-def _random_number(tx: Any, holder: Proxy) -> VariableTracker:
-    """Dynamo holds a number from `random` as a tensor, in which arithmetic on it could overflow. That is done again."""
-    node = holder.node
-    if getattr(node.target, "__module__", None) == "_operator" and node.target is not operator.getitem:
-        operands = (
-            _random_number(tx, Proxy(each, holder.tracer)) if isinstance(each, Node) else each for each in node.args
-        )
-        return call_builtin(tx, node.target, *constant_variable(tx, list(operands)).items)
-    if not isinstance(example := example_in_graph(node), torch.Tensor):
-        return SymNodeVariable.create(tx, holder, example)
-    number_in = float_in if example.is_floating_point() else int_in
-    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", number_in, (holder,), {}))
+def random_number(tx: Any, holder: UnspecializedPythonVariable) -> VariableTracker:
+    """Dynamo holds a number from `random` as a tensor, which is an input of the outermost graph.
+
+    It is read there too, so that a forward and its backward can share it.
+    """
+    output, proxy = tx.output, holder.as_proxy()
+    number_in = float_in if example_in_graph(proxy).is_floating_point() else int_in
+    with replace(output, "tracers", output.tracers[: output.tracers.index(proxy.tracer) + 1]):
+        return wrap_fx_proxy(tx, output.create_proxy("call_function", number_in, (proxy,), {}))
 
 
 def _read_tensor(variable: TensorVariable) -> TracedTensor:

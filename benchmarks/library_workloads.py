@@ -1,4 +1,4 @@
-"""For real_libraries.py: 35 workloads from Liger-Kernel, FLA and cut-cross-entropy, and one with no Triton."""
+"""For real_libraries.py: 42 workloads from Liger-Kernel, FLA, cut-cross-entropy and triton_kernels, and a control."""
 
 import importlib
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 DEVICE, DTYPE = "cuda", torch.bfloat16
 BATCH, SEQ, OTHER_SEQ, DIM, HEADS, HEAD_DIM, VOCAB = 2, 256, 384, 512, 4, 64, 4096
+EXPERTS = 8
 
 Inputs = Callable[[int], Sequence[Tensor]]  # sequence length -> arguments
 
@@ -25,6 +26,7 @@ class Workload:
     timed: bool = False
     grad: bool = True
     env: tuple[tuple[str, str], ...] = ()
+    needs: str | None = None  # a package without which it is skipped
 
 
 # Inputs
@@ -86,6 +88,23 @@ def wide_states(t: int) -> list[Tensor]:
 
 def tokens(t: int) -> list[Tensor]:
     return [labels(4, 4 * t)]
+
+
+def rows(t: int) -> list[Tensor]:
+    return [rand(t, DIM)]
+
+
+def matrices(t: int) -> list[Tensor]:
+    return [rand(t, DIM), rand(DIM, DIM) * 0.05, rand(DIM).float()]
+
+
+def expert_inputs(t: int) -> list[Tensor]:
+    return [rand(t, DIM), rand(t, EXPERTS), rand(EXPERTS, DIM, 2 * DIM) * 0.05, rand(EXPERTS, DIM, DIM) * 0.05]
+
+
+def masked_rows(t: int) -> list[Tensor]:
+    indices, masks = torch.randint(32, (t, 4), device=DEVICE), torch.randint(2**31, (t, 1), device=DEVICE)
+    return [rand(t, 4), indices.int(), masks.int()]
 
 
 # Workloads. Each imports its own library only.
@@ -170,13 +189,61 @@ def jsd(f: Any, a: Tensor, b: Tensor) -> Any:
     return f(a.log_softmax(-1), b.detach().log_softmax(-1))
 
 
+def ogs_matmul(is_persistent: bool) -> nn.Module:
+    """The persistent kernel takes TMA descriptors."""
+    load("triton_kernels.matmul_ogs.update_opt_flags_constraints")({"is_persistent": is_persistent})
+    return Call(load("triton_kernels.matmul_ogs.matmul_ogs"), direct)
+
+
+def mixture_of_experts() -> nn.Module:
+    """Routing, a matmul that gathers and applies SwiGLU, and one that scatters."""
+    ogs, topk = importlib.import_module("triton_kernels.matmul_ogs"), load("triton_kernels.topk.topk")
+    ragged = load("triton_kernels.tensor.make_ragged_tensor_metadata")
+    specs = ogs.FnSpecs("swiglu", load("triton_kernels.swiglu.swiglu_fn"), ("alpha", "limit"), reduction_n=2)
+    activation = ogs.FusedActivation(specs, (1.702, 7.0))
+
+    def layer(x: Tensor, scores: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        chosen = topk(scores, 2)
+        counts = chosen.mask_metadata.col_sum
+        by_expert, by_token = chosen.mask_metadata.col_sorted_indx, chosen.mask_metadata.row_sorted_indx
+        gates = chosen.vals.flatten()[by_expert]
+        routing = ogs.RoutingData(gates, counts, EXPERTS, 2, ragged(counts, len(by_token)))
+        gather, scatter = ogs.GatherIndx(by_expert, by_token), ogs.ScatterIndx(by_token, by_expert)
+        hidden = ogs.matmul_ogs(x, up, None, routing, gather, fused_activation=activation)
+        return ogs.matmul_ogs(hidden, down, None, routing, scatter_indx=scatter, gammas=gates)
+
+    return Call(layer, direct)
+
+
+def routed(topk: Any, scores: Tensor) -> Any:
+    chosen = topk(scores, 4)
+    return chosen.vals, chosen.indx, chosen.mask_metadata.col_sum
+
+
+def clamped_swiglu() -> nn.Module:
+    config = load("triton_kernels.swiglu.PrecisionConfig")
+    return Call(load("triton_kernels.swiglu.swiglu"), lambda f, x: f(x, 1.702, config(limit=7.0)))
+
+
+def mxfp4_round_trip() -> nn.Module:
+    def there_and_back(mxfp: Any, x: Tensor) -> Any:
+        packed, scale = mxfp.downcast_to_mxfp(x, torch.uint8, axis=1)
+        return packed, scale, mxfp.upcast_from_mxfp(packed, scale, DTYPE, axis=1)
+
+    return Call(importlib.import_module("triton_kernels.numerics_details.mxfp"), there_and_back)
+
+
 W, LF = Workload, "liger.functional.liger_"
 MODEL: dict[str, Any] = {"bare": True, "timed": True}
+OPENAI: dict[str, Any] = {"grad": False, "needs": "triton_kernels"}
 WORKLOADS: dict[str, Workload] = {  # slowest first
     "llama_liger": W(lambda: llama(True), tokens, hidden=True, **MODEL),
     "llama_liger_norm_mlp": W(lambda: llama(True, rope=False, fused_linear_cross_entropy=False), tokens, **MODEL),
     "llama_no_triton": W(lambda: llama(False), tokens, **MODEL),
     "fla_gla_block": W(GLABlock, states(1), hidden=True, **MODEL),
+    "openai_moe": W(mixture_of_experts, expert_inputs, **OPENAI),
+    "openai_matmul_tma": W(lambda: ogs_matmul(True), matrices, **OPENAI),
+    "openai_matmul": W(lambda: ogs_matmul(False), matrices, **OPENAI),
     "fla_chunk_gla": W(function("fla.ops.gla.chunk_gla"), gla_inputs, hidden=True),
     "fla_chunk_delta_rule": W(function("fla.ops.delta_rule.chunk_delta_rule"), delta_inputs, hidden=True),
     "fla_parallel_attn": W(function("fla.ops.attn.parallel_attn"), heads(3), hidden=True),
@@ -218,4 +285,8 @@ WORKLOADS: dict[str, Workload] = {  # slowest first
     "liger_swiglu_bare": W(function(LF + "swiglu"), states(2), bare=True),
     "liger_geglu": W(function(LF + "geglu"), states(2)),
     "liger_softmax": W(function(LF + "softmax"), states(1)),
+    "openai_topk": W(function("triton_kernels.topk.topk", routed), lambda t: [rand(t, 32)], needs="triton_kernels"),
+    "openai_swiglu": W(clamped_swiglu, rows, **OPENAI),
+    "openai_mxfp4": W(mxfp4_round_trip, rows, **OPENAI),
+    "openai_compaction": W(function("triton_kernels.compaction.compaction"), masked_rows, **OPENAI),
 }

@@ -1,6 +1,7 @@
 """Do real Triton libraries compile whole, correctly and fast? Forward and backward, against eager.
 
 Needs a CUDA GPU and: liger-kernel==0.8.7 fla-core==0.6.2 cut-cross-entropy==25.1.1 transformers
+The openai_* workloads need a Hopper and Triton's own `triton_kernels`, as in vllm/third_party/ of vLLM 0.21.0.
 
 Each workload and capture gets a process. It compiles with fullgraph=True, and if that fails, with graph breaks. A whole
 graph is tried at a second length too. Step times and memory peaks are taken last, one process at a time.
@@ -9,6 +10,7 @@ With --fusion, the device time of each workload in which something is fused is c
 
 import argparse
 import fnmatch
+import importlib.util
 import json
 import logging
 import logging.handlers
@@ -75,7 +77,7 @@ class Trial:
         leaves = self._leaves(length)
         outs = tensors(fn(*[each.clone() for each in leaves]))
         kept = [out.detach().clone() for out in outs]  # some backward kernels overwrite them
-        if self.work.grad:
+        if outs := [out for out in outs if out.requires_grad]:
             torch.autograd.backward(outs, [torch.rand_like(out.contiguous()) + 0.5 for out in outs])
         return [*kept, *(each.grad for each in (*leaves, *self.model.parameters()))]
 
@@ -114,8 +116,7 @@ class Trial:
                 inputs = [each.clone() for each in leaves]
                 torch.cuda._sleep(HELD_CYCLES)
                 start.record()
-                outs = tensors(fn(*inputs))
-                if self.work.grad:
+                if outs := [out for out in tensors(fn(*inputs)) if out.requires_grad]:
                     torch.autograd.backward(outs, [torch.ones_like(out) for out in outs])
                 end.record()
                 end.synchronize()
@@ -239,7 +240,11 @@ def chosen_jobs(args):
     for name, work in WORKLOADS.items():
         for capture in ["trace_through" if work.hidden else "plugin"] if args.fusion else CAPTURES:
             is_wanted = any(fnmatch.fnmatch(f"{name}:{capture}", each) for each in args.only.split(","))
-            if is_wanted and (work.hidden or capture != "trace_through"):
+            if not is_wanted or (capture == "trace_through" and not work.hidden):
+                continue
+            if work.needs and importlib.util.find_spec(work.needs) is None:
+                print(f"{name:22} {capture:14} skipped: the package {work.needs} is not installed", flush=True)
+            else:
                 yield name, capture
 
 

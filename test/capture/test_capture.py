@@ -331,7 +331,11 @@ REFUSALS = {
     "option": (lambda x: double_kernel[(1,)](x, x, 1, 64, warps=2), KernelCompilationError, "warps"),
     "tensor grid": (lambda x: double_kernel[(x[0].int(),)](x, x, 1, 64), UnsupportedLaunchError, "grid"),
     "numpy": (lambda x: double_kernel[(1,)](x, x, np.int32(3), 64), UnsupportedLaunchError, "NumPy"),
-    "data-dependent": (lambda x: double_kernel[(1,)](x, x, 1, x[0].int().item()), UnsupportedLaunchError, "contents"),
+    "data-dependent": (
+        lambda x: double_kernel[(1,)](x, x, 1, 64, num_warps=x[0].int().item()),
+        UnsupportedLaunchError,
+        "contents",
+    ),
     "hooks": (lambda x: HOOKED[(1,)](x, x, 1, 64), UnsupportedLaunchError, "pre-run hooks"),
     "conflict": (lambda x: TUNED[(1,)](x, x, 1, BLOCK=8), KernelCompilationError, "Conflicting meta-parameters"),
     "two tuners": (lambda x: TUNED_TWICE[(1,)](x, x, 1), UnsupportedLaunchError, "Below the autotuner"),

@@ -108,11 +108,15 @@ class Reach(NamedTuple):
         return ((function, each) for function in self.functions for each in instructions_of(function.__code__))
 
 
-def reach_of(*functions: Any) -> Reach:
-    """What the functions can get at without their arguments, a few steps far. Libraries are not entered."""
+def reach_of(*functions: Any, opaque: tuple[type, ...] = ()) -> Reach:
+    """What the functions can get at without their arguments, a few steps far. Libraries are not entered.
+
+    Objects of the `opaque` types are left out.
+    """
     reach, level = Reach({}, set()), [each for each in functions if each is not None]
     for _ in range(_MAX_DEPTH):
-        level, known = [each for each in level if id(each) not in reach.objects], len(reach.names)
+        level = [each for each in level if id(each) not in reach.objects and not issubclass(type(each), opaque)]
+        known = len(reach.names)
         reach.objects.update({id(each): each for each in level})
         level = [neighbour for each in level for neighbour in _neighbours(each, reach.names)]
         if len(reach.names) > known:  # a method names attributes of an object that was reached before it

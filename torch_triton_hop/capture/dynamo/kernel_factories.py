@@ -61,7 +61,7 @@ def _real_arguments(tx: Any, function: Any, call: Call, takes_objects: bool = Fa
     if any(each.is_realized() and each.is_tensor() for each in given):
         return None
     objects = {id(each): each.value for each in given if takes_objects and _is_object_from_outside(each)}
-    reach = reach_of(function, *objects.values())
+    reach = reach_of(function, *objects.values(), opaque=(KernelInterface,))
     if reach.names.isdisjoint(_MAKERS) or reach.has_tensor:
         return None
     if changed_by_traced_code(tx, reach.objects.keys(), reach.names) is not None:

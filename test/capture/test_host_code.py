@@ -85,6 +85,14 @@ def test_a_power_of_two_that_is_only_passed_stays_symbolic(device):
     assert count_graphs(lambda x: add(x, min(triton.next_power_of_2(x.numel()), 256)), device, (5, 40, 300)) == 1
 
 
+def test_a_power_of_two_in_a_triton_op(device):
+    @torch.library.triton_op("host_code::tiled", mutates_args=())
+    def op(x: torch.Tensor) -> torch.Tensor:
+        return tiled(x, min(triton.next_power_of_2(x.numel()), 128))
+
+    assert count_graphs(lambda x: op(x), device, (300, 1100, 40)) == 2
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_folds_a_power_of_two_that_its_range_decides(device, strict):
     model = Calling(lambda x: tiled(x, min(triton.next_power_of_2(x.numel()), 128)))
@@ -101,7 +109,7 @@ def test_export_folds_a_power_of_two_that_its_range_decides(device, strict):
         lambda: random.randrange(2**40) * 6364136223846793005 % 2**31,
         lambda: random.getrandbits(32),
         lambda: int(random.random() * 2**31),
-        lambda: random.uniform(0, 1) * 0,
+        lambda: isinstance(seed := random.randint(0, 99), int) and seed + 1,
     ],
 )
 def test_a_seed_from_random_compiles_once(device, functional_backend, draw):
@@ -253,6 +261,15 @@ def test_an_object_from_outside_follows_its_tensor(device, functional_backend):
         assert torch.equal(out, torch.cat([x * 2, x * 0]).roll(start))
 
 
+def test_an_autotuner_that_would_see_the_object_breaks_the_graph(device):
+    configs = [triton.Config({"BLOCK": n}, pre_hook=lambda args: args["dst"].values.fill_(7)) for n in (4, 8)]
+    tuned, recorder = triton.autotune(configs, [])(double_kernel), Recorder()
+    x, out = numbers(device, 4), torch.zeros(8, device=device)
+    torch.compile(lambda: tuned[(1,)](x + 0, Window(out, 4), 4), backend=recorder)()
+    assert torch.equal(out, torch.cat([x * 0 + 7, x * 2]))
+    assert not recorder.launches
+
+
 @triton.jit
 def branching_kernel(low, high, LONGEST: tl.constexpr, LIMIT: tl.constexpr):
     if LONGEST > 100:
@@ -266,7 +283,7 @@ def branching_kernel(low, high, LONGEST: tl.constexpr, LIMIT: tl.constexpr):
     [
         lambda x, n: add(x, more=n),
         lambda x, n: add(x, block=triton.next_power_of_2(n)),
-        lambda x, n: add(x, block=max(16, min(triton.next_power_of_2(n), 64)), more=n // 2),
+        lambda x, n: tiled(x, max(16, min(triton.next_power_of_2(n), 64))),
         lambda x, n: (branching_kernel[(1,)](x, out := x * 0, n * 3, -1), out)[1],
     ],
 )

@@ -12,6 +12,7 @@ from triton.compiler import ASTSource
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import mangle_type
 
+from ..compat.private import disable_current_modes
 from ..compat.triton_binary import operand_types, options_of
 from ..compat.triton_language import compilable
 from ..description.address import Address
@@ -44,10 +45,10 @@ def warmed_up(tracer: Tracer, jitted: Any, call: Call, is_misaligned: Callable[[
         return _stand_in(value, is_misaligned) if name in at_run_time else specialized(value)
 
     args = tuple(map(real, [*kernel.arg_names, *kernel.arg_names[-1:] * len(call.args)], call.args))
+    kwargs = {name: real(name, each) for name, each in call.kwargs.items()}
     try:
-        binary = warm_up(kernel, Call(args, {name: real(name, each) for name, each in call.kwargs.items()}))
-    except UnsupportedLaunchError:
-        raise
+        with disable_current_modes():
+            binary = warm_up(kernel, Call(args, kwargs))
     except Exception as error:  # the traced code may catch it
         raise UnsupportedLaunchError(
             explained(f"The warm-up fails: {error!r}", "Fix the kernel or the call.")

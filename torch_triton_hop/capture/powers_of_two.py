@@ -9,6 +9,8 @@ import dataclasses
 import itertools
 import operator
 import sys
+import traceback
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -18,10 +20,11 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..compat.dynamo import takes_guards
 from ..compat.private import FloorDiv
 from ..runtime.kernel_search import frames_reach_kernel
-from .dynamo.scope import is_in_scope, is_tracing
-from .guards.export_strides import traced_frames
+from ..utils.user_code import runs_users_code
+from .dynamo.scope import is_in_scope
 
 _MASKS = "triton_hop_masks"  # on a shape environment, by their expressions
 _WIDEST = 64
@@ -40,7 +43,7 @@ class _Mask:
 def patch_bitwise_or(original_or: _Method) -> _Method:
     def bitwise_or(left: SymNode, right: SymNode) -> SymNode:
         result = original_or(left, right)
-        if result.hint is not None and get_proxy_mode() is None:  # the mode calls this again
+        if result.is_int() and get_proxy_mode() is None:  # the mode calls this again
             _note_mask(left, right, result)
             _note_mask(right, left, result)
         return result
@@ -50,13 +53,28 @@ def patch_bitwise_or(original_or: _Method) -> _Method:
 
 def _note_mask(number: SymNode, shifted: SymNode, result: SymNode) -> None:
     so_far = _masks(result).get(number.expr, _Mask(number, 1))
-    is_step = number.hint >= 0 and shifted.expr == FloorDiv(number.expr, 2**so_far.width)
+    is_step = shifted.expr == FloorDiv(number.expr, 2**so_far.width)
     if is_step and not result.expr.is_number and (so_far.width > 1 or _may_launch()):
         vars(result.shape_env).setdefault(_MASKS, {})[result.expr] = _Mask(so_far.number, 2 * so_far.width)
 
 
 def patch_arithmetic(original: _Method) -> _Method:
     return lambda left, right: original(*(map(_folded, (left, right)) if _has_masks(left) else (left, right)))
+
+
+def patch_floordiv(original: _Method) -> _Method:
+    """A mask cannot be folded if it comes from a tensor. Sympy is then given a symbol in its place to simplify."""
+
+    def divide(left: SymNode, right: SymNode) -> SymNode:
+        if not (_has_masks(left) and sympy.Tuple(left.expr, right.expr).has(*_masks(left))):
+            return original(left, right)
+        symbols = {each: sympy.Dummy(integer=True) for each in _masks(left)}
+        quotient = FloorDiv(left.expr.xreplace(symbols), right.expr.xreplace(symbols))
+        expression = quotient.xreplace({symbol: mask for mask, symbol in symbols.items()})
+        hint = None if None in (left.hint, right.hint) else left.hint // right.hint
+        return SymNode(expression, left.shape_env, int, hint)
+
+    return patch_arithmetic(divide)
 
 
 def patch_shift(original: _Method) -> _Method:
@@ -106,18 +124,21 @@ def patch_bit_length(original_bit_length: Callable[[torch.SymInt], int]) -> Call
         if hint is None or hint < 0 or not _may_launch():
             return original_bit_length(number)
         length = int(hint).bit_length()
-        _hold_in_range(_folded(number.node), length, length, may_guard=True)
-        return length
+        return length if _hold_in_range(_folded(number.node), length, length, True) else original_bit_length(number)
 
     return bit_length
 
 
 def _may_launch() -> bool:
-    if is_tracing():
-        return is_in_scope()
-    return frames_reach_kernel(
-        [(each.f_code, each.f_globals, each.f_locals) for each in traced_frames(sys._getframe())]
-    )
+    """Whether the traced code may. The body of a `triton_op` runs as plain Python, even below Dynamo."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    traced = filter(runs_users_code, itertools.takewhile(lambda frame: not _is_a_tracer(frame), frames))
+    return is_in_scope() or frames_reach_kernel([(each.f_code, each.f_globals, each.f_locals) for each in traced])
+
+
+def _is_a_tracer(frame: types.FrameType) -> bool:
+    is_dynamo = frame.f_globals.get("__name__") in ("torch._dynamo.utils", "torch._dynamo.output_graph")
+    return is_dynamo or frame.f_code is torch.fx.Tracer.trace.__code__
 
 
 def _masks(node: SymNode) -> dict[sympy.Expr, _Mask]:
@@ -156,8 +177,9 @@ def _value_in_range(
     if (found := _only_mask(expression, node)) is None:
         return None
     mask = _masks(node)[found]
-    if (length := int(mask.number.hint).bit_length()) > mask.width:
+    if mask.number.hint is None or not 0 <= mask.number.hint < 2**mask.width:
         return None
+    length = int(mask.number.hint).bit_length()
 
     def value_at(bits: int) -> Any:
         return convert(expression.xreplace({found: sympy.Integer(2**bits - 1)}))
@@ -173,6 +195,6 @@ def _hold_in_range(number: SymNode, shortest: int, longest: int, may_guard: bool
     """Whether the number's bit length is known to lie in this range. If `may_guard`, a guard sees to that."""
     shape_env = number.shape_env
     bounds = [number.expr >= 2**shortest // 2, *([number.expr < 2**longest] if longest < _WIDEST else [])]
-    if may_guard:
+    if may_guard and takes_guards(shape_env):
         return all(shape_env.evaluate_expr(each) for each in bounds)
     return all(statically_known_true(torch.SymBool(SymNode(each, shape_env, bool, True))) for each in bounds)

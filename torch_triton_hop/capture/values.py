@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 import triton.language as tl
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from triton.runtime.jit import TensorWrapper
 
 from ..errors import UnsupportedLaunchError, explained
 
@@ -29,6 +30,7 @@ class TracedTensor:
     dtype: Any  # as the kernel sees it; None if it is given a data_ptr() as an integer
     offset: TracedNumber | int = 0  # bytes that were added to a data_ptr()
     untyped: bool = False  # the base of a Triton 3.2 descriptor, whose `dtype` only gives the element size
+    is_object: bool = False  # the call has some object of the user's in its place, which a graph does not keep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +85,7 @@ def typed_address(address: Any, dtype: Any, kind: type) -> TracedTensor:
     if not (isinstance(dtype, torch.dtype) or type(dtype) is tl.dtype):
         cause = f"The `dtype` of a {kind.__qualname__} is neither torch's nor Triton's."
         raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
-    return dataclasses.replace(address, dtype=dtype)
+    return dataclasses.replace(address, dtype=dtype, is_object=kind is not TensorWrapper)
 
 
 def specialized(value: Any) -> Any:

@@ -100,6 +100,11 @@ def type_of(variable: VariableTracker) -> type:
         return object
 
 
+def takes_guards(shape_env: Any) -> bool:
+    """False where a new guard would be dropped, as when a backward is compiled at its first run."""
+    return not (shape_env.frozen or shape_env._suppress_guards_tls())
+
+
 def may_break_graph(tx: Any) -> bool:
     root = tx.output.root_tx
     return not (root.one_graph or root.export)

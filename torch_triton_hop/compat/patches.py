@@ -61,9 +61,9 @@ CAPTURE = (
           "The steps of `next_power_of_2` are noted."),
     *(Patch(f"torch.fx.experimental.sym_node:SymNode.{method}", f"capture.powers_of_two:{wrapper}",
             "Sympy takes minutes to compute with `next_power_of_2` of a size.")
-      for wrapper, methods in {"patch_arithmetic": "int_floordiv int_truediv mod bitwise_and", "patch_shift": "rshift",
+      for wrapper, methods in {"patch_arithmetic": "int_truediv mod bitwise_and", "patch_shift": "rshift",
                                "patch_clamp": "sym_min sym_max", "patch_comparison": "eq ne lt le gt ge",
-                               "patch_guard_int": "guard_int"}.items()
+                               "patch_floordiv": "int_floordiv", "patch_guard_int": "guard_int"}.items()
       for method in methods.split()),
     Patch("torch:SymInt.bit_length", "capture.powers_of_two:patch_bit_length",
           "`bit_length` of a size would compile once for each size."),

@@ -39,7 +39,7 @@ _IN_PLACE |= {operator.iand: operator.and_, operator.imod: operator.mod}
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _ON_LOW_BITS = (operator.or_, operator.mod, operator.and_)
 _MIXING = (operator.mod, operator.and_, operator.floordiv, operator.mul, operator.rshift, operator.lshift, operator.xor)
-_OPERATORS = {*_IN_PLACE, *_IN_PLACE.values(), *_COMPARISONS, *_MIXING, operator.neg, operator.not_, bool, int}
+_OPERATORS = {*_IN_PLACE, *_IN_PLACE.values(), *_COMPARISONS, *_MIXING, operator.neg, operator.not_, bool, int, hash}
 
 
 class _LowBits(UnknownInteger, VariableTracker):
@@ -88,7 +88,7 @@ def _add_to_tensor(tx: Any, args: list[VariableTracker], kwargs: Any) -> Variabl
 
 def _compute(tx: Any, op: Any, args: list[VariableTracker]) -> VariableTracker:
     """The result of an operator on addresses and integers. Breaks the graph if it cannot be known yet."""
-    if op is int and len(args) == 1:
+    if op in (int, hash) and len(args) == 1:
         return args[0]
     if op in (operator.add, operator.sub):
         address, other = args[::-1] if op is operator.add and isinstance(args[1], _ADDRESSES) else args

@@ -21,7 +21,12 @@ from .tracer import constant_variable, random_number
 _BISECTIONS = (bisect.bisect_left, bisect.bisect_right)
 _NUMBERS = (ConstantVariable, SymNodeVariable, UnspecializedPythonVariable)
 _OPERATORS = ("add", "sub", "mul", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift")
-_ARITHMETIC = (int, *(getattr(operator, f"__{prefix}{name}__") for name in _OPERATORS for prefix in ("", "i")))
+_ON_NUMBERS = (
+    int,
+    float,
+    isinstance,
+    *(getattr(operator, f"__{prefix}{name}__") for name in _OPERATORS for prefix in ("", "i")),
+)
 
 
 def patch_default_argument(original_wrap: Handler) -> Handler:
@@ -105,8 +110,8 @@ def patch_handler_for_seeds(original_make_handler: Callable[..., Any]) -> Any:
 
     def make_handler(builtin: Any, types: Sequence[type], has_kwargs: bool) -> Any:
         original = original_make_handler(builtin, types, has_kwargs)
-        are_numbers = all(issubclass(each, _NUMBERS) for each in types)
-        if has_kwargs or builtin not in _ARITHMETIC or not (are_numbers and UnspecializedPythonVariable in types):
+        are_numbers = all(issubclass(each, _NUMBERS) for each in (types[:1] if builtin is isinstance else types))
+        if has_kwargs or builtin not in _ON_NUMBERS or not (are_numbers and UnspecializedPythonVariable in types):
             return original
 
         def handle(tx: Any, args: Sequence[VariableTracker], kwargs: Any) -> VariableTracker:

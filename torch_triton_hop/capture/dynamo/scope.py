@@ -15,17 +15,13 @@ from torch._dynamo.utils import orig_code_map
 from ...runtime.kernel_search import Frame, frames_reach_kernel
 
 
-def is_tracing() -> bool:
+def is_in_scope() -> bool:
     try:
-        return InstructionTranslator.current_tx() is not None
+        tx = InstructionTranslator.current_tx()
     except AttributeError:  # Dynamo has not run in this thread
         return False
-
-
-def is_in_scope() -> bool:
-    if not is_tracing():
+    if tx is None:
         return False
-    tx = InstructionTranslator.current_tx()
     log = vars(tx.speculation_log)  # it outlives a restart
     if "triton_hop_in_scope" not in log:
         log["triton_hop_in_scope"] = frames_reach_kernel([_frame_of(tx), *_callers()])

@@ -77,7 +77,7 @@ def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):
-            if isinstance(kernel, Autotuner) or not (_is_tracing() and _has_traced_values(Call(args, kwargs))):
+            if not (len_torch_dispatch_stack() and _warms_up_traced_values(kernel, Call(args, kwargs))):
                 return original_run(kernel, *args, **kwargs)
             with _at_users_line():
                 return warmed_up(_NonStrictTracer(), kernel, Call(args, kwargs), _is_misaligned)
@@ -173,9 +173,9 @@ def _is_tracing() -> bool:
     return has_modes and any(get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
-def _has_traced_values(call: Call) -> bool:
-    values = call.map(read_traced).flattened()
-    return any(isinstance(each, TracedTensor | TracedNumber | TracedDescriptor) for each in values)
+def _warms_up_traced_values(kernel: Any, call: Call) -> bool:
+    is_ours = any(type(base_of(each)) is Address for each in call.flattened())
+    return _is_tracing() and not (isinstance(kernel, Autotuner) or is_ours or _only_infers_shapes())
 
 
 def _is_misaligned(tensor: TracedTensor) -> bool:

@@ -86,6 +86,10 @@ class _TunedCall:
             if parameter_name(name) in self._tuner.keys and isinstance(operand, DataPtr | Descriptor):
                 cause = f"The autotuner's key names `{name}`, which is an address or a descriptor."
                 raise UnsupportedLaunchError(explained(cause, "Name sizes in the key."))
+        for name in description.tensors:
+            if self._operands.values[name].is_object and _may_look_at(self._tuner, parameter_name(name)):
+                cause = f"The autotuner may look at `{name}`, an object of which a graph keeps only the tensor."
+                raise UnsupportedLaunchError(explained(cause, "Pass the tensor, or allow a graph break."))
         return self._operands.launch(description, [])
 
     def _add(self, name: str, value: Any) -> Parameter:
@@ -262,3 +266,9 @@ def run_only_config(_tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
     config = _tuner.configs[0]
     call_pre_hook(_tuner, config, args, kwargs)
     return _tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
+def _may_look_at(tuner: Any, name: str) -> bool:
+    callbacks = (tuner.user_defined_pre_hook, tuner.user_defined_post_hook, tuner.early_config_prune, tuner.perf_model)
+    is_named = name in (*tuner.keys, *tuner.reset_to_zero, *tuner.restore_value)
+    return is_named or any(callbacks) or any(config.pre_hook for config in tuner.configs)

@@ -91,7 +91,7 @@ class InterpreterLimitError(TritonHopError):
 
 
 class UnexpectedWriteError(TritonHopError):
-    """Under TRITON_HOP_CHECK=1, a kernel changed a tensor that the analysis said it would not."""
+    """A kernel writes a tensor that the analysis said it would not."""
 
 
 class DriverError(TritonHopError, RuntimeError):

@@ -22,16 +22,18 @@ from torch._dynamo.variables.tensor import (
     TensorVariable,
     UnspecializedPythonVariable,
 )
+from triton.runtime.jit import MockTensor
 
-from ...compat.dynamo import call_builtin, get_attribute, get_items, type_of
+from ...compat.dynamo import call_builtin, get_attribute, get_items, has_attribute, may_break_graph, type_of
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
 from ...description.constants import is_frozen_record, make_record, make_tuple
 from ...errors import UnsupportedLaunchError, explained
 from ...legacy_tma import UntypedMemory
 from ...ops.strides import is_strided_fake
-from ...ops.symfloat import float_in
+from ...ops.symfloat import float_in, int_in
 from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper, refuse_transformed, wrapper_error
+from ...utils.patching import replace
 from ..guards.saved import install_global
 from ..values import (
     RUN_IT_EAGERLY,
@@ -40,6 +42,7 @@ from ..values import (
     TracedDescriptor,
     TracedNumber,
     TracedTensor,
+    example_in_graph,
     specialized,
     typed_address,
 )
@@ -57,6 +60,7 @@ class DynamoTracer:
     def __init__(self, tx: Any) -> None:
         self._tx = tx
         self.own_scratch = getattr(tx.output, "triton_hop_sets_allocator", False)
+        self.may_break = may_break_graph(tx)
 
     def read(self, value: VariableTracker) -> Any:
         variable = value.realize()
@@ -70,6 +74,8 @@ class DynamoTracer:
             return self._read_number(variable)
         if isinstance(variable, NumpyNdarrayVariable):
             return self._read_numpy_float(variable)
+        if isinstance(variable, UnspecializedPythonVariable):
+            return self.read(random_number(self._tx, variable))
         if isinstance(variable, TensorVariable):
             return _read_tensor(variable)
         if isinstance(variable, DataPtrVariable):
@@ -113,10 +119,12 @@ class DynamoTracer:
         if issubclass(kind, tuple | list):
             items = [self.read(item) for item in get_items(self._tx, variable)]
             return items if issubclass(kind, list) else make_tuple(items, getattr(kind, "_fields", None))
+        if kind is MockTensor:  # for a warm-up
+            return MockTensor(self._read_attribute(variable, "dtype"))
         if kind is UntypedMemory:
             return self._read_untyped_memory(variable)
         refuse_untraced_wrapper(variable)
-        if self._has_attributes(variable, "data_ptr", "dtype"):
+        if self._is_pointer(variable):
             return self._read_pointer(variable)
         if is_frozen_record(kind):
             return make_record(kind, {name: specialized(each) for name, each in self._fields(variable, kind).items()})
@@ -124,10 +132,9 @@ class DynamoTracer:
             return variable.as_python_constant()
         raise UnsupportedLaunchError(explained(f"A graph cannot pass a kernel a {kind.__qualname__}.", RUN_IT_EAGERLY))
 
-    def _has_attributes(self, variable: VariableTracker, *names: str) -> bool:
+    def _is_pointer(self, variable: VariableTracker) -> bool:
         is_object = isinstance(variable, UserDefinedObjectVariable) and not issubclass(type_of(variable), torch.Tensor)
-        found = (call_builtin(self._tx, hasattr, variable, ConstantVariable.create(name)) for name in names)
-        return is_object and all(each.as_python_constant() for each in found)
+        return is_object and all(has_attribute(self._tx, variable, name) for name in ("data_ptr", "dtype"))
 
     def _read_pointer(self, owner: VariableTracker) -> TracedTensor:
         """To Triton, any object with `data_ptr()` and `dtype` is a tensor."""
@@ -189,10 +196,18 @@ def constant_variable(tx: Any, value: Any) -> VariableTracker:
     return VariableTracker.build(tx, value, install_global(tx.output, "__triton_hop", value, value)).realize()
 
 
+def random_number(tx: Any, holder: UnspecializedPythonVariable) -> VariableTracker:
+    """Dynamo holds a number from `random` as a tensor, which is an input of the outermost graph.
+
+    It is read there too, so that a forward and its backward can share it.
+    """
+    output, proxy = tx.output, holder.as_proxy()
+    number_in = float_in if example_in_graph(proxy).is_floating_point() else int_in
+    with replace(output, "tracers", output.tracers[: output.tracers.index(proxy.tracer) + 1]):
+        return wrap_fx_proxy(tx, output.create_proxy("call_function", number_in, (proxy,), {}))
+
+
 def _read_tensor(variable: TensorVariable) -> TracedTensor:
-    if isinstance(variable, UnspecializedPythonVariable):
-        cause = "A kernel is given a random number, which Dynamo holds as a tensor."
-        raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
     example = variable.as_proxy().node.meta["example_value"]
     if is_wrapper(memory := whole_batch(example)):
         raise wrapper_error(type(memory))

@@ -21,11 +21,12 @@ from ..description.descriptors import make_descriptor
 from ..description.launch import Call
 from ..description.parameters import Descriptor, dtype_name
 from ..errors import UnsupportedLaunchError, explained
+from ..ops.hints import hint_of
 from ..runtime.binary import warm_up
 from ..runtime.no_data import RUN_KEYWORDS
 from .launch import bind, read_kernel
 from .operands import descriptor_fields
-from .values import RUN_IT_EAGERLY, TracedDescriptor, TracedNumber, TracedTensor, Tracer, hint_of, specialized
+from .values import RUN_IT_EAGERLY, TracedDescriptor, TracedNumber, TracedTensor, Tracer, specialized
 
 _SOME_ADDRESS = 2**40
 

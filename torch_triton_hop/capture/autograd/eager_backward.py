@@ -16,12 +16,12 @@ from ...compat.dynamo import Handler, break_graph, get_attribute, get_items
 from ...compat.workarounds.autograd_function import fake_of
 from ...errors import UnsafeGradientError, explained
 from ...ops.eager_backward import Backward, Gradient, eager_backward
+from ...ops.hints import hint_of
 from ...utils.patching import replace
 from ...utils.user_code import cite
 from ..dynamo.restart import call_location
 from ..dynamo.scope import must_be_whole, runs_once
 from ..guards.saved import will_be_saved
-from ..values import hint_of
 from .backward_state import note_reads
 from .context import ContextOperands
 

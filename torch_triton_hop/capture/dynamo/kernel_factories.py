@@ -17,11 +17,12 @@ from ...compat.dynamo import Handler, function_of
 from ...description import constants
 from ...description.launch import Call
 from ...errors import UnsupportedLaunchError
+from ...ops.hints import hint_of
 from ...runtime.bytecode import is_library, reach_of
 from ..guards.calls import guarded_call
 from ..snapshot import Snapshot
 from ..trace_through.purity import is_memo
-from ..values import example_of, hint_of, specialized
+from ..values import example_of, specialized
 from .side_effects import changed_by_traced_code
 from .tracer import DynamoTracer
 

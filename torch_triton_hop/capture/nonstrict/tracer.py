@@ -49,7 +49,6 @@ from ..run_wrappers import check_kernel_is_unwrapped, check_nothing_is_skipped
 from ..tuning.state import note_launched
 from ..tuning.variants import describe_tuned_launch, run_only_config
 from ..values import (
-    SYMBOLIC,
     DeferredField,
     TracedDescriptor,
     TracedNumber,

@@ -10,7 +10,8 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from torch._dynamo.exc import TorchRuntimeError, Unsupported
+from torch._dynamo import compiled_autograd
+from torch._dynamo.exc import ObservedAttributeError, TorchRuntimeError, Unsupported, handle_observed_exception
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, UserMethodVariable, VariableTracker
 
 from ..errors import TritonHopError, UnsupportedLaunchError, explained
@@ -20,6 +21,16 @@ Handler = Callable[..., VariableTracker]
 
 def get_attribute(tx: Any, owner: VariableTracker, name: str) -> VariableTracker:
     return call_builtin(tx, getattr, owner, ConstantVariable.create(name))
+
+
+def has_attribute(tx: Any, owner: VariableTracker, name: str) -> bool:
+    """Dynamo's own `hasattr` gives up on some classes with `__getattr__`."""
+    try:
+        get_attribute(tx, owner, name)
+    except ObservedAttributeError:
+        handle_observed_exception(tx)
+        return False
+    return True
 
 
 def get_items(tx: Any, sequence: VariableTracker) -> list[VariableTracker]:
@@ -90,6 +101,16 @@ def type_of(variable: VariableTracker) -> type:
         return object
 
 
+def takes_guards(shape_env: Any) -> bool:
+    """False where a new guard would be dropped, as when a backward is compiled at its first run."""
+    return not (shape_env.frozen or shape_env._suppress_guards_tls())
+
+
+def may_break_graph(tx: Any) -> bool:
+    root = tx.output.root_tx
+    return not (root.one_graph or root.export)
+
+
 def break_graph(error: TritonHopError) -> NoReturn:
     """With `fullgraph=True` the user gets it, as both an `Unsupported` and the error that it is."""
     error_type: type = type(error)
@@ -105,3 +126,7 @@ def end_compilation(error: TritonHopError) -> NoReturn:
 @functools.cache
 def _also_a(dynamos_type: type, error_type: type) -> Any:
     return type(error_type.__name__, (error_type, dynamos_type), {"__module__": error_type.__module__})
+
+
+def in_compiled_autograd() -> bool:
+    return getattr(compiled_autograd, "in_compiled_autograd_region", False)

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch._dynamo.exc import TorchRuntimeError
-from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, UserFunctionVariable, VariableTracker
+from torch._dynamo.variables import (
+    ConstantVariable,
+    NestedUserFunctionVariable,
+    UserDefinedObjectVariable,
+    UserFunctionVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import (
     NumpyNdarrayVariable,
@@ -16,19 +22,30 @@ from torch._dynamo.variables.tensor import (
     TensorVariable,
     UnspecializedPythonVariable,
 )
-from triton.runtime.jit import TensorWrapper
+from triton.runtime.jit import MockTensor
 
-from ...compat.dynamo import call_builtin, get_attribute, get_items, type_of
+from ...compat.dynamo import call_builtin, get_attribute, get_items, has_attribute, may_break_graph, type_of
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
 from ...description.constants import is_frozen_record, make_record, make_tuple
 from ...errors import UnsupportedLaunchError, explained
 from ...legacy_tma import UntypedMemory
 from ...ops.strides import is_strided_fake
-from ...ops.symfloat import float_in
+from ...ops.symfloat import float_in, int_in
 from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper, refuse_transformed, wrapper_error
+from ...utils.patching import replace
 from ..guards.saved import install_global
-from ..values import RUN_IT_EAGERLY, DeferredField, Stride, TracedDescriptor, TracedNumber, TracedTensor, specialized
+from ..values import (
+    RUN_IT_EAGERLY,
+    DeferredField,
+    Stride,
+    TracedDescriptor,
+    TracedNumber,
+    TracedTensor,
+    example_in_graph,
+    specialized,
+    typed_address,
+)
 from ..vmap import strides_read_by
 from .variables import (
     DataPtrVariable,
@@ -43,6 +60,7 @@ class DynamoTracer:
     def __init__(self, tx: Any) -> None:
         self._tx = tx
         self.own_scratch = getattr(tx.output, "triton_hop_sets_allocator", False)
+        self.may_break = may_break_graph(tx)
 
     def read(self, value: VariableTracker) -> Any:
         variable = value.realize()
@@ -56,6 +74,8 @@ class DynamoTracer:
             return self._read_number(variable)
         if isinstance(variable, NumpyNdarrayVariable):
             return self._read_numpy_float(variable)
+        if isinstance(variable, UnspecializedPythonVariable):
+            return self.read(random_number(self._tx, variable))
         if isinstance(variable, TensorVariable):
             return _read_tensor(variable)
         if isinstance(variable, DataPtrVariable):
@@ -99,17 +119,27 @@ class DynamoTracer:
         if issubclass(kind, tuple | list):
             items = [self.read(item) for item in get_items(self._tx, variable)]
             return items if issubclass(kind, list) else make_tuple(items, getattr(kind, "_fields", None))
-        if kind is TensorWrapper:
-            base, dtype = (self._read_attribute(variable, name) for name in ("base", "dtype"))
-            return dataclasses.replace(base, dtype=dtype)
+        if kind is MockTensor:  # for a warm-up
+            return MockTensor(self._read_attribute(variable, "dtype"))
         if kind is UntypedMemory:
             return self._read_untyped_memory(variable)
         refuse_untraced_wrapper(variable)
+        if self._is_pointer(variable):
+            return self._read_pointer(variable)
         if is_frozen_record(kind):
             return make_record(kind, {name: specialized(each) for name, each in self._fields(variable, kind).items()})
         if variable.is_python_constant():
             return variable.as_python_constant()
         raise UnsupportedLaunchError(explained(f"A graph cannot pass a kernel a {kind.__qualname__}.", RUN_IT_EAGERLY))
+
+    def _is_pointer(self, variable: VariableTracker) -> bool:
+        is_object = isinstance(variable, UserDefinedObjectVariable) and not issubclass(type_of(variable), torch.Tensor)
+        return is_object and all(has_attribute(self._tx, variable, name) for name in ("data_ptr", "dtype"))
+
+    def _read_pointer(self, owner: VariableTracker) -> TracedTensor:
+        """To Triton, any object with `data_ptr()` and `dtype` is a tensor."""
+        address = self.read(self.attribute(owner, "data_ptr").call_function(self._tx, [], {}))
+        return typed_address(address, self._read_attribute(owner, "dtype"), type_of(owner))
 
     def _read_number(self, variable: SymNodeVariable) -> Any:
         example, proxy = variable.sym_num, variable.as_proxy()
@@ -166,10 +196,18 @@ def constant_variable(tx: Any, value: Any) -> VariableTracker:
     return VariableTracker.build(tx, value, install_global(tx.output, "__triton_hop", value, value)).realize()
 
 
+def random_number(tx: Any, holder: UnspecializedPythonVariable) -> VariableTracker:
+    """Dynamo holds a number from `random` as a tensor, which is an input of the outermost graph.
+
+    It is read there too, so that a forward and its backward can share it.
+    """
+    output, proxy = tx.output, holder.as_proxy()
+    number_in = float_in if example_in_graph(proxy).is_floating_point() else int_in
+    with replace(output, "tracers", output.tracers[: output.tracers.index(proxy.tracer) + 1]):
+        return wrap_fx_proxy(tx, output.create_proxy("call_function", number_in, (proxy,), {}))
+
+
 def _read_tensor(variable: TensorVariable) -> TracedTensor:
-    if isinstance(variable, UnspecializedPythonVariable):
-        cause = "A kernel is given a random number, which Dynamo holds as a tensor."
-        raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
     example = variable.as_proxy().node.meta["example_value"]
     if is_wrapper(memory := whole_batch(example)):
         raise wrapper_error(type(memory))

@@ -294,6 +294,22 @@ def test_a_size_that_is_fixed_after_the_forward_has_read_it():
     assert gradient(compiled).unique().tolist() == [8]
 
 
+def test_a_saved_size_that_the_backward_fixes():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.half = x.shape[0] // 2
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * len(range(gradient.shape[0])) * ctx.half
+
+    compiled = torch.compile(lambda x: Scale.apply(x).sum(), backend="aot_eager", fullgraph=True, dynamic=True)
+    x = torch.ones(6, requires_grad=True)
+    assert torch.autograd.grad(compiled(x), x)[0].unique().tolist() == [18]
+
+
 def test_hasattr_of_symbolic_numbers_and_addresses():
     def ask(x):
         numbers = x.shape[0], x.shape[0] > 3, x.shape[0] / 2, x.data_ptr()

@@ -207,6 +207,17 @@ def test_table_of_addresses(device, strict):
     assert module(x, y).tolist() == [x[0], y[1]]
 
 
+@pytest.mark.parametrize("cut", [lambda x: x.split(2), lambda x: x.chunk(2), lambda x: x.view(2, 2).unbind()])
+def test_table_of_the_parts_of_a_tensor(device, strict, cut):
+    def fn(x):
+        parts, out = cut(x + 1), x.new_empty(2)
+        gather_kernel[(2,)](torch.tensor([each.data_ptr() for each in parts], device=device), out)
+        return out
+
+    x = numbers(device, 4)
+    assert torch.equal(export(fn, x, strict=strict).run_decompositions().module()(x), x[::2] + 1)
+
+
 def test_tensors_behind_a_table_outlive_its_launch(device, strict):
     def fn(x):
         first, second, out = x + 1, x + 2, x.new_empty(2)

@@ -46,7 +46,7 @@ def _within(value: Any) -> list[Any]:
 def _identity(variable: Any) -> int | None:
     if issubclass(type(variable), TensorVariable):  # `isinstance` would realize a lazy tracker, which adds guards
         return _storage(variable.as_proxy().node.meta.get("example_value")) or id(variable)
-    return None if type(variable) is ConstantVariable else id(variable)
+    return None if issubclass(type(variable), ConstantVariable) else id(variable)
 
 
 def _storage(value: Any) -> int | None:

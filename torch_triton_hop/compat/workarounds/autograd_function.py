@@ -68,7 +68,8 @@ def patch_overwrite_proxy(original_overwrite: Callable[..., None]) -> Callable[.
     """Also for a size that a later guard has fixed: it comes back as a constant, which Dynamo refuses."""
 
     def overwrite_tensor_vt_proxy(variables: Sequence[Any], results: Any) -> None:
-        pairs = [pair for pair in zip(variables, results.items, strict=False) if type(pair[1]) is not ConstantVariable]
+        returned = zip(variables, results.items, strict=False)
+        pairs = [(variable, result) for variable, result in returned if not isinstance(result, ConstantVariable)]
         original_overwrite([variable for variable, _ in pairs], type(results)([result for _, result in pairs]))
         for variable, result in pairs:
             for follower in vars(variable).pop("triton_hop_followers", ()):

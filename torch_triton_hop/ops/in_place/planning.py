@@ -106,7 +106,8 @@ def _inputs_to_keep(usage: MemoryUsage, groups: dict[Memory, list[Node]], all_wr
 
 def _on_devices_of(operands: set[Memory], usage: MemoryUsage, groups: dict[Memory, list[Node]]) -> set[Memory]:
     """The inputs that a kernel with these operands can reach. That is not the CPU scalar in which a float arrives."""
-    on_gpu = any(not example_of(node).is_cpu for node, memory in usage.memory.items() if memory in operands)
+    views = (example_of(node) for node, memory in usage.memory.items() if memory in operands)
+    on_gpu = any(is_plain(each) and not each.is_cpu for each in views)  # `split` gives a list of them
     examples = {memory: example_of(nodes[0]) for memory, nodes in groups.items()}
     return {memory for memory, each in examples.items() if not (on_gpu and each.is_cpu and each.dim() == 0)}
 

@@ -295,10 +295,14 @@ def test_a_size_that_is_fixed_after_the_forward_has_read_it():
 
 
 def test_a_saved_size_that_the_backward_fixes():
+    """With a side effect, each value that the forward computes is one of its outputs."""
+    calls = []
+
     class Scale(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            ctx.half = x.shape[0] // 2
+            calls.append(None)
+            ctx.half = x.view(2, -1).stride(0)
             return x * 2
 
         @staticmethod

@@ -705,6 +705,24 @@ def test_examples_are_aligned_at_any_size(device, name):
             assert_same(each(x), build(loop)(x))
 
 
+def test_a_padded_copy_in_a_graph_that_is_compiled_later(device):
+    build, shape = ALIGNED["views of a result"]
+    traced = torch.fx.experimental.proxy_tensor.make_fx(build(vmap))(x := numbers(device, *shape))
+    assert_same(torch.compile(traced, backend="aot_eager", fullgraph=True)(x), build(loop)(x))
+
+
+def test_a_kernel_that_stores_an_address_gets_no_padded_copy(device):
+    @triton.jit
+    def kernel(x, out):
+        tl.store(out, x.to(tl.int64) + tl.sum(tl.load(x + tl.arange(0, 2))).to(tl.int64))
+
+    def fn(x):
+        kernel[(1,)](x + 1, out := x.new_empty(2, dtype=torch.int64))
+        return out
+
+    assert_raises_in_each_way(vmap(fn), [numbers(device, 3, 5)], BatchLayoutError, "are not aligned")
+
+
 def test_a_descriptor_takes_examples_of_any_size(device):
     fn = lambda x: by_descriptor((x + 1)[:32].view(4, 8))  # noqa: E731
     for each in in_each_way(vmap(fn)):

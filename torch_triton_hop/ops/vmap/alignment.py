@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+from torch._subclasses.functional_tensor import FunctionalTensor, mb_unwrap_functional_tensor
 
 from ...analysis.accesses import Accesses
 from ...description.launch import Launch
 from ...errors import BatchLayoutError, explained
 from ..bases import find_base
+from ..strides import is_whole
 from .batch import Batch, hint, holds
 from .layout import is_accessed
 
@@ -99,7 +100,8 @@ def _strides(batch: Batch, row: Any) -> dict[int, Any]:
 
 def _rows(batch: Batch) -> torch.Tensor:
     """The whole storage, since a kernel may step out of a view."""
-    if (base := find_base(batch.tensor)) is None:
+    base = next((each for each in (find_base(batch.tensor), batch.tensor._base) if each is not None), batch.tensor)
+    if not (isinstance(base, FunctionalTensor) or is_whole(base)):
         length = batch.tensor.stride(_row_dims(batch)[0])
         return batch.tensor.detach().as_strided((_row_count(batch), length), (length, 1), 0)
     order = sorted(range(base.dim()), key=lambda dim: -hint(base.stride(dim)))

@@ -90,7 +90,7 @@ def test_a_power_of_two_in_a_triton_op(device):
     def op(x: torch.Tensor) -> torch.Tensor:
         return tiled(x, min(triton.next_power_of_2(x.numel()), 128))
 
-    assert count_graphs(lambda x: op(x), device, (300, 1100, 40)) == 2
+    assert count_graphs(lambda x: op(x), device, (600, 1100, 40)) == 2
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -187,6 +187,9 @@ def test_a_config_of_the_nearest_size_compiles_once_for_each_config(device, near
 class Tiling:
     block: int = 32
 
+    def __iter__(self):
+        yield self.block
+
 
 class Tally:
     amount = 1
@@ -203,7 +206,7 @@ class Options:
 def test_objects_as_defaults_of_options(device, monkeypatch):
     def fn(x):
         options = dataclasses.replace(Options(), made=Tiling(Options().made.block * 2))
-        return add(x, options.tally.amount, options.tiling.block, options.others[0].block + options.made.block)
+        return add(x, options.tally.amount, *options.tiling, options.others[0].block + options.made.block)
 
     compiled, x = torch.compile(fn, backend="eager", fullgraph=True), numbers(device, 8)
     assert torch.equal(compiled(x), fn(x))
@@ -268,6 +271,26 @@ def test_an_autotuner_that_would_see_the_object_breaks_the_graph(device):
     torch.compile(lambda: tuned[(1,)](x + 0, Window(out, 4), 4), backend=recorder)()
     assert torch.equal(out, torch.cat([x * 0 + 7, x * 2]))
     assert not recorder.launches
+
+
+def test_a_function_may_return_integers_inside_an_object(device):
+    class Routing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return add(x), Window(add(x.int()))
+
+        @staticmethod
+        def backward(ctx, gradient, _):
+            return gradient * 3
+
+    def fn(x):
+        values, counts = Routing.apply(x)
+        return values * add(counts.values)
+
+    x = numbers(device, 8).requires_grad_()
+    found, expected = torch.compile(fn, backend="aot_eager", fullgraph=True)(x), fn(x)
+    assert torch.equal(found, expected)
+    assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in (found, expected)))
 
 
 @triton.jit

@@ -231,6 +231,8 @@ CAPTURE = (
     Patch("torch._dynamo.variables.functions:WrapperUserFunctionVariable.call_function",
           "capture.dynamo.kernel_factories:patch_cached_factory",
           "Dynamo ignores `functools.cache`, and cannot trace the making of a kernel.", only_with_triton=True),
+    Patch("torch._dynamo.variables.lists:ListVariable.call_method", "compat.workarounds.dynamo:patch_extend_by_object",
+          "Dynamo fails on `*options` for an object with `__iter__`.", fixed_in="2.13", only_with_triton=True),
     Patch("torch._dynamo.variables.tensor:SymNodeVariable.call_obj_hasattr",
           "compat.workarounds.dynamo:patch_symnode_hasattr",
           "Autotuners ask each argument for a `dtype`, which Dynamo cannot trace.", only_with_triton=True),

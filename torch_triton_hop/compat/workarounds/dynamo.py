@@ -1,14 +1,15 @@
 """Ordinary Python that libraries run around their launches, and that Dynamo does not trace well."""
 
+import types
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
-from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable, VariableTracker
 
-from ..dynamo import Handler
+from ..dynamo import Handler, call_builtin, type_of
 
 
 def patch_missing_key(original_get: Handler) -> Handler:
@@ -52,6 +53,18 @@ def patch_fixed_stride(original_call: Handler) -> Handler:
         if name == "stride" and tensor.stride is not None:
             tensor.stride = tuple(map(int, tensor.stride))
         return original_call(tensor, tx, name, args, kwargs)
+
+    return call_method
+
+
+def patch_extend_by_object(original_call: Handler) -> Handler:
+    """For `f(a, *options)`, where the class of `options` has an `__iter__`."""
+
+    def call_method(items: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        if name == "extend" and len(args) == 1 and isinstance(given := args[0].realize(), UserDefinedObjectVariable):
+            is_python = isinstance(getattr(type_of(given), "__iter__", None), types.FunctionType)
+            args = [call_builtin(tx, iter, given)] if is_python else args
+        return original_call(items, tx, name, args, kwargs)
 
     return call_method
 

@@ -117,10 +117,9 @@ class TritonLaunch(OrderedKernel):
         """Why it must stay out of CUDA graphs. One is recorded again for each new integer, but cannot take a float."""
         if (tuning := self.template.description.tuning) is not None and tuning.hooks_have_state:
             return "a Triton launch whose config has a hook with state"
-        if free_unbacked_symbols(self.constant_args):
-            return "a Triton launch with a number that comes from a tensor"
-        takes_float = not all(symbol.is_integer for symbol in self.constant_args)
-        return "a Triton launch with a float that changes" if takes_float else None
+        if not all(symbol.is_integer for symbol in self.constant_args):
+            return "a Triton launch with a float that changes"
+        return "a Triton launch with a number from a tensor" if free_unbacked_symbols(self.constant_args) else None
 
     def codegen(self, wrapper: Any) -> None:
         if events.is_listening() or _log.isEnabledFor(logging.INFO):  # finding the copies takes a pass over the graph

@@ -6,6 +6,7 @@ only on the bit length of `n`. So where it meets other arithmetic it becomes a c
 """
 
 import dataclasses
+import functools
 import itertools
 import operator
 import sys
@@ -180,15 +181,20 @@ def _value_in_range(
     if mask.number.hint is None or not 0 <= mask.number.hint < 2**mask.width:
         return None
     length = int(mask.number.hint).bit_length()
+    value = convert(_evaluated(expression, found, length))
 
-    def value_at(bits: int) -> Any:
-        return convert(expression.xreplace({found: sympy.Integer(2**bits - 1)}))
+    def is_same(bits: int) -> bool:
+        return convert(_evaluated(expression, found, bits)) == value
 
-    value = value_at(length)
-    *_, shortest = itertools.takewhile(lambda bits: value_at(bits) == value, range(length, -1, -1))
-    *_, longest = itertools.takewhile(lambda bits: value_at(bits) == value, range(length, mask.width + 1))
+    *_, shortest = itertools.takewhile(is_same, range(length, -1, -1))
+    *_, longest = itertools.takewhile(is_same, range(length, mask.width + 1))
     may_guard = is_needed or not torch.compiler.is_exporting()  # or the program would take fewer sizes
     return value if _hold_in_range(mask.number, shortest, longest, may_guard) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _evaluated(expression: sympy.Expr, mask: sympy.Expr, bits: int) -> sympy.Expr:
+    return expression.xreplace({mask: sympy.Integer(2**bits - 1)})
 
 
 def _hold_in_range(number: SymNode, shortest: int, longest: int, may_guard: bool) -> bool:

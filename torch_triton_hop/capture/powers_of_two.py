@@ -112,9 +112,9 @@ def patch_comparison(original: _Method) -> _Method:
     return method
 
 
-def patch_guard_int(original_guard: Callable[..., int]) -> Callable[..., int]:
-    """A guard on a range is quicker to check than one on the mask."""
-    return lambda node, *place: original_guard(_folded(node, is_needed=True) if _masks(node) else node, *place)
+def without_masks(number: Any) -> Any:
+    """For a symbolic number that is about to be fixed. A guard on a range is quicker to check than one on a mask."""
+    return type(number)(_folded(number.node, is_needed=True)) if _masks(number.node) else number
 
 
 def patch_bit_length(original_bit_length: Callable[[torch.SymInt], int]) -> Callable[[torch.SymInt], int]:

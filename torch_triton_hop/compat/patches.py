@@ -63,7 +63,7 @@ CAPTURE = (
             "Sympy takes minutes to compute with `next_power_of_2` of a size.")
       for wrapper, methods in {"patch_arithmetic": "int_truediv mod bitwise_and", "patch_shift": "rshift",
                                "patch_clamp": "sym_min sym_max", "patch_comparison": "eq ne lt le gt ge",
-                               "patch_floordiv": "int_floordiv", "patch_guard_int": "guard_int"}.items()
+                               "patch_floordiv": "int_floordiv"}.items()
       for method in methods.split()),
     Patch("torch:SymInt.bit_length", "capture.powers_of_two:patch_bit_length",
           "`bit_length` of a size would compile once for each size."),

@@ -16,10 +16,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ...compat.dynamo import type_of
 from ...ops.checks.assertions import assert_comparison
 from ...utils.user_code import is_users, runs_users_code
+from .. import powers_of_two
 from .export_strides import may_launch, traced_frames
 
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
-_FORWARDING = ("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.proxy_tensor")
+_FORWARDING = ("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.proxy_tensor", powers_of_two.__name__)
 
 
 def patch_sym_dispatch(original_dispatch: Callable[..., Any]) -> Callable[..., Any]:

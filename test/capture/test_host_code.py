@@ -62,7 +62,7 @@ def smeared_32_bits(n):
 
 def tiled(x, block):
     tiles = triton.cdiv(x.numel(), block)
-    return add(x, max(1, min(132 // (tiles * 4), 8)), block, min(max(block * 48 // 4096, 1), 4) + int(block * 0.5))
+    return add(x, max(1, min(132 // (tiles * 4), 8)), block, min(max(block * 48 // 4096, 1), 4) + block % 7)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ Pair = collections.namedtuple("Pair", "first second")
 SETTINGS = types.SimpleNamespace(scale=3, calls=[])
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Options:
     weight: torch.Tensor
     power: int
@@ -58,6 +58,7 @@ def with_context(ctx, x, y, settings):
     ctx.count, ctx.total, ctx.any = (x > 4).sum().item(), y.sum().item(), (x > 99).any().item()
     ctx.rows, ctx.shape, ctx.settings = x.shape[0], x.shape, settings
     ctx.nested = {"pair": Pair(x.dtype, [y, None]), "options": Options(double(y), 2)}
+    ctx.extra = types.SimpleNamespace(bias=1)
     ctx.save_for_backward(x, None)
     return double(x) + y, None
 
@@ -65,7 +66,11 @@ def with_context(ctx, x, y, settings):
 def using_context(ctx, grad, _):
     (x, nothing), options, (dtype, (y, _)) = ctx.saved_tensors, ctx.nested["options"], ctx.nested["pair"]
     if grad.any() and x.requires_grad and nothing is None and ctx.any is False and ctx.needs_input_grad[1]:
-        grad = grad * (ctx.count + ctx.total + ctx.rows + ctx.settings.scale) + options.weight**options.power + y
+        grad = (
+            grad * (ctx.count + ctx.extra.bias + ctx.total + ctx.rows + ctx.settings.scale)
+            + options.weight**options.power
+            + y
+        )
     return grad.to(dtype).view(ctx.shape), grad.double(), None
 
 

@@ -398,3 +398,16 @@ def test_a_break_inside_control_flow_does_not_lose_a_captured_gradient(device, f
 
     with pytest.raises(UnsafeGradientError, match=f"breaks inside `{flow}`.*changes its incoming gradient"):
         compiled(fn)(leaf(device))
+
+
+def test_a_backward_may_set_an_attribute_to_the_constant_that_it_has(device):
+    def forward(ctx, x):
+        ctx.is_spent = False
+        return double(x)
+
+    def backward(ctx, grad):
+        scale, ctx.is_spent = 0 if ctx.is_spent else 2, grad.ndim > 1
+        return grad * scale
+
+    function = function_of(forward, backward)
+    assert gradients(compiled(lambda x: function.apply(x), fullgraph=True), device) == [2]

@@ -71,7 +71,7 @@ def _check_context(before: dict[str, Any], after: dict[str, Any], tested: list[A
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    are_constants = type(one) is type(other) is ConstantVariable
+    are_constants = isinstance(one, ConstantVariable) and isinstance(other, ConstantVariable)
     return one is other or (are_constants and repr(one.value) == repr(other.value))
 
 

@@ -90,7 +90,7 @@ class ContextOperands:
             return self._add_items(dict, get_items(self._tx, pairs))
         if kind is list or issubclass(kind, tuple):
             return self._add_items(getattr(kind, "_make", kind), get_items(self._tx, variable))
-        if type(variable) is UserDefinedObjectVariable or type(variable).__name__ == "FrozenDataClassVariable":
+        if isinstance(variable, UserDefinedObjectVariable) and "New" in type(variable.mutation_type).__name__:
             return self._add_object(variable, kind)
         if kind is set or not variable.is_python_constant():
             _refuse(f"a {kind.__qualname__}")
@@ -112,14 +112,14 @@ class ContextOperands:
         return lambda operands: {name: each(operands) for name, each in builders.items()}
 
     def _add_object(self, variable: Any, kind: Any) -> Builder:
-        if "New" not in type(variable.mutation_type).__name__ or kind.__new__ is not object.__new__:
+        if kind.__new__ not in (object.__new__, types.SimpleNamespace.__new__) or issubclass(kind, torch.nn.Module):
             _refuse(f"a {kind.__qualname__}")
         attributes = attributes_of(self._tx, variable)
         self.reads += [Read(ATTRIBUTE, variable, name) for name in attributes]
         builder = self._add_attributes(attributes)
 
         def build(operands: Operands) -> Any:
-            made = object.__new__(kind)
+            made = kind.__new__(kind)
             for name, value in builder(operands).items():
                 object.__setattr__(made, name, value)
             operands.copies.append(getattr(made, "__dict__", {}))

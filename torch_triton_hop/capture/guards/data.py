@@ -89,7 +89,7 @@ def _steps_to(output: Any, condition: Node) -> dict[Node, Node | None]:
     """The nodes that it needs, up to the limit. An input of a subgraph comes with the node that it stands for."""
     lifted = {inner.node: outer.node for each in output.tracers for outer, inner in each.lifted_freevars.items()}
     steps: dict[Node, Node | None] = {}
-    seen = set()
+    seen: set[Node] = set()
 
     def visit(node: Node) -> None:
         if node not in seen and len(seen) < _MOST_STEPS:

@@ -92,7 +92,7 @@ def patch_add_call(original_add: Handler) -> Handler:
 
 
 def patch_item_of_bool(original_call: Handler) -> Handler:
-    """In a forward, reads a bool as an integer. The partitioner saves the bool, and not the symbol that it stands on."""
+    """In a forward, reads a bool as an integer. The partitioner would save the bool without the symbol behind it."""
 
     def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
         in_function = tx.output.current_tracer.source_target == "autograd.Function"

@@ -115,9 +115,7 @@ def patch_bit_length(original_bit_length: Callable[[torch.SymInt], int]) -> Call
 def _may_launch() -> bool:
     if is_tracing():
         return is_in_scope()
-    return frames_reach_kernel(
-        [(each.f_code, each.f_globals, each.f_locals) for each in traced_frames(sys._getframe())]
-    )
+    return frames_reach_kernel([(each.f_code, each.f_globals, each.f_locals) for each in traced_frames(sys._getframe())])
 
 
 def _masks(node: SymNode) -> dict[sympy.Expr, _Mask]:

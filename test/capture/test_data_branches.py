@@ -174,3 +174,12 @@ def test_attributes_of_a_functions_class_are_guarded(device, monkeypatch):
     for name, value in [("other", 0), ("scale", 2), ("flag", True), ("flag", False), ("scale", 3)]:
         monkeypatch.setattr(Branching, name, value, raising=False)
         torch.testing.assert_close(compiled(x), fn(x))
+
+
+def test_an_exported_program_keeps_its_checks(checks, device):
+    module = type("Model", (torch.nn.Module,), {"forward": lambda self, x, index: checks.in_forward(x, index)})()
+    x, index = numbers(device, 4).requires_grad_(), indices(device, 0, 3)
+    exported = torch.export.export(module, (x, index), strict=True).module()
+    torch.testing.assert_close(exported(x, index), module(x, index))
+    with pytest.raises(AssertionError, match="out of range"):
+        exported(x, index + 9)

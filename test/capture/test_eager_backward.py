@@ -23,6 +23,11 @@ class Options:
     power: int
 
 
+class Extra:
+    def __init__(self, bias):
+        self.bias = bias
+
+
 def function_of(forward, backward):
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type("Custom", (torch.autograd.Function,), methods)
@@ -58,7 +63,7 @@ def with_context(ctx, x, y, settings):
     ctx.count, ctx.total, ctx.any = (x > 4).sum().item(), y.sum().item(), (x > 99).any().item()
     ctx.rows, ctx.shape, ctx.settings = x.shape[0], x.shape, settings
     ctx.nested = {"pair": Pair(x.dtype, [y, None]), "options": Options(double(y), 2)}
-    ctx.extra = types.SimpleNamespace(bias=1)
+    ctx.extra = Extra(1)
     ctx.save_for_backward(x, None)
     return double(x) + y, None
 

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 from ...compat.dynamo import Handler
 from ...compat.private import are_functorch_transforms_active
 from ...ops.checks.assertions import raise_if
-from ...utils.user_code import cite
+from ...utils.user_code import cite, is_users
 from ..guards.data import guard_condition
 from ..guards.saved import will_be_saved
 from .scope import is_in_scope, must_be_whole, runs_once
@@ -109,7 +109,7 @@ def _is_text(instruction: Any) -> bool:
 
 
 def _may_be_caught(tx: Any) -> bool:
-    """Whether it is in a `try` or a `with` of a function that has an `except`. The graph would raise past that."""
+    """Whether it is in a `try` or a `with` of a user's function with an `except`. The graph would raise past that."""
     if tx is None:
         return False
     names = [each.opname for each in tx.instructions]
@@ -117,7 +117,7 @@ def _may_be_caught(tx: Any) -> bool:
     has_bare = "POP_TOP" in handlers or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
     has_except = has_bare or any(name.endswith("EXC_MATCH") for name in names) or "suppress" in tx.f_code.co_names
     is_protected = tx.block_stack or tx.current_instruction.exn_tab_entry
-    return bool(has_except and is_protected) or _may_be_caught(tx.parent)
+    return bool(has_except and is_protected and is_users(tx.f_globals.get("__name__"))) or _may_be_caught(tx.parent)
 
 
 def _add_check(tx: Any, condition: Any, fails_if: bool, error: str, message: str, line: str) -> None:

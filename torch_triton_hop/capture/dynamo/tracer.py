@@ -8,13 +8,7 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch._dynamo.exc import TorchRuntimeError
-from torch._dynamo.variables import (
-    ConstantVariable,
-    NestedUserFunctionVariable,
-    UserDefinedObjectVariable,
-    UserFunctionVariable,
-    VariableTracker,
-)
+from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, UserDefinedObjectVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import (
     NumpyNdarrayVariable,
@@ -33,15 +27,7 @@ from ...ops.symfloat import float_in
 from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper, refuse_transformed, wrapper_error
 from ..guards.saved import install_global
-from ..values import (
-    RUN_IT_EAGERLY,
-    DeferredField,
-    TracedDescriptor,
-    TracedNumber,
-    TracedTensor,
-    specialized,
-    typed_address,
-)
+from ..values import RUN_IT_EAGERLY, DeferredField, TracedDescriptor, TracedNumber, TracedTensor, specialized, typed_address
 from .variables import (
     DataPtrVariable,
     DeferredFieldVariable,

@@ -8,18 +8,29 @@ from typing import Any, Protocol
 import torch
 import triton.language as tl
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from triton.runtime.jit import TensorWrapper
 
 from ..errors import UnsupportedLaunchError, explained
+from ..ops.hints import SYMBOLIC
 
 RUN_IT_EAGERLY = "Allow a graph break here, and the launch runs as it does in eager."
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclasses.dataclass(frozen=True)
 class TracedNumber:
     proxy: Any
     example: torch.SymInt | torch.SymFloat | torch.SymBool
+    is_stride: bool = False  # as a `Stride` is
+
+
+class Stride(int):
+    """What `stride()` has returned for a dimension that steps over the other examples of a `vmap`."""
+
+    is_stride = True
+
+    @property
+    def proxy(self) -> int:
+        return int(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +40,7 @@ class TracedTensor:
     dtype: Any  # as the kernel sees it; None if it is given a data_ptr() as an integer
     offset: TracedNumber | int = 0  # bytes that were added to a data_ptr()
     untyped: bool = False  # the base of a Triton 3.2 descriptor, whose `dtype` only gives the element size
+    is_object: bool = False  # the call has some object of the user's in its place, which a graph does not keep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +61,7 @@ class Tracer(Protocol):
     """What Dynamo and PyTorch's dispatcher-level tracing each do in their own way, on values of their own kind."""
 
     own_scratch: bool
+    may_break: bool  # whether an UnsupportedLaunchError only breaks the graph
 
     def read(self, value: Any) -> Any:
         """The value as one of the classes above, or as a constant."""
@@ -82,7 +95,7 @@ def typed_address(address: Any, dtype: Any, kind: type) -> TracedTensor:
     if not (isinstance(dtype, torch.dtype) or type(dtype) is tl.dtype):
         cause = f"The `dtype` of a {kind.__qualname__} is neither torch's nor Triton's."
         raise UnsupportedLaunchError(explained(cause, RUN_IT_EAGERLY))
-    return dataclasses.replace(address, dtype=dtype)
+    return dataclasses.replace(address, dtype=dtype, is_object=kind is not TensorWrapper)
 
 
 def specialized(value: Any) -> Any:
@@ -95,18 +108,12 @@ def specialized(value: Any) -> Any:
             cause = "A constexpr, a launch option or a block shape depends on the contents of a tensor."
             remedy = "Pass it as a run-time number, or use a fixed upper bound."
             raise UnsupportedLaunchError(explained(cause, remedy)) from None
+    if isinstance(value, Stride):
+        return int(value)
     if isinstance(value, tuple | list):
         items = [specialized(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
-
-
-def hint_of(value: Any, unknown: Any = None) -> Any:
-    """What a symbolic number is now, without a guard; `unknown` if it comes from a tensor. Any other value stays."""
-    if not isinstance(value, SYMBOLIC):
-        return value
-    hint = unknown if value.node.hint is None else value.node.hint
-    return None if hint is None else value.node.pytype(hint)
 
 
 def example_in_graph(value: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch._dynamo import compiled_autograd
-from torch._dynamo.exc import TorchRuntimeError, Unsupported
+from torch._dynamo.exc import ObservedAttributeError, TorchRuntimeError, Unsupported, handle_observed_exception
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, UserMethodVariable, VariableTracker
 
 from ..errors import TritonHopError, UnsupportedLaunchError, explained
@@ -21,6 +21,16 @@ Handler = Callable[..., VariableTracker]
 
 def get_attribute(tx: Any, owner: VariableTracker, name: str) -> VariableTracker:
     return call_builtin(tx, getattr, owner, ConstantVariable.create(name))
+
+
+def has_attribute(tx: Any, owner: VariableTracker, name: str) -> bool:
+    """Dynamo's own `hasattr` gives up on some classes with `__getattr__`."""
+    try:
+        get_attribute(tx, owner, name)
+    except ObservedAttributeError:
+        handle_observed_exception(tx)
+        return False
+    return True
 
 
 def get_items(tx: Any, sequence: VariableTracker) -> list[VariableTracker]:
@@ -89,6 +99,16 @@ def type_of(variable: VariableTracker) -> type:
         return variable.python_type()
     except NotImplementedError:
         return object
+
+
+def takes_guards(shape_env: Any) -> bool:
+    """False where a new guard would be dropped, as when a backward is compiled at its first run."""
+    return not (shape_env.frozen or shape_env._suppress_guards_tls())
+
+
+def may_break_graph(tx: Any) -> bool:
+    root = tx.output.root_tx
+    return not (root.one_graph or root.export)
 
 
 def break_graph(error: TritonHopError) -> NoReturn:

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..compat.triton_language import compilable
 from ..errors import DescriptionFormatError, explained
 from . import constants
 from .batching import Batching
@@ -72,7 +73,7 @@ class Description:
     signals: tuple[str, ...] = ()  # operands through which it may release what was written before
     untracked_reads_only: bool = False  # it is `untracked` only for plain reads through addresses of unknown origin
     indexed: tuple[str, ...] = ()  # operands to which it adds a loaded or large offset, which may lead to other tensors
-    strides_read: tuple[str, ...] = ()  # under vmap: the batched operands whose strides the code has asked for
+    strides_read: tuple[str, ...] = ()  # under vmap: tensors whose interleaving strides were read, and those numbers
     call_id: str = ""  # set only while something listens to events, so that it can tell equal launches apart
 
     def to_text(self) -> str:
@@ -127,6 +128,13 @@ class Description:
         """The names of the operands that are tensors."""
         return [name for name, operand in self.operands.items() if not isinstance(operand, Scalar)]
 
+    @functools.cached_property
+    def constexprs(self) -> frozenset[str]:
+        """The parameters that are constexprs, but whose values a graph computes. Each value has a binary of its own."""
+        given = [self.parameters, *(each.derived for each in (self.tuning.variants if self.tuning else ()))]
+        numbers = {name for each in given for name, parameter in each.items() if isinstance(parameter, Scalar)}
+        return frozenset(each.name for each in compilable(self.kernel.resolve()).params if each.is_constexpr) & numbers
+
     @property
     def may_write_anything(self) -> bool:
         """Whether it stores an address, or writes or waits through one of unknown origin."""
@@ -169,6 +177,9 @@ class Launch:
     def values(self) -> dict[str, Any]:
         """Everything but the description, as nested dicts and lists."""
         return {name: value for name, value in vars(self).items() if name != "description"}
+
+    def descriptor_strides(self, name: str) -> dict[str, Any]:
+        return {f"{name}.strides.{index}": each for index, each in enumerate(self.descriptors[name]["strides"])}
 
     def with_operands(self, operands: Mapping[str, Any]) -> "Launch":
         """The same launch with these operands added or replaced."""

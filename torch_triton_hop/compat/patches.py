@@ -356,6 +356,8 @@ SUPPORT = (
     Patch("torch._inductor.codegen.wrapper:PythonWrapperCodegen.run_wrapper_ir_passes",
           "inductor.batches:patch_wrapper_passes",
           "Launches are joined once it is known which buffers are reused.", INDUCTOR),
+    Patch("torch._inductor.memory:reorder_for_peak_memory", "inductor.node_order:patch_reorder_for_peak_memory",
+          "Inductor's orders can keep all chunks of a chunked loss alive at once.", INDUCTOR),
     Patch("torch.fx.experimental.proxy_tensor:selective_decompose", "inductor.lite:patch_selective_decompose",
           "Tracing the joint graph again would lose what the partitioner must not recompute.", INDUCTOR),
     Patch("torch._inductor.codegen.wrapper_fxir:FxConverter._create_as_strided", "inductor.fx_wrapper:patch_as_strided",

@@ -23,9 +23,9 @@ GRAPHS = {"triton.cudagraphs": True}
 MODES = {  # the options of torch.compile
     "eager": None,
     "stock": {},
-    "stock, static launcher": {"static_launch_user_defined_triton_kernels": True},
     "stock, cpp_wrapper": {"cpp_wrapper": True},
     "plugin": {},
+    "plugin, cpp_wrapper": {"cpp_wrapper": True},
     "stock, CUDA graphs": GRAPHS,
     "plugin, CUDA graphs": GRAPHS,
     "plugin, CUDA graphs, dependent launches": GRAPHS,
@@ -81,7 +81,8 @@ def one_round(step, device):
 def worker(mode, args, parent):
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
-        os.environ["TRITON_HOP_DEPENDENT_LAUNCH"] = str(int("dependent" in mode))
+        if "dependent" in mode:
+            os.environ["TRITON_HOP_DEPENDENT_LAUNCH"] = "1"
         try:
             step = checked(mode, args)
         except Exception as error:  # stock cannot do everything

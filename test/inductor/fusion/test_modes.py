@@ -87,20 +87,21 @@ def test_cuda_graphs(device, monkeypatch, dynamic, partition):
 
 
 @pytest.mark.gpu
-def test_dependent_launches_keep_the_order_of_the_stream(device, monkeypatch):
-    monkeypatch.setenv("TRITON_HOP_DEPENDENT_LAUNCH", "1")
+@pytest.mark.parametrize(("rows", "setting", "expected"), [(4096, "", True), (4096, "0", False), (2**16, "", False)])
+def test_short_launches_overlap_and_keep_the_order_of_the_stream(device, monkeypatch, rows, setting, expected):
+    monkeypatch.setenv("TRITON_HOP_DEPENDENT_LAUNCH", setting)
 
     def f(x):
         for step in range(40):  # each overwrites the memory that the one before it is reading
             x = norm(x.view(-1, 128)).view(128, -1).T.contiguous() if step % 8 == 0 else norm(x.view(-1, 128))
         return x
 
-    x = random(device, 4096, 128)
+    x = random(device, rows, 128)
     compiled = torch.compile(f, fullgraph=True, mode="reduce-overhead")
     with verdicts() as found:
         for _ in range(20):
             assert torch.equal(compiled(x), f(x))
-    assert "Launched as a programmatic dependent launch" in found
+    assert ("Launched as a programmatic dependent launch" in found) == expected
 
 
 class Program(torch.nn.Module):

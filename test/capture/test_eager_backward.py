@@ -193,11 +193,10 @@ def test_a_saved_gradient_is_not_copied(device, functional_backend):
     assert addresses == [x.grad.data_ptr()]
 
 
-def test_a_none_that_depends_on_data_becomes_zeros_with_a_warning(device):
+def test_a_none_that_depends_on_data_is_refused(device):
     compiled = torch.compile(PROGRAMS["one gradient twice"], backend="aot_eager", fullgraph=True)
-    with pytest.warns(UserWarning, match="becomes zeros"):
-        *_, gradients, _ = observe(compiled, device, (0,))
-    assert not any(each.any() for each in gradients)
+    with pytest.raises(UnsafeGradientError, match="returns None"):
+        observe(compiled, device, (0,))
 
 
 def test_an_object_from_outside_is_the_same_object(device):

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import itertools
 import types
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -124,14 +123,12 @@ def _checked(backward: Backward, returned: Any, count: int) -> Sequence[Any]:
     if any(results[position] is not None for position in backward.absent):
         raise backward.error("returns a gradient where its source shows None")
     if any(results[each.position] is None for each in backward.outgoing):
-        warnings.warn(f"A None from the backward at {backward.line} becomes zeros in a compiled graph.", stacklevel=1)
+        raise backward.error("returns None for an argument that requires grad, where the graph counts on a gradient")
     return results
 
 
-def _conform(result: torch.Tensor | None, gradient: Gradient, shape: list[int], shared: set[int]) -> torch.Tensor:
+def _conform(result: torch.Tensor, gradient: Gradient, shape: list[int], shared: set[int]) -> torch.Tensor:
     """Converts a result as autograd does. Copies it if it is shared, or is not laid out as the graph expects."""
-    if result is None:
-        return gradient.allocate(shape).zero_()
     result = result.detach().sum_to_size(shape).to(gradient.device, gradient.dtype)
     if (
         result.storage_offset()

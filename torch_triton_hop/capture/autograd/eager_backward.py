@@ -100,7 +100,7 @@ def _gradient_of(fake: torch.Tensor, position: int) -> Gradient:
 
 
 def _always_none(function: Any) -> set[int]:
-    """The positions at which each `return` has a literal None. Any other None can only become zeros."""
+    """The positions at which each `return` has a literal None. Any other None is an error."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, SyntaxError):

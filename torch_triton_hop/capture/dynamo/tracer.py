@@ -38,6 +38,7 @@ from ..guards.saved import install_global
 from ..values import (
     RUN_IT_EAGERLY,
     DeferredField,
+    Stride,
     TracedDescriptor,
     TracedNumber,
     TracedTensor,
@@ -45,6 +46,7 @@ from ..values import (
     specialized,
     typed_address,
 )
+from ..vmap import strides_read_by
 from .variables import (
     DataPtrVariable,
     DeferredFieldVariable,
@@ -66,6 +68,8 @@ class DynamoTracer:
             return self._read_descriptor(variable)
         if isinstance(variable, KernelVariable):
             return variable.value
+        if id(variable) in strides_read_by(self._tx) and not isinstance(variable, SymNodeVariable):
+            return Stride(variable.as_python_constant())
         if isinstance(variable, SymNodeVariable):
             return self._read_number(variable)
         if isinstance(variable, NumpyNdarrayVariable):
@@ -141,7 +145,8 @@ class DynamoTracer:
         example, proxy = variable.sym_num, variable.as_proxy()
         if isinstance(example, torch.SymBool) and proxy.tracer is not self._tx.output.current_tracer:
             return specialized(example)  # torch.cond takes no bool from outside its branches
-        return TracedNumber(proxy, example) if hasattr(example, "node") else example
+        is_stride = id(variable) in strides_read_by(self._tx)
+        return TracedNumber(proxy, example, is_stride) if hasattr(example, "node") else example
 
     def _read_numpy_float(self, variable: NumpyNdarrayVariable) -> Any:
         """To Triton an `np.float64`, as from `np.sqrt`, is a float. Dynamo holds it as a tensor."""

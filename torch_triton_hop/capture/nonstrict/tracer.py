@@ -34,6 +34,7 @@ from ...errors import UnsupportedLaunchError, explained, located
 from ...legacy_tma import UntypedMemory
 from ...ops.distances import start_in_bytes
 from ...ops.graph_utils import note_hidden_launch
+from ...ops.hints import SYMBOLIC
 from ...ops.hop import mutation, op_values, setting
 from ...runtime.batched import is_example, whole_batch
 from ...runtime.eager_launch import prepare_launch
@@ -48,7 +49,6 @@ from ..run_wrappers import check_kernel_is_unwrapped, check_nothing_is_skipped
 from ..tuning.state import note_launched
 from ..tuning.variants import describe_tuned_launch, run_only_config
 from ..values import (
-    SYMBOLIC,
     DeferredField,
     TracedDescriptor,
     TracedNumber,
@@ -232,7 +232,7 @@ class _NonStrictTracer:
     def read(self, value: Any) -> Any:
         value = as_traced(value)
         if isinstance(value, SYMBOLIC):
-            return TracedNumber(value, value)
+            return TracedNumber(value, value, hasattr(value, "is_stride"))
         if isinstance(value, tl.constexpr):
             return tl.constexpr(specialized(self.read(value.value)))
         if isinstance(value, torch.Tensor):

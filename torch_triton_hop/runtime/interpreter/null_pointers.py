@@ -17,7 +17,7 @@ class _Poison(TensorHandle):
     """The result of such a load, which raises only if it is used."""
 
     def __init__(self, dtype: Any) -> None:
-        self.dtype, self.attr = dtype, {}
+        self.dtype, self.attr = dtype, dict[str, Any]()
 
     @property
     def data(self) -> NoReturn:

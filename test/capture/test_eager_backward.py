@@ -17,10 +17,15 @@ Pair = collections.namedtuple("Pair", "first second")
 SETTINGS = types.SimpleNamespace(scale=3, calls=[])
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Options:
     weight: torch.Tensor
     power: int
+
+
+class Extra:
+    def __init__(self, bias):
+        self.bias = bias
 
 
 def function_of(forward, backward):
@@ -58,6 +63,7 @@ def with_context(ctx, x, y, settings):
     ctx.count, ctx.total, ctx.any = (x > 4).sum().item(), y.sum().item(), (x > 99).any().item()
     ctx.rows, ctx.shape, ctx.settings = x.shape[0], x.shape, settings
     ctx.nested = {"pair": Pair(x.dtype, [y, None]), "options": Options(double(y), 2)}
+    ctx.extra = Extra(1)
     ctx.save_for_backward(x, None)
     return double(x) + y, None
 
@@ -65,7 +71,11 @@ def with_context(ctx, x, y, settings):
 def using_context(ctx, grad, _):
     (x, nothing), options, (dtype, (y, _)) = ctx.saved_tensors, ctx.nested["options"], ctx.nested["pair"]
     if grad.any() and x.requires_grad and nothing is None and ctx.any is False and ctx.needs_input_grad[1]:
-        grad = grad * (ctx.count + ctx.total + ctx.rows + ctx.settings.scale) + options.weight**options.power + y
+        grad = (
+            grad * (ctx.count + ctx.extra.bias + ctx.total + ctx.rows + ctx.settings.scale)
+            + options.weight**options.power
+            + y
+        )
     return grad.to(dtype).view(ctx.shape), grad.double(), None
 
 
@@ -183,11 +193,10 @@ def test_a_saved_gradient_is_not_copied(device, functional_backend):
     assert addresses == [x.grad.data_ptr()]
 
 
-def test_a_none_that_depends_on_data_becomes_zeros_with_a_warning(device):
+def test_a_none_that_depends_on_data_is_refused(device):
     compiled = torch.compile(PROGRAMS["one gradient twice"], backend="aot_eager", fullgraph=True)
-    with pytest.warns(UserWarning, match="becomes zeros"):
-        *_, gradients, _ = observe(compiled, device, (0,))
-    assert not any(each.any() for each in gradients)
+    with pytest.raises(UnsafeGradientError, match="returns None"):
+        observe(compiled, device, (0,))
 
 
 def test_an_object_from_outside_is_the_same_object(device):

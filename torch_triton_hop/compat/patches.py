@@ -63,7 +63,7 @@ CAPTURE = (
             "Sympy takes minutes to compute with `next_power_of_2` of a size.")
       for wrapper, methods in {"patch_arithmetic": "int_truediv mod bitwise_and", "patch_shift": "rshift",
                                "patch_clamp": "sym_min sym_max", "patch_comparison": "eq ne lt le gt ge",
-                               "patch_floordiv": "int_floordiv", "patch_guard_int": "guard_int"}.items()
+                               "patch_floordiv": "int_floordiv"}.items()
       for method in methods.split()),
     Patch("torch:SymInt.bit_length", "capture.powers_of_two:patch_bit_length",
           "`bit_length` of a size would compile once for each size."),
@@ -234,6 +234,8 @@ CAPTURE = (
     Patch("torch._dynamo.variables.functions:WrapperUserFunctionVariable.call_function",
           "capture.dynamo.kernel_factories:patch_cached_factory",
           "Dynamo ignores `functools.cache`, and cannot trace the making of a kernel.", only_with_triton=True),
+    Patch("torch._dynamo.variables.lists:ListVariable.call_method", "compat.workarounds.dynamo:patch_extend_by_object",
+          "Dynamo fails on `*options` for an object with `__iter__`.", fixed_in="2.13", only_with_triton=True),
     Patch("torch._dynamo.variables.tensor:SymNodeVariable.call_obj_hasattr",
           "compat.workarounds.dynamo:patch_symnode_hasattr",
           "Autotuners ask each argument for a `dtype`, which Dynamo cannot trace.", only_with_triton=True),
@@ -356,6 +358,8 @@ SUPPORT = (
     Patch("torch._inductor.codegen.wrapper:PythonWrapperCodegen.run_wrapper_ir_passes",
           "inductor.batches:patch_wrapper_passes",
           "Launches are joined once it is known which buffers are reused.", INDUCTOR),
+    Patch("torch._inductor.memory:reorder_for_peak_memory", "inductor.node_order:patch_reorder_for_peak_memory",
+          "Inductor's orders can keep all chunks of a chunked loss alive at once.", INDUCTOR),
     Patch("torch.fx.experimental.proxy_tensor:selective_decompose", "inductor.lite:patch_selective_decompose",
           "Tracing the joint graph again would lose what the partitioner must not recompute.", INDUCTOR),
     Patch("torch._inductor.codegen.wrapper_fxir:FxConverter._create_as_strided", "inductor.fx_wrapper:patch_as_strided",

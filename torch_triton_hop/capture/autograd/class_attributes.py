@@ -1,25 +1,23 @@
 """Attributes of the class of an autograd.Function, such as a flag that its callers test."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import AutogradFunctionVariable, ConstantVariable, GetAttrVariable, VariableTracker
+from torch._dynamo.variables import AutogradFunctionVariable, GetAttrVariable, VariableTracker
 
 from ...compat.dynamo import Handler
 from ..dynamo.scope import is_in_scope
+from ..guards.calls import guarded_call
 
 
 def patch_function_hasattr(original_hasattr: Handler) -> Handler:
     """`getattr` with a default asks this first."""
 
     def call_obj_hasattr(variable: Any, tx: Any, name: str) -> VariableTracker:
-        if variable.source is None:
-            return original_hasattr(variable, tx, name)
-        install_guard(AttrSource(variable.source, name).make_guard(GuardBuilder.HASATTR))
-        return ConstantVariable.create(hasattr(variable.fn_cls, name))
+        return guarded_call(tx, functools.partial(hasattr, variable.fn_cls, name))
 
     return call_obj_hasattr
 

@@ -45,9 +45,9 @@ def test_a_batched_total(device):
 
 def test_an_input_that_the_program_adds_into(device):
     def fn(total, x):
-        total.addmm_(double(x), x)
+        total.addmm_(double(x), x).addmm_(x, x)
 
-    assert in_place_products(fn, matrices(device, 2)) == [True]
+    assert in_place_products(fn, matrices(device, 2)) == [True, True]
 
 
 def old_value_is_read_lazily(x, y):
@@ -66,6 +66,9 @@ STILL_NEEDED = {
     "read later": lambda x, y: torch.addmm(total := double(x), x, y) @ total,
     "a factor": lambda x, y: torch.addmm(total := double(x), y, total.t()),
     "an input": lambda x, y: torch.addmm(y, double(x), x),
+    "an input that is reset": lambda x, y: (torch.addmm(y, double(x), x), y.zero_())[0],
+    "an input that gets a copy": lambda x, y: (total := torch.addmm(y, double(x), x), y.copy_(total))[0],
+    "an input that goes to another": lambda x, y: (x.copy_(torch.addmm(y, double(x), x)), y.zero_())[0],
     "broadcast": lambda x, y: torch.addmm(double(x[:1]), x, y),
     "expanded": lambda x, y: torch.addmm(double(x[:1]).expand(8, 8), x, y),
     "transposed": lambda x, y: torch.addmm(double(x).t(), x, y),

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
+from torch.fx import Node
 
 from ...ops.graph_utils import holds_launches
 from ...ops.in_place.operators import claim, load
+from .input_mutations import write_back_of
 from .liveness import memory_of, realize_readers_of, why_not_overwrite
 
 _PRODUCTS = torch.ops.aten.addmm, torch.ops.aten.baddbmm
@@ -20,8 +22,7 @@ _PRODUCTS = torch.ops.aten.addmm, torch.ops.aten.baddbmm
 
 def patch_call_function(original_call: Callable[..., Any]) -> Callable[..., Any]:
     def call_function(graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
-        is_product = getattr(target, "overloadpacket", None) in _PRODUCTS
-        if not (is_product and _applies_to(graph) and _is_spare(args[0], len(args[1].get_size()))):
+        if not (_is_product(target) and _applies_to(graph) and _is_spare(args[0], len(args[1].get_size()))):
             return original_call(graph, target, args, kwargs)
         realize_readers_of(args[0])
         result = original_call(graph, target, args, kwargs)
@@ -34,6 +35,10 @@ def patch_call_function(original_call: Callable[..., Any]) -> Callable[..., Any]
         return args[0]
 
     return call_function
+
+
+def _is_product(target: Any) -> bool:
+    return getattr(target, "overloadpacket", None) in _PRODUCTS
 
 
 def _applies_to(graph: Any) -> bool:
@@ -50,7 +55,20 @@ def _is_spare(total: ir.TensorBox, rank: int) -> bool:
     total.realize()
     refs = [value for node, value in V.graph.env.items() if node.target in (claim, load)]
     is_own = ir.is_storage_and_layout(total) and memory_of(total).isdisjoint(memory_of(refs))
-    return is_own and why_not_overwrite(total) is None
+    if not is_own or why_not_overwrite(total) is not None:
+        return False
+    is_lent = any(write_back_of(node) for node, value in V.graph.env.items() if memory_of(value) & memory_of(total))
+    return not is_lent or _ends_in_write_back(V.graph.current_node, memory_of(total))
+
+
+def _ends_in_write_back(product: Node, memory: set[str]) -> bool:
+    """An input's memory is lent only until its write-back, so the sum must go nowhere else."""
+    if len(product.users) != 1:
+        return False
+    (user,) = product.users
+    if user.target is torch.ops.aten.copy_.default:
+        return memory_of(V.graph.env.get(user.args[0])) == memory
+    return _is_product(user.target) and _ends_in_write_back(user, memory)
 
 
 def _can_accumulate(product: Any, total: ir.TensorBox) -> bool:

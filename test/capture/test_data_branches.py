@@ -142,6 +142,9 @@ UNGUARDED = {
     "input that a launch writes": lambda x, y: [double(x, y), y.any()][1],
     "input that may overlap one": lambda x, y: [double(x, x), y.any()][1],
     "changed by an op": lambda x, y: [(z := y + 1)[:1].zero_(), z.all()][1],
+    "input changed through data": lambda x, y: [y.data.zero_(), y.any()][1],
+    "replaced through data": lambda x, y: [setattr(y, "data", -y), y.any()][1],
+    "changed through data": lambda x, y: [(z := y + 1).data.zero_(), z.all()][1],
     "random": lambda x, y: torch.rand_like(y).sum() > 1,
     "costly": lambda x, y: (x[None] @ y[:, None]).any(),
 }

@@ -129,8 +129,11 @@ def _may_have_changed(output: Any, steps: list[Node]) -> bool:
         is_private = node.op != "placeholder" and len(node.users) <= 1 and holders[_memory_of(node)] == 1
         return was_mutated(example_of(node)) and not is_private
 
+    # By memory, since `.data` has a version of its own.
+    written |= {_memory_of(each) for each in nodes if _memory_of(each) and is_mutated(each)}
     is_unknown = any(each.description.may_write_anything for each in launches)
-    return is_unknown or any(_memory_of(each) in written or is_mutated(each) for each in used)
+    is_replaced = any(name_of(each) == "set_" for each in nodes)  # `x.data = y`, after which Dynamo resets the version
+    return is_unknown or is_replaced or any(_memory_of(each) in written for each in used)
 
 
 def _memory_of(node: Any) -> int | None:

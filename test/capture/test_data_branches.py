@@ -137,6 +137,13 @@ def test_a_branch_on_inputs_is_guarded(name, device):
     assert recorder.graphs == (3 if name == "size" else 2)
 
 
+def in_autocast(x, y):
+    """The branch is inside the block, where the loss is a float32."""
+    x, y = x.bfloat16(), y.bfloat16()
+    with torch.autocast(x.device.type):
+        return 1 if torch.nn.functional.mse_loss(x, y) > 1 else 0
+
+
 UNGUARDED = {
     "result of a launch": lambda x, y: double(y).any(),
     "input that a launch writes": lambda x, y: [double(x, y), y.any()][1],
@@ -145,6 +152,7 @@ UNGUARDED = {
     "input changed through data": lambda x, y: [y.data.zero_(), y.any()][1],
     "replaced through data": lambda x, y: [setattr(y, "data", -y), y.any()][1],
     "changed through data": lambda x, y: [(z := y + 1).data.zero_(), z.all()][1],
+    "under autocast": in_autocast,
     "random": lambda x, y: torch.rand_like(y).sum() > 1,
     "costly": lambda x, y: (x[None] @ y[:, None]).any(),
 }

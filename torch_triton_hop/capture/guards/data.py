@@ -4,6 +4,7 @@ One guard computes all such conditions of a graph, in eager and before the graph
 """
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -20,6 +21,7 @@ from ...compat.private import HigherOrderOperator, TorchDispatchMode, disable_cu
 from ...ops.graph_utils import all_nodes, launches_of, storages_written
 from ...ops.in_place.effects import example_of, is_plain
 from ...ops.in_place.schemas import name_of, was_mutated, written_arguments
+from ...utils.patching import replace
 
 _MOST_STEPS = 64  # from the inputs to one condition
 _PURE_MODULES = ("torch", "_operator", "operator", "math", "builtins")
@@ -141,12 +143,20 @@ def _memory_of(node: Any) -> int | None:
 
 
 def _evaluate(output: Any, conditions: _Conditions, copies: Mapping[Node, Node]) -> dict[Node, Any]:
-    with disable_current_modes(), torch.no_grad(), _OnlyCheapOps():
+    with _modes_of_the_call(output), disable_current_modes(), torch.no_grad(), _OnlyCheapOps():
         values = dict(conditions.run(lambda source: reader_of(source, output.global_scope)(output.root_tx.f_locals)))
-    for node, copy in copies.items():  # autocast may be in another state when the guard runs
+    for node, copy in copies.items():  # the guard runs outside of any autocast that the code enters
         if isinstance(fake := example_of(node), torch.Tensor) and fake.dtype != values[copy].dtype:
             raise _NotRepeatable
     return values
+
+
+@contextlib.contextmanager
+def _modes_of_the_call(output: Any) -> Iterator[None]:
+    """Dynamo's own way to go back to them ends by taking the present modes for those of the call."""
+    context = output.tracing_context.global_context
+    with replace(context, "global_state", context.global_state), output.restore_global_state():
+        yield
 
 
 def reader_of(source: Any, global_scope: dict[str, Any]) -> Callable[[Mapping[str, Any]], Any]:

@@ -14,7 +14,10 @@ from support import double
 
 class RangeError(ValueError):
     def __init__(self, text, value):
-        super().__init__(text)
+        self.text = text
+
+    def __str__(self):
+        return self.text
 
 def formatted(x, index):
     assert index.max() < len(x), f"Index {index.max()} is out of range"

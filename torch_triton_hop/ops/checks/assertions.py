@@ -3,6 +3,7 @@
 import collections
 import operator
 import pkgutil
+import types
 from collections.abc import Sequence
 
 import torch
@@ -78,6 +79,8 @@ def _raise_if(fails: int, error: str, message: str) -> None:
     """A branch on data that only raises. `error` names the class, whose `__init__` may want other arguments."""
     if fails:
         kind = pkgutil.resolve_name(error)
+        if isinstance(kind.__str__, types.FunctionType):  # it may read what `__init__` sets
+            kind = type(kind.__name__, (kind,), {"__str__": BaseException.__str__, "__module__": kind.__module__})
         raise kind.__new__(kind, message)
 
 

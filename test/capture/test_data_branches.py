@@ -1,9 +1,13 @@
 """Assertions and branches on the values in tensors, under `fullgraph=True`."""
 
+import contextlib
+
 import pytest
 import torch
 from support import Recorder, double, load_source, numbers
 from torch._dynamo.exc import Unsupported
+
+from torch_triton_hop.errors import UnsafeGradientError
 
 pytestmark = pytest.mark.usefixtures("plugin")
 
@@ -188,6 +192,40 @@ def test_attributes_of_a_functions_class_are_guarded(device, monkeypatch):
     for name, value in [("other", 0), ("scale", 2), ("flag", True), ("flag", False), ("scale", 3)]:
         monkeypatch.setattr(Branching, name, value, raising=False)
         torch.testing.assert_close(compiled(x), fn(x))
+
+
+class Scaled(torch.autograd.Function):
+    scale = 1
+
+    @staticmethod
+    def forward(ctx, x):
+        return double(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * Scaled.scale
+
+
+def test_a_store_into_a_functions_class_is_not_lost(device, monkeypatch):
+    def fn(x):
+        Scaled.scale += 1
+        return double(x)
+
+    monkeypatch.setattr(Scaled, "scale", 1)
+    with pytest.raises(Unsupported):
+        torch.compile(fn, backend="eager", fullgraph=True)(numbers(device, 4))
+    torch.compiler.reset()
+    torch.compile(fn, backend="eager")(numbers(device, 4))
+    assert Scaled.scale == 2
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_backward_does_not_use_an_old_attribute_of_its_class(fullgraph, device, monkeypatch):
+    x = numbers(device, 1).requires_grad_()
+    loss = torch.compile(lambda x: Scaled.apply(x), backend="aot_eager", fullgraph=fullgraph)(x)
+    monkeypatch.setattr(Scaled, "scale", 3)
+    with pytest.raises(UnsafeGradientError, match="`scale`") if fullgraph else contextlib.nullcontext():
+        assert torch.autograd.grad(loss, x)[0] == 3
 
 
 def test_an_exported_program_keeps_its_checks(checks, device):

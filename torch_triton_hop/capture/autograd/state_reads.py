@@ -141,9 +141,10 @@ def _constant(key: Any) -> Any:
 
 
 def _attribute(owner: Any, name: str) -> Iterator[Read]:
-    if (owner := owner.realize()).is_tensor():
+    value = vars(owner := owner.realize()).get("value", vars(owner).get("fn_cls"))  # the second of a Function
+    if owner.is_tensor():
         yield from () if hasattr(torch.Tensor, name) else [Read(ATTRIBUTE, owner, name)]
-    elif (value := vars(owner).get("value")) is not None and not isinstance(owner, ConstantVariable):
+    elif value is not None and not isinstance(owner, ConstantVariable):
         yield from [Read(ATTRIBUTE, owner, name)] if _is_plain_attribute(value, name) else ()
 
 

@@ -193,6 +193,31 @@ def test_a_saved_gradient_is_not_copied(device, functional_backend):
     assert addresses == [x.grad.data_ptr()]
 
 
+def keeping(pick):
+    def forward(ctx, x, y, settings):
+        ctx.settings, out = settings, double(x)
+        ctx.save_for_backward(y, out)
+        return out
+
+    return function_of(forward, lambda ctx, grad: (pick(ctx) if is_one(grad) else grad, None, None))
+
+
+HELD = {
+    "argument": keeping(lambda ctx: ctx.saved_tensors[0]),
+    "output": keeping(lambda ctx: ctx.saved_tensors[1]),
+    "attribute": keeping(lambda ctx: ctx.settings.bias),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("name", HELD)
+def test_a_tensor_that_others_hold_does_not_become_a_grad(name, backend, device):
+    x, y, settings, function = numbers(device, 4).requires_grad_(), numbers(device, 4), Extra(numbers(device, 4)), HELD[name]
+    out = torch.compile(lambda x, y: function.apply(x, y, settings), backend=backend, fullgraph=True)(x, y)
+    out.sum().backward()
+    assert x.grad.data_ptr() not in {each.data_ptr() for each in (y, out, settings.bias)}
+
+
 def test_a_none_that_depends_on_data_is_refused(device):
     compiled = torch.compile(PROGRAMS["one gradient twice"], backend="aot_eager", fullgraph=True)
     with pytest.raises(UnsafeGradientError, match="returns None"):

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Operands(NamedTuple):
     tensors: Sequence[torch.Tensor]
     numbers: Sequence[Any]
     copies: list[Any]  # the lists and dicts that were made of them, in the place of the forward's own
+    held: list[torch.Tensor]  # those made of them that stand for a tensor that others hold too
 
     def fingerprint(self) -> list[list[int]]:
         return [list(map(id, each.values() if isinstance(each, dict) else each)) for each in self.copies]
@@ -74,21 +76,28 @@ _BACKWARDS: dict[str, Backward] = {}
 
 
 def _run(key: str, tensors: list[torch.Tensor], numbers: list[Any], sizes: list[int]) -> list[torch.Tensor]:
-    backward, operands = _BACKWARDS[key], Operands(tensors, numbers, [])
+    backward, held = _BACKWARDS[key], list[torch.Tensor]()
     with _as_in_eager():
-        incoming, attributes, before = (
-            backward.incoming(operands),
-            backward.attributes(operands),
-            operands.fingerprint(),
-        )
-        with _context(key, attributes) as ctx:
-            returned = backward.function(ctx, *incoming)
-        if operands.fingerprint() != before:
-            raise backward.error("changes an object in `ctx` that the compiled code has made, of which it has a copy")
-        results = _checked(backward, returned, len(ctx.needs_input_grad))
+        results, originals = _call(key, Operands(tensors, numbers, [], held))
         # Autograd may make a result the `.grad` of a leaf, and add to it. So it must not be what others still use.
-        shared = {storage_address(each) for each in (tensors if keeps_graph() else incoming) if each is not None}
-        return [_conform(results[each.position], each, shape, shared) for each, shape in backward.shapes(sizes)]
+        in_use = [*(tensors if keeps_graph() else ()), *(each() for each in originals)]
+        shared = {storage_address(each) for each in in_use if each is not None}
+        return [_conform(result, *each, shared) for result, each in zip(results, backward.shapes(sizes), strict=True)]
+
+
+def _call(key: str, operands: Operands) -> tuple[list[torch.Tensor], list[weakref.ref[torch.Tensor]]]:
+    """Aliases of the results, and weak references to the results and the incoming gradients."""
+    backward = _BACKWARDS[key]
+    incoming, attributes = backward.incoming(operands), backward.attributes(operands)
+    before = operands.fingerprint()
+    with _context(key, attributes) as ctx:
+        returned = backward.function(ctx, *incoming)
+    if operands.fingerprint() != before:
+        raise backward.error("changes an object in `ctx` that the compiled code has made, of which it has a copy")
+    checked = _checked(backward, returned, len(ctx.needs_input_grad))
+    results = [checked[each.position] for each in backward.outgoing]
+    originals = [weakref.ref(each) for each in (*results, *incoming) if each is not None]
+    return [each.detach() for each in results], originals
 
 
 @contextlib.contextmanager
@@ -129,7 +138,7 @@ def _checked(backward: Backward, returned: Any, count: int) -> Sequence[Any]:
 
 def _conform(result: torch.Tensor, gradient: Gradient, shape: list[int], shared: set[int]) -> torch.Tensor:
     """Converts a result as autograd does. Copies it if it is shared, or is not laid out as the graph expects."""
-    result = result.detach().sum_to_size(shape).to(gradient.device, gradient.dtype)
+    result = result.sum_to_size(shape).to(gradient.device, gradient.dtype)
     if (
         result.storage_offset()
         or storage_address(result) in shared

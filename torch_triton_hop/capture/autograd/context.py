@@ -23,8 +23,10 @@ _BY_VALUE = (int, float, str, bytes, type(None), torch.dtype, torch.device, slic
 
 
 class ContextOperands:
-    def __init__(self, tx: Any, args: Sequence[Any]) -> None:
+    def __init__(self, tx: Any, args: Sequence[Any], result: VariableTracker) -> None:
         self._tx, self._args = tx, args
+        self._public: list[Any] = []  # what the caller of `apply` can reach
+        VariableTracker.visit(self._public.append, (*args, result))
         self._tensors: list[torch.fx.Proxy] = []
         self._numbers: list[torch.fx.Proxy] = []
         self._open: list[VariableTracker] = []
@@ -62,7 +64,15 @@ class ContextOperands:
             _refuse("a tensor with a history of its own")
         requires_grad = (variable.requires_grad or fake.requires_grad) and not is_gradient
         self._tensors.append(variable.as_proxy())
-        return lambda operands: operands.tensors[index].detach().requires_grad_(requires_grad)
+        is_public = any(each.is_realized() and each.is_tensor() and fake_of(each) is fake for each in self._public)
+        is_held = is_public or is_argument or is_gradient or variable.source is not None
+
+        def build(operands: Operands) -> torch.Tensor:
+            made = operands.tensors[index].detach().requires_grad_(requires_grad)
+            operands.held.extend([made] if is_held else [])
+            return made
+
+        return build
 
     def _add_number(self, variable: Any, kind: type) -> Builder:
         index, proxy = len(self._numbers), variable.as_proxy()

@@ -42,14 +42,14 @@ def patch_function_call(original_call: Handler) -> Handler:
 def _tracing_or_calling(variable: Any, args: Sequence[Any]) -> Callable[..., Any]:
     original_trace, function = variable.trace_backward_graph, variable.bwd_fn
 
-    def trace_backward_graph(tx: Any, ctx: Any, *rest: Any) -> Any:
+    def trace_backward_graph(tx: Any, ctx: Any, tracer: Any, result: Any, *rest: Any) -> Any:
         in_eager = vars(tx.speculation_log).setdefault("triton_hop_eager_backwards", set())  # it outlives a restart
         if function in in_eager:
-            with replace(tx, "inline_user_function_return", _calling(tx, function, ctx, args)):
-                return original_trace(tx, ctx, *rest)
+            with replace(tx, "inline_user_function_return", _calling(tx, function, ctx, args, result)):
+                return original_trace(tx, ctx, tracer, result, *rest)
         try:
             with replace(tx.output, "triton_hop_in_backward", True):
-                return original_trace(tx, ctx, *rest)
+                return original_trace(tx, ctx, tracer, result, *rest)
         except (Unsupported, UserError) as error:
             if not _NEEDS_DATA.search(str(error)):
                 raise
@@ -60,7 +60,7 @@ def _tracing_or_calling(variable: Any, args: Sequence[Any]) -> Callable[..., Any
     return trace_backward_graph
 
 
-def _calling(tx: Any, function: Any, ctx: Any, args: Sequence[Any]) -> Handler:
+def _calling(tx: Any, function: Any, ctx: Any, args: Sequence[Any], result: VariableTracker) -> Handler:
     """What takes the place of inlining the backward."""
     location, code = call_location(tx), inspect.unwrap(function).__code__
     line, absent = cite(code.co_filename, code.co_firstlineno), _always_none(function)
@@ -68,7 +68,7 @@ def _calling(tx: Any, function: Any, ctx: Any, args: Sequence[Any]) -> Handler:
     outgoing = [_gradient_of(fake_of(args[each]), each) for each in needed if each not in absent]
 
     def add_op(gradients: Sequence[Any]) -> VariableTracker:
-        operands = ContextOperands(tx, args)
+        operands = ContextOperands(tx, args, result)
         builders = operands.add_context(ctx), operands.add(TupleVariable(list(gradients)))
         note_reads(tx, dict.fromkeys(operands.reads, line), location)
         key = Backward(function, line, *builders, outgoing, [each for each in needed if each in absent]).register()

@@ -218,6 +218,21 @@ def test_a_tensor_that_others_hold_does_not_become_a_grad(name, backend, device)
     assert x.grad.data_ptr() not in {each.data_ptr() for each in (y, out, settings.bias)}
 
 
+def test_another_backward_compiles_another_graph(device):
+    def scaling(scale):
+        return lambda ctx, grad: grad * scale if grad.any() else grad
+
+    def gradient(function):
+        return torch.autograd.grad(compiled(function.apply, x), x)[0].item()
+
+    compiled = torch.compile(lambda apply, x: apply(x), backend="aot_eager", fullgraph=True)
+    x = numbers(device, 1).requires_grad_()
+    first, second = (function_of(lambda ctx, x: double(x), scaling(scale)) for scale in (2, 3))
+    assert [gradient(first), gradient(second)] == [2, 3]
+    second.backward = staticmethod(scaling(4))
+    assert gradient(second) == 4
+
+
 def test_a_none_that_depends_on_data_is_refused(device):
     compiled = torch.compile(PROGRAMS["one gradient twice"], backend="aot_eager", fullgraph=True)
     with pytest.raises(UnsafeGradientError, match="returns None"):

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch._dynamo.exc import RestartAnalysis, Unsupported, UserError
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
@@ -78,6 +80,8 @@ def _calling(tx: Any, function: Any, ctx: Any, args: Sequence[Any], result: Vari
         return TupleVariable([results.get(position, ConstantVariable.create(None)) for position in range(len(args))])
 
     def inline_backward(callee: Any, given: Sequence[Any], *rest: Any, **options: Any) -> VariableTracker:
+        source = AttrSource(callee.source, "__func__") if inspect.ismethod(function) else callee.source
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
         with replace(tx, "inline_user_function_return", inline):  # reading `ctx` may inline functions
             return add_op(given[next(index for index, each in enumerate(given) if each is ctx) + 1 :])
 

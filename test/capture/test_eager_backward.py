@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import gc
 import types
+import weakref
 
 import pytest
 import torch
@@ -249,6 +251,23 @@ def test_an_object_from_outside_is_the_same_object(device):
     for calls in ([], []):
         compiled(numbers(device, 4).requires_grad_(), calls).sum().backward()
         assert calls == [True]
+
+
+def test_a_module_lives_until_its_backward_and_no_longer(device):
+    def forward(ctx, x, module):
+        ctx.module, ctx.method = module, module.forward
+        return double(x)
+
+    function = function_of(forward, lambda ctx, grad: (ctx.module(ctx.method(grad)) if grad.any() else grad, None))
+    compiled = torch.compile(lambda x, module: function.apply(x, module), backend="aot_eager", fullgraph=True)
+    x, module = numbers(device, 1).requires_grad_(), torch.nn.Identity()
+    loss, alive = compiled(x, module), weakref.ref(module)
+    del module
+    gc.collect()
+    assert torch.autograd.grad(loss, x)[0] == 1
+    del loss
+    gc.collect()
+    assert alive() is None
 
 
 def test_what_a_graph_cannot_hand_over_is_refused(device):

@@ -1,6 +1,7 @@
 """Splits the `ctx` of a traced forward into the operands of an op, and a function that makes it again from those."""
 
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -88,9 +89,15 @@ class ContextOperands:
         value = reader_of(variable.source, self._tx.output.global_scope)(root.f_locals)
         if isinstance(value, types.MethodType):  # a new one for each read
             owner = self.add(get_attribute(self._tx, variable, "__self__"))
-            return lambda operands: types.MethodType(value.__func__, owner(operands))
+            function = value.__func__
+            return lambda operands: types.MethodType(function, owner(operands))
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
-        return lambda _: value
+        if not isinstance(value, torch.nn.Module):
+            return _constant(value)
+        # A graph must not keep a model alive. The check of a read holds it from each forward to its backward.
+        self.reads.append(Read(ATTRIBUTE, variable, "__class__"))
+        module = weakref.ref(value)
+        return lambda _: module()
 
     def _add_made(self, variable: Any, kind: Any) -> Builder:
         if kind in (list, dict):
@@ -104,8 +111,7 @@ class ContextOperands:
             return self._add_object(variable, kind)
         if kind is set or not variable.is_python_constant():
             _refuse(f"a {kind.__qualname__}")
-        value = variable.as_python_constant()
-        return lambda _: value
+        return _constant(variable.as_python_constant())
 
     def _add_items(self, make: Callable[[Any], Any], items: list[VariableTracker]) -> Builder:
         builders = list(map(self.add, items))
@@ -136,6 +142,10 @@ class ContextOperands:
             return made
 
         return build
+
+
+def _constant(value: Any) -> Builder:
+    return lambda _: value
 
 
 def _refuse(what: str) -> NoReturn:

@@ -270,6 +270,30 @@ def test_a_module_lives_until_its_backward_and_no_longer(device):
     assert alive() is None
 
 
+def accumulating(ctx, grad):
+    if grad.any():
+        ctx.weight.grad = grad * getattr(ctx.weight, "scale", 1)
+    return grad, None
+
+
+def accumulated(device, backend):
+    function = function_of(lambda ctx, x, weight: setattr(ctx, "weight", weight) or double(x), accumulating)
+    x, weight = numbers(device, 1).requires_grad_(), torch.nn.Parameter(numbers(device, 1))
+    weight.scale = 3
+    torch.compile(lambda x: function.apply(x, weight), backend=backend, fullgraph=True)(x).backward()
+    return weight.grad
+
+
+@pytest.mark.once
+def test_a_backward_may_set_the_gradient_of_a_parameter(device):
+    assert accumulated(device, "inductor") == 3
+
+
+def test_a_gradient_that_would_be_lost_is_refused(device):
+    with pytest.raises(UnsafeGradientError, match="of which it has an alias"):
+        accumulated(device, "aot_eager")
+
+
 def test_what_a_graph_cannot_hand_over_is_refused(device):
     def forward(ctx, x):
         ctx.scale = lambda grad: grad * x

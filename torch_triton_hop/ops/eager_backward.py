@@ -94,6 +94,9 @@ def _call(key: str, operands: Operands) -> tuple[list[torch.Tensor], list[weakre
         returned = backward.function(ctx, *incoming)
     if operands.fingerprint() != before:
         raise backward.error("changes an object in `ctx` that the compiled code has made, of which it has a copy")
+    aliases = (each for each in operands.held if id(each) not in map(id, operands.tensors))
+    if any(vars(each) or (each.is_leaf and each.grad is not None) for each in aliases):
+        raise backward.error("sets `.grad` or another attribute of a tensor in `ctx`, of which it has an alias")
     checked = _checked(backward, returned, len(ctx.needs_input_grad))
     results = [checked[each.position] for each in backward.outgoing]
     originals = [weakref.ref(each) for each in (*results, *incoming) if each is not None]

@@ -66,10 +66,14 @@ class ContextOperands:
         requires_grad = (variable.requires_grad or fake.requires_grad) and not is_gradient
         self._tensors.append(variable.as_proxy())
         is_public = any(each.is_realized() and each.is_tensor() and fake_of(each) is fake for each in self._public)
-        is_held = is_public or is_argument or is_gradient or variable.source is not None
+        is_input = variable.source is not None
+        is_held = is_public or is_argument or is_gradient or is_input
 
         def build(operands: Operands) -> torch.Tensor:
-            made = operands.tensors[index].detach().requires_grad_(requires_grad)
+            made = operands.tensors[index]
+            # A parameter comes as itself, with its `.grad` and its other attributes.
+            if not (is_input and made.is_leaf and made.requires_grad == requires_grad):
+                made = made.detach().requires_grad_(requires_grad)
             operands.held.extend([made] if is_held else [])
             return made
 

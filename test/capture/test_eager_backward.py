@@ -294,6 +294,19 @@ def test_a_gradient_that_would_be_lost_is_refused(device):
         accumulated(device, "aot_eager")
 
 
+def test_what_is_saved_twice_is_one_object(device):
+    def forward(ctx, x):
+        ctx.save_for_backward(x, x.contiguous())
+        return double(x)
+
+    def backward(ctx, grad):
+        x, y = ctx.saved_tensors
+        return grad * (2 if grad.any() and x is y else 3)
+
+    function = function_of(forward, backward)
+    assert_same_gradients(lambda x, y: function.apply(x * y), device, "aot_eager")
+
+
 def test_what_a_graph_cannot_hand_over_is_refused(device):
     def forward(ctx, x):
         ctx.scale = lambda grad: grad * x

@@ -28,6 +28,7 @@ class Operands(NamedTuple):
     numbers: Sequence[Any]
     copies: list[Any]  # the lists and dicts that were made of them, in the place of the forward's own
     held: list[torch.Tensor]  # those made of them that stand for a tensor that others hold too
+    made: dict[Any, Any]  # by its builder
 
     def fingerprint(self) -> list[list[int]]:
         return [list(map(id, each.values() if isinstance(each, dict) else each)) for each in self.copies]
@@ -78,7 +79,7 @@ _BACKWARDS: dict[str, Backward] = {}
 def _run(key: str, tensors: list[torch.Tensor], numbers: list[Any], sizes: list[int]) -> list[torch.Tensor]:
     backward, held = _BACKWARDS[key], list[torch.Tensor]()
     with _as_in_eager():
-        results, originals = _call(key, Operands(tensors, numbers, [], held))
+        results, originals = _call(key, Operands(tensors, numbers, [], held, {}))
         # Autograd may make a result the `.grad` of a leaf, and add to it. So it must not be what others still use.
         in_use = [*(tensors if keeps_graph() else ()), *(each() for each in originals)]
         shared = {storage_address(each) for each in in_use if each is not None}

@@ -30,6 +30,7 @@ class ContextOperands:
         VariableTracker.visit(self._public.append, (*args, result))
         self._tensors: list[torch.fx.Proxy] = []
         self._numbers: list[torch.fx.Proxy] = []
+        self._added: dict[int, tuple[VariableTracker, Builder]] = {}
         self._open: list[VariableTracker] = []
         self.reads: list[Read] = []  # of the objects that are copied, and so must not change before the backward
 
@@ -41,7 +42,13 @@ class ContextOperands:
         return self._add_attributes({**attributes_of(self._tx, ctx), **own})
 
     def add(self, variable: Any) -> Builder:
-        kind = type_of(variable := variable.realize())
+        """What `ctx` holds twice is made once."""
+        key = id(fake_of(variable) if (variable := variable.realize()).is_tensor() else variable)
+        if key not in self._added:
+            self._added[key] = variable, _once(self._add_new(variable, type_of(variable)))
+        return self._added[key][1]
+
+    def _add_new(self, variable: Any, kind: type) -> Builder:
         if any(variable is each for each in self._open):
             _refuse("an object that holds itself")
         if variable.is_tensor():
@@ -146,6 +153,15 @@ class ContextOperands:
             return made
 
         return build
+
+
+def _once(builder: Builder) -> Builder:
+    def build(operands: Operands) -> Any:
+        if builder not in operands.made:
+            operands.made[builder] = builder(operands)
+        return operands.made[builder]
+
+    return build
 
 
 def _constant(value: Any) -> Builder:

@@ -144,6 +144,15 @@ def test_a_branch_on_inputs_is_guarded(name, device):
     assert recorder.graphs == (3 if name == "size" else 2)
 
 
+def test_a_condition_may_have_a_float_that_changes(device):
+    def fn(x, limit):
+        return double(x) if x.max() > limit else x
+
+    compiled, x = torch.compile(fn, backend="aot_eager", fullgraph=True), numbers(device, 4)
+    for limit in (0.5, 99.5, 1.5, 98.5):
+        torch.testing.assert_close(compiled(x, limit), fn(x, limit))
+
+
 def in_autocast(x, y):
     """The branch is inside the block, where the loss is a float32."""
     x, y = x.bfloat16(), y.bfloat16()

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.guards import _get_closure_vars, install_guard
-from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.source import FloatTensorSource, GlobalStateSource
 from torch._guards import Guard
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
@@ -106,7 +106,8 @@ def _steps_to(output: Any, condition: Node) -> dict[Node, Node | None]:
 
 def _copy(conditions: _Conditions, node: Node, copies: Mapping[Node, Node]) -> Node:
     if node.op == "placeholder":
-        conditions.sources[copy := conditions.graph.placeholder(node.name)] = node.meta["grapharg"].source
+        given, copy = node.meta["grapharg"], conditions.graph.placeholder(node.name)
+        conditions.sources[copy] = FloatTensorSource(given.source) if given.pass_arg_as_tensor else given.source
         return copy
     is_torchs = (
         node.op == "call_method" or str(getattr(node.target, "__module__", None)).partition(".")[0] in _PURE_MODULES

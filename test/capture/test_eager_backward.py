@@ -214,7 +214,12 @@ HELD = {
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("name", HELD)
 def test_a_tensor_that_others_hold_does_not_become_a_grad(name, backend, device):
-    x, y, settings, function = numbers(device, 4).requires_grad_(), numbers(device, 4), Extra(numbers(device, 4)), HELD[name]
+    x, y, settings, function = (
+        numbers(device, 4).requires_grad_(),
+        numbers(device, 4),
+        Extra(numbers(device, 4)),
+        HELD[name],
+    )
     out = torch.compile(lambda x, y: function.apply(x, y, settings), backend=backend, fullgraph=True)(x, y)
     out.sum().backward()
     assert x.grad.data_ptr() not in {each.data_ptr() for each in (y, out, settings.bias)}

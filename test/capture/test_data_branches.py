@@ -242,5 +242,6 @@ def test_an_exported_program_keeps_its_checks(checks, device):
     x, index = numbers(device, 4).requires_grad_(), indices(device, 0, 3)
     exported = torch.export.export(module, (x, index), strict=True).module()
     torch.testing.assert_close(exported(x, index), module(x, index))
-    with pytest.raises(AssertionError, match="out of range"):
+    # After an error in a block without gradients, torch 2.11 leaves them off.
+    with torch.enable_grad(), pytest.raises(AssertionError, match="out of range"):
         exported(x, index + 9)

@@ -1,9 +1,13 @@
 """Assertions and branches on the values in tensors, under `fullgraph=True`."""
 
+import contextlib
+
 import pytest
 import torch
 from support import Recorder, double, load_source, numbers
 from torch._dynamo.exc import Unsupported
+
+from torch_triton_hop.errors import UnsafeGradientError
 
 pytestmark = pytest.mark.usefixtures("plugin")
 
@@ -14,7 +18,10 @@ from support import double
 
 class RangeError(ValueError):
     def __init__(self, text, value):
-        super().__init__(text)
+        self.text = text
+
+    def __str__(self):
+        return self.text
 
 def formatted(x, index):
     assert index.max() < len(x), f"Index {index.max()} is out of range"
@@ -137,11 +144,31 @@ def test_a_branch_on_inputs_is_guarded(name, device):
     assert recorder.graphs == (3 if name == "size" else 2)
 
 
+def test_a_condition_may_have_a_float_that_changes(device):
+    def fn(x, limit):
+        return double(x) if x.max() > limit else x
+
+    compiled, x = torch.compile(fn, backend="aot_eager", fullgraph=True), numbers(device, 4)
+    for limit in (0.5, 99.5, 1.5, 98.5):
+        torch.testing.assert_close(compiled(x, limit), fn(x, limit))
+
+
+def in_autocast(x, y):
+    """The branch is inside the block, where the loss is a float32."""
+    x, y = x.bfloat16(), y.bfloat16()
+    with torch.autocast(x.device.type):
+        return 1 if torch.nn.functional.mse_loss(x, y) > 1 else 0
+
+
 UNGUARDED = {
     "result of a launch": lambda x, y: double(y).any(),
     "input that a launch writes": lambda x, y: [double(x, y), y.any()][1],
     "input that may overlap one": lambda x, y: [double(x, x), y.any()][1],
     "changed by an op": lambda x, y: [(z := y + 1)[:1].zero_(), z.all()][1],
+    "input changed through data": lambda x, y: [y.data.zero_(), y.any()][1],
+    "replaced through data": lambda x, y: [setattr(y, "data", -y), y.any()][1],
+    "changed through data": lambda x, y: [(z := y + 1).data.zero_(), z.all()][1],
+    "under autocast": in_autocast,
     "random": lambda x, y: torch.rand_like(y).sum() > 1,
     "costly": lambda x, y: (x[None] @ y[:, None]).any(),
 }
@@ -176,10 +203,45 @@ def test_attributes_of_a_functions_class_are_guarded(device, monkeypatch):
         torch.testing.assert_close(compiled(x), fn(x))
 
 
+class Scaled(torch.autograd.Function):
+    scale = 1
+
+    @staticmethod
+    def forward(ctx, x):
+        return double(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * Scaled.scale
+
+
+def test_a_store_into_a_functions_class_is_not_lost(device, monkeypatch):
+    def fn(x):
+        Scaled.scale += 1
+        return double(x)
+
+    monkeypatch.setattr(Scaled, "scale", 1)
+    with pytest.raises(Unsupported):
+        torch.compile(fn, backend="eager", fullgraph=True)(numbers(device, 4))
+    torch.compiler.reset()
+    torch.compile(fn, backend="eager")(numbers(device, 4))
+    assert Scaled.scale == 2
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_backward_does_not_use_an_old_attribute_of_its_class(fullgraph, device, monkeypatch):
+    x = numbers(device, 1).requires_grad_()
+    loss = torch.compile(lambda x: Scaled.apply(x), backend="aot_eager", fullgraph=fullgraph)(x)
+    monkeypatch.setattr(Scaled, "scale", 3)
+    with pytest.raises(UnsafeGradientError, match="`scale`") if fullgraph else contextlib.nullcontext():
+        assert torch.autograd.grad(loss, x)[0] == 3
+
+
 def test_an_exported_program_keeps_its_checks(checks, device):
     module = type("Model", (torch.nn.Module,), {"forward": lambda self, x, index: checks.in_forward(x, index)})()
     x, index = numbers(device, 4).requires_grad_(), indices(device, 0, 3)
     exported = torch.export.export(module, (x, index), strict=True).module()
     torch.testing.assert_close(exported(x, index), module(x, index))
-    with pytest.raises(AssertionError, match="out of range"):
+    # After an error in a block without gradients, torch 2.11 leaves them off.
+    with torch.enable_grad(), pytest.raises(AssertionError, match="out of range"):
         exported(x, index + 9)

@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import gc
 import types
+import weakref
 
 import pytest
 import torch
@@ -193,6 +195,51 @@ def test_a_saved_gradient_is_not_copied(device, functional_backend):
     assert addresses == [x.grad.data_ptr()]
 
 
+def keeping(pick):
+    def forward(ctx, x, y, settings):
+        ctx.settings, out = settings, double(x)
+        ctx.save_for_backward(y, out)
+        return out
+
+    return function_of(forward, lambda ctx, grad: (pick(ctx) if is_one(grad) else grad, None, None))
+
+
+HELD = {
+    "argument": keeping(lambda ctx: ctx.saved_tensors[0]),
+    "output": keeping(lambda ctx: ctx.saved_tensors[1]),
+    "attribute": keeping(lambda ctx: ctx.settings.bias),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("name", HELD)
+def test_a_tensor_that_others_hold_does_not_become_a_grad(name, backend, device):
+    x, y, settings, function = (
+        numbers(device, 4).requires_grad_(),
+        numbers(device, 4),
+        Extra(numbers(device, 4)),
+        HELD[name],
+    )
+    out = torch.compile(lambda x, y: function.apply(x, y, settings), backend=backend, fullgraph=True)(x, y)
+    out.sum().backward()
+    assert x.grad.data_ptr() not in {each.data_ptr() for each in (y, out, settings.bias)}
+
+
+def test_another_backward_compiles_another_graph(device):
+    def scaling(scale):
+        return lambda ctx, grad: grad * scale if grad.any() else grad
+
+    def gradient(function):
+        return torch.autograd.grad(compiled(function.apply, x), x)[0].item()
+
+    compiled = torch.compile(lambda apply, x: apply(x), backend="aot_eager", fullgraph=True)
+    x = numbers(device, 1).requires_grad_()
+    first, second = (function_of(lambda ctx, x: double(x), scaling(scale)) for scale in (2, 3))
+    assert [gradient(first), gradient(second)] == [2, 3]
+    second.backward = staticmethod(scaling(4))
+    assert gradient(second) == 4
+
+
 def test_a_none_that_depends_on_data_is_refused(device):
     compiled = torch.compile(PROGRAMS["one gradient twice"], backend="aot_eager", fullgraph=True)
     with pytest.raises(UnsafeGradientError, match="returns None"):
@@ -209,6 +256,60 @@ def test_an_object_from_outside_is_the_same_object(device):
     for calls in ([], []):
         compiled(numbers(device, 4).requires_grad_(), calls).sum().backward()
         assert calls == [True]
+
+
+def test_a_module_lives_until_its_backward_and_no_longer(device):
+    def forward(ctx, x, module):
+        ctx.module, ctx.method = module, module.forward
+        return double(x)
+
+    function = function_of(forward, lambda ctx, grad: (ctx.module(ctx.method(grad)) if grad.any() else grad, None))
+    compiled = torch.compile(lambda x, module: function.apply(x, module), backend="aot_eager", fullgraph=True)
+    x, module = numbers(device, 1).requires_grad_(), torch.nn.Identity()
+    loss, alive = compiled(x, module), weakref.ref(module)
+    del module
+    gc.collect()
+    assert torch.autograd.grad(loss, x)[0] == 1
+    del loss
+    gc.collect()
+    assert alive() is None
+
+
+def accumulating(ctx, grad):
+    if grad.any():
+        ctx.weight.grad = grad * getattr(ctx.weight, "scale", 1)
+    return grad, None
+
+
+def accumulated(device, backend):
+    function = function_of(lambda ctx, x, weight: setattr(ctx, "weight", weight) or double(x), accumulating)
+    x, weight = numbers(device, 1).requires_grad_(), torch.nn.Parameter(numbers(device, 1))
+    weight.scale = 3
+    torch.compile(lambda x: function.apply(x, weight), backend=backend, fullgraph=True)(x).backward()
+    return weight.grad
+
+
+@pytest.mark.once
+def test_a_backward_may_set_the_gradient_of_a_parameter(device):
+    assert accumulated(device, "inductor") == 3
+
+
+def test_a_gradient_that_would_be_lost_is_refused(device):
+    with pytest.raises(UnsafeGradientError, match="of which it has an alias"):
+        accumulated(device, "aot_eager")
+
+
+def test_what_is_saved_twice_is_one_object(device):
+    def forward(ctx, x):
+        ctx.save_for_backward(x, x.contiguous())
+        return double(x)
+
+    def backward(ctx, grad):
+        x, y = ctx.saved_tensors
+        return grad * (2 if grad.any() and x is y else 3)
+
+    function = function_of(forward, backward)
+    assert_same_gradients(lambda x, y: function.apply(x * y), device, "aot_eager")
 
 
 def test_what_a_graph_cannot_hand_over_is_refused(device):

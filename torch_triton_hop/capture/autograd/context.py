@@ -1,6 +1,7 @@
 """Splits the `ctx` of a traced forward into the operands of an op, and a function that makes it again from those."""
 
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -23,10 +24,13 @@ _BY_VALUE = (int, float, str, bytes, type(None), torch.dtype, torch.device, slic
 
 
 class ContextOperands:
-    def __init__(self, tx: Any, args: Sequence[Any]) -> None:
+    def __init__(self, tx: Any, args: Sequence[Any], result: VariableTracker) -> None:
         self._tx, self._args = tx, args
+        self._public: list[Any] = []  # what the caller of `apply` can reach
+        VariableTracker.visit(self._public.append, (*args, result))
         self._tensors: list[torch.fx.Proxy] = []
         self._numbers: list[torch.fx.Proxy] = []
+        self._added: dict[int, tuple[VariableTracker, Builder]] = {}
         self._open: list[VariableTracker] = []
         self.reads: list[Read] = []  # of the objects that are copied, and so must not change before the backward
 
@@ -38,7 +42,13 @@ class ContextOperands:
         return self._add_attributes({**attributes_of(self._tx, ctx), **own})
 
     def add(self, variable: Any) -> Builder:
-        kind = type_of(variable := variable.realize())
+        """What `ctx` holds twice is made once."""
+        key = id(fake_of(variable) if (variable := variable.realize()).is_tensor() else variable)
+        if key not in self._added:
+            self._added[key] = variable, _once(self._add_new(variable, type_of(variable)))
+        return self._added[key][1]
+
+    def _add_new(self, variable: Any, kind: type) -> Builder:
         if any(variable is each for each in self._open):
             _refuse("an object that holds itself")
         if variable.is_tensor():
@@ -62,7 +72,19 @@ class ContextOperands:
             _refuse("a tensor with a history of its own")
         requires_grad = (variable.requires_grad or fake.requires_grad) and not is_gradient
         self._tensors.append(variable.as_proxy())
-        return lambda operands: operands.tensors[index].detach().requires_grad_(requires_grad)
+        is_public = any(each.is_realized() and each.is_tensor() and fake_of(each) is fake for each in self._public)
+        is_input = variable.source is not None
+        is_held = is_public or is_argument or is_gradient or is_input
+
+        def build(operands: Operands) -> torch.Tensor:
+            made = operands.tensors[index]
+            # A parameter comes as itself, with its `.grad` and its other attributes.
+            if not (is_input and made.is_leaf and made.requires_grad == requires_grad):
+                made = made.detach().requires_grad_(requires_grad)
+            operands.held.extend([made] if is_held else [])
+            return made
+
+        return build
 
     def _add_number(self, variable: Any, kind: type) -> Builder:
         index, proxy = len(self._numbers), variable.as_proxy()
@@ -78,9 +100,15 @@ class ContextOperands:
         value = reader_of(variable.source, self._tx.output.global_scope)(root.f_locals)
         if isinstance(value, types.MethodType):  # a new one for each read
             owner = self.add(get_attribute(self._tx, variable, "__self__"))
-            return lambda operands: types.MethodType(value.__func__, owner(operands))
+            function = value.__func__
+            return lambda operands: types.MethodType(function, owner(operands))
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
-        return lambda _: value
+        if not isinstance(value, torch.nn.Module):
+            return _constant(value)
+        # A graph must not keep a model alive. The check of a read holds it from each forward to its backward.
+        self.reads.append(Read(ATTRIBUTE, variable, "__class__"))
+        module = weakref.ref(value)
+        return lambda _: module()
 
     def _add_made(self, variable: Any, kind: Any) -> Builder:
         if kind in (list, dict):
@@ -94,8 +122,7 @@ class ContextOperands:
             return self._add_object(variable, kind)
         if kind is set or not variable.is_python_constant():
             _refuse(f"a {kind.__qualname__}")
-        value = variable.as_python_constant()
-        return lambda _: value
+        return _constant(variable.as_python_constant())
 
     def _add_items(self, make: Callable[[Any], Any], items: list[VariableTracker]) -> Builder:
         builders = list(map(self.add, items))
@@ -126,6 +153,19 @@ class ContextOperands:
             return made
 
         return build
+
+
+def _once(builder: Builder) -> Builder:
+    def build(operands: Operands) -> Any:
+        if builder not in operands.made:
+            operands.made[builder] = builder(operands)
+        return operands.made[builder]
+
+    return build
+
+
+def _constant(value: Any) -> Builder:
+    return lambda _: value
 
 
 def _refuse(what: str) -> NoReturn:

@@ -4,13 +4,14 @@ One guard computes all such conditions of a graph, in eager and before the graph
 """
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch._dynamo.guards import _get_closure_vars, install_guard
-from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.source import FloatTensorSource, GlobalStateSource
 from torch._guards import Guard
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
@@ -20,6 +21,7 @@ from ...compat.private import HigherOrderOperator, TorchDispatchMode, disable_cu
 from ...ops.graph_utils import all_nodes, launches_of, storages_written
 from ...ops.in_place.effects import example_of, is_plain
 from ...ops.in_place.schemas import name_of, was_mutated, written_arguments
+from ...utils.patching import replace
 
 _MOST_STEPS = 64  # from the inputs to one condition
 _PURE_MODULES = ("torch", "_operator", "operator", "math", "builtins")
@@ -104,7 +106,8 @@ def _steps_to(output: Any, condition: Node) -> dict[Node, Node | None]:
 
 def _copy(conditions: _Conditions, node: Node, copies: Mapping[Node, Node]) -> Node:
     if node.op == "placeholder":
-        conditions.sources[copy := conditions.graph.placeholder(node.name)] = node.meta["grapharg"].source
+        given, copy = node.meta["grapharg"], conditions.graph.placeholder(node.name)
+        conditions.sources[copy] = FloatTensorSource(given.source) if given.pass_arg_as_tensor else given.source
         return copy
     is_torchs = (
         node.op == "call_method" or str(getattr(node.target, "__module__", None)).partition(".")[0] in _PURE_MODULES
@@ -129,8 +132,11 @@ def _may_have_changed(output: Any, steps: list[Node]) -> bool:
         is_private = node.op != "placeholder" and len(node.users) <= 1 and holders[_memory_of(node)] == 1
         return was_mutated(example_of(node)) and not is_private
 
+    # By memory, since `.data` has a version of its own.
+    written |= {_memory_of(each) for each in nodes if _memory_of(each) and is_mutated(each)}
     is_unknown = any(each.description.may_write_anything for each in launches)
-    return is_unknown or any(_memory_of(each) in written or is_mutated(each) for each in used)
+    is_replaced = any(name_of(each) == "set_" for each in nodes)  # `x.data = y`, after which Dynamo resets the version
+    return is_unknown or is_replaced or any(_memory_of(each) in written for each in used)
 
 
 def _memory_of(node: Any) -> int | None:
@@ -138,12 +144,20 @@ def _memory_of(node: Any) -> int | None:
 
 
 def _evaluate(output: Any, conditions: _Conditions, copies: Mapping[Node, Node]) -> dict[Node, Any]:
-    with disable_current_modes(), torch.no_grad(), _OnlyCheapOps():
+    with _modes_of_the_call(output), disable_current_modes(), torch.no_grad(), _OnlyCheapOps():
         values = dict(conditions.run(lambda source: reader_of(source, output.global_scope)(output.root_tx.f_locals)))
-    for node, copy in copies.items():  # autocast may be in another state when the guard runs
+    for node, copy in copies.items():  # the guard runs outside of any autocast that the code enters
         if isinstance(fake := example_of(node), torch.Tensor) and fake.dtype != values[copy].dtype:
             raise _NotRepeatable
     return values
+
+
+@contextlib.contextmanager
+def _modes_of_the_call(output: Any) -> Iterator[None]:
+    """Dynamo's own way to go back to them ends by taking the present modes for those of the call."""
+    context = output.tracing_context.global_context
+    with replace(context, "global_state", context.global_state), output.restore_global_state():
+        yield
 
 
 def reader_of(source: Any, global_scope: dict[str, Any]) -> Callable[[Mapping[str, Any]], Any]:

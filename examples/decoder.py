@@ -101,7 +101,7 @@ def main(device, layers, width, lengths):
             torch._dynamo.mark_dynamic(each, 0)
         with torch.compiler.set_stance("fail_on_recompile" if position else "default"):
             torch.testing.assert_close(step(*inputs), expected[:batch, position], rtol=1e-3, atol=1e-3)
-    print(f"{max(lengths)} steps of up to {len(lengths)} requests match plain PyTorch on {device}, in one graph")
+    print(f"decoding up to {len(lengths)} requests matches plain PyTorch on {device}, in one graph")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from torch_triton_hop.analysis.costs import Costs
 from torch_triton_hop.capture.nonstrict.tracer import _describe
 from torch_triton_hop.compat.triton_compiler import HOPPER, Specialization
 from torch_triton_hop.description.launch import Call
+from torch_triton_hop.runtime.interpreter.execute import interpret
 
 pytestmark = [pytest.mark.usefixtures("plugin"), pytest.mark.once]
 
@@ -285,5 +286,5 @@ BLOCKS = compound(st.recursive(SIMPLE, compound, max_leaves=4))
 def test_the_counts_are_those_of_a_run(kernel_with, first, condition, second, grid, n):
     last = "for _ in range(k & 7): tl.atomic_add(a, 1)"
     kernel, (a, b) = kernel_with(f"k = p\n{first}\nif {condition} == 2: return\n{second}\n{last}"), integers(2)
-    kernel[grid](a, b, n)
+    interpret(kernel, grid, Call((a, b, n), {}))  # also beside a GPU, where each example would take a compilation
     assert costs_of(kernel, grid, a, b, n).stored == {"a": a.item(), "b": b.item()}

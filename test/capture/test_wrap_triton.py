@@ -1,5 +1,6 @@
 """`triton_op` and `wrap_triton` take every stack of heuristics and autotuners, interpreted or not."""
 
+import types
 import uuid
 
 import pytest
@@ -103,12 +104,13 @@ def test_a_dispatch_mode_sees_a_wrapped_launch_if_it_takes_such_ops(device, take
     assert torch.equal(x, expected)
 
 
-GAIN = tl.constexpr(2)
+settings = types.ModuleType("settings")  # on a GPU, Triton raises if a plain global changes
+settings.GAIN = tl.constexpr(2)
 
 
 @triton.jit
 def gain_kernel(x):
-    tl.store(x + tl.arange(0, 8), tl.load(x + tl.arange(0, 8)) * GAIN)
+    tl.store(x + tl.arange(0, 8), tl.load(x + tl.arange(0, 8)) * settings.GAIN)
 
 
 def test_an_op_with_its_own_fake_is_planned_and_guarded(device, functional_backend, monkeypatch):
@@ -120,6 +122,6 @@ def test_an_op_with_its_own_fake_is_planned_and_guarded(device, functional_backe
     compiled = torch.compile(lambda a, b: (op(a), b + 0)[1], backend=functional_backend, fullgraph=True)
     assert compiled(*(torch.ones(8, device=device) for _ in range(2))).tolist() == [1] * 8
     for gain in (2, 3):
-        monkeypatch.setitem(globals(), "GAIN", tl.constexpr(gain))
+        monkeypatch.setattr(settings, "GAIN", tl.constexpr(gain))
         pool = torch.ones(12, device=device)
         assert compiled(pool[:8], pool[4:]).tolist() == [gain] * 4 + [1] * 4

@@ -162,7 +162,7 @@ def test_memory_stays_flat_over_a_million_launches(way):
     def resident_bytes_after(calls):
         for step in calls:
             fn(memory[4 * step :][: 64 * (2 + step % 4001)].view(-1, 64).detach())
-        torch.cuda.synchronize()
+            torch.cuda.synchronize()  # on a busy GPU the driver's queue would grow
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     fn = torch.compile(fifty, dynamic=True, fullgraph=True) if way == "compiled" else fifty

@@ -312,7 +312,7 @@ def test_launches_on_a_pool_copy_nothing(device):
         bump(values)
         return double(keys)
 
-    assert steps(fn, lambda: POOLS["overlapping"](numbers(device, 64)))[0] == ["launch", "launch", "allocate", "launch"]
+    assert steps(fn, lambda: POOLS["overlapping"](numbers(device, 64)))[0] == ["allocate", "launch", "launch", "launch"]
 
 
 WRITES = {

@@ -85,7 +85,7 @@ def test_a_view_is_an_offset_from_its_base(device):
 @pytest.mark.parametrize("last", [True, False])
 def test_every_config_of_an_autotuner_counts(device, last):
     tuned = triton.autotune([triton.Config({"ADD": add}) for add in (False, last)], key=[])(add_kernel)
-    (launch,) = in_dynamo(lambda x: tuned[(1,)]((x,), x + 1, x, 2.0), numbers(device, 16))
+    (launch,) = in_dynamo(lambda x: (tuned[(1,)]((x,), x + 1, x, 2.0), x)[1], numbers(device, 16))
     assert (launch.kernel, launch.reads) == (add_kernel, {"pair.0", "total"} if last else {"pair.0"})
 
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import re
+import types
 
 import pytest
 import torch
@@ -423,12 +424,13 @@ def test_assembly_may_read_the_grid(made, register, count):
     assert len(made) == count
 
 
-SCALE = tl.constexpr(2)
+settings = types.ModuleType("settings")  # on a GPU, Triton raises if a plain global changes
+settings.SCALE = tl.constexpr(2)
 
 
 @triton.jit
 def scale_kernel(x):
-    tl.store(x, tl.load(x) * SCALE)
+    tl.store(x, tl.load(x) * settings.SCALE)
 
 
 def test_an_edit_of_the_kernel_reaches_the_wrapper(device, monkeypatch):
@@ -438,7 +440,7 @@ def test_an_edit_of_the_kernel_reaches_the_wrapper(device, monkeypatch):
 
     for each in in_each_way(vmap(scale)):
         for factor in (2, 3):
-            monkeypatch.setitem(globals(), "SCALE", tl.constexpr(factor))
+            monkeypatch.setattr(settings, "SCALE", tl.constexpr(factor))
             assert each(torch.ones(3, device=device)).tolist() == [factor] * 3
 
 

@@ -1,5 +1,6 @@
 """Finds where a launch stands, on Python's stack or on the one that Dynamo is tracing."""
 
+import inspect
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ from ...compat.triton_language import compilable
 from ...description.kernel_id import layers
 from ...utils.user_code import UNKNOWN_LINE, cite, is_users
 
-_TRACER_FILE = InstructionTranslatorBase.step.__code__.co_filename
+_TRACER_FILE = inspect.getfile(InstructionTranslatorBase)
 # The code of the lambda that `kernel[grid]` returns.
 _INDEXED_CALL = [each for each in KernelInterface.__getitem__.__code__.co_consts if isinstance(each, types.CodeType)]
 

@@ -108,12 +108,41 @@ def test_export_folds_a_power_of_two_that_its_range_decides(device, strict):
         lambda: random.randint(2, 2**30),
         lambda: random.randrange(2**40) * 6364136223846793005 % 2**31,
         lambda: random.getrandbits(32),
+        lambda: random.getrandbits(64),
+        lambda: 5 + (random.randint(2**63, 2**64 - 1) > 7),
+        lambda: functools.reduce(lambda seed, step: seed + step, range(250), random.getrandbits(8)),
+        lambda: random.randint(2**63, 2**64 - 1),
+        lambda: -(1 << random.randint(0, 40)) % 997,
+        lambda: round(random.randint(2**30, 2**31) ** 3 / 7) % 997,
         lambda: int(random.random() * 2**31),
         lambda: isinstance(seed := random.randint(0, 99), int) and seed + 1,
     ],
 )
 def test_a_seed_from_random_compiles_once(device, functional_backend, draw):
     assert count_graphs(lambda x: add(x, draw()), device, [8] * 3, functional_backend) == 1
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, n: x[(start := random.randint(0, 3)) + 1 : start + 4],
+        lambda x, n: x * [1, 2, 3][int(random.random() * 3)],
+        lambda x, n: x.roll(random.randrange(9) * x.numel() % 5),
+        lambda x, n: add(x, random.getrandbits(62) * n % 1009),
+        lambda x, n: x + int((random.random() * 3, torch._dynamo.graph_break())[0] * 2**50) % 1000,
+    ],
+)
+def test_arithmetic_on_a_random_number_is_that_of_eager(device, use):
+    def fn(x, n):
+        return use(add(x), n)
+
+    compiled, x = torch.compile(fn, backend="aot_eager", dynamic=True), numbers(device, 8)
+    for n in range(20, 23):
+        random.seed(n)
+        found, state = compiled(x, n), random.getstate()
+        random.seed(n)
+        assert torch.equal(found, fn(x, n))
+        assert state == random.getstate()
 
 
 def test_a_seed_from_random_serves_forward_and_backward(device):
@@ -135,6 +164,43 @@ def test_a_seed_from_random_serves_forward_and_backward(device):
         random.seed(seed)
         assert torch.equal(out, x.grad)
         assert torch.equal(out, Shift.apply(x))
+
+
+def test_a_random_float_scales_a_tensor(device):
+    assert count_graphs(lambda x: add(x) * (int(random.random() * 8) + 0.5), device, [8] * 2, "inductor") == 1
+
+
+def test_a_random_bool_stays_a_bool(device):
+    assert count_graphs(lambda x: add(x, more=random.random() < 0.5), device, [8] * 3) == 1
+
+
+def test_a_backward_draws_in_the_order_of_eager(device):
+    class Noisy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, seed):
+            return add(x, seed)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return add(gradient.contiguous(), random.randint(0, 999)), None
+
+    def fn(x):
+        return Noisy.apply(Noisy.apply(x, random.randint(2**63, 2**64 - 1)) * x, random.getrandbits(64))
+
+    def results(function):
+        random.seed(0)
+        out = function(x := torch.ones(8, device=device, requires_grad=True))
+        return torch.cat([out, *torch.autograd.grad(out.sum(), x)])
+
+    assert torch.equal(results(torch.compile(fn, backend="aot_eager")), results(fn))
+
+
+def test_an_address_with_a_random_offset(device):
+    def fn(x):
+        double_kernel[(1,)](Window(x + 1, random.randint(0, 4)), out := torch.zeros_like(x), 4, BLOCK=4)
+        return out
+
+    assert count_graphs(fn, device, [8] * 3) == 1
 
 
 @pytest.mark.parametrize("mix", [lambda at: at % 1000003, lambda at: (at >> 4) & 0xFFFFFF, lambda at: at // 16 ^ 77])

@@ -30,7 +30,7 @@ float_in = torch.ops.triton_hop.float_in.default
 @torch.library.custom_op("triton_hop::int_in", mutates_args=(), schema="(Tensor holder) -> SymInt")
 def _int_in(holder: torch.Tensor) -> int:
     """Like `.item()`, but also where the graph may break. For a random number, or an address."""
-    return holder.item()
+    return int(holder.item())
 
 
 _int_in.register_fake(lambda holder: holder.fake_mode.shape_env.create_unbacked_symint())

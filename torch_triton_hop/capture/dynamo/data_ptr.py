@@ -14,7 +14,7 @@ from typing import Any
 import sympy
 import torch
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
-from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch.fx import Node, Proxy
 from torch.fx.experimental.symbolic_shapes import DimDynamic, free_unbacked_symbols, guard_or_false
@@ -32,6 +32,7 @@ from ...runtime.batched import refuse_address_of_example
 from ...runtime.subclasses import is_wrapper, wrapper_error
 from ..values import TracedTensor, example_in_graph, example_of
 from .address_tables import as_tensor
+from .random_numbers import NUMBERS, as_symbolic
 from .variables import DataPtrVariable
 
 _IN_PLACE = {operator.iadd: operator.add, operator.isub: operator.sub, operator.ior: operator.or_}
@@ -64,7 +65,7 @@ def patch_builtin_handler(original_make_handler: Callable[..., Any]) -> Any:
 
     def make_handler(builtin: Any, types: Sequence[type], has_kwargs: bool) -> Any:
         has_address = any(issubclass(each, _ADDRESSES) for each in types)
-        is_arithmetic = all(issubclass(each, (*_ADDRESSES, ConstantVariable, SymNodeVariable)) for each in types)
+        is_arithmetic = all(issubclass(each, (*_ADDRESSES, *NUMBERS)) for each in types)
         original = original_make_handler(builtin, types, has_kwargs)
         if builtin is operator.add and set(types) == {DataPtrVariable, TensorVariable}:
             return _add_to_tensor
@@ -72,8 +73,9 @@ def patch_builtin_handler(original_make_handler: Callable[..., Any]) -> Any:
             return original
 
         def handle(tx: Any, args: list[VariableTracker], kwargs: Any) -> VariableTracker:
-            if all(type_of(each) is int for each in args):
-                return _compute(tx, _IN_PLACE.get(builtin, builtin), list(args))
+            numbers = as_symbolic(tx, args)
+            if all(type_of(each) is int for each in numbers):
+                return _compute(tx, _IN_PLACE.get(builtin, builtin), numbers)
             return original(tx, args, kwargs)
 
         return handle

@@ -10,23 +10,15 @@ from typing import Any
 import torch
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, VariableTracker
-from torch._dynamo.variables.tensor import UnspecializedPythonVariable
 from torch._dynamo.variables.user_defined import call_random_fn
 
 from ...compat.dynamo import Handler, break_graph, call_builtin, get_items, type_of
 from ...errors import UnsupportedLaunchError, explained
 from .scope import is_in_scope
-from .tracer import constant_variable, random_number
+from .tracer import constant_variable
 
 _BISECTIONS = (bisect.bisect_left, bisect.bisect_right)
-_NUMBERS = (ConstantVariable, SymNodeVariable, UnspecializedPythonVariable)
-_OPERATORS = ("add", "sub", "mul", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift")
-_ON_NUMBERS = (
-    int,
-    float,
-    isinstance,
-    *(getattr(operator, f"__{prefix}{name}__") for name in _OPERATORS for prefix in ("", "i")),
-)
+_DRAWS = (random.random, random.getrandbits)
 
 
 def patch_default_argument(original_wrap: Handler) -> Handler:
@@ -105,27 +97,6 @@ def patch_list_sort(original_call: Handler) -> Handler:
     return call_method
 
 
-def patch_handler_for_seeds(original_make_handler: Callable[..., Any]) -> Any:
-    """Arithmetic on a random number is done in Python, and not in a tensor of 64 bits."""
-
-    def make_handler(builtin: Any, types: Sequence[type], has_kwargs: bool) -> Any:
-        original = original_make_handler(builtin, types, has_kwargs)
-        are_numbers = all(issubclass(each, _NUMBERS) for each in (types[:1] if builtin is isinstance else types))
-        if has_kwargs or builtin not in _ON_NUMBERS or not (are_numbers and UnspecializedPythonVariable in types):
-            return original
-
-        def handle(tx: Any, args: Sequence[VariableTracker], kwargs: Any) -> VariableTracker:
-            if not is_in_scope():
-                return original(tx, args, kwargs)
-            is_random = [type(each) is UnspecializedPythonVariable for each in args]
-            numbers = (random_number(tx, each) if flag else each for each, flag in zip(args, is_random, strict=True))
-            return call_builtin(tx, builtin, *numbers)
-
-        return handle
-
-    return staticmethod(make_handler)
-
-
 def patch_skipped_builtin(original_call: Handler) -> Handler:
     """For functions that are written in C."""
 
@@ -133,12 +104,8 @@ def patch_skipped_builtin(original_call: Handler) -> Handler:
         if any(variable.value is each for each in _BISECTIONS) and len(args) == 2 and kwargs.keys() <= {"key"}:
             key = lambda each: _Key(tx, each, kwargs.get("key"))  # noqa: E731
             return ConstantVariable.create(variable.value(get_items(tx, args[0]), _Key(tx, args[1]), key=key))
-        if variable.value is random.random or (variable.value is random.getrandbits and _fits_int64(args)):
+        if any(variable.value is each for each in _DRAWS) and all(each.is_python_constant() for each in args):
             return call_random_fn(tx, variable.value, args, kwargs)
         return original_call(variable, tx, args, kwargs)
 
     return call_function
-
-
-def _fits_int64(bits: Sequence[VariableTracker]) -> bool:
-    return len(bits) == 1 and bits[0].is_python_constant() and bits[0].as_python_constant() in range(1, 64)

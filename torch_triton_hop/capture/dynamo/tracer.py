@@ -30,10 +30,9 @@ from ...description.constants import is_frozen_record, make_record, make_tuple
 from ...errors import UnsupportedLaunchError, explained
 from ...legacy_tma import UntypedMemory
 from ...ops.strides import is_strided_fake
-from ...ops.symfloat import float_in, int_in
+from ...ops.symfloat import float_in
 from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper, refuse_transformed, wrapper_error
-from ...utils.patching import replace
 from ..guards.saved import install_global
 from ..values import (
     RUN_IT_EAGERLY,
@@ -42,11 +41,11 @@ from ..values import (
     TracedDescriptor,
     TracedNumber,
     TracedTensor,
-    example_in_graph,
     specialized,
     typed_address,
 )
 from ..vmap import strides_read_by
+from .random_numbers import random_number
 from .variables import (
     DataPtrVariable,
     DeferredFieldVariable,
@@ -194,17 +193,6 @@ def constant_variable(tx: Any, value: Any) -> VariableTracker:
     if ConstantVariable.is_literal(value):
         return ConstantVariable.create(value)
     return VariableTracker.build(tx, value, install_global(tx.output, "__triton_hop", value, value)).realize()
-
-
-def random_number(tx: Any, holder: UnspecializedPythonVariable) -> VariableTracker:
-    """Dynamo holds a number from `random` as a tensor, which is an input of the outermost graph.
-
-    It is read there too, so that a forward and its backward can share it.
-    """
-    output, proxy = tx.output, holder.as_proxy()
-    number_in = float_in if example_in_graph(proxy).is_floating_point() else int_in
-    with replace(output, "tracers", output.tracers[: output.tracers.index(proxy.tracer) + 1]):
-        return wrap_fx_proxy(tx, output.create_proxy("call_function", number_in, (proxy,), {}))
 
 
 def _read_tensor(variable: TensorVariable) -> TracedTensor:

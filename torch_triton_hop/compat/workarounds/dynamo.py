@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._dynamo import symbolic_convert
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables import (
@@ -47,6 +48,20 @@ def patch_fixed_stride(original_call: Handler) -> Handler:
         return original_call(tensor, tx, name, args, kwargs)
 
     return call_method
+
+
+def patch_random_float(original_wrap: Handler) -> Handler:
+    """Dynamo traces with a tensor of 32 bits, and then passes one of 64, whose bytes Inductor misreads."""
+
+    def wrap_unspecialized_primitive(builder: Any, value: Any) -> VariableTracker:
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            return original_wrap(builder, value)
+        finally:
+            torch.set_default_dtype(default)
+
+    return wrap_unspecialized_primitive
 
 
 def patch_extend_by_object(original_call: Handler) -> Handler:

@@ -1,0 +1,166 @@
+"""Numbers from `random`. Dynamo draws them before the graph runs, and passes each as a tensor.
+
+Arithmetic on them is done before the graph too, in Python, where nothing overflows or is rounded. Its result is one
+more such tensor, so PyTorch's ops take it as they take a draw. Only a launch reads it as a symbolic number.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._dynamo.source import RandomValueSource
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, VariableTracker
+from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
+from torch._dynamo.variables.tensor import UnspecializedPythonVariable
+
+from ...compat.dynamo import Handler, break_graph, call_builtin, may_break_graph, reconstruct_call
+from ...errors import UnsupportedLaunchError, explained
+from ...ops.hints import hint_of
+from ...ops.symfloat import float_in, int_in
+from ...utils.patching import replace
+from ..values import example_in_graph
+from .scope import is_in_scope
+
+NUMBERS = (ConstantVariable, SymNodeVariable, UnspecializedPythonVariable)
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_ARITHMETIC = (
+    *(int, float, abs, round, min, max, pow, operator.neg, operator.invert),
+    *(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge),
+    *(getattr(operator, f"__{prefix}{name}__") for name in _BINARY for prefix in ("", "i")),
+)
+_MOST_STEPS = 64  # Dynamo emits them recursively
+_WORD = 2**32
+
+
+@dataclasses.dataclass(frozen=True)
+class _Computed(RandomValueSource):
+    """Its index only tells it from others."""
+
+    function: Any
+    operands: tuple[Any, ...] = dataclasses.field(compare=False)  # sources and constants
+    steps: int = dataclasses.field(compare=False)
+
+    def reconstruct(self, codegen: Any) -> None:
+        reconstruct_call(codegen, self.function, *self.operands)
+
+
+def patch_handler_for_seeds(original_make_handler: Callable[..., Any]) -> Any:
+    def make_handler(builtin: Any, types: Sequence[type], has_kwargs: bool) -> Any:
+        original = original_make_handler(builtin, types, has_kwargs)
+        tested = types[:1] if builtin is isinstance else types
+        is_ours = UnspecializedPythonVariable in tested and all(issubclass(each, NUMBERS) for each in tested)
+        if has_kwargs or not is_ours or builtin not in (isinstance, *_ARITHMETIC):
+            return original
+
+        def handle(tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+            if not is_in_scope():
+                return original(tx, args, kwargs)
+            if builtin is isinstance:
+                return call_builtin(tx, builtin, ConstantVariable.create(args[0].raw_value), *args[1:])
+            result = _before_the_graph(tx, builtin, args)
+            return _in_the_graph(tx, builtin, args) if result is None else result
+
+        return handle
+
+    return staticmethod(make_handler)
+
+
+def patch_wide_draw(original_wrap: Handler) -> Handler:
+    """A tensor cannot hold every seed of 64 bits. Only the type of the example matters."""
+    return lambda builder, value: original_wrap(builder, _narrowed(value) if _is_drawn(builder) else value)
+
+
+def patch_apply_for_wide_draw(original_apply: Handler) -> Handler:
+    """The tensor becomes an argument of the Function's op, even if only a launch uses the number."""
+
+    def call_apply(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        for each in filter(_is_drawn, (*args, *kwargs.values())):
+            if (argument := each.as_proxy().node.meta.get("grapharg")) is not None:
+                argument.source = _Computed(each.source.random_call_index, _narrowed, (each.source,), 1)
+        return original_apply(variable, tx, args, kwargs)
+
+    return call_apply
+
+
+def patch_backward_for_draws(original_trace: Handler) -> Handler:
+    def trace_backward_graph(variable: Any, tx: Any, *args: Any) -> Any:
+        count = len(tx.output.random_calls)
+        traced = original_trace(variable, tx, *args)
+        if len(tx.output.random_calls) > count and may_break_graph(tx):
+            cause = "A backward draws a number from `random`, which a graph would draw during the forward."
+            break_graph(UnsupportedLaunchError(explained(cause, "Draw it in the forward, and keep it on `ctx`.")))
+        return traced
+
+    return trace_backward_graph
+
+
+def random_number(tx: Any, holder: UnspecializedPythonVariable) -> VariableTracker:
+    """The symbolic number. A seed may be too wide for one tensor, so it enters the graph in two halves."""
+    if type(holder.raw_value) is bool:
+        return call_builtin(tx, operator.ne, _read(tx, holder), ConstantVariable.create(0))
+    if type(holder.raw_value) is not int or not _is_drawn(holder):
+        return _read(tx, holder)
+    word = ConstantVariable.create(_WORD)
+    high, low = (_read(tx, _computed(tx, each, [holder, word])) for each in (operator.floordiv, operator.mod))
+    return call_builtin(tx, operator.add, call_builtin(tx, operator.mul, high, word), low)
+
+
+def as_symbolic(tx: Any, values: Sequence[Any]) -> list[VariableTracker]:
+    return [random_number(tx, each) if type(each) is UnspecializedPythonVariable else each for each in values]
+
+
+def _read(tx: Any, holder: VariableTracker) -> VariableTracker:
+    """In the graph that has the tensor, so that a forward and its backward can share the number."""
+    output, proxy = tx.output, holder.as_proxy()
+    number_in = float_in if example_in_graph(proxy).is_floating_point() else int_in
+    with replace(output, "tracers", output.tracers[: output.tracers.index(proxy.tracer) + 1]):
+        return wrap_fx_proxy(tx, output.create_proxy("call_function", number_in, (proxy,), {}))
+
+
+def _before_the_graph(tx: Any, function: Any, args: Sequence[Any]) -> VariableTracker | None:
+    """None unless the operands are known by then, and the result has the same type for every draw."""
+    if (
+        any(each.source is None and not isinstance(each, ConstantVariable) for each in args)
+        or _steps(args) > _MOST_STEPS
+    ):
+        return None
+    kinds = {type(_example(each)) for each in args}
+    if not kinds <= {int, float, bool} or (function in (min, max) and len(kinds) > 1):
+        return None
+    try:
+        return _computed(tx, function, args)
+    except (ArithmeticError, TypeError, ValueError):
+        return None
+
+
+def _in_the_graph(tx: Any, function: Any, args: Sequence[Any]) -> VariableTracker:
+    """Not every op of PyTorch takes a symbolic number without a value, so a graph break is safer."""
+    if may_break_graph(tx):
+        cause = f"The result of `{function.__name__}` on this random number cannot be computed before the graph runs."
+        break_graph(UnsupportedLaunchError(explained(cause, "Combine it with no size and no number from a tensor.")))
+    return call_builtin(tx, function, *as_symbolic(tx, args))
+
+
+def _computed(tx: Any, function: Any, args: Sequence[Any]) -> VariableTracker:
+    operands = tuple(ConstantVariable.create(each.value) if each.is_python_constant() else each.source for each in args)
+    source = _Computed(-1 - len(tx.output.unspec_variable_map), function, operands, _steps(args))
+    return VariableBuilder(tx, source).wrap_unspecialized_primitive(function(*map(_example, args)))
+
+
+def _is_drawn(owner: Any) -> bool:
+    return isinstance(owner.source, RandomValueSource)
+
+
+def _steps(args: Sequence[Any]) -> int:
+    return 1 + sum(getattr(each.source, "steps", 0) for each in args)
+
+
+def _example(number: Any) -> Any:
+    if isinstance(number, SymNodeVariable):
+        return hint_of(number.sym_num)
+    return number.value if isinstance(number, ConstantVariable) else number.raw_value
+
+
+def _narrowed(value: Any) -> Any:
+    return (value + 2**63) % 2**64 - 2**63 if type(value) is int else value

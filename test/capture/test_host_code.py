@@ -438,6 +438,12 @@ def test_a_kernel_that_is_made_on_first_use(device, is_cached):
     assert (cached.cache_info().misses if is_cached else len(registry.modules)) == 3
 
 
+def test_a_cached_factory_is_the_only_way_to_a_kernel(device):
+    cached = functools.cache(make_kernel)
+    torch.compile(lambda x: cached(2)[(1,)](x), backend="eager", fullgraph=True)(x := torch.ones(1, device=device))
+    assert x.item() == 2
+
+
 def test_a_factory_that_counts_its_calls_runs_as_in_eager(device):
     kernels, calls = {}, [0]
 

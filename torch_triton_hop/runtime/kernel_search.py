@@ -4,6 +4,7 @@ Unlike `bytecode.reach_of`, this walks whole models, so it has no depth limit, s
 """
 
 import contextlib
+import functools
 import inspect
 import types
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ from ..utils.user_code import is_users
 from .bytecode import names_in, wrapped_by
 
 Frame = tuple[types.CodeType, dict[str, Any], dict[str, Any]]  # its code, globals and locals
+_CACHED: type = type(functools.cache(id))
 
 
 def frames_reach_kernel(frames: list[Frame]) -> bool:
@@ -60,6 +62,8 @@ def _held_by(value: Any) -> Iterator[Any]:
     elif type(value) in (list, tuple, dict):
         items = value.values() if type(value) is dict else value
         yield from (each for each in items if callable(each) or is_users(type(each).__module__))
+    elif type(value) is _CACHED:
+        yield value.__wrapped__
     else:
         yield from wrapped_by(value)
 

@@ -4,6 +4,7 @@ import bisect
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import random
 import types
@@ -442,6 +443,73 @@ def test_a_cached_factory_is_the_only_way_to_a_kernel(device):
     cached = functools.cache(make_kernel)
     torch.compile(lambda x: cached(2)[(1,)](x), backend="eager", fullgraph=True)(x := torch.ones(1, device=device))
     assert x.item() == 2
+
+
+def memo(kernels, size=None):
+    def get(factor):
+        if factor not in kernels:
+            if len(kernels) == size:
+                kernels.clear()
+            kernels[factor] = make_kernel(factor)
+        return kernels[factor]
+
+    return get
+
+
+def asks_for_the_first_call():
+    get = memo(kernels := {})
+    return lambda x: (x.add_(1 if 2 in kernels else 9), get(2)[(1,)](x))
+
+
+def reads_what_a_cached_factory_counts():
+    counts = {"made": 0}
+
+    @functools.cache
+    def get(factor):
+        counts["made"] += 1
+        return make_kernel(factor)
+
+    return lambda x: (x.add_(counts["made"]), get(2)[(1,)](x))
+
+
+def evicts(get):
+    return lambda x: (get(2)[(1,)](x), get(3)[(1,)](x))
+
+
+class Offsets:
+    """Its method looks like a memo that may make a kernel."""
+
+    def __init__(self):
+        self.counter, self.autotune = itertools.count(), False
+
+    def next(self):
+        if self.autotune:
+            return 0
+        self.last = next(self.counter)
+        return self.last
+
+
+def advances_an_iterator():
+    offsets = Offsets()
+    return lambda x: x.copy_(add(x, offsets.next()))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        asks_for_the_first_call,
+        reads_what_a_cached_factory_counts,
+        advances_an_iterator,
+        lambda: evicts(memo({}, size=1)),
+        lambda: evicts(functools.lru_cache(1)(make_kernel)),
+    ],
+)
+def test_calling_a_factory_early_does_not_show(device, make):
+    compiled, fn = torch.compile(make(), backend="eager"), make()
+    for _ in range(2):
+        compiled(found := torch.ones(1, device=device))
+        fn(expected := torch.ones(1, device=device))
+        assert torch.equal(found, expected)
 
 
 def test_a_factory_that_counts_its_calls_runs_as_in_eager(device):

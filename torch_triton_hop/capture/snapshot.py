@@ -71,9 +71,12 @@ class Snapshot:
         """Stops watching the module that has these globals."""
         self._saved = [pair for pair in self._saved if getattr(pair[0], "__dict__", None) is not namespace]
 
+    def changed(self) -> list[Any]:
+        return [owner for owner, contents in self._saved if _differs(owner, contents)]
+
     def has_changed(self) -> bool:
         is_rebound = any(space.get(name, _ABSENT) is not value for space, name, value in self._globals)
-        return is_rebound or any(_differs(*pair) for pair in self._saved)
+        return is_rebound or bool(self.changed())
 
     def restore(self) -> None:
         """Puts back what has changed, and notes it in `changed_objects`."""

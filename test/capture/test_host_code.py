@@ -171,6 +171,16 @@ def test_a_random_float_scales_a_tensor(device):
     assert count_graphs(lambda x: add(x) * (int(random.random() * 8) + 0.5), device, [8] * 2, "inductor") == 1
 
 
+def test_a_generator_from_outside_advances(device):
+    def fn(x, generator):
+        return add(x, generator.randint(0, 999))
+
+    compiled, x = torch.compile(fn, backend="eager"), numbers(device, 8)
+    ours, eagers = random.Random(1), random.Random(1)
+    for _ in range(3):
+        assert torch.equal(compiled(x, ours), fn(x, eagers))
+
+
 def test_a_random_bool_stays_a_bool(device):
     assert count_graphs(lambda x: add(x, more=random.random() < 0.5), device, [8] * 3) == 1
 

@@ -229,6 +229,8 @@ CAPTURE = (
     Patch("torch._dynamo.variables.builder:VariableBuilder.wrap_unspecialized_primitive",
           "compat.workarounds.dynamo:patch_random_float",
           "Inductor computes garbage from a random float.", fixed_in="2.15", only_with_triton=True),
+    Patch("torch._dynamo.variables.misc:RandomVariable.call_method", "compat.workarounds.dynamo:patch_own_generator",
+          "A `random.Random` gives the same seed on each call.", fixed_in="2.15", only_with_triton=True),
     Patch("torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
           "capture.dynamo.random_numbers:patch_apply_for_wide_draw",
           "Dynamo fails on a random number of 64 bits.", TRAINING, only_with_triton=True),

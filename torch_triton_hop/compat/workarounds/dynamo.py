@@ -16,7 +16,8 @@ from torch._dynamo.variables import (
     VariableTracker,
 )
 
-from ..dynamo import Handler, call_builtin, type_of
+from ...errors import UnsupportedLaunchError, explained
+from ..dynamo import Handler, break_graph, call_builtin, type_of
 
 
 def patch_missing_key(original_get: Handler) -> Handler:
@@ -62,6 +63,19 @@ def patch_random_float(original_wrap: Handler) -> Handler:
             torch.set_default_dtype(default)
 
     return wrap_unspecialized_primitive
+
+
+def patch_own_generator(original_call: Handler) -> Handler:
+    """Dynamo takes the state of a `random.Random` from outside for a constant, so each call would draw the same."""
+
+    def call_method(generator: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        is_outside = generator.source is not None and not tx.output.side_effects.is_modified(generator)
+        if is_outside and name in generator._supported_fn_names:
+            cause = "Before torch 2.15, a graph cannot draw from a `random.Random` that was made outside it."
+            break_graph(UnsupportedLaunchError(explained(cause, f"Call `random.{name}`, or allow a graph break.")))
+        return original_call(generator, tx, name, args, kwargs)
+
+    return call_method
 
 
 def patch_extend_by_object(original_call: Handler) -> Handler:

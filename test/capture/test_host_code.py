@@ -253,6 +253,7 @@ def nearest_by_sort(n):
         lambda n: min((size for size in TABLE if size >= 4 * n), default=1024),
         lambda n: sorted(TABLE, key=lambda size: abs(size - n))[0],
         lambda n: list(TABLE)[bisect.bisect_left([200], n)],
+        lambda n: sorted(TABLE, reverse=n > 200)[0],
         nearest_by_sort,
     ],
 )

@@ -14,8 +14,9 @@ from torch._dynamo.variables.user_defined import call_random_fn
 
 from ...compat.dynamo import Handler, break_graph, call_builtin, get_items, type_of
 from ...errors import UnsupportedLaunchError, explained
+from ..values import specialized
 from .scope import is_in_scope
-from .tracer import constant_variable
+from .tracer import DynamoTracer, constant_variable
 
 _BISECTIONS = (bisect.bisect_left, bisect.bisect_right)
 _DRAWS = (random.random, random.getrandbits)
@@ -81,7 +82,7 @@ def _needs_guards(builtin: Any, items: list[VariableTracker], options: dict[str,
 
 
 def _order(tx: Any, builtin: Any, items: list[Any], key: Any = None, reverse: Any = None, default: Any = None) -> Any:
-    options = {} if reverse is None else {"reverse": reverse.as_python_constant()}
+    options = {} if reverse is None else {"reverse": specialized(DynamoTracer(tx).read(reverse))}
     result = builtin(items, key=lambda each: _Key(tx, each, key), **options)
     return constant_variable(tx, result)
 

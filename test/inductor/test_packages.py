@@ -444,6 +444,17 @@ def test_refused_by_name_when_built(tmp_path, function, reason):
         torch._inductor.aoti_compile_and_package(export(function, torch.ones(8)), package_path=tmp_path / "model.pt2")
 
 
+def test_a_constexpr_from_a_tensor_is_refused(device, package):
+    def function(x):
+        double_kernel[(1,)](x, out := torch.zeros_like(x), 8, BLOCK=x.max().int().item())
+        return out
+
+    program = export(function, x := torch.full((8,), 8.0, device=device))
+    assert torch.equal(program.module()(x), x * 2)
+    with pytest.raises(UnsupportedModeError, match="the constexpr `BLOCK` comes from a tensor"):
+        package(program)
+
+
 @triton_op("test_packages::double_some", mutates_args=())
 def double_some_op(x: torch.Tensor, n: int | None) -> torch.Tensor:
     return double(x, n=n)

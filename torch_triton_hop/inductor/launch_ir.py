@@ -22,7 +22,6 @@ from ..runtime.triton_launch import choose_device
 from ..utils import events
 from . import fx_wrapper
 from .aoti import codegen as aoti
-from .aoti.binaries import cannot_package
 from .codegen import outermost, write_launch
 from .debugging import identifier_of, print_operands
 from .ordered_ir import OrderedKernel
@@ -137,11 +136,6 @@ class TritonLaunch(OrderedKernel):
                 write_launch(wrapper, name, self.template, self.fusion, self.slots, call_site.only_gpu(self.devices))
 
     def _write_into_package(self, wrapper: Any) -> None:
-        if names := computed_constexprs(self.launch):
-            why = (
-                f"the constexpr `{names[0]}` comes from a tensor, and a package cannot compile a binary for each value"
-            )
-            raise cannot_package(self.launch, why, "Pass it as a run-time number, or use a fixed upper bound.")
         verdicts = (events.fusion_verdict(rule.label, None) for rule in self.fusion.rules)
         events.log_fusions(_log, self.template.description, verdicts)
         for template in kernels.fused_launches(self.template, self.fusion) if self.fusion else [self.template]:

@@ -63,7 +63,7 @@ def _held_by(value: Any) -> Iterator[Any]:
         items = value.values() if type(value) is dict else value
         yield from (each for each in items if callable(each) or is_users(type(each).__module__))
     elif type(value) is _CACHED:
-        yield value.__wrapped__
+        yield vars(value).get("__wrapped__")
     else:
         yield from wrapped_by(value)
 

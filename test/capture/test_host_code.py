@@ -4,6 +4,7 @@ import bisect
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import random
 import types
@@ -108,12 +109,41 @@ def test_export_folds_a_power_of_two_that_its_range_decides(device, strict):
         lambda: random.randint(2, 2**30),
         lambda: random.randrange(2**40) * 6364136223846793005 % 2**31,
         lambda: random.getrandbits(32),
+        lambda: random.getrandbits(64),
+        lambda: 5 + (random.randint(2**63, 2**64 - 1) > 7),
+        lambda: functools.reduce(lambda seed, step: seed + step, range(250), random.getrandbits(8)),
+        lambda: random.randint(2**63, 2**64 - 1),
+        lambda: -(1 << random.randint(0, 40)) % 997,
+        lambda: round(random.randint(2**30, 2**31) ** 3 / 7) % 997,
         lambda: int(random.random() * 2**31),
         lambda: isinstance(seed := random.randint(0, 99), int) and seed + 1,
     ],
 )
 def test_a_seed_from_random_compiles_once(device, functional_backend, draw):
     assert count_graphs(lambda x: add(x, draw()), device, [8] * 3, functional_backend) == 1
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, n: x[(start := random.randint(0, 3)) + 1 : start + 4],
+        lambda x, n: x * [1, 2, 3][int(random.random() * 3)],
+        lambda x, n: x.roll(random.randrange(9) * x.numel() % 5),
+        lambda x, n: add(x, random.getrandbits(62) * n % 1009),
+        lambda x, n: x + int((random.random() * 3, torch._dynamo.graph_break())[0] * 2**50) % 1000,
+    ],
+)
+def test_arithmetic_on_a_random_number_is_that_of_eager(device, use):
+    def fn(x, n):
+        return use(add(x), n)
+
+    compiled, x = torch.compile(fn, backend="aot_eager", dynamic=True), numbers(device, 8)
+    for n in range(20, 23):
+        random.seed(n)
+        found, state = compiled(x, n), random.getstate()
+        random.seed(n)
+        assert torch.equal(found, fn(x, n))
+        assert state == random.getstate()
 
 
 def test_a_seed_from_random_serves_forward_and_backward(device):
@@ -135,6 +165,53 @@ def test_a_seed_from_random_serves_forward_and_backward(device):
         random.seed(seed)
         assert torch.equal(out, x.grad)
         assert torch.equal(out, Shift.apply(x))
+
+
+def test_a_random_float_scales_a_tensor(device):
+    assert count_graphs(lambda x: add(x) * (int(random.random() * 8) + 0.5), device, [8] * 2, "inductor") == 1
+
+
+def test_a_generator_from_outside_advances(device):
+    def fn(x, generator):
+        return add(x, generator.randint(0, 999))
+
+    compiled, x = torch.compile(fn, backend="eager"), numbers(device, 8)
+    ours, eagers = random.Random(1), random.Random(1)
+    for _ in range(3):
+        assert torch.equal(compiled(x, ours), fn(x, eagers))
+
+
+def test_a_random_bool_stays_a_bool(device):
+    assert count_graphs(lambda x: add(x, more=random.random() < 0.5), device, [8] * 3) == 1
+
+
+def test_a_backward_draws_in_the_order_of_eager(device):
+    class Noisy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, seed):
+            return add(x, seed)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return add(gradient.contiguous(), random.randint(0, 999)), None
+
+    def fn(x):
+        return Noisy.apply(Noisy.apply(x, random.randint(2**63, 2**64 - 1)) * x, random.getrandbits(64))
+
+    def results(function):
+        random.seed(0)
+        out = function(x := torch.ones(8, device=device, requires_grad=True))
+        return torch.cat([out, *torch.autograd.grad(out.sum(), x)])
+
+    assert torch.equal(results(torch.compile(fn, backend="aot_eager")), results(fn))
+
+
+def test_an_address_with_a_random_offset(device):
+    def fn(x):
+        double_kernel[(1,)](Window(x + 1, random.randint(0, 4)), out := torch.zeros_like(x), 4, BLOCK=4)
+        return out
+
+    assert count_graphs(fn, device, [8] * 3) == 1
 
 
 @pytest.mark.parametrize("mix", [lambda at: at % 1000003, lambda at: (at >> 4) & 0xFFFFFF, lambda at: at // 16 ^ 77])
@@ -176,6 +253,7 @@ def nearest_by_sort(n):
         lambda n: min((size for size in TABLE if size >= 4 * n), default=1024),
         lambda n: sorted(TABLE, key=lambda size: abs(size - n))[0],
         lambda n: list(TABLE)[bisect.bisect_left([200], n)],
+        lambda n: sorted(TABLE, reverse=n > 200)[0],
         nearest_by_sort,
     ],
 )
@@ -370,6 +448,79 @@ def test_a_kernel_that_is_made_on_first_use(device, is_cached):
 
     assert count_graphs(fn, device, (4, 4, 5, 4)) == 2
     assert (cached.cache_info().misses if is_cached else len(registry.modules)) == 3
+
+
+def test_a_cached_factory_is_the_only_way_to_a_kernel(device):
+    cached = functools.cache(make_kernel)
+    torch.compile(lambda x: cached(2)[(1,)](x), backend="eager", fullgraph=True)(x := torch.ones(1, device=device))
+    assert x.item() == 2
+
+
+def memo(kernels, size=None):
+    def get(factor):
+        if factor not in kernels:
+            if len(kernels) == size:
+                kernels.clear()
+            kernels[factor] = make_kernel(factor)
+        return kernels[factor]
+
+    return get
+
+
+def asks_for_the_first_call():
+    get = memo(kernels := {})
+    return lambda x: (x.add_(1 if 2 in kernels else 9), get(2)[(1,)](x))
+
+
+def reads_what_a_cached_factory_counts():
+    counts = {"made": 0}
+
+    @functools.cache
+    def get(factor):
+        counts["made"] += 1
+        return make_kernel(factor)
+
+    return lambda x: (x.add_(counts["made"]), get(2)[(1,)](x))
+
+
+def evicts(get):
+    return lambda x: (get(2)[(1,)](x), get(3)[(1,)](x))
+
+
+class Offsets:
+    """Its method looks like a memo that may make a kernel."""
+
+    def __init__(self):
+        self.counter, self.autotune = itertools.count(), False
+
+    def next(self):
+        if self.autotune:
+            return 0
+        self.last = next(self.counter)
+        return self.last
+
+
+def advances_an_iterator():
+    offsets = Offsets()
+    return lambda x: x.copy_(add(x, offsets.next()))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        asks_for_the_first_call,
+        reads_what_a_cached_factory_counts,
+        advances_an_iterator,
+        lambda: evicts(memo({}, size=1)),
+        lambda: evicts(functools.lru_cache(1)(make_kernel)),
+    ],
+)
+def test_calling_a_factory_early_does_not_show(device, make):
+    compiled, fn = torch.compile(make(), backend="eager"), make()
+    for _ in range(2):
+        compiled(found := torch.ones(1, device=device))
+        fn(expected := torch.ones(1, device=device))
+        assert torch.equal(found, expected)
 
 
 def test_a_factory_that_counts_its_calls_runs_as_in_eager(device):

@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._dynamo import symbolic_convert
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables import (
@@ -15,7 +16,8 @@ from torch._dynamo.variables import (
     VariableTracker,
 )
 
-from ..dynamo import Handler, call_builtin, type_of
+from ...errors import UnsupportedLaunchError, explained
+from ..dynamo import Handler, break_graph, call_builtin, type_of
 
 
 def patch_missing_key(original_get: Handler) -> Handler:
@@ -45,6 +47,33 @@ def patch_fixed_stride(original_call: Handler) -> Handler:
         if name == "stride" and tensor.stride is not None:
             tensor.stride = tuple(map(int, tensor.stride))
         return original_call(tensor, tx, name, args, kwargs)
+
+    return call_method
+
+
+def patch_random_float(original_wrap: Handler) -> Handler:
+    """Dynamo traces with a tensor of 32 bits, and then passes one of 64, whose bytes Inductor misreads."""
+
+    def wrap_unspecialized_primitive(builder: Any, value: Any) -> VariableTracker:
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            return original_wrap(builder, value)
+        finally:
+            torch.set_default_dtype(default)
+
+    return wrap_unspecialized_primitive
+
+
+def patch_own_generator(original_call: Handler) -> Handler:
+    """Dynamo takes the state of a `random.Random` from outside for a constant, so each call would draw the same."""
+
+    def call_method(generator: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        is_outside = generator.source is not None and not tx.output.side_effects.is_modified(generator)
+        if is_outside and name in generator._supported_fn_names:
+            cause = "Before torch 2.15, a graph cannot draw from a `random.Random` that was made outside it."
+            break_graph(UnsupportedLaunchError(explained(cause, f"Call `random.{name}`, or allow a graph break.")))
+        return original_call(generator, tx, name, args, kwargs)
 
     return call_method
 

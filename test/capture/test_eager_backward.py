@@ -346,3 +346,25 @@ def test_a_backward_must_not_change_a_copied_object(device):
     compiled = torch.compile(lambda x: (function.apply(x, log := []), log), backend="aot_eager", fullgraph=True)
     with pytest.raises(UnsafeGradientError, match="of which it has a copy"):
         compiled(numbers(device, 4).requires_grad_())[0].sum().backward()
+
+
+def saving_output(ctx, x):
+    ctx.save_for_backward(out := double(x))
+    return out
+
+
+BY_OUTPUT = {
+    "traced": function_of(saving_output, lambda ctx, grad: grad * ctx.saved_tensors[0]),
+    "in eager": function_of(saving_output, lambda ctx, grad: grad * ctx.saved_tensors[0] if grad.any() else grad),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.once)])
+@pytest.mark.parametrize("name", BY_OUTPUT)
+def test_a_double_backward_is_refused(name, backend, device):
+    function, x = BY_OUTPUT[name], numbers(device, 4).requires_grad_()
+    loss = torch.compile(lambda x: function.apply(x).sum(), backend=backend, fullgraph=True)(x * 3)
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    torch.testing.assert_close(gradient, x * 18)
+    with pytest.raises(UnsafeGradientError, match="double backward"):
+        torch.autograd.grad((gradient * x).sum(), x)

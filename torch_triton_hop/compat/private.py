@@ -131,3 +131,8 @@ def __getattr__(name: str) -> Any:
 
 
 _import = functools.cache(pkgutil.resolve_name)
+
+
+def function_of_node(node: object) -> type | None:
+    """The `autograd.Function` that has made this `grad_fn`, if one has."""
+    return getattr(node, "_forward_cls", None)

@@ -368,3 +368,30 @@ def test_a_double_backward_is_refused(name, backend, device):
     torch.testing.assert_close(gradient, x * 18)
     with pytest.raises(UnsafeGradientError, match="double backward"):
         torch.autograd.grad((gradient * x).sum(), x)
+
+
+CHANGES = {
+    "argument": lambda x: (ON_ARGUMENT.apply(x), x.mul_(2)),
+    "view of an argument": lambda x: (ON_ARGUMENT.apply(x), x[1:].zero_()),
+    "base of an argument": lambda x: (ON_ARGUMENT.apply(x[1:]), x.detach().add_(1)),
+    "output": lambda x: (BY_OUTPUT["in eager"].apply(x).relu_().sum(),),
+    "item of an output": lambda x: ((out := BY_OUTPUT["in eager"].apply(x)).sum(), out.__setitem__(0, 1)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_saved_tensor_must_not_change_in_place(name, device):
+    change, x = CHANGES[name], numbers(device, 4).requires_grad_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        change(x * 3)[0].backward()
+    with pytest.raises(UnsafeGradientError, match="modified by an inplace operation"):
+        torch.compile(lambda x: change(x * 3), backend="aot_eager", fullgraph=True)(x)
+
+
+def test_a_tensor_may_change_before_it_is_saved_or_through_its_data(device):
+    def fn(x, y):
+        loss = ON_ARGUMENT.apply(product := (x * y).mul_(2))
+        double(y.detach(), product.data)
+        return loss
+
+    assert_same_gradients(fn, device, "aot_eager")

@@ -15,7 +15,7 @@ from torch._dynamo.variables.misc import DeletedVariable
 
 from ...compat.dynamo import type_of
 from ...compat.workarounds.autograd_backward import attributes_of
-from ...compat.workarounds.autograd_function import refuse
+from ...compat.workarounds.autograd_function import fake_of, refuse
 from ...errors import UnsafeGradientError, explained
 from ...runtime.backward_check import ATTRIBUTE, GLOBAL, ITEM, check_before_backward
 from ...utils.patching import replace
@@ -57,6 +57,26 @@ def patch_trace_backward_for_state(original_trace: Callable[..., Any]) -> Callab
 def note_reads(tx: Any, lines: dict[Read, str], location: CallLocation) -> None:
     for read, line in lines.items():
         _noted(tx.output).setdefault(read, _Noted(location, line, _stored(tx.output, read)))
+
+
+def note_saved(tx: Any, tensors: list[Any], location: CallLocation, line: str) -> None:
+    """Autograd checks the versions of saved tensors, but the graph that Dynamo makes of a Function does not."""
+    fakes = (each for each in map(fake_of, tensors) if not each.is_inference())
+    _saved(tx.output).extend((each, each._version, location, line) for each in fakes)
+
+
+def _saved(output: Any) -> list[tuple[torch.Tensor, int, CallLocation, str]]:
+    return vars(output).setdefault("triton_hop_saved_versions", [])
+
+
+def _check_saved(output: Any) -> None:
+    for fake, version, location, line in _saved(output):
+        if fake._version != version:
+            cause = "A tensor that an autograd.Function has saved for its backward is modified by an inplace operation."
+            error = UnsafeGradientError(
+                explained(cause, "Save a clone, or use the op that returns a new tensor.", line)
+            )
+            break_at(output.root_tx, location, error)
 
 
 def _check_context(before: dict[str, Any], after: dict[str, Any], tested: list[Any]) -> None:
@@ -109,6 +129,7 @@ def _in_module(output: Any, read: Read) -> list[VariableTracker]:
 
 def patch_compile_subgraph(original_compile: Callable[..., Any]) -> Callable[..., Any]:
     def compile_subgraph(output: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_saved(output)
         noted = {} if output.export else _noted(output)
         for read, (location, line, stored) in noted.items():
             if list(map(id, _stored(output, read))) != list(map(id, stored)):

@@ -24,7 +24,7 @@ from ...utils.user_code import cite
 from ..dynamo.restart import call_location
 from ..dynamo.scope import must_be_whole, runs_once
 from ..guards.saved import will_be_saved
-from .backward_state import note_reads
+from .backward_state import note_reads, note_saved
 from .context import ContextOperands
 
 # Dynamo has no one type of error for code that needs the values in a tensor.
@@ -35,19 +35,25 @@ def patch_function_call(original_call: Handler) -> Handler:
     def call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
         if not (must_be_whole(tx) and runs_once(tx)) or kwargs or will_be_saved(tx.output):
             return original_call(variable, tx, args, kwargs)
-        with replace(variable, "trace_backward_graph", _tracing_or_calling(variable, args)):
-            return original_call(variable, tx, args, kwargs)
+        saved: list[Any] = []
+        with replace(variable, "trace_backward_graph", _tracing_or_calling(variable, args, saved)):
+            result = original_call(variable, tx, args, kwargs)
+        # Only now does a saved result have the fake tensor that the caller's ops change.
+        if saved:
+            note_saved(tx, saved, call_location(tx), _line_of(variable.bwd_fn))
+        return result
 
     return call_function
 
 
-def _tracing_or_calling(variable: Any, args: Sequence[Any]) -> Callable[..., Any]:
+def _tracing_or_calling(variable: Any, args: Sequence[Any], saved: list[Any]) -> Callable[..., Any]:
+    """Adds to `saved` the saved tensors of a backward that is called."""
     original_trace, function = variable.trace_backward_graph, variable.bwd_fn
 
     def trace_backward_graph(tx: Any, ctx: Any, tracer: Any, result: Any, *rest: Any) -> Any:
         in_eager = vars(tx.speculation_log).setdefault("triton_hop_eager_backwards", set())  # it outlives a restart
         if function in in_eager:
-            with replace(tx, "inline_user_function_return", _calling(tx, function, ctx, args, result)):
+            with replace(tx, "inline_user_function_return", _calling(tx, function, ctx, args, result, saved)):
                 return original_trace(tx, ctx, tracer, result, *rest)
         try:
             with replace(tx.output, "triton_hop_in_backward", True):
@@ -62,16 +68,18 @@ def _tracing_or_calling(variable: Any, args: Sequence[Any]) -> Callable[..., Any
     return trace_backward_graph
 
 
-def _calling(tx: Any, function: Any, ctx: Any, args: Sequence[Any], result: VariableTracker) -> Handler:
+def _calling(
+    tx: Any, function: Any, ctx: Any, args: Sequence[Any], result: VariableTracker, saved: list[Any]
+) -> Handler:
     """What takes the place of inlining the backward."""
-    location, code = call_location(tx), inspect.unwrap(function).__code__
-    line, absent = cite(code.co_filename, code.co_firstlineno), _always_none(function)
+    location, line, absent = call_location(tx), _line_of(function), _always_none(function)
     needed = [position for position, each in enumerate(args) if each.is_tensor() and fake_of(each).requires_grad]
     outgoing = [_gradient_of(fake_of(args[each]), each) for each in needed if each not in absent]
 
     def add_op(gradients: Sequence[Any]) -> VariableTracker:
         operands = ContextOperands(tx, args, result)
         builders = operands.add_context(ctx), operands.add(TupleVariable(list(gradients)))
+        saved.extend(each for each in get_items(tx, get_attribute(tx, ctx, "saved_tensors")) if each.is_tensor())
         note_reads(tx, dict.fromkeys(operands.reads, line), location)
         key = Backward(function, line, *builders, outgoing, [each for each in needed if each in absent]).register()
         sizes = [size.as_proxy() for each in outgoing for size in _sizes(tx, args[each.position])]
@@ -87,6 +95,11 @@ def _calling(tx: Any, function: Any, ctx: Any, args: Sequence[Any], result: Vari
 
     inline = tx.inline_user_function_return
     return inline_backward
+
+
+def _line_of(function: Any) -> str:
+    code = inspect.unwrap(function).__code__
+    return cite(code.co_filename, code.co_firstlineno)
 
 
 def _sizes(tx: Any, tensor: VariableTracker) -> list[VariableTracker]:

@@ -55,6 +55,27 @@ class Checked(torch.autograd.Function):
 def in_forward(x, index):
     return Checked.apply(x, index) * x[index].sum()
 
+@torch.compiler.nested_compile_region
+def region(x, index):
+    assert index.max() < len(x), f"Index {index.max()} is out of range"
+    return x + 1
+
+def in_unused_region(x, index):
+    region(x.detach(), index * 0)
+    region(x.detach(), index)
+    return double(x)[index]
+
+def in_region(x, index):
+    return double(region(x, index))[index]
+
+def in_unused_branch(x, index):
+    def check(index):
+        assert index.max() < 4, f"Index {index.max()} is out of range"
+        return index + 1
+
+    torch.cond(index.sum() > 0, check, torch.clone, (index,))
+    return double(x)
+
 def caught(x, index):
     try:
         return unequal(x, index)
@@ -91,6 +112,19 @@ def test_a_check_raises_what_eager_does(name, checks, device):
 @pytest.mark.once
 def test_inductor_checks_before_it_indexes(checks, device):
     assert_checks(checks.in_forward, device, "inductor")
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.once)])
+@pytest.mark.parametrize("name", ["in_unused_region", "in_region"])
+def test_a_check_in_a_subgraph_is_kept(name, backend, checks, device):
+    assert_checks(getattr(checks, name), device, backend)
+
+
+def test_a_check_in_an_unused_branch_is_kept(checks, device, functional_backend):
+    compiled = torch.compile(checks.in_unused_branch, backend=functional_backend, fullgraph=True)
+    compiled(numbers(device, 4), indices(device, 0, 3))
+    with pytest.raises(AssertionError, match="out of range"):
+        compiled(numbers(device, 4), indices(device, 0, 9))
 
 
 def test_the_backward_does_not_check_again(checks, device):

@@ -337,7 +337,7 @@ SUPPORT = (
     Patch("torch.cuda.graphs:CUDAGraph.capture_end", "runtime.graph_replay:patch_capture_end",
           "The launches in a CUDA graph may overwrite what a compiled backward needs.", CUDA_GRAPHS),
     Patch("torch.fx.node:Node.is_impure", "ops.in_place.subgraphs:patch_is_impure",
-          "A subgraph that only launches would be removed as dead."),
+          "A subgraph that only launches or checks would be removed as dead."),
     Patch("torch.utils.flop_counter:_FlopCounterMode.__torch_dispatch__", "ops.flops:patch_counter_dispatch",
           "A launch counts by its kernel's formula or TTIR, also inside a `triton_op`.", FLOP_COUNTS),
     Patch("torch._functorch.partitioners:is_non_builtin_to_include", "ops.flops:patch_is_costly",

@@ -14,6 +14,7 @@ from .aoti.codegen import include_header
 from .codegen import outermost
 from .cpp_literals import string_literal
 from .fx_wrapper import CallLine
+from .in_place import runs_subgraph
 
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _CHECK = """\
@@ -115,6 +116,23 @@ def _lower_raise(fails: Any, error: str, message: str) -> None:
         return name
 
     graph.register_operation = register_after_check
+    _keep_callers(graph)
+
+
+def _keep_callers(graph: Any) -> None:
+    """The call of a subgraph is registered after its body is lowered, and is dead if its results are unused."""
+    if (parent := getattr(graph, "parent", None)) is None:
+        return
+    original_register = parent.register_operation
+
+    def register(operation: Any) -> str:
+        if runs_subgraph(operation):
+            operation.has_side_effects = lambda: True
+            parent.register_operation = original_register
+        return original_register(operation)
+
+    parent.register_operation = register
+    _keep_callers(parent)
 
 
 @lowering.register_lowering(assertions.assert_apart, type_promotion_kind=None)

@@ -133,12 +133,12 @@ def _chain_enclosed_calls() -> None:
     """Chains the calls of subgraphs and streams since the last fence. Inductor would move them, or remove them."""
     chain = Chain.of_graph()
     for operation in V.graph.operations[chain.end :]:
-        if _runs_subgraph(operation) or (isinstance(operation, ir.FallbackKernel) and operation.has_side_effects()):
+        if runs_subgraph(operation) or (isinstance(operation, ir.FallbackKernel) and operation.has_side_effects()):
             operation.has_side_effects = lambda: True
             chain.append(operation)
 
 
-def _runs_subgraph(operation: ir.Operation) -> bool:
+def runs_subgraph(operation: ir.Operation) -> bool:
     return any(isinstance(each, ir.Subgraph) for each in pytree.tree_leaves(list(vars(operation).values())))
 
 

@@ -17,6 +17,7 @@ from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper
 from ..address_table import address_table
 from ..checks.assert_layout import assert_layout
+from ..checks.assertions import raise_if
 from ..eager_backward import eager_backward
 from ..graph_utils import all_nodes, launches_of, subgraphs_of
 from ..hop import LAUNCH_MAY_FOLLOW, mutation
@@ -93,7 +94,7 @@ class MemoryUsage:
         module = module.gm if isinstance(module, GmWrapper) else module  # as compiled autograd gives it
         if not isinstance(module, GraphModule):
             return None
-        ours = (mutation, finish, address_table, assert_layout, eager_backward)
+        ours = (mutation, finish, address_table, assert_layout, eager_backward, raise_if)
         has_any = (node.target in ours or launches_of(node) for node in all_nodes(module))
         return cls(module) if LAUNCH_MAY_FOLLOW.get() or any(has_any) else None
 

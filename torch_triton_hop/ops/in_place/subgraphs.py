@@ -14,6 +14,7 @@ from ...compat.higher_order_ops import CONTROL_FLOW_OPS, scan_repeats_first_step
 from ...compat.private import HigherOrderOperator, is_non_overlapping_and_dense_or_false
 from ...errors import UnsupportedModeError, explained
 from ...utils.user_code import line_of_node
+from ..checks.assertions import raise_if
 from ..graph_utils import all_nodes, needs_gradient, subgraphs_of
 from ..hop import mutation
 from .effects import Memory, MemoryUsage, example_of
@@ -68,6 +69,8 @@ def _mark_allocations(usage: MemoryUsage, edits: Edits) -> None:
 def _must_inline(usage: MemoryUsage, call: Node) -> bool:
     """A nested region only saves compile time, so it gives way where PyTorch would copy or recompute its memory."""
     (region,) = usage.subgraphs[call]
+    if any(node.target is raise_if for node in all_nodes(region.module)):  # or drop, repeat or reorder a check
+        return True
     if region.total.given and not region.total.mutated.isdisjoint(region.memory[node] for node in region.inputs):
         return True
     changes_state = _changed_operands(usage, call) or region.is_ordered or region.total.overwrites_saved
@@ -174,7 +177,7 @@ def patch_is_impure(original_is_impure: Callable[..., bool]) -> Callable[..., bo
     def is_impure(node: Node, *args: Any, **kwargs: Any) -> bool:
         if isinstance(node.target, HigherOrderOperator) and (module := node.graph.owning_module) is not None:
             inner = (each for subgraph in subgraphs_of(module, node) for each in all_nodes(subgraph))
-            if any(each.target is mutation for each in inner):
+            if any(each.target in (mutation, raise_if) for each in inner):
                 return True
         return original_is_impure(node, *args, **kwargs)
 

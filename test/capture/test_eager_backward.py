@@ -281,22 +281,23 @@ def accumulating(ctx, grad):
     return grad, None
 
 
-def accumulated(device, backend):
+def accumulated(device, backend, requires_grad=True, prepare=lambda weight: weight):
     function = function_of(lambda ctx, x, weight: setattr(ctx, "weight", weight) or double(x), accumulating)
-    x, weight = numbers(device, 1).requires_grad_(), torch.nn.Parameter(numbers(device, 1))
+    x, weight = numbers(device, 1).requires_grad_(), torch.nn.Parameter(numbers(device, 1), requires_grad)
     weight.scale = 3
-    torch.compile(lambda x: function.apply(x, weight), backend=backend, fullgraph=True)(x).backward()
+    torch.compile(lambda x: function.apply(x, prepare(weight)), backend=backend, fullgraph=True)(x).backward()
     return weight.grad
 
 
-@pytest.mark.once
-def test_a_backward_may_set_the_gradient_of_a_parameter(device):
-    assert accumulated(device, "inductor") == 3
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.once)])
+@pytest.mark.parametrize("requires_grad", [True, False])
+def test_a_backward_gets_a_parameter_itself(backend, requires_grad, device):
+    assert accumulated(device, backend, requires_grad) == 3
 
 
 def test_a_gradient_that_would_be_lost_is_refused(device):
     with pytest.raises(UnsafeGradientError, match="of which it has an alias"):
-        accumulated(device, "aot_eager")
+        accumulated(device, "aot_eager", prepare=lambda weight: weight * 2)
 
 
 def test_what_is_saved_twice_is_one_object(device):

@@ -14,7 +14,8 @@ import torch.utils._pytree as pytree
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
 from ...compat.higher_order_ops import never_eliminate
-from ...compat.private import DispatchKey, FakeTensorMode, OpOverload
+from ...compat.private import DispatchKey, FakeTensorMode, OpOverload, current_graph_task_id
+from ..eager_backward import eager_backward
 from ..hop import PluginOperator, new_token, redispatch, trace_call
 from ..strides import allocate_like
 
@@ -62,7 +63,8 @@ def _like(value: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
 
 def _load(ref: torch.Tensor, after: Any = None) -> torch.Tensor:
     """The value that the ref has now. It is no copy, so it holds only until the next write."""
-    return ref.detach()
+    has_state = ref.is_leaf and (ref.requires_grad or vars(ref))  # which an eager backward may use
+    return ref if has_state and current_graph_task_id() >= 0 else ref.detach()
 
 
 def _borrow(view: torch.Tensor, after: Any = None) -> torch.Tensor:
@@ -80,7 +82,8 @@ def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
     For an op without a result it returns a token. A tracer would drop a call that nothing can depend on.
     """
-    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda each: each.data, (args, kwargs))  # as in `store`
+    if op_named(name) is not eager_backward:
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda each: each.data, (args, kwargs))  # as in `store`
     result = op_named(name)(*args, **kwargs)
     return result if op_named(name)._schema.returns else new_token()
 
@@ -102,7 +105,8 @@ def _finish(refs: Sequence[torch.Tensor], after: Any = None) -> None:
 
 
 keep, settle, release = _define(_keep), _define(_settle), _define(_release)
-fence, load, call, finish = _define(_fence), _define(_load), _define(_call), _define(_finish)
+fence, call, finish = _define(_fence), _define(_call), _define(_finish)
+load = _define(_load, lambda ref, after=None: ref.detach())
 claim, borrow, store = _define(_claim, _like), _define(_borrow, _like), _define(_store, lambda *_, **__: new_token())
 
 for _op in (keep, settle, release, finish):

@@ -313,6 +313,21 @@ def test_what_is_saved_twice_is_one_object(device):
     assert_same_gradients(lambda x, y: function.apply(x * y), device, "aot_eager")
 
 
+def keeping_output(ctx, x):
+    ctx.save_for_backward(out := double(x))
+    ctx.outputs = [out]
+    return out, out + 1
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.once)])
+def test_a_saved_output_is_not_taken_for_its_gradient(backend, device):
+    def backward(ctx, first, second):
+        return first * ctx.saved_tensors[0] + second - ctx.outputs[0] if first.any() else second
+
+    function = function_of(keeping_output, backward)
+    assert_same_gradients(lambda x, y: torch.mul(*function.apply(x)) + y, device, backend)
+
+
 def test_what_a_graph_cannot_hand_over_is_refused(device):
     def forward(ctx, x):
         ctx.scale = lambda grad: grad * x

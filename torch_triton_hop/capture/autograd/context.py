@@ -42,11 +42,15 @@ class ContextOperands:
         return self._add_attributes({**attributes_of(self._tx, ctx), **own})
 
     def add(self, variable: Any) -> Builder:
-        """What `ctx` holds twice is made once."""
-        key = id(fake_of(variable) if (variable := variable.realize()).is_tensor() else variable)
+        """What `ctx` holds twice is made once. A gradient has the fake tensor of its output, but is another tensor."""
+        variable = variable.realize()
+        key = id(fake_of(variable) if variable.is_tensor() and not self._is_gradient(variable) else variable)
         if key not in self._added:
             self._added[key] = variable, _once(self._add_new(variable, type_of(variable)))
         return self._added[key][1]
+
+    def _is_gradient(self, tensor: Any) -> bool:
+        return tensor.as_proxy().tracer is self._tx.output.current_tracer
 
     def _add_new(self, variable: Any, kind: type) -> Builder:
         if any(variable is each for each in self._open):
@@ -67,7 +71,7 @@ class ContextOperands:
         if kind not in (torch.Tensor, torch.nn.Parameter) or fake.layout is not torch.strided or fake.is_nested:
             _refuse("a tensor that is not plain and dense")
         is_argument = any(each.is_tensor() and fake_of(each) is fake for each in self._args)
-        is_gradient = variable.as_proxy().tracer is self._tx.output.current_tracer
+        is_gradient = self._is_gradient(variable)
         if fake.grad_fn is not None and not (is_argument or is_gradient or fake._is_view()):
             _refuse("a tensor with a history of its own")
         requires_grad = (variable.requires_grad or fake.requires_grad) and not is_gradient

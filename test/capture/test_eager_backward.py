@@ -281,22 +281,23 @@ def accumulating(ctx, grad):
     return grad, None
 
 
-def accumulated(device, backend):
+def accumulated(device, backend, requires_grad=True, prepare=lambda weight: weight):
     function = function_of(lambda ctx, x, weight: setattr(ctx, "weight", weight) or double(x), accumulating)
-    x, weight = numbers(device, 1).requires_grad_(), torch.nn.Parameter(numbers(device, 1))
+    x, weight = numbers(device, 1).requires_grad_(), torch.nn.Parameter(numbers(device, 1), requires_grad)
     weight.scale = 3
-    torch.compile(lambda x: function.apply(x, weight), backend=backend, fullgraph=True)(x).backward()
+    torch.compile(lambda x: function.apply(x, prepare(weight)), backend=backend, fullgraph=True)(x).backward()
     return weight.grad
 
 
-@pytest.mark.once
-def test_a_backward_may_set_the_gradient_of_a_parameter(device):
-    assert accumulated(device, "inductor") == 3
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.once)])
+@pytest.mark.parametrize("requires_grad", [True, False])
+def test_a_backward_gets_a_parameter_itself(backend, requires_grad, device):
+    assert accumulated(device, backend, requires_grad) == 3
 
 
 def test_a_gradient_that_would_be_lost_is_refused(device):
     with pytest.raises(UnsafeGradientError, match="of which it has an alias"):
-        accumulated(device, "aot_eager")
+        accumulated(device, "aot_eager", prepare=lambda weight: weight * 2)
 
 
 def test_what_is_saved_twice_is_one_object(device):
@@ -310,6 +311,21 @@ def test_what_is_saved_twice_is_one_object(device):
 
     function = function_of(forward, backward)
     assert_same_gradients(lambda x, y: function.apply(x * y), device, "aot_eager")
+
+
+def keeping_output(ctx, x):
+    ctx.save_for_backward(out := double(x))
+    ctx.outputs = [out]
+    return out, out + 1
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.once)])
+def test_a_saved_output_is_not_taken_for_its_gradient(backend, device):
+    def backward(ctx, first, second):
+        return first * ctx.saved_tensors[0] + second - ctx.outputs[0] if first.any() else second
+
+    function = function_of(keeping_output, backward)
+    assert_same_gradients(lambda x, y: torch.mul(*function.apply(x)) + y, device, backend)
 
 
 def test_what_a_graph_cannot_hand_over_is_refused(device):
@@ -346,3 +362,52 @@ def test_a_backward_must_not_change_a_copied_object(device):
     compiled = torch.compile(lambda x: (function.apply(x, log := []), log), backend="aot_eager", fullgraph=True)
     with pytest.raises(UnsafeGradientError, match="of which it has a copy"):
         compiled(numbers(device, 4).requires_grad_())[0].sum().backward()
+
+
+def saving_output(ctx, x):
+    ctx.save_for_backward(out := double(x))
+    return out
+
+
+BY_OUTPUT = {
+    "traced": function_of(saving_output, lambda ctx, grad: grad * ctx.saved_tensors[0]),
+    "in eager": function_of(saving_output, lambda ctx, grad: grad * ctx.saved_tensors[0] if grad.any() else grad),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.once)])
+@pytest.mark.parametrize("name", BY_OUTPUT)
+def test_a_double_backward_is_refused(name, backend, device):
+    function, x = BY_OUTPUT[name], numbers(device, 4).requires_grad_()
+    loss = torch.compile(lambda x: function.apply(x).sum(), backend=backend, fullgraph=True)(x * 3)
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    torch.testing.assert_close(gradient, x * 18)
+    with pytest.raises(UnsafeGradientError, match="double backward"):
+        torch.autograd.grad((gradient * x).sum(), x)
+
+
+CHANGES = {
+    "argument": lambda x: (ON_ARGUMENT.apply(x), x.mul_(2)),
+    "view of an argument": lambda x: (ON_ARGUMENT.apply(x), x[1:].zero_()),
+    "base of an argument": lambda x: (ON_ARGUMENT.apply(x[1:]), x.detach().add_(1)),
+    "output": lambda x: (BY_OUTPUT["in eager"].apply(x).relu_().sum(),),
+    "item of an output": lambda x: ((out := BY_OUTPUT["in eager"].apply(x)).sum(), out.__setitem__(0, 1)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_saved_tensor_must_not_change_in_place(name, device):
+    change, x = CHANGES[name], numbers(device, 4).requires_grad_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        change(x * 3)[0].backward()
+    with pytest.raises(UnsafeGradientError, match="modified by an inplace operation"):
+        torch.compile(lambda x: change(x * 3), backend="aot_eager", fullgraph=True)(x)
+
+
+def test_a_tensor_may_change_before_it_is_saved_or_through_its_data(device):
+    def fn(x, y):
+        loss = ON_ARGUMENT.apply(product := (x * y).mul_(2))
+        double(y.detach(), product.data)
+        return loss
+
+    assert_same_gradients(fn, device, "aot_eager")

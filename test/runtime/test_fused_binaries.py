@@ -9,6 +9,8 @@ import torch
 import triton
 import triton.language as tl
 from fusing import fuse, random
+from fusion_pairs import kernels as pair_kernels
+from fusion_pairs import launches
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_triton_hop.compat.triton_compiler import HOPPER
@@ -98,9 +100,9 @@ def test_a_product_that_no_longer_joins_its_sum_is_refused(trial):
 @triton.jit
 def divide_add_kernel(x, y, out, n, IS_LATE: tl.constexpr):
     i = tl.arange(0, 512)
-    term = tl.load(y + i, i < n)
+    term = 0.0 if IS_LATE else tl.load(y + i, i < n)
     quotient = tl.load(x + i) / tl.load(x + 512 + i)
-    tl.store(out + i, -quotient + (tl.load(y + i, i < n) if IS_LATE else term))
+    tl.store(out + i, quotient + (tl.load(y + i, i < n) if IS_LATE else term))
 
 
 @pytest.mark.parametrize("is_late", [False, True])
@@ -174,6 +176,21 @@ def test_a_matmul_takes_a_bias_but_has_no_room_for_a_residual(trial, shape, reas
     launch, fusion, binaries = trial(lambda a, b, other: matmul(a, b) + other, *inputs)
     found = binaries.why_unfit(SHARED_BYTES) or binaries.why_doubtful(launch, fusion, SHARED_BYTES)
     assert found is None if reason is None else reason in found
+
+
+@pytest.mark.parametrize(("term", "is_refused"), [((70, 48), True), ((48,), False)])
+def test_a_change_of_layout_may_not_part_a_rules_product_from_its_sum(trial, term, is_refused):
+    """The product is in the layout of the dot, and a whole tensor is loaded in another."""
+
+    def f(a, b, column, other):
+        c = torch.empty_like(a)
+        launches.described_matmul(pair_kernels.descriptor_matmul, a, b, c)
+        return c * column + other
+
+    inputs = (random("cpu", *shape, dtype=torch.float32) for shape in ((70, 48), (48, 48), (70, 1), term))
+    *_, binaries = trial(f, *inputs)
+    assert ("fma.rn.f32" in binaries.fused.asm["ptx"]) != is_refused
+    assert ("FMA" in (binaries.why_unfit(SHARED_BYTES) or "")) == is_refused
 
 
 def test_a_dependent_launch_waits_before_it_touches_memory(trial):

@@ -269,8 +269,10 @@ def test_approximate_functions(device, op, dtype):
         lambda x, y, z: F.silu(norm(x)) + y,
         lambda x, y, z: z - (-(norm(x) / y)).half().float(),
         lambda x, y, z: norm(x / y + z),
+        lambda x, y, z: norm(x) + y[0] * 0.7,
+        lambda x, y, z: norm(x) + y.view(128, 64).T * 0.7,
     ],
-    ids=["two products", "silu", "a negated quotient", "a prologue"],
+    ids=["two products", "silu", "a negated quotient", "a prologue", "broadcast", "transposed"],
 )
 def test_a_sum_that_may_or_may_not_be_an_fma_is_left_to_inductor(device, function):
     inputs = [random(device, 64, 128, dtype=torch.float32) for _ in range(3)]

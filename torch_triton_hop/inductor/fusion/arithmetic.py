@@ -47,6 +47,8 @@ _ON_CPU = {
     "neg": "{0} * -1",
 }
 
+UNCERTAIN_FMA = "it has a sum that the compiler may turn into an FMA in more than one way"
+
 
 class Refused(Exception):
     """The ops cannot be fused. The message says why."""
@@ -56,7 +58,7 @@ class Refused(Exception):
 class Facts:
     """What is known of a value."""
 
-    is_shared: bool  # it needs no load for each element, so it may be computed outside of the kernel's loop
+    is_shared: bool  # it is broadcast, so it may be computed in another layout, or outside of the kernel's loop
     keeps_nan: bool = False  # it is NaN if the raw value is
     may_be_product: bool = False
     may_be_quotient: bool = False  # which is a product only for the assembler
@@ -79,6 +81,7 @@ class Arithmetic:
         self.loads: list[str] = []  # they run first, as in Inductor's kernel
         self.lines: list[str] = []
         self.ops: list[str] = []  # each that is no load, store or constant
+        self.has_fma = False  # a sum of what may be a product
         self._device, self._values = device, dict[str, Value]()
 
     def __getattr__(self, op: str) -> Any:
@@ -167,10 +170,11 @@ class Arithmetic:
             raise Refused(f"Inductor may take `{op}` from another libdevice")
         if op in _SUMS and dtype.is_floating_point and TritonKernel.triton_meta_common()["enable_fp_fusion"]:
             products = [each for each in inputs if each.facts.may_be_product]
+            self.has_fma |= bool(products)
             # Which product becomes the FMA depends on the layout. A shared one may be moved out of the kernel's loop.
             # For a quotient the assembler decides, by the instructions around it.
             if len(products) > 1 or any(each.facts.is_shared or each.facts.may_be_quotient for each in products):
-                raise Refused("it has a sum that the compiler may turn into an FMA in more than one way")
+                raise Refused(UNCERTAIN_FMA)
 
 
 def _symmetric_clamp(op: str, inputs: list[Value]) -> str | None:

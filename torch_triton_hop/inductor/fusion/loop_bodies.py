@@ -15,7 +15,7 @@ from torch._inductor.virtualized import V
 from ...compat.private import FloorDiv, ModularIndexing
 from ...description.fusion import COORDINATE, MASK, VALUE, Code
 from ...description.wrapper import PREFIX
-from .arithmetic import Arithmetic, Facts, Refused, Value
+from .arithmetic import UNCERTAIN_FMA, Arithmetic, Facts, Refused, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +58,7 @@ class BodyWriter(Arithmetic):
         self.scalars: dict[str, str] = {}
         self.buffers: list[ir.Buffer] = []  # that it loads from, but for the raw one
         self.whole_bytes: Any = 0  # for each element, from the buffers that are not broadcast
+        self._transposes = False
         self._raw, self._addressing, self._operands = raw, addressing, operands
         coordinates = addressing.coordinates
         self._ranges = dict(zip(coordinates, addressing.shape, strict=True))
@@ -69,6 +70,8 @@ class BodyWriter(Arithmetic):
         with self.tracing():
             for node in nodes:
                 self._trace(node)
+        if self.has_fma and self._transposes:  # Inductor's kernel then has two layouts, and may convert the product
+            raise Refused(UNCERTAIN_FMA)
 
     def code(self, results: Mapping[str, ir.Buffer]) -> Code:
         indices = {operand: self._text(self._indices[each.get_name()]) for operand, each in results.items()}
@@ -95,7 +98,12 @@ class BodyWriter(Arithmetic):
         index = sizevars.simplify_with_ranges(sympy.sympify(index), self._sizes)
         if (shift := sympy.expand(index - self._anchor)).free_symbols.isdisjoint(self._sizes):
             return self._anchor_value + shift
+        if set(self._sizes) <= index.free_symbols:
+            self._transposes |= self._innermost(index) != self._innermost(self._anchor)
         return sizevars.simplify_with_ranges(sympy_subs(index, self._inverse), self._ranges)
+
+    def _innermost(self, index: sympy.Expr) -> list[bool]:
+        return [stride == 1 for stride in V.graph.sizevars.stride_vars(index, list(self._sizes))]
 
     def _text(self, expression: Any, cast: str = "") -> str:
         """`cast` follows each name in it."""
@@ -138,7 +146,7 @@ class BodyWriter(Arithmetic):
         address = f"{self._use(buffer)} + {self._text(index)}"
         if mask := self._mask(index.free_symbols):
             self.whole_bytes += buffer.get_dtype().itemsize if is_whole else 0
-            return self.loaded(f"tl.load({address}, {mask})", buffer.get_dtype(), Facts(is_shared=False))
+            return self.loaded(f"tl.load({address}, {mask})", buffer.get_dtype(), Facts(is_shared=not is_whole))
         self.scalars[scalar := f"s{len(self.scalars)}"] = f"tl.load({address})"
         return self.loaded(scalar, buffer.get_dtype(), Facts(is_shared=True))
 

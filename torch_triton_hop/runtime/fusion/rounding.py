@@ -6,7 +6,7 @@ A rule can change its layouts, and the instructions around its sums.
 import collections
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...description.wrapper import FILE_PREFIX
 
@@ -22,6 +22,11 @@ _ORDERED_BY_LAYOUT = [
         r"= \w+\.\w*(?:dot|mma)\w* .* -> ",
     )
 ]
+_OPERATION = re.compile(r"(%[\w.$-]+) = ([\w.]+) ([^:\n]*).* loc\((.*)\)$", re.MULTILINE)
+_VALUE = re.compile(r"%[\w.$#-]+")
+_MAY_BE_PRODUCTS = ("arith.mulf", "arith.divf", "math.", "tt.extern_elementwise")
+_KEEP_VALUES = ("tt.broadcast", "tt.expand_dims", "tt.splat", "arith.negf")
+_CONVERSIONS = ("ttg.convert_layout", "ttg.local_")
 _PTX_FILE = re.compile(r'\.file\s+(\d+) "([^"]*)"')
 _PTX_LINE = re.compile(r"\s*(?:@!?%p\d+ )?([\w.:$]+)\s*([^;/]*)")
 _REGISTER = re.compile(r"%\w+")
@@ -35,6 +40,12 @@ def rounds_alike(plain: Mapping[str, str], fused: Mapping[str, str]) -> bool:
     before, after = _Module(plain["ttgir"]), _Module(fused["ttgir"])
     is_alike = before.layouts() == after.layouts() and set(before.sums()) == set(after.sums())
     return is_alike and set(_left_to_assembler(plain["ptx"])) == set(_left_to_assembler(fused["ptx"]))
+
+
+def loses_fma(fused: Mapping[str, str]) -> bool:
+    """Whether a change of layout or a branch parts a rule's product from its sum. Inductor's kernel joins them."""
+    is_parted = any("mul" in opcode for opcode, *_ in _left_to_assembler(fused["ptx"], in_rules=True))
+    return is_parted or _Module(fused["ttgir"]).converts_a_rules_product()
 
 
 class _Module:
@@ -53,11 +64,28 @@ class _Module:
         """
         products = set(_PRODUCT.findall(self._text))
         for left, right, kind, location in _SUM.findall(self._text):
-            places = _PLACE.findall(self._spelled_out(location))
-            generated = {file for file, _ in places if file.startswith(FILE_PREFIX)}  # the wrapper, and any rule
-            if (taken := {left, right} & products) and len(generated) < 2:
+            if (taken := {left, right} & products) and not self._is_in_rule(location):
+                places = _PLACE.findall(self._spelled_out(location))
                 line_and_column = places[0][1] if places else None  # a cached binary may name another copy's file
                 yield line_and_column, len(taken), self._spelled_out(kind) if len(taken) == 2 else None
+
+    def converts_a_rules_product(self) -> bool:
+        is_converted: dict[str, bool] = {}  # by each value that may be a product
+        for result, operation, operands, location in _OPERATION.findall(self._text):
+            given = [is_converted[each] for each in _VALUE.findall(operands) if each in is_converted]
+            if operation in ("arith.addf", "arith.subf") and any(given) and self._is_in_rule(location):
+                return True
+            is_converted.pop(result, None)  # another region may have used the name
+            if operation.startswith(_MAY_BE_PRODUCTS):
+                is_converted[result] = False
+            elif given and operation.startswith((*_KEEP_VALUES, *_CONVERSIONS)):
+                is_converted[result] = given[0] or operation.startswith(_CONVERSIONS)
+        return False
+
+    def _is_in_rule(self, location: str) -> bool:
+        """Then it has two generated files, since the wrapper is one too."""
+        files = {file for file, _ in _PLACE.findall(self._spelled_out(location))}
+        return sum(each.startswith(FILE_PREFIX) for each in files) > 1
 
     def _spelled_out(self, text: str) -> str:
         """Aliases are numbered in the order of their use, so equal layouts may have different names."""
@@ -70,24 +98,24 @@ class _Instruction(NamedTuple):
     block: int
 
 
-def _left_to_assembler(ptx: str) -> Iterator[tuple[object, ...]]:
-    """Each of the kernel's own sums of a product that is no FMA yet, with what decides whether it becomes one.
+def _left_to_assembler(ptx: str, in_rules: bool = False) -> Iterator[tuple[Any, ...]]:
+    """Each sum of a product that is no FMA yet, in the kernel or else in its rules, with what decides about that.
 
     That is a branch between the two, and how the other term is made if it comes after the product.
     """
     generated = {number for number, file in _PTX_FILE.findall(ptx) if FILE_PREFIX in file}
     made: dict[str, _Instruction] = {}
-    block, file, place = 0, None, ["0"]
+    block, file, place = 0, None, ["0", "0"]
     for position, found in enumerate(filter(None, map(_PTX_LINE.match, ptx.splitlines()))):
         opcode, registers = found[1], _REGISTER.findall(found[2])
         block += opcode.startswith(("$L__BB", "bra"))
         if opcode == ".loc":
             file, *place = re.findall(r"\d+", found[2])[:3]
         terms = [made[each] for each in registers[1:] if each in made]
-        for product in terms if _FREE_SUM.fullmatch(opcode) and file not in generated else ():
+        for product in terms if _FREE_SUM.fullmatch(opcode) and (file in generated) == in_rules else ():
             if _FREE_PRODUCT.fullmatch(product.opcode):
                 later = [each.opcode for each in terms if each.position > product.position]
-                yield *place, product.opcode, product.block != block, *later
+                yield product.opcode, *place, product.block != block, *later
         if opcode.startswith("neg.") and terms:
             made[registers[0]] = terms[0]
         elif not opcode.startswith(("st.", "ld.param")):  # a parameter is there from the start

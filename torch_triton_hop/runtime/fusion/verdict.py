@@ -24,7 +24,7 @@ from ...description.wrapper import CannotWrap
 from ...parallel.compiler import compile_here, compile_together
 from ..launcher.dispatch_cache import remember
 from .kernels import fused_launches, plain, wrapped
-from .rounding import rounds_alike
+from .rounding import loses_fma, rounds_alike
 from .virtual import NoHandle, NotVirtual
 
 _FIRST_WITH_OVERLAP = 90
@@ -138,7 +138,7 @@ class Binaries:
             return "it would spill registers"
         if not rounds_alike(self.plain.asm, self.fused.asm):
             return "it would change the order of the kernel's own sums"
-        return None
+        return "a product and a sum in it would no longer be one FMA" if loses_fma(self.fused.asm) else None
 
     def why_doubtful(self, launch: Launch, fusion: Fusion, shared_bytes: int) -> str | None:
         """What may make the fused one slower. Only a timing can tell."""

@@ -47,7 +47,8 @@ def test_an_input_that_the_program_adds_into(device):
     def fn(total, x):
         total.addmm_(double(x), x).addmm_(x, x)
 
-    assert set(in_place_products(fn, matrices(device, 2))) == {True}  # on a GPU the last sum joins the write-back
+    found = in_place_products(fn, matrices(device, 2))
+    assert all(found) and (device != "cpu" or len(found) == 2)  # on a GPU, Inductor may add in the write-back instead
 
 
 def old_value_is_read_lazily(x, y):

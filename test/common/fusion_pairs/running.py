@@ -21,8 +21,9 @@ _FUSION_OFF = {"epilogue_fusion": False, "prologue_fusion": False}
 _SETTINGS = {
     "compile_threads": 1,
     "fx_graph_cache": False,  # no graph comes twice, and a planted fault must not be kept
+    "deterministic": True,  # or each compilation would time Inductor's own reductions, and might order their sums anew
     "triton.autotune_pointwise": False,  # one binary for each of Inductor's kernels
-    "triton.unique_kernel_names": False,  # so that both compilations share those, and the order of their sums
+    "triton.unique_kernel_names": False,  # so that both compilations share those
 }
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

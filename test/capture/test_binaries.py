@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from support import Recorder, numbers
 
+from torch_triton_hop.compat.triton_binary import options_of
 from torch_triton_hop.description.launch import Description
 from torch_triton_hop.errors import UnsupportedLaunchError
 
@@ -69,6 +70,13 @@ def test_a_binary_that_is_kept_runs_with_its_own_constants(device, kernel):
     compiled, x = torch.compile(fn, backend="aot_eager", fullgraph=True), numbers(device, 8)
     for _ in range(2):
         assert torch.equal(compiled(x), x + 1)
+
+
+@pytest.mark.parametrize(("folder", "options"), [("/other/triton/backends/nvidia/lib", {}), ("/the/users", None)])
+def test_a_cached_binary_may_name_the_libdevice_of_another_installation(kernel, folder, options):
+    binary = kernel.warmup(torch.int32, torch.int32, 1, 8, 1, grid=(1,))
+    binary.metadata = binary.metadata._replace(extern_libs=[["libdevice", f"{folder}/libdevice.10.bc"]])
+    assert options_of(binary) == options
 
 
 def test_a_binary_for_another_dtype_runs_in_eager(device, kernel):

@@ -104,6 +104,10 @@ def options_of(binary: Any) -> dict[str, Any] | None:
     if asked := re.search(r'"ttg.num-warps" = (\d+)', binary.asm.get("ttgir", "")):
         metadata["num_warps"] = int(asked[1])  # warp specialization adds to it
     defaults = json.loads(json.dumps(defaults, default=str))  # as Triton stores the metadata
+    for each in metadata, defaults:  # a cached binary may name the libdevice of another installation of this Triton
+        each["extern_libs"] = [
+            (name, path.rpartition("/triton/backends/")[2]) for name, path in each.get("extern_libs") or ()
+        ]
     options = {name: metadata[name] for name, each in defaults.items() if metadata.get(name, each) != each}
     return options if all(isinstance(each, int | str | None) for each in options.values()) else None
 

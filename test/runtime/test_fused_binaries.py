@@ -1,5 +1,6 @@
 """What is read from the two Hopper binaries of a fusion, which need no GPU to build, and what the clock decides."""
 
+import contextlib
 import dataclasses
 import re
 import types
@@ -16,7 +17,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from torch_triton_hop.compat.triton_compiler import HOPPER
 from torch_triton_hop.inductor.fusion import search
 from torch_triton_hop.runtime.fusion import call_site, choice, kernels
-from torch_triton_hop.runtime.fusion.rounding import rounds_alike
+from torch_triton_hop.runtime.fusion import verdict as checks
+from torch_triton_hop.runtime.fusion.rounding import why_rounded_differently
 from torch_triton_hop.runtime.fusion.verdict import Binaries, check_source
 
 pytestmark = pytest.mark.usefixtures("plugin")
@@ -92,9 +94,13 @@ def test_a_product_that_no_longer_joins_its_sum_is_refused(trial):
 
     *_, binaries = trial(f, random("cpu", 1024, dtype=torch.float32))
     plain, fused = binaries.plain.asm, binaries.fused.asm
-    assert rounds_alike(plain, fused)
-    assert rounds_alike({key: plain[key].replace("test_fused_", "elsewhere_") for key in ("ttgir", "ptx")}, fused)
-    assert not rounds_alike(plain, {**fused, "ttgir": fused["ttgir"].replace("arith.mulf", "ttg.convert_layout", 1)})
+    assert not why_rounded_differently(plain, fused)
+    assert not why_rounded_differently(
+        {key: plain[key].replace("test_fused_", "elsewhere_") for key in ("ttgir", "ptx")}, fused
+    )
+    assert "own sums" in why_rounded_differently(
+        plain, {**fused, "ttgir": fused["ttgir"].replace("arith.mulf", "ttg.convert_layout", 1)}
+    )
 
 
 @triton.jit
@@ -115,7 +121,7 @@ def test_a_prologue_may_not_come_between_a_quotient_and_its_sum(trial, is_late):
         return out
 
     *_, binaries = trial(f, random("cpu", 1024, dtype=torch.float32), random("cpu", 512, dtype=torch.float32))
-    assert rounds_alike(binaries.plain.asm, binaries.fused.asm) != is_late
+    assert bool(why_rounded_differently(binaries.plain.asm, binaries.fused.asm)) == is_late
 
 
 @triton.jit
@@ -203,8 +209,81 @@ def test_a_dependent_launch_waits_before_it_touches_memory(trial):
     assert binary.metadata.launch_pdl and steps[:2] == ["griddepcontrol.wait", "griddepcontrol.launch_dependents"]
 
 
+@triton.jit
+def copies_kernel(x, out, other):
+    i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(out + i, tl.load(x + i))
+    tl.store(other + i, tl.load(x + i))
+
+
+def copied_and_scaled(x):
+    copies_kernel[(1024,)](x, out := torch.empty_like(x), other := torch.empty_like(x))
+    return out * 3, other
+
+
+@pytest.fixture
+def judging(monkeypatch):
+    """Decides about a launch on large CPU tensors as if they were a Hopper's. Gives the refusal, and what is stored."""
+    found, stored = [], {}
+
+    def record(launch, fusion, contest):
+        found.append((launch, fusion))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(call_site, "why_not_fused", record)
+    monkeypatch.setattr(search, "has_gpu", lambda: False)
+    with pytest.raises(KeyboardInterrupt):
+        torch.compile(copied_and_scaled, fullgraph=True)(random("cpu", 2**20))
+    gpu = types.SimpleNamespace(name="H100", shared_memory_per_block_optin=SHARED_BYTES)
+    monkeypatch.setattr(choice, "device_of", lambda launch: torch.device("cuda"))
+    monkeypatch.setattr(choice, "target_for", lambda device: HOPPER)
+    monkeypatch.setattr(choice, "keeps_timings", lambda: True)
+    monkeypatch.setattr(choice, "_store", types.SimpleNamespace(get=stored.get, put=stored.__setitem__))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    monkeypatch.setattr(choice, "_microseconds", lambda times: times)
+
+    def judge(contest, change=lambda launch: launch):
+        """As in a new process. Here a contest gives its times."""
+        monkeypatch.setattr(choice, "_known", {})
+        monkeypatch.setattr(checks, "_checked", {})
+        return choice.why_not_fused(change(found[0][0]), found[0][1], contest), list(stored.values())
+
+    return judge
+
+
+def raising(error):
+    def function(*args):
+        raise error
+
+    return function
+
+
+def test_only_a_lasting_verdict_is_stored(judging, monkeypatch):
+    slower, refusal = lambda: [[20.0] * 3, [10.0] * 3], "it is slower: 20.0 us against 10.0"
+    assert judging(raising(torch.OutOfMemoryError())) == (None, [])
+    assert judging(lambda: [[20.0, 30.0, 40.0], [10.0] * 3]) == (refusal, [])
+    with pytest.raises(choice.NeedsTiming):
+        judging(None)
+    with torch.autograd.profiler.profile():
+        assert judging(slower) == (refusal, [])
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+        assert judging(slower) == (refusal, [])
+    with monkeypatch.context() as patch:
+        patch.setattr(checks, "inlined_text", raising(OSError("No space left on device")))
+        assert judging(slower) == ("the kernel does not compile with it (OSError: No space left on device)", [])
+    assert judging(slower) == judging(None) == (refusal, [[refusal]])
+
+
+def test_a_verdict_without_a_timing_does_not_serve_a_launch_that_can_be_timed(judging):
+    assert judging(None, lambda launch: launch.with_operands({"x": launch.operands["other"]}))[0] is None
+    with pytest.raises(choice.NeedsTiming):
+        judging(None)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("times", "verdict"), [([10.0, 20.0], "Fused"), ([20.0, 10.0], "it is slower")])
+@pytest.mark.parametrize(("times", "verdict"), [([[10.0], [20.0]], "Fused"), ([[20.0], [10.0]], "it is slower")])
 @pytest.mark.parametrize("graphs", [False, True])
 def test_the_clock_decides_for_a_large_tensor(device, monkeypatch, times, verdict, graphs):
     contests, measure = [], choice._microseconds
@@ -213,7 +292,7 @@ def test_the_clock_decides_for_a_large_tensor(device, monkeypatch, times, verdic
     monkeypatch.setattr(choice, "_store", types.SimpleNamespace(get=lambda key: None, put=lambda key, value: None))
     inputs = random(device, 512, 4096), random(device, 4096)
     (found,) = fuse(quantized, inputs, repeats=4, options={"triton.cudagraphs": graphs})
-    assert verdict in found and len(contests) == 1 and min(contests[0]) > 0
+    assert verdict in found and len(contests) == 1 and min(map(min, contests[0])) > 0
 
 
 @pytest.mark.gpu

@@ -1,6 +1,6 @@
-"""Reads from two binaries whether a kernel's own arithmetic is rounded alike in both.
+"""Reads from two binaries whether a kernel's arithmetic, and that of its rules, is rounded as it is without fusion.
 
-A rule can change its layouts, and the instructions around its sums.
+A rule can change the kernel's layouts, and the instructions around its sums.
 """
 
 import collections
@@ -35,17 +35,16 @@ _FREE_PRODUCT = re.compile(r"(mul|div\.full|div\.approx)(\.ftz)?\.b?f\d+(x2)?")
 _FREE_SUM = re.compile(r"(add|sub)(\.ftz)?\.b?f\d+(x2)?")
 
 
-def rounds_alike(plain: Mapping[str, str], fused: Mapping[str, str]) -> bool:
+def why_rounded_differently(plain: Mapping[str, str], fused: Mapping[str, str]) -> str | None:
     """Each is the `asm` of a binary."""
     before, after = _Module(plain["ttgir"]), _Module(fused["ttgir"])
-    is_alike = before.layouts() == after.layouts() and set(before.sums()) == set(after.sums())
-    return is_alike and set(_left_to_assembler(plain["ptx"])) == set(_left_to_assembler(fused["ptx"]))
-
-
-def loses_fma(fused: Mapping[str, str]) -> bool:
-    """Whether a change of layout or a branch parts a rule's product from its sum. Inductor's kernel joins them."""
-    is_parted = any("mul" in opcode for opcode, *_ in _left_to_assembler(fused["ptx"], in_rules=True))
-    return is_parted or _Module(fused["ttgir"]).converts_a_rules_product()
+    (own_before, _), (own_after, in_rules) = (_left_to_assembler(each["ptx"]) for each in (plain, fused))
+    if before.layouts() != after.layouts() or set(before.sums()) != set(after.sums()) or own_before != own_after:
+        return "it would change the order of the kernel's own sums"
+    # A branch or a change of layout may part a rule's product from its sum. Inductor's kernel joins them.
+    if any("mul" in opcode for opcode, *_ in in_rules) or after.converts_a_rules_product():
+        return "a product and a sum in it would no longer be one FMA"
+    return None
 
 
 class _Module:
@@ -98,13 +97,14 @@ class _Instruction(NamedTuple):
     block: int
 
 
-def _left_to_assembler(ptx: str, in_rules: bool = False) -> Iterator[tuple[Any, ...]]:
-    """Each sum of a product that is no FMA yet, in the kernel or else in its rules, with what decides about that.
+def _left_to_assembler(ptx: str) -> tuple[set[tuple[Any, ...]], set[tuple[Any, ...]]]:
+    """Each sum of a product that is no FMA yet, in the kernel and in its rules, with what decides about that.
 
     That is a branch between the two, and how the other term is made if it comes after the product.
     """
     generated = {number for number, file in _PTX_FILE.findall(ptx) if FILE_PREFIX in file}
     made: dict[str, _Instruction] = {}
+    own, in_rules = set[tuple[Any, ...]](), set[tuple[Any, ...]]()
     block, file, place = 0, None, ["0", "0"]
     for position, found in enumerate(filter(None, map(_PTX_LINE.match, ptx.splitlines()))):
         opcode, registers = found[1], _REGISTER.findall(found[2])
@@ -112,13 +112,14 @@ def _left_to_assembler(ptx: str, in_rules: bool = False) -> Iterator[tuple[Any, 
         if opcode == ".loc":
             file, *place = re.findall(r"\d+", found[2])[:3]
         terms = [made[each] for each in registers[1:] if each in made]
-        for product in terms if _FREE_SUM.fullmatch(opcode) and (file in generated) == in_rules else ():
+        for product in terms if _FREE_SUM.fullmatch(opcode) else ():
             if _FREE_PRODUCT.fullmatch(product.opcode):
                 later = [each.opcode for each in terms if each.position > product.position]
-                yield product.opcode, *place, product.block != block, *later
+                (in_rules if file in generated else own).add((product.opcode, *place, product.block != block, *later))
         if opcode.startswith("neg.") and terms:
             made[registers[0]] = terms[0]
         elif not opcode.startswith(("st.", "ld.param")):  # a parameter is there from the start
             is_vector = found[2].startswith("{")
             results = _REGISTER.findall(found[2].partition("}")[0]) if is_vector else registers[:1]
             made.update(dict.fromkeys(results, _Instruction(opcode, position, block)))
+    return own, in_rules

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
+from triton.compiler.errors import CompilationError
 
 from ...analysis.costs import launch_costs
 from ...analysis.symbolic import specialization_of
@@ -24,15 +25,20 @@ from ...description.wrapper import CannotWrap
 from ...parallel.compiler import compile_here, compile_together
 from ..launcher.dispatch_cache import remember
 from .kernels import fused_launches, plain, wrapped
-from .rounding import loses_fma, rounds_alike
+from .rounding import why_rounded_differently
 from .virtual import NoHandle, NotVirtual
 
 _FIRST_WITH_OVERLAP = 90
 _ENOUGH_PROGRAMS = 1024  # for a GPU to hide the latency of one behind the others
 _MOST_LOADS = 1.5  # of each element, on average; those that are masked count too
+_OF_THE_MACHINE = OSError, MemoryError, RecursionError
 
 _log = logging.getLogger(__name__)
 _checked: dict[str, str | None] = {}
+
+
+class PassingReason(str):
+    """One that another process may not meet, such as a full disk."""
 
 
 def never_raising(check: Callable[..., str | None]) -> Callable[..., str | None]:
@@ -44,6 +50,7 @@ def never_raising(check: Callable[..., str | None]) -> Callable[..., str | None]
             return check(*args)
         except Exception as error:
             _log.debug("Error in a fused kernel", exc_info=True)
+            is_in_kernel = isinstance(error, CompilationError)
             while error.__cause__ is not None and isinstance(error.__cause__, Exception):
                 error = error.__cause__
             if isinstance(error, CannotWrap | NotVirtual):
@@ -51,7 +58,8 @@ def never_raising(check: Callable[..., str | None]) -> Callable[..., str | None]
             if NoHandle.__name__ in str(error):
                 return "the kernel uses the tensor for more than loads and stores"
             last_line = (str(error).strip().splitlines() or [""])[-1][:200]
-            return f"the kernel does not compile with it ({type(error).__name__}: {last_line})"
+            reason = f"the kernel does not compile with it ({type(error).__name__}: {last_line})"
+            return reason if is_in_kernel and not isinstance(error, _OF_THE_MACHINE) else PassingReason(reason)
 
     return guarded
 
@@ -136,9 +144,7 @@ class Binaries:
             return f"it would need {self.fused.metadata.shared} bytes of shared memory, and the GPU has {shared_bytes}"
         if resources_of(self.fused).stack > resources_of(self.plain).stack:
             return "it would spill registers"
-        if not rounds_alike(self.plain.asm, self.fused.asm):
-            return "it would change the order of the kernel's own sums"
-        return "a product and a sum in it would no longer be one FMA" if loses_fma(self.fused.asm) else None
+        return why_rounded_differently(self.plain.asm, self.fused.asm)
 
     def why_doubtful(self, launch: Launch, fusion: Fusion, shared_bytes: int) -> str | None:
         """What may make the fused one slower. Only a timing can tell."""

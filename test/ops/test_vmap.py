@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import re
 import types
 
@@ -19,6 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import torch_triton_hop as tth
 from torch_triton_hop.analysis.accesses import target_for
 from torch_triton_hop.analysis.symbolic import specialization_of
+from torch_triton_hop.capture import vmap as capture
 from torch_triton_hop.description.launch import Description
 from torch_triton_hop.errors import (
     BatchLayoutError,
@@ -606,12 +608,10 @@ def launching(kernel, arguments):
 UNCLEAR = {
     "a number that equals the stride": (launching(step_kernel, lambda x: (3, 2)), (8, 3)),
     "a size that equals the stride": (launching(step_kernel, lambda x: (x.numel(), 1)), (4, 4)),
-    "a constexpr": (launching(fixed_step_kernel, lambda x: x.stride()), (4, 3)),
-    "a multiple of the stride": (launching(step_kernel, lambda x: (2 * x.stride(0), 2)), (8, 3)),
+    "a constexpr": (launching(fixed_step_kernel, lambda x: (3,)), (4, 3)),
     "only some strides": (launching(step_kernel, lambda x: (x.stride(0), 2)), (2, 5, 3)),
     "an equal number after a read": (launching(step_kernel, lambda x: (x.stride(0) and 3, 2)), (8, 3)),
     "an equal size after a read": (launching(step_kernel, lambda x: (x.stride()[0] and x.numel(), 1)), (4, 4)),
-    "computed from another view": (launching(step_kernel, lambda x: (x[None].stride(1) * 2, 3)), (6, 3)),
     "a view": (lambda x: double((x + 1)[1:]), (5, 3)),
     "shared memory": (lambda x: double((y := x + 1).view(2, 4), y), (8, 3)),
 }
@@ -623,6 +623,162 @@ def test_a_layout_is_never_guessed(device, name):
     pattern = r"(?s)has interleaved the examples of `(x|src)`.*contiguous"
     assert_raises_in_each_way(vmap(fn, -1), [x := numbers(device, *shape)], BatchLayoutError, pattern)
     vmap(lambda each: fn(each.contiguous()), -1)(x)
+
+
+def stepping_by(compute, kernel=step_kernel, prepare=lambda x: x):
+    """Its number comes from the stride of a tensor that is not passed: 2 under `vmap`, and 1 in a loop."""
+
+    def fn(x):
+        number = compute(x + 2)
+        kernel[(1,)](
+            prepare(x + 1), out := x.new_zeros(x.shape), *((number, 1) if kernel is step_kernel else (number,))
+        )
+        return out
+
+    return fn
+
+
+def first_stride(x):
+    return x.stride()[0]
+
+
+def at_offset(x):
+    address_kernel[(1,)](x.contiguous().data_ptr() + (x + 1).stride(0) * 4, out := x.new_empty(4))
+    return out
+
+
+COMPUTED = {
+    "a product that equals a size": stepping_by(lambda z: z.stride(0) * 4),
+    "a product with a size": stepping_by(lambda z: z.shape[0] * z.stride(0) // 2),
+    "for a contiguous tensor": stepping_by(lambda z: 2 * z.stride(0), prepare=lambda x: x.contiguous()),
+    "a difference": stepping_by(lambda z: first_stride(z) - 1),
+    "in a builtin": stepping_by(lambda z: sum(z.stride()) + 6),
+    "in the math module": stepping_by(lambda z: math.prod([*z.stride(), 4])),
+    "in Triton": stepping_by(lambda z: triton.cdiv(16, z.stride(0))),
+    "from another view": stepping_by(lambda z: z[None].stride(1) * 4),
+    "a constexpr": stepping_by(lambda z: z.stride(0), fixed_step_kernel, lambda x: x.contiguous()),
+    "an offset": at_offset,
+}
+
+
+@pytest.mark.parametrize("name", COMPUTED)
+def test_a_number_from_a_stride_does_not_pass_for_a_size(device, name):
+    fn, x = vmap(COMPUTED[name], 1), numbers(device, 8, 2)
+    assert_raises_in_each_way(fn, [x], BatchLayoutError, "(?s)computed with its strides.*contiguous")
+    assert_same(vmap(stepping, 1)(x), x.T * 2)  # the next vmap starts afresh
+
+
+@pytest.mark.parametrize("name", ["a product that equals a size", "a product with a size", "a constexpr"])
+def test_a_number_from_a_dynamic_stride(device, name):
+    fn, x, shapes = vmap(COMPUTED[name], 1), numbers(device, 8, 2), (((torch.export.Dim.AUTO,) * 2,),)
+    with pytest.raises(BatchLayoutError, match="computed with its strides"):
+        torch.compile(fn, backend="aot_eager", fullgraph=True, dynamic=True)(x)
+    with pytest.raises(BatchLayoutError, match="computed with its strides"):
+        torch.export.export(Model(fn), (x,), dynamic_shapes=shapes)
+
+
+def test_strides_may_be_tested_and_sizes_computed_with(device):
+    def fn(x):
+        y = x + 1
+        if len(y.stride()) == 1 and y.stride(-1) != 1 and y.stride(0) % 16 and y.stride() != (1,):
+            y = y.contiguous()
+        step_kernel[(1,)](y, out := torch.empty_like(y), y.stride(0) * 1, y.numel() * 1)
+        return out
+
+    for each in in_each_way(vmap(fn, 1)):
+        assert_same(each(x := numbers(device, 8, 2)), (x.T + 1) * 2)
+
+
+def test_the_stride_of_another_tensor_is_no_size(device):
+    def fn(x):
+        double_kernel[(1,)](x.contiguous(), out := x.new_zeros(8), (x + 1).stride(0), BLOCK=8)
+        return out
+
+    assert_raises_in_each_way(vmap(fn, 1), [numbers(device, 8, 2)], BatchLayoutError, "`n` .* stride of another")
+
+
+def test_strides_that_may_have_been_read_unseen(device):
+    """No name in the body leads to the kernel."""
+    fn = vmap(lambda x, name: globals()[name](x), (1, None))
+    with pytest.raises(BatchLayoutError, match="do not show"):
+        fn(numbers(device, 5, 3), "double")
+    aligned = vmap(lambda x, name: globals()[name](x) + globals()[name](x + 1), (0, None))
+    assert_same(
+        aligned(x := numbers(device, 3, 5), "misalignment"), loop(lambda x: misalignment(x) + misalignment(x + 1))(x)
+    )
+
+
+@triton.jit
+def layout_kernel(x, out, row_stride, column_stride, out_stride):
+    """Stores what Triton specializes on, beside the sum of each row."""
+    row = tl.program_id(0)
+    total = tl.sum(tl.load(x + row * row_stride + tl.arange(0, 4) * column_stride))
+    tl.store(out + row * out_stride, total)
+    tl.store(out + (row + 2) * out_stride, row_stride * 100 + column_stride * 10 + out_stride)
+    i = tl.arange(0, 16)
+    tl.store(out + (row + 4) * out_stride, tl.sum((x.to(tl.int64) % 16 > i) * 100 + (out.to(tl.int64) % 16 > i)))
+
+
+def layout(x):
+    out = torch.empty_like(x[0, :6])
+    layout_kernel[(2,)](x, out, *x.stride(), out.stride(0))
+    return out
+
+
+AS_IN_A_LOOP = {
+    "a result": (lambda over: over(lambda x: layout(x + 1), 2), (2, 7, 3)),
+    "between the rows": (lambda over: over(lambda x: layout(x + 1), 1), (2, 3, 7)),
+    "transposed": (lambda over: over(lambda x: layout((x + 1).T), 2), (7, 2, 3)),
+    "an input": (lambda over: over(layout, 2), (2, 7, 3)),
+    "nested": (lambda over: over(over(lambda x: layout(x + 1), 2), 3), (2, 7, 3, 2)),
+    "between two levels": (lambda over: over(lambda x: over(layout, 2)(x + 1), 3), (2, 7, 3, 2)),
+}
+
+
+@pytest.mark.parametrize("name", AS_IN_A_LOOP)
+def test_a_kernel_is_specialized_as_in_a_loop(device, name):
+    build, shape = AS_IN_A_LOOP[name]
+    expected = build(loop)(x := numbers(device, *shape))
+    assert_same(build(vmap)(x), expected)
+    assert_same(
+        torch.compile(build(vmap), backend="aot_eager", fullgraph=True, dynamic=name == "a result")(x), expected
+    )
+
+
+def test_a_view_whose_sums_could_differ(device):
+    fn = vmap(lambda x: layout((x + 1)[1:]), 2)
+    assert_raises_in_each_way(fn, [numbers(device, 3, 7, 5)], BatchLayoutError, "it is a view")
+    assert_same(
+        vmap(lambda x: strided((x + 1)[1:]), 2)(x := numbers(device, 3, 7, 5)), (x[1:].permute(2, 0, 1) + 1) * 2
+    )
+
+
+@triton.jit
+def same_step_kernel(x, out, stride):
+    i = tl.arange(0, 4) * stride
+    tl.store(out + i, tl.cumsum(tl.load(x + i)))
+
+
+@pytest.mark.parametrize("prepare", [lambda x: x, lambda x: x + 0])
+def test_one_stride_for_two_tensors(device, prepare):
+    def fn(x):
+        same_step_kernel[(1,)](x := prepare(x), out := torch.empty_like(x), x.stride(0))
+        return out
+
+    for each in in_each_way(vmap(fn, 1)):
+        assert_same(each(x := numbers(device, 4, 3)), x.T.cumsum(1))
+
+
+def test_a_body_without_a_kernel_is_searched_once(device, monkeypatch):
+    searches, search = [], capture.reaches_kernel
+    monkeypatch.setattr(capture, "reaches_kernel", lambda values: searches.append(1) or search(values))
+    x = numbers(device, 3, 6)
+
+    def run(fn):
+        return vmap(lambda each: fn(each))(x)
+
+    assert_same([run(torch.neg), run(torch.neg), len(searches)], [-x, -x, 1])
+    assert_same(run(by_address), x[:, 2:] * 2)
 
 
 def test_a_stride_is_not_used_for_a_tensor_with_another_layout(device):

@@ -21,14 +21,14 @@ from ..description.parameters import Constant, Descriptor, dtype_name
 from ..errors import KernelCompilationError, TritonHopError, UnsupportedLaunchError, explained
 from ..ops.distances import start_in_bytes
 from ..ops.hints import hint_of
-from ..ops.vmap.history import history_of
-from ..runtime.batched import check_writes_are_batched, is_example
+from ..runtime.batched import check_writes_are_batched, whole_batch
 from ..runtime.bytecode import keys_read
 from ..runtime.triton_launch import choose_device
 from ..utils import events
 from .async_compile import prepare_for
 from .operands import Operands, constant
 from .values import RUN_IT_EAGERLY, Stride, TracedNumber, TracedTensor, Tracer, example_of
+from .vmap import find_strides_read
 
 _NATIVE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -177,7 +177,7 @@ def finish_launch(
         reports=accesses.reports,
         untracked=untracked or accesses.untracked,
         untracked_reads_only=not untracked and accesses.untracked_reads_only,
-        strides_read=_find_strides_read(launch, examples),
+        strides_read=find_strides_read(launch, examples),
     )
     _check_meta_is_alone(launch, description.writes)
     check_writes_are_batched(description.kernel.short_name, examples, description.writes)
@@ -186,15 +186,6 @@ def finish_launch(
     in_graph = dataclasses.replace(launch, description=description).map(lambda value: getattr(value, "proxy", value))
     events.emit(events.LaunchTraced(in_graph, accesses))
     return in_graph
-
-
-def _find_strides_read(launch: Launch, examples: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
-    numbers = [
-        *launch.operands.items(),
-        *(each for name in launch.descriptors for each in launch.descriptor_strides(name).items()),
-    ]
-    tensors = (name for name, each in examples.items() if is_example(each) and history_of(each).strides_read)
-    return *tensors, *(name for name, each in numbers if getattr(each, "is_stride", False))
 
 
 def _check_meta_is_alone(launch: Launch, writes: Iterable[str]) -> None:
@@ -230,7 +221,7 @@ def _reaches_another_storage(launch: Launch, accesses: Accesses) -> bool:
 def _leaves_its_storage(launch: Launch, access: FirstAccess) -> bool:
     tensor = launch.operands[access.operand]
     start = hint_of(start_in_bytes(tensor.example) + example_of(tensor.offset) + access.offset[0])
-    size = hint_of(tensor.example.untyped_storage().nbytes())
+    size = hint_of(whole_batch(tensor.example).untyped_storage().nbytes())
     cut = CUT_FROM_STORAGES.get()
     return bool(size) and start is not None and not -cut <= start < size + cut
 

@@ -13,6 +13,7 @@ from triton.runtime.jit import TensorWrapper
 from ..errors import UnsupportedLaunchError, explained
 from ..ops.hints import SYMBOLIC
 from .powers_of_two import without_masks
+from .stride_arithmetic import NotesArithmetic, note_computed
 
 RUN_IT_EAGERLY = "Allow a graph break here, and the launch runs as it does in eager."
 
@@ -24,14 +25,18 @@ class TracedNumber:
     is_stride: bool = False  # as a `Stride` is
 
 
-class Stride(int):
+class Stride(NotesArithmetic, int):
     """What `stride()` has returned for a dimension that steps over the other examples of a `vmap`."""
-
-    is_stride = True
 
     @property
     def proxy(self) -> int:
-        return int(self)
+        return int.__int__(self)
+
+
+class SymbolicStride(NotesArithmetic, torch.SymInt):
+    @property
+    def proxy(self) -> torch.SymInt:
+        return torch.SymInt(self.node)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +106,9 @@ def typed_address(address: Any, dtype: Any, kind: type) -> TracedTensor:
 
 def specialized(value: Any) -> Any:
     """The value with each symbolic number fixed to what it is now, under a guard."""
+    if isinstance(value, TracedNumber | NotesArithmetic) and value.is_stride:
+        note_computed()  # a constant has no mark
+    value = value.proxy if isinstance(value, NotesArithmetic) else value
     value = value.example if isinstance(value, TracedNumber) else value
     if isinstance(value, SYMBOLIC):
         try:
@@ -109,8 +117,6 @@ def specialized(value: Any) -> Any:
             cause = "A constexpr, a launch option or a block shape depends on the contents of a tensor."
             remedy = "Pass it as a run-time number, or use a fixed upper bound."
             raise UnsupportedLaunchError(explained(cause, remedy)) from None
-    if isinstance(value, Stride):
-        return int(value)
     if isinstance(value, tuple | list):
         items = [specialized(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -3,10 +3,11 @@
 PyTorch has no `data_ptr()` for an example. A stride is marked, since another number may equal it.
 """
 
+import functools
 import sys
-import threading
 import types
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,17 +16,25 @@ from torch.overrides import TorchFunctionMode
 
 from ..compat.dynamo import get_items
 from ..compat.frames import never_compiled
-from ..compat.private import guard_if_dyn
+from ..compat.private import function_modes, guard_if_dyn
+from ..description.launch import Launch
+from ..description.source_hash import closure_variables
+from ..errors import BatchLayoutError, explained
 from ..ops.address_table import TABLE_CONSTRUCTORS
 from ..ops.vmap.batch import Batch
-from ..ops.vmap.history import history_of
+from ..ops.vmap.history import OpenVmap, history_of, open_vmaps
+from ..ops.vmap.layout import REMEDY
 from ..runtime.batched import is_example, refuse_address_of_example
+from ..runtime.bytecode import wrapped_by
 from ..runtime.kernel_search import reaches_kernel
 from ..utils.user_code import runs_tritons_code, runs_users_code, users_line
+from .dynamo.scope import current_translator
 from .nonstrict.data_ptr import AddressOf, calling_frame
-from .values import Stride
+from .stride_arithmetic import has_computed, strides_read_by
+from .values import Stride, SymbolicStride
 
-_this_thread = threading.local()
+_PLAIN_BODIES: set[Any] = set()  # the keys of those whose names lead to no kernel
+_MOST_BODIES = 1024
 
 
 class _ExampleQueries(TorchFunctionMode):
@@ -56,11 +65,7 @@ def _marked_strides(example: torch.Tensor, dim: int | None = None) -> Any:
 
 
 def _marked(stride: Any) -> Any:
-    if not isinstance(stride, torch.SymInt):
-        return Stride(stride)
-    marked = torch.SymInt(stride.node)
-    vars(marked)["is_stride"] = True
-    return marked
+    return SymbolicStride(stride.node) if isinstance(stride, torch.SymInt) else Stride(stride)
 
 
 def _note_read(example: torch.Tensor, dim: int | None) -> list[bool]:
@@ -72,40 +77,83 @@ def _note_read(example: torch.Tensor, dim: int | None) -> list[bool]:
     return stretched
 
 
+def find_strides_read(launch: Launch, examples: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
+    """The launch's `strides_read`. Raises BatchLayoutError."""
+    if not any(map(is_example, examples.values())):
+        return ()
+    if has_computed() or any(getattr(each, "is_stride", False) for each in launch.grid):
+        cause = (
+            "`vmap` has interleaved the examples of a tensor in memory. The code has computed with its strides or made "
+            f"a constant of one, so the arguments of `{launch.description.kernel.short_name}` may count on any layout."
+        )
+        raise BatchLayoutError(explained(cause, REMEDY))
+    is_seen = current_translator() is not None or any(isinstance(each, _ExampleQueries) for each in function_modes())
+    tensors = (name for name, each in examples.items() if history_of(each).strides_read or not is_seen)
+    numbers = [
+        *launch.operands.items(),
+        *(each for name in launch.descriptors for each in launch.descriptor_strides(name).items()),
+    ]
+    marked = (name for name, each in numbers if getattr(each, "is_stride", False))
+    return *(name for name in tensors if is_example(examples[name])), *marked
+
+
 def patch_enter_vmap(original_enter: Callable[..., int]) -> Callable[..., int]:
     """Only a body whose names lead to a kernel gets the mode."""
 
     @never_compiled
-    def enter(*args: Any) -> int:
-        level = original_enter(*args)
-        body = _body()
-        _modes().append(_ExampleQueries().__enter__() if reaches_kernel([body]) else None)
+    def enter(batch_size: Any, randomness: str) -> int:
+        level = original_enter(batch_size, randomness)
+        variables = _locals_of_vmap()
+        open_vmaps.stack.append(opened := OpenVmap(level, variables))
+        if _reaches_kernel(variables.get("func")):
+            opened.note_inputs(is_starting=True)
+            opened.mode = _ExampleQueries().__enter__()
         return level
 
     return enter
 
 
-def _body() -> Any:
-    """The function that `vmap` is about to call, from its frame above the context manager."""
+def _locals_of_vmap() -> dict[str, Any]:
+    """From its frame above the context manager."""
     frame: types.FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code.co_name in ("vmap_increment_nesting", "__enter__"):
         frame = frame.f_back
-    return frame and frame.f_locals.get("func")
+    return frame.f_locals if frame else {}
+
+
+def _reaches_kernel(body: Any) -> bool:
+    """The search takes longer than a small vmap. If a body gets a kernel later, its launch is safe without the mode."""
+    if (key := _key_of(body)) in _PLAIN_BODIES:
+        return False
+    if not (is_found := reaches_kernel([body])):
+        if len(_PLAIN_BODIES) >= _MOST_BODIES:
+            _PLAIN_BODIES.clear()
+        _PLAIN_BODIES.add(key)
+    return is_found
+
+
+def _key_of(value: Any, depth: int = 4) -> Any:
+    """Equal for the closures that are made anew for each call. It keeps nothing of theirs alive."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        if value.__closure__ is None or not depth:
+            return value.__code__
+        return value.__code__, *[_key_of(each, depth - 1) for each in closure_variables(value).values()]
+    if kind in (types.MethodType, functools.partial) and depth:
+        return tuple([_key_of(each, depth - 1) for each in wrapped_by(value)])
+    return weakref.ref(value) if kind.__hash__ is object.__hash__ and kind.__weakrefoffset__ else kind
 
 
 def patch_leave_vmap(original_leave: Callable[[], int]) -> Callable[[], int]:
     @never_compiled
     def leave() -> int:
-        if _modes() and (mode := _modes().pop()) is not None:
+        if open_vmaps.stack and (mode := open_vmaps.stack.pop().mode) is not None:
             mode.__exit__(None, None, None)
+        elif sys.exc_info()[0] is not None:  # perhaps for lack of the mode
+            _PLAIN_BODIES.clear()
         return original_leave()
 
     return leave
-
-
-def _modes() -> list[_ExampleQueries | None]:
-    """One for each vmap that this thread is in."""
-    return vars(_this_thread).setdefault("modes", [])
 
 
 def patch_stride_of_example(original_call: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,8 +169,3 @@ def patch_stride_of_example(original_call: Callable[..., Any]) -> Callable[..., 
         return result
 
     return call_method
-
-
-def strides_read_by(tx: Any) -> dict[int, Any]:
-    """By their ids, the variables that stand for a `Stride`."""
-    return vars(tx.output).setdefault("triton_hop_strides", {})

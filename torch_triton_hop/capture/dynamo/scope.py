@@ -16,12 +16,16 @@ from torch._dynamo.utils import orig_code_map
 from ...runtime.kernel_search import Frame, frames_reach_kernel
 
 
-def is_in_scope() -> bool:
+def current_translator() -> Any:
+    """None unless Dynamo is tracing in this thread."""
     try:
-        tx = InstructionTranslator.current_tx()
-    except AttributeError:  # Dynamo has not run in this thread
-        return False
-    if tx is None:
+        return InstructionTranslator.current_tx()
+    except AttributeError:  # it has never run here
+        return None
+
+
+def is_in_scope() -> bool:
+    if (tx := current_translator()) is None:
         return False
     log = vars(tx.speculation_log)  # it outlives a restart
     if "triton_hop_in_scope" not in log:

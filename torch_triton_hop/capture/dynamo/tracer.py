@@ -34,6 +34,7 @@ from ...ops.symfloat import float_in
 from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper, refuse_transformed, wrapper_error
 from ..guards.saved import install_global
+from ..stride_arithmetic import strides_read_by
 from ..values import (
     RUN_IT_EAGERLY,
     DeferredField,
@@ -44,7 +45,6 @@ from ..values import (
     specialized,
     typed_address,
 )
-from ..vmap import strides_read_by
 from .random_numbers import random_number
 from .variables import (
     DataPtrVariable,

@@ -17,14 +17,9 @@ from ...errors import BatchLayoutError, explained
 from ..bases import find_base
 from ..strides import is_whole
 from .batch import Batch, hint, holds
-from .layout import is_accessed
+from .layout import depends_on_alignment, is_accessed
 
 ALIGNMENT = 16
-_ORDERED = frozenset({"tt.reduce", "tt.scan", "tt.dot", "tt.dot_scaled", "tt.make_tensor_descriptor"})
-
-
-def depends_on_alignment(accesses: Accesses) -> bool:
-    return not _ORDERED.isdisjoint(accesses.operations)
 
 
 @contextlib.contextmanager
@@ -51,7 +46,7 @@ def plan_padding(launch: Launch, batches: Mapping[str, Batch], accesses: Callabl
     groups: list[list[str]] = []
     for name, batch in batches.items():
         sharers = [each for each in batches if batches[each].shares_storage(batch)]
-        if sharers in groups or not _row_dims(batch) or any(batches[each].stretched_dims for each in sharers):
+        if sharers in groups or not _row_dims(batch) or any(batches[each].is_allocated_interleaved for each in sharers):
             continue
         matters = name in launch.descriptors or depends_on_alignment(accesses())
         if matters and is_accessed(launch, name, accesses()) and not holds(_row_bytes(batch) % ALIGNMENT == 0):

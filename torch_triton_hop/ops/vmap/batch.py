@@ -52,8 +52,16 @@ class Batch:
     @property
     def stretched_dims(self) -> list[int]:
         """The example's dimensions whose strides step over other examples."""
+        return self._dims_that_step_over(self.spread_dims)
+
+    @property
+    def is_allocated_interleaved(self) -> bool:
+        """Whether it has other strides than in a loop, which slices an input but allocates any other example apart."""
+        return bool(self._dims_that_step_over([dim for dim in self.spread_dims if dim in self.allocated]))
+
+    def _dims_that_step_over(self, dims: list[int]) -> list[int]:
         shape, strides = ([*map(hint, each)] for each in (self.tensor.shape, self.tensor.stride()))
-        spans = [strides[dim] * shape[dim] for dim in self.spread_dims if all(shape)]
+        spans = [strides[dim] * shape[dim] for dim in dims if all(shape)]
         return [dim for dim in self.example_dims if shape[dim] > 1 and any(strides[dim] >= span for span in spans)]
 
     def step(self, level: int) -> Any:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -32,13 +33,45 @@ def history_of(tensor: torch.Tensor) -> History:
         return History()
 
 
+def _note_input(tensor: torch.Tensor, level: int, is_starting: bool) -> None:
+    history = history_of(tensor)
+    history.given_to.add(level)
+    if is_starting and not is_example(tensor):
+        history.strides_read = False  # what an earlier vmap has read no longer counts
+
+
+class OpenVmap:
+    """One that runs as plain Python. Its inputs are noted only when it may launch, so that other code is no slower."""
+
+    mode: Any = None  # the one under which its body runs
+
+    def __init__(self, level: int, local_variables: Mapping[str, Any]) -> None:
+        self.level, self.local_variables = level, local_variables
+
+    def note_inputs(self, is_starting: bool = False) -> None:
+        """The vmap of a `generate_vmap_rule` has none of its own."""
+        inputs, dims = (self.local_variables.get(name, ()) for name in ("flat_args", "flat_in_dims"))
+        for tensor, dim in zip(inputs, dims, strict=True):
+            if dim is not None:
+                _note_input(tensor, self.level, is_starting)
+
+
+class _OpenVmaps(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[OpenVmap] = []
+
+
+open_vmaps = _OpenVmaps()
+
+
 def patch_add_batch_dim(original_add: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """For a vmap that Dynamo traces or that a graph holds."""
+
     @never_compiled
     def add(tensor: torch.Tensor, dim: int, level: int) -> Any:
-        if not _is_wrapped_again():
-            history = history_of(tensor)
-            history.given_to.add(level)
-            history.strides_read &= is_example(tensor)  # what an earlier vmap has read no longer counts
+        stack = open_vmaps.stack
+        if not (stack and stack[-1].level == level) and not _is_wrapped_again():
+            _note_input(tensor, level, is_starting=True)
         return original_add(tensor, dim, level)
 
     return add

@@ -14,8 +14,9 @@ from ...description.launch import Description, Launch
 from ...description.parameters import DataPtr, Pointer, Scalar
 from ...description.wrapper import CannotWrap
 from ..flops import counters_of, has_formula
-from .alignment import ALIGNMENT, depends_on_alignment
+from .alignment import ALIGNMENT
 from .batch import Batch, hint, holds
+from .layout import depends_on_alignment
 
 
 def free_axes(launch: Launch, batches: Mapping[str, Batch], accesses: Callable[[], Accesses]) -> list[int]:

@@ -28,7 +28,7 @@ from ..checks.launch_layouts import laid_out_as_traced
 from ..hop import mutation, op_values, read_launch
 from .alignment import aligned_for_kernel, plan_padding
 from .batch import Batch, hint
-from .history import history_of
+from .history import history_of, open_vmaps
 from .layout import laid_out_for_kernel, plan_copies
 from .one_launch import as_one_launch, free_axes
 
@@ -46,7 +46,7 @@ def _launch_on_batch(_: Any, description: str, **values: Any) -> None:
     with (
         laid_out_as_traced(parsed, values) as arguments,
         _unwrapped({name: arguments[name] for name in given}) as (sizes, batches),
-        laid_out_for_kernel(launch, batches, accesses) as batches,
+        laid_out_for_kernel(launch, batches, accesses) as (launch, batches),
         aligned_for_kernel(launch, batches, accesses) as batches,
     ):
         _launch_all(launch, sizes, batches, accesses)
@@ -73,6 +73,8 @@ def _unwrapped(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[list[Any],
     """Leaves the transforms. Gives the size of each vmap that batches an operand, outermost first, and the operands."""
     sizes: list[Any] = []
     levels: dict[int, dict[str, int | None]] = {}
+    for opened in open_vmaps.stack:
+        opened.note_inputs()
     with contextlib.ExitStack() as stack:
         while are_functorch_transforms_active() and (top := current_transform()).key() != TransformType.Functionalize:
             if top.key() == TransformType.Vmap:

@@ -5,16 +5,28 @@ import re
 import pytest
 import torch
 from support import assert_matches_eager, double, numbers
+from torch._inductor.fx_passes import post_grad
+from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import run_and_get_code
+
+from torch_triton_hop.inductor.reinplace import liveness
 
 pytestmark = pytest.mark.usefixtures("plugin")
 
 
-def in_place_products(fn, make_inputs, **options):
-    """For each product, whether it writes its first operand."""
+def generated_code(fn, make_inputs, **options):
     _, (code,) = run_and_get_code(torch.compile(fn, fullgraph=True, **options), *make_inputs())
     assert_matches_eager(fn, make_inputs, "inductor", **options)
+    return code
+
+
+def writes_first_operand(code):
+    """For each `addmm` and `baddbmm`."""
     return [first == out for first, out in re.findall(r"extern_kernels\.b?addb?mm\((.*?), .*out=(\w+)", code)]
+
+
+def in_place_products(fn, make_inputs, **options):
+    return writes_first_operand(generated_code(fn, make_inputs, **options))
 
 
 def matrices(device, count):
@@ -43,12 +55,27 @@ def test_a_batched_total(device):
     assert in_place_products(fn, lambda: [numbers(device, 2, 24, 24) % 3]) == [True]
 
 
-def test_an_input_that_the_program_adds_into(device):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("as_on_gpu", [False, True])
+def test_an_input_that_the_program_adds_into(device, monkeypatch, dtype, as_on_gpu):
+    """On a GPU, an older Inductor splits each `addmm` of 32 bits whose sum only goes on to pointwise ops."""
+
     def fn(total, x):
         total.addmm_(double(x), x).addmm_(x, x)
 
-    found = in_place_products(fn, matrices(device, 2))
-    assert all(found) and (device != "cpu" or len(found) == 2)  # on a GPU, Inductor may add in the write-back instead
+    def inputs():
+        return [each.to(dtype) % 2 for each in matrices(device, 2)()]
+
+    if as_on_gpu:
+        monkeypatch.setattr(post_grad, "is_gpu", lambda device: True)
+    is_split = (
+        post_grad.is_gpu(device) and dtype is torch.float32 and not hasattr(post_grad, "_is_bias_like_addmm_input")
+    )
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        code = generated_code(fn, inputs)
+    assert (writes_first_operand(code), code.count("extern_kernels.mm(")) == (
+        ([], 2) if is_split else ([True, True], 0)
+    )
 
 
 def old_value_is_read_lazily(x, y):
@@ -79,6 +106,26 @@ STILL_NEEDED = {
 @pytest.mark.parametrize("name", STILL_NEEDED)
 def test_a_total_that_cannot_be_overwritten(device, name):
     assert in_place_products(STILL_NEEDED[name], matrices(device, 2)) == [False]
+
+
+def test_the_work_grows_no_faster_than_the_graph(device, monkeypatch):
+    """All the weights and all the results are live while it is lowered."""
+
+    def fn(x, weights):
+        return [x := torch.addmm(double(x), x, weight) for weight in weights]
+
+    def count_lookups(layers):
+        lookups, find = [], liveness._underlying
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(liveness, "_underlying", lambda tensor: lookups.append(1) or find(tensor))
+            patch.setattr(GraphLowering, "compile_to_module", stop)
+            torch.compile(fn, fullgraph=True)(numbers(device, 24, 24), [numbers(device, 24, 24) for _ in range(layers)])
+        return len(lookups)
+
+    def stop(graph):
+        raise KeyboardInterrupt
+
+    assert 0 < count_lookups(20) < 4.5 * count_lookups(5)
 
 
 def test_code_without_a_launch_is_left_alone(device):

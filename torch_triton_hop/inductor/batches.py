@@ -79,14 +79,14 @@ def _returns_memory(free: Any) -> bool:
     is_backward = V.graph.is_backward or in_compiled_autograd()
     if free.node.get_name() in V.graph.graph_inputs and not is_backward:
         return False
-    return type(free) is not _OldName and not getattr(free, "is_reused", False)
+    return type(free) is not _DeleteNameLine and not getattr(free, "is_reused", False)
 
 
 def _is_comment(wrapper: Any, line: str) -> bool:
     return line.startswith(wrapper.comment) and "\n" not in line
 
 
-class _OldName(FreeLine):
+class _DeleteNameLine(FreeLine):
     """Deletes the name of a buffer that lives on under another."""
 
 
@@ -98,5 +98,5 @@ def _move_up(wrapper: Any, lines: Sequence[Any], frees: list[Any]) -> Iterator[A
             continue
         if type(line) is ReuseLine and line.delete_old and line.node.get_name() not in V.graph.get_output_names():
             line.delete_old = False
-            frees.append(_OldName(wrapper, line.node))
+            frees.append(_DeleteNameLine(wrapper, line.node))
         yield line

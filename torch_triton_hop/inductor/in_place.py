@@ -17,7 +17,7 @@ from ..ops.in_place.partitioning import IS_READ_AGAIN
 from ..ops.in_place.schemas import written_by
 from .fx_wrapper import CallLine
 from .ordered_ir import Chain, OrderedKernel
-from .reinplace.liveness import later_users, memory_of, realize_readers_of
+from .reinplace.liveness import later_users, memory_of, realize_readers_of, sharers_of
 from .reinplace.report import note_copy
 from .strides import with_strides
 
@@ -164,9 +164,8 @@ def before_write(refs: Sequence[ir.TensorBox], is_written: bool = True) -> None:
     if is_written:
         chain.loaded -= memory
     realize_readers_of(refs)
-    for node, value in list(V.graph.env.items()):
-        is_view = isinstance(value, ir.TensorBox) and memory & memory_of(value)
-        if is_view and (loaded := _load_behind(node)) is not None:
+    for node in sharers_of(memory):
+        if isinstance(value := V.graph.env[node], ir.TensorBox) and (loaded := _load_behind(node)) is not None:
             is_read_again = loaded.meta.get(IS_READ_AGAIN) or not is_written  # by the backward, if it is saved
             if any(user.op != "output" or not is_read_again for user in later_users(node)):
                 V.graph.env[node] = with_strides(lowering.clone(value), node.meta["val"].stride())

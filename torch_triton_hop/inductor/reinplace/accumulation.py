@@ -15,14 +15,14 @@ from torch.fx import Node
 from ...ops.graph_utils import holds_launches
 from ...ops.in_place.operators import claim, load
 from .input_mutations import write_back_of
-from .liveness import memory_of, realize_readers_of, why_not_overwrite
+from .liveness import memory_of, realize_readers_of, sharers_of, why_not_overwrite
 
 _PRODUCTS = torch.ops.aten.addmm, torch.ops.aten.baddbmm
 
 
 def patch_call_function(original_call: Callable[..., Any]) -> Callable[..., Any]:
     def call_function(graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
-        if not (_is_product(target) and _applies_to(graph) and _is_spare(args[0], len(args[1].get_size()))):
+        if not (_is_product(target) and _may_accumulate_in(graph) and _is_spare(args[0], len(args[1].get_size()))):
             return original_call(graph, target, args, kwargs)
         realize_readers_of(args[0])
         result = original_call(graph, target, args, kwargs)
@@ -41,7 +41,7 @@ def _is_product(target: Any) -> bool:
     return getattr(target, "overloadpacket", None) in _PRODUCTS
 
 
-def _applies_to(graph: Any) -> bool:
+def _may_accumulate_in(graph: Any) -> bool:
     """Not under `fx_wrapper`, which finds `out` only if that is a whole buffer."""
     if not hasattr(graph, "triton_hop_accumulates"):
         graph.triton_hop_accumulates = holds_launches(graph.module) and not graph.fx_wrapper
@@ -53,12 +53,12 @@ def _is_spare(total: ir.TensorBox, rank: int) -> bool:
     if len(total.get_size()) != rank:
         return False
     total.realize()
-    refs = [value for node, value in V.graph.env.items() if node.target in (claim, load)]
-    is_own = ir.is_storage_and_layout(total) and memory_of(total).isdisjoint(memory_of(refs))
-    if not is_own or why_not_overwrite(total) is not None:
+    if not ir.is_storage_and_layout(total):
         return False
-    is_lent = any(write_back_of(node) for node, value in V.graph.env.items() if memory_of(value) & memory_of(total))
-    return not is_lent or _ends_in_write_back(V.graph.current_node, memory_of(total))
+    sharers = sharers_of(memory := memory_of(total))
+    if any(node.target in (claim, load) for node in sharers) or why_not_overwrite(total) is not None:
+        return False
+    return not any(map(write_back_of, sharers)) or _ends_in_write_back(V.graph.current_node, memory)
 
 
 def _ends_in_write_back(product: Node, memory: set[str]) -> bool:

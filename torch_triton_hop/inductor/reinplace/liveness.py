@@ -4,7 +4,8 @@ By then Inductor has done its own re-inplacing, and its IR shows which values tr
 tensors do not: `cat` builds its inputs inside its result, and some fallback kernels return views.
 """
 
-from collections.abc import Iterator
+import collections
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def why_not_overwrite(tensor: ir.TensorBox) -> str | None:
     # A part of a larger buffer is what remains of a folded copy, and later views will take it to start at 0.
     if len(memory) != 1 or tensor.get_layout().offset != 0:
         return "Inductor holds it as a part or an alias of another tensor"
-    sharers = [node for node, value in V.graph.env.items() if memory & memory_of(value)]
+    sharers = sharers_of(memory)
     write_backs = {write_back_of(node) for node in sharers} - {None}
     if isinstance(buffer, ir.InputBuffer) and not isinstance(buffer, ir.DonatedBuffer):
         is_lent = any(_overwritten_anyway(write_back, sharers) for write_back in write_backs)
@@ -60,11 +61,64 @@ def _overwritten_anyway(write_back: torch.fx.Node, sharers: list[torch.fx.Node])
 def realize_readers_of(tensors: Any) -> None:
     """Compute now whatever would read the tensors later. Inductor does this only for reads by the same name."""
     memory = memory_of(tensors)
-    for node, value in V.graph.env.items():
-        for lazy in _tensors(value):
+    for node in _Index.of_graph().near(memory):
+        for lazy in _tensors(V.graph.env[node]):
             is_pending = isinstance(_underlying(lazy), ir.Loops) and later_users(node)
             if is_pending and any(memory & _aliased_names(name) for name in lazy.get_read_names()):
                 lazy.realize()
+
+
+def sharers_of(memory: set[str]) -> list[torch.fx.Node]:
+    """The live nodes whose values lie in these buffers."""
+    return [node for node in _Index.of_graph().near(memory) if memory & memory_of(V.graph.env[node])]
+
+
+class _Index:
+    """The live nodes by the buffers that their values occupy or will read, so that no question scans them all.
+
+    Lowering a node may move its inputs, and all that shares their memory. Only those are read again.
+    """
+
+    def __init__(self) -> None:
+        self._last: torch.fx.Node = V.graph.current_node
+        self._keys: dict[torch.fx.Node, set[Hashable]] = {}
+        self._nodes: dict[Hashable, set[torch.fx.Node]] = collections.defaultdict(set)
+        for node in V.graph.env:
+            self._read(node)
+
+    @classmethod
+    def of_graph(cls) -> "_Index":
+        index, current = getattr(V.graph, "triton_hop_index", None), V.graph.current_node
+        if index is None or index._last.graph is not current.graph or index._last > current:
+            index = V.graph.triton_hop_index = cls()
+        index._catch_up(current)
+        return index
+
+    def near(self, keys: Iterable[Hashable]) -> list[torch.fx.Node]:
+        return sorted({node for key in keys for node in self._nodes.get(key, ()) if node in V.graph.env})
+
+    def _catch_up(self, current: torch.fx.Node) -> None:
+        lowered = [self._last]
+        while lowered[-1] is not current:
+            lowered.append(lowered[-1].next)
+        inputs = {each for node in lowered for each in node.all_input_nodes}
+        for node in {*lowered, *inputs, *self.near(key for each in inputs for key in self._keys.get(each, ()))}:
+            self._read(node)
+        self._last = current
+
+    def _read(self, node: torch.fx.Node) -> None:
+        for key in self._keys.pop(node, ()):
+            self._nodes[key].remove(node)
+        self._keys[node] = {key for tensor in _tensors(V.graph.env.get(node)) for key in _keys_of(tensor)}
+        for key in self._keys[node]:
+            self._nodes[key].add(node)
+
+
+def _keys_of(tensor: ir.IRNode) -> set[Hashable]:
+    """What is not computed yet has no name. Its views share its loops."""
+    if isinstance(loops := _underlying(tensor), ir.Loops):
+        return {id(loops), *(alias for name in tensor.get_read_names() for alias in _aliased_names(name))}
+    return {*memory_of(tensor)}
 
 
 def memory_of(value: Any) -> set[str]:

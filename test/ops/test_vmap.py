@@ -13,6 +13,7 @@ import torch.utils._pytree as pytree
 import triton
 import triton.language as tl
 from support import Recorder, double, double_kernel, numbers, observe, run_python, tile_kernel
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch.func import grad, vmap
 from torch.utils.flop_counter import FlopCounterMode
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -663,9 +664,10 @@ COMPUTED = {
 
 @pytest.mark.parametrize("name", COMPUTED)
 def test_a_number_from_a_stride_does_not_pass_for_a_size(device, name):
-    fn, x = vmap(COMPUTED[name], 1), numbers(device, 8, 2)
+    fn, x, step = vmap(COMPUTED[name], 1), numbers(device, 8, 2), InstructionTranslatorBase.step
     assert_raises_in_each_way(fn, [x], BatchLayoutError, "(?s)computed with its strides.*contiguous")
     assert_same(vmap(stepping, 1)(x), x.T * 2)  # the next vmap starts afresh
+    assert InstructionTranslatorBase.step is step
 
 
 @pytest.mark.parametrize("name", ["a product that equals a size", "a product with a size", "a constexpr"])

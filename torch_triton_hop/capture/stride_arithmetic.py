@@ -6,19 +6,20 @@ The result may equal a size or a constant, so no later launch can tell which lay
 import operator
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ..ops.vmap.history import open_vmaps
+from ..utils.patching import wrap
 from ..utils.user_code import is_users
 from .dynamo.scope import current_translator
 
 _COMPUTED = "triton_hop_computes_with_strides"
 _BINARY = ("add", "sub", "mul", "floordiv", "truediv", "lshift", "rshift", "pow")  # `%` only tests an alignment
 _REMAINDER = 6  # the argument of BINARY_OP for `%`
-_UNARY = {"neg": operator.neg, "abs": abs, "invert": operator.invert, "int": int, "float": float}
+_UNARY: dict[str, Any] = {"neg": operator.neg, "abs": abs, "invert": operator.invert, "int": int, "float": float}
 
 
 def note_computed() -> None:
@@ -37,9 +38,14 @@ def _notes() -> list[dict[str, Any]]:
 
 
 class NotesArithmetic:
-    """A base for a marked number, in a body that runs as plain Python. `proxy` is the number without its mark."""
+    """A base for a marked number, in a body that runs as plain Python."""
 
     is_stride = True
+
+    @property
+    def proxy(self) -> Any:
+        """The number without its mark."""
+        raise NotImplementedError
 
 
 def _noting(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,14 +84,23 @@ def strides_read_by(tx: Any) -> dict[int, Any]:
     return vars(tx.output).setdefault("triton_hop_strides", {})
 
 
-def patch_step(original_step: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For a body that Dynamo traces: an instruction that takes such a stride, and leaves another number."""
+def mark_strides(tx: Any, variables: Sequence[Any]) -> None:
+    """From the first one to the end of this trace, each instruction is looked at. Other code pays nothing."""
+    if variables and not strides_read_by(tx):
+        undo = wrap("torch._dynamo.symbolic_convert:InstructionTranslatorBase.step", _patch_step)
+        tx.output.add_cleanup_hook(undo.__exit__)
+    strides_read_by(tx).update({id(each): each for each in variables})
+
+
+def _patch_step(original_step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Looks for an instruction that takes such a stride, and leaves another number."""
 
     def step(tx: Any) -> Any:
         if not (strides := strides_read_by(tx)) or not _may_compute(tx):
             return original_step(tx)
         before, is_call = list(tx.stack), tx.instructions[tx.instruction_pointer].opname.startswith("CALL")
-        goes_on = original_step(tx)
+        if not (goes_on := original_step(tx)) or not tx.stack:
+            return goes_on
         taken = before[len(tx.stack) - 1 :]
         if is_call and not any(getattr(each, "__dict__", {}).get("fn") is len for each in taken):
             taken += [item for each in taken for item in _items(each)]  # as `sum(x.stride())` takes them

@@ -30,7 +30,7 @@ from ..runtime.kernel_search import reaches_kernel
 from ..utils.user_code import runs_tritons_code, runs_users_code, users_line
 from .dynamo.scope import current_translator
 from .nonstrict.data_ptr import AddressOf, calling_frame
-from .stride_arithmetic import has_computed, strides_read_by
+from .stride_arithmetic import has_computed, mark_strides
 from .values import Stride, SymbolicStride
 
 _PLAIN_BODIES: set[Any] = set()  # the keys of those whose names lead to no kernel
@@ -165,7 +165,7 @@ def patch_stride_of_example(original_call: Callable[..., Any]) -> Callable[..., 
             given = (*args, *kwargs.values())
             dim = guard_if_dyn(given[0].realize()) if given else None
             strides = zip(get_items(tx, result) if dim is None else [result], _note_read(example, dim), strict=True)
-            strides_read_by(tx).update({id(each): each for each, is_stretched in strides if is_stretched})
+            mark_strides(tx, [each for each, is_stretched in strides if is_stretched])
         return result
 
     return call_method

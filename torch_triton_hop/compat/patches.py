@@ -309,8 +309,6 @@ CAPTURE = (
           "Dynamo breaks the graph at a warning that is given once.", only_with_triton=True),
     Patch("torch._dynamo.variables.tensor:TensorVariable.call_method", "capture.vmap:patch_stride_of_example",
           "Under `vmap`, a kernel that is passed strides needs other memory than one that is not."),
-    Patch("torch._dynamo.symbolic_convert:InstructionTranslatorBase.step", "capture.stride_arithmetic:patch_step",
-          "A number that is computed from such a stride could pass for a size."),
 )  # fmt: skip
 
 # These serve the graphs that we have captured, which may be compiled or run long afterwards, and launches at a break.

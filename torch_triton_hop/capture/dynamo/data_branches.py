@@ -28,11 +28,11 @@ _ENDS_OF_BLOCK = ("RAISE_VARARGS", "RETURN_", "YIELD_", "STORE_", "DELETE_", "PO
 
 def patch_step(original_step: Callable[..., Any]) -> Callable[..., Any]:
     """Puts a constant in the place of the condition, just before Dynamo jumps on it."""
+    branches = {f"POP_JUMP_{way}IF_{truth}" for way in ("", "FORWARD_", "BACKWARD_") for truth in ("TRUE", "FALSE")}
 
     def step(tx: Any) -> Any:
         jump = None if tx.instruction_pointer is None else tx.instructions[tx.instruction_pointer]
-        is_branch = jump is not None and jump.opname.startswith("POP_JUMP_") and jump.opname.endswith(("TRUE", "FALSE"))
-        if is_branch and _may_decide(tx) and _depends_on_data(tx.stack[-1]):
+        if jump is not None and jump.opname in branches and _may_decide(tx) and _depends_on_data(tx.stack[-1]):
             answer = _decide(tx, jump)
             tx.stack[-1] = tx.stack[-1] if answer is None else ConstantVariable.create(answer)
         return original_step(tx)

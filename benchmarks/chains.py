@@ -56,6 +56,11 @@ def chain(workload, decorate=lambda kernel: kernel, launches=None):
     return {"descriptors": descriptors, "autotuned": autotuned}.get(workload, pointers)
 
 
+def eager_with_plugin(workload, total, step):
+    tth.install()
+    return chain(workload)
+
+
 def torch_add(workload, total, step):
     def run(total, step):
         for _ in range(WORKLOADS[workload]):
@@ -154,6 +159,7 @@ MODES = {
     "bare C loop": bare_loop,
     "torch.add(out=)": torch_add,
     "eager Triton": lambda workload, *tensors: chain(workload),
+    "eager Triton, plugin installed": eager_with_plugin,
     "fast_launch": lambda workload, *tensors: chain(workload, tth.fast_launch),
     "custom_op": custom_op,
     "stock": compiled,

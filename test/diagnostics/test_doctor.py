@@ -105,7 +105,7 @@ def chosen_compiler(monkeypatch):
 
 @pytest.mark.parametrize("compiler", ["/bin/false", "/no/such/cc"])
 def test_broken_c_compiler_is_found_though_the_launcher_is_cached(doctor, monkeypatch, chosen_compiler, compiler):
-    extension.build_launcher()
+    extension.build_module("launcher")
     monkeypatch.setenv("CC", compiler)
     assert_fault(doctor("C compiler"), compiler, "set CC")
 

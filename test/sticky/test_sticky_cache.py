@@ -44,7 +44,7 @@ Pair = collections.namedtuple("Pair", "first second")
 @pytest.fixture(autouse=True)
 def interpreted_in_eager(monkeypatch):
     """The undecorated function gives the expected results. Beside a GPU, Triton would refuse its CPU tensors."""
-    monkeypatch.setattr("torch_triton_hop.runtime.no_gpu.has_driver", lambda: False)
+    monkeypatch.setattr("torch_triton_hop.runtime.eager_launch.has_driver", lambda: False)
 
 
 def x_of(*shape, dtype=torch.float32):

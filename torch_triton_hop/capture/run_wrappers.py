@@ -21,7 +21,7 @@ _RUNS = {
 }
 _OURS = {
     f"torch_triton_hop.{module}"
-    for module in ("capture.nonstrict.tracer", "diagnostics.explain.listeners", "runtime.no_gpu", "runtime.subclasses")
+    for module in ("capture.nonstrict.tracer", "diagnostics.explain.listeners", "runtime.subclasses")
 }
 
 

@@ -313,10 +313,8 @@ CAPTURE = (
 
 # These serve the graphs that we have captured, which may be compiled or run long afterwards, and launches at a break.
 SUPPORT = (
-    Patch("triton.runtime.jit:JITFunction.run", "runtime.no_gpu:patch_run_without_gpu",
-          "Without a GPU a launch runs in Triton's interpreter."),
     Patch("triton.runtime.jit:JITFunction.run", "capture.nonstrict.tracer:patch_run_when_traced",
-          "A launch on fake or traced tensors becomes our op."),
+          "A launch on fake or traced tensors becomes our op. Without a GPU, any other runs in the interpreter."),
     Patch("triton.runtime.jit:JITFunction._do_compile", "parallel.compiler:patch_do_compile",
           "Triton must wait for a binary that a worker is compiling, and check it."),
     Patch("triton.runtime.interpreter:InterpretedFunction.run", "runtime.subclasses:patch_interpreted_run",

@@ -110,10 +110,10 @@ class KernelId:
         vars(kernel)[_ADOPTED] = {fingerprint(kernel): self.digest}
         _registry[self] = _TrackedKernel(kernel)
 
-    def guard(self) -> Callable[[], bool] | None:
+    def guard(self) -> Callable[..., bool] | None:
         """A test that the kernel is unchanged. None if it reads nothing that could change."""
         tracked = self._named()
-        return (lambda: tracked.digest() == self.digest) if tracked.hash.lookups else None
+        return (lambda *_: tracked.digest() == self.digest) if tracked.hash.lookups else None
 
     def _named(self) -> _TrackedKernel:
         if self.batching is not None:

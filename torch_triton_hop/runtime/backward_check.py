@@ -1,6 +1,7 @@
 """Checks that the Python state which a traced backward reads is still what it was at the forward."""
 
 import contextlib
+import functools
 import sys
 import types
 import weakref
@@ -75,7 +76,7 @@ def check_in_backward_of(results: Sequence[Any], state_check: Check) -> None:
 
 def add_check(node: Any, owner: Check) -> None:
     """Has `owner.check()` called before the node's backward, for as long as something else keeps the owner alive."""
-    node.register_prehook(_checking(weakref.ref(owner)))
+    node.register_prehook(functools.partial(_check, weakref.ref(owner)))
 
 
 def _nearest_function(node: Any) -> Any:
@@ -89,16 +90,10 @@ def _nearest_function(node: Any) -> Any:
     return None
 
 
-def _checking(state_check: Callable[[], Check | None]) -> Callable[[Any], None]:
-    @never_compiled
-    def check(gradients: Any) -> None:
-        if (
-            not torch.compiler.is_compiling() and (alive := state_check()) is not None
-        ):  # compiled autograd would trace it
-            alive.check()
-
-    check.triton_hop_checks_state = True  # type: ignore[attr-defined]
-    return check
+@never_compiled
+def _check(owner: Callable[[], Check | None], gradients: Any) -> None:
+    if not torch.compiler.is_compiling() and (alive := owner()) is not None:  # compiled autograd would trace it
+        alive.check()
 
 
 def patch_end_capture(original_end: Callable[..., Any]) -> Callable[..., Any]:
@@ -109,7 +104,7 @@ def patch_end_capture(original_end: Callable[..., Any]) -> Callable[..., Any]:
 
         def run(compiled: Any, inputs: Any, sizes: Any, scalars: Any, hooks: Any, *rest: Any) -> Any:
             for hook in hooks:
-                if hasattr(hook, "triton_hop_checks_state"):
+                if getattr(hook, "func", None) is _check:
                     hook(None)
             return original_run(compiled, inputs, sizes, scalars, hooks, *rest)
 
@@ -120,13 +115,13 @@ def patch_end_capture(original_end: Callable[..., Any]) -> Callable[..., Any]:
 
 def _read(owner: Any, kind: str, key: Any) -> Any:
     try:
+        if kind in (GLOBAL, ATTRIBUTE):
+            return getattr(sys.modules[owner] if kind == GLOBAL else owner, key)
         if kind == ITEM and isinstance(owner, set):
             return key in owner
         if kind == ITEM:
             return owner.get(key, _ABSENT) if isinstance(owner, Mapping) else owner[key]
-        if kind in (SIZE, CONTENTS):
-            return len(owner) if kind == SIZE else list(owner.items() if isinstance(owner, Mapping) else owner)
-        return getattr(sys.modules[owner] if kind == GLOBAL else owner, key)
+        return len(owner) if kind == SIZE else list(owner.items() if isinstance(owner, Mapping) else owner)
     except (AttributeError, LookupError, ValueError):
         return _ABSENT
 

@@ -4,7 +4,6 @@ Triton would give the kernel null addresses, and an autotuner would time that an
 """
 
 import contextlib
-import types
 from collections.abc import Collection
 from typing import Any
 
@@ -21,36 +20,30 @@ from ..description.configs import compile_each, expand, is_descriptor, jitted_fu
 from ..description.launch import Call
 from ..errors import UnsupportedLaunchError, explained
 from ..utils.user_code import users_line
-from .subclasses import base_of, refuse_wrappers
+from .subclasses import NO_MEMORY, PLAIN_TENSORS, base_of, refuse_wrappers
 
-_TENSOR, _PARAMETER = torch.Tensor, torch.nn.Parameter
-_NO_MEMORY = frozenset((bool, float, str, types.NoneType, types.FunctionType))
 RUN_KEYWORDS = ("grid", "warmup")
 _LOWEST_ADDRESS = 2**16  # Linux maps nothing below it
 _LOWEST_GPU_ADDRESS = 2**32
 
 
-def may_lack_data(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """The quick test that each eager launch makes."""
-    return not _has_data((*args, *kwargs.values()), kwargs.get("grid"))
-
-
-def _has_data(values: tuple[Any, ...], grid: Any) -> bool | None:
-    """False if some tensor lacks data, and None if there is no tensor."""
+def has_data(values: tuple[Any, ...], grid: Any) -> bool | None:
+    """The quick test that each eager launch makes. False if some tensor lacks data, and None if there is no tensor."""
     found = None
     for each in values:
-        if (kind := type(each)) is int or each is grid or kind in _NO_MEMORY:
-            continue
-        if kind is _TENSOR or kind is _PARAMETER:
-            answer: bool | None = not each.is_meta
-        elif isinstance(each, tuple):
-            answer = _has_data(each, grid)
-        else:
-            answer = not _is_absent(each) if _is_memory(each) else None
-        if answer is False:
-            return False
-        found = found or answer
+        if (kind := type(each)) in PLAIN_TENSORS:
+            if each.is_meta:
+                return False
+            found = True
+        elif kind is not int and kind not in NO_MEMORY and each is not grid:
+            if (answer := has_data(each, grid) if isinstance(each, tuple) else _holds_data(each)) is False:
+                return False
+            found = found or answer
     return found
+
+
+def _holds_data(value: Any) -> bool | None:
+    return not _is_absent(value) if _is_memory(value) else None
 
 
 def lacks_data(kernel: Any, call: Call) -> bool:
@@ -67,7 +60,7 @@ def lacks_data(kernel: Any, call: Call) -> bool:
 
 def _is_meta(value: Any) -> bool:
     """The address of a fake tensor is made up, so only beside meta tensors is a large number a real address."""
-    return type(base_of(value)) in (_TENSOR, _PARAMETER)
+    return type(base_of(value)) in PLAIN_TENSORS
 
 
 def skip_launch(kernel: Any, call: Call) -> None:
@@ -83,7 +76,8 @@ def _is_memory(value: Any) -> bool:
 
 
 def _is_absent(value: Any) -> bool:
-    base = base_of(value)
+    if type(base := base_of(value)) in PLAIN_TENSORS:
+        return base.is_meta
     if isinstance(base, Address):  # a Triton 3.2 descriptor is never empty, so only `data_ptr()` can have been null
         return base is not value and base.address < _LOWEST_ADDRESS
     return isinstance(base, FakeTensor) or (isinstance(base, torch.Tensor) and base.is_meta)

@@ -19,18 +19,6 @@ from .interpreter.execute import interpret
 from .subclasses import refuse_wrappers
 
 
-def patch_run_without_gpu(original_run: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original_run)
-    def run(*args: Any, **kwargs: Any) -> Any:  # naming any of them would slow each launch
-        try:
-            return (original_run if has_driver() else _launch)(*args, **kwargs)
-        except Exception:  # Triton's C code puts errors of its own in the place of a wrapper's refusal
-            refuse_wrappers((*args, *kwargs.values()))
-            raise
-
-    return run
-
-
 def patch_bench(original_bench: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original_bench)
     def bench(tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
@@ -64,7 +52,7 @@ def _compile_config(tuner: Any, config: Any, call: Call) -> None:
     tuner.fn.run(*call.args, **{**call.kwargs, "warmup": True})
 
 
-def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+def run_without_gpu(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     call = Call(args, kwargs)
     for hook in kernel.pre_run_hooks:
         hook(*call.args, **call.kwargs)

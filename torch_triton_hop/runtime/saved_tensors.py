@@ -34,12 +34,12 @@ from ..errors import UnsafeGradientError, explained
 from ..utils.user_code import users_line
 from .backward_check import add_check
 from .launcher.dispatch_cache import remember
-from .subclasses import base_of
+from .subclasses import NO_MEMORY, PLAIN_TENSORS, base_of
 from .triton_launch import choose_device
 
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _NUMBERS = frozenset((int, float, bool, types.NoneType))
-_SMALLEST_ADDRESS = 2**31
+SMALLEST_ADDRESS = 2**31
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # By the address of a storage, then by the id of a `_Watch`. While it is empty, a launch need do nothing.
@@ -194,19 +194,19 @@ def unwatch(ctx: Any) -> None:
 
 def may_be_address(value: Any) -> bool:
     """Triton gives a kernel a smaller integer as 32 bits, of which it can make no pointer."""
-    return isinstance(value, int) and value >= _SMALLEST_ADDRESS
+    return isinstance(value, int) and value >= SMALLEST_ADDRESS
 
 
 def is_any_watched(arguments: Iterable[Any]) -> bool:
     """The quick test that each launch makes while WATCHED is not empty."""
     for each in arguments:
-        if (kind := type(each)) is int:
-            if each >= _SMALLEST_ADDRESS:
-                return True
-        elif kind is torch.Tensor:
+        if (kind := type(each)) in PLAIN_TENSORS:
             if CAPTURES or (has_storage(each) and storage_address(each) in WATCHED):
                 return True
-        elif kind not in _NUMBERS and (is_any_watched(each) if isinstance(each, tuple) else _may_be_watched(each)):
+        elif kind is int:
+            if each >= SMALLEST_ADDRESS:
+                return True
+        elif kind not in NO_MEMORY and (is_any_watched(each) if isinstance(each, tuple) else _may_be_watched(each)):
             return True
     return False
 

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from triton.runtime.jit import TensorWrapper
+import triton.language as tl
+from triton.runtime.jit import JITFunction, TensorWrapper
 
 from ..compat.frames import never_compiled
 from ..compat.private import (
@@ -23,13 +24,18 @@ from ..compat.private import (
     is_functorch_wrapped,
     is_traceable_wrapper_subclass,
 )
-from ..compat.triton_descriptors import descriptor_kind
+from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..description.address import Address
 from ..description.parameters import leaves
 from ..errors import WrapperTensorError, explained
 from ..utils.patching import Undo, replace
 from ..utils.user_code import runs_tritons_code, runs_users_code, users_line
 from .kernel_search import frames_reach_kernel
+
+# The commonest types of arguments, which the quick tests of an eager launch tell by one lookup. An int may be an address.
+PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+NO_MEMORY = frozenset((bool, float, str, types.NoneType, types.FunctionType, tl.dtype, tl.constexpr, JITFunction))
+_WITH_BASE = (TensorWrapper, *DESCRIPTOR_TYPES.values())
 
 # By name, because importing these classes is slow, and some builds of torch lack them.
 _REMEDIES = {
@@ -132,7 +138,7 @@ def refuse_wrappers(arguments: Iterable[Any]) -> None:
 
 def base_of(argument: Any) -> Any:
     """What is behind a descriptor or the result of `triton.reinterpret`. Any other argument stays."""
-    while isinstance(argument, TensorWrapper) or descriptor_kind(type(argument)) is not None:
+    while isinstance(argument, _WITH_BASE):
         argument = argument.base
     return argument
 

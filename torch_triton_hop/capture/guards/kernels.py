@@ -67,7 +67,7 @@ def KERNEL_GLOBALS(builder: Any, guard: Guard, kernels: Sequence[KernelId]) -> N
     for kernel in kernels:
         if is_unchanged := kernel.guard():
             summary = f"what the Triton function `{kernel.name}` reads is unchanged"
-            builder.guard_manager.root.add_epilogue_lambda_guard(lambda _, test=is_unchanged: test(), [summary], None)
+            builder.guard_manager.root.add_epilogue_lambda_guard(is_unchanged, [summary], None)
 
 
 def AUTOTUNER_CONFIGS(builder: Any, guard: Guard, tuners: _Tuners) -> None:

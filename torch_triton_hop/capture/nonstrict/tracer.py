@@ -37,7 +37,7 @@ from ...ops.graph_utils import note_hidden_launch
 from ...ops.hints import SYMBOLIC
 from ...ops.hop import mutation, op_values, setting
 from ...runtime.batched import is_example, whole_batch
-from ...runtime.eager_launch import prepare_launch
+from ...runtime.eager_launch import add_shortcut, launch_eagerly
 from ...runtime.subclasses import NullAddress, base_of, is_wrapper, refuse_transformed, wrapper_error
 from ...utils.user_code import users_line
 from ..async_compile import start_compiling
@@ -72,18 +72,19 @@ is_on = False  # the wrappers below stay in place between two frames of `backend
 
 def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any]:
     def run_eagerly(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return original_run(kernel, *args, **kwargs) if prepare_launch(kernel, args, kwargs) else None
+        return launch_eagerly(original_run, kernel, args, kwargs)
 
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):
             if not (len_torch_dispatch_stack() and _warms_up_traced_values(kernel, Call(args, kwargs))):
-                return original_run(kernel, *args, **kwargs)
+                return launch_eagerly(original_run, kernel, args, kwargs)
             with _at_users_line():
                 return warmed_up(_NonStrictTracer(), kernel, Call(args, kwargs), _is_misaligned)
         is_batched = are_functorch_transforms_active() and any(map(_is_batched, Call(args, kwargs).flattened()))
-        if not (is_batched or (is_on and len_torch_dispatch_stack() > 0)):  # the hot path, without `run_eagerly`
-            return original_run(kernel, *args, **kwargs) if prepare_launch(kernel, args, kwargs) else None
+        if not (is_batched or (is_on and len_torch_dispatch_stack() > 0)):
+            add_shortcut(run)
+            return launch_eagerly(original_run, kernel, args, kwargs)
         if not (is_batched or _becomes_op()):
             return run_counted(run_eagerly, _at_users_line()(_describe), kernel, Call(args, kwargs))
         with _at_users_line():
@@ -118,6 +119,8 @@ def patch_grid_of_binary(original_getitem: Callable[[Any, Any], Any]) -> Callabl
 def patch_descriptor_checks(original_post_init: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(original_post_init)
     def __post_init__(descriptor: Any) -> None:
+        if not (len_torch_dispatch_stack() or are_functorch_transforms_active()):  # the quick test, for eager code
+            return original_post_init(descriptor)
         is_traced = _is_tracing() and type(descriptor.base) is not Address and not _has_null_address(descriptor)
         if not (is_traced or (are_functorch_transforms_active() and _is_batched(descriptor))):
             return original_post_init(descriptor)

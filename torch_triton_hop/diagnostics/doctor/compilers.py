@@ -15,11 +15,11 @@ _CPP_PROGRAM = "#include <omp.h>\n#include <optional>\nint threads() { return *s
 
 def check_c_compiler() -> Iterator[Finding]:
     from ...caches.binaries import in_scratch_folder
-    from ...runtime.launcher.extension import build_launcher
+    from ...runtime.launcher.extension import build_module
 
     try:
         with in_scratch_folder():  # a launcher from the cache would hide a broken compiler
-            build_launcher()
+            build_module("launcher")
     except Exception as error:
         yield _why_no_launcher(error)
     else:

@@ -49,11 +49,13 @@ def start_building() -> threading.Thread:
     return thread
 
 
-def build_launcher() -> Any:
-    return compile_module_from_src(read_with_headers(__package__, "csrc/launcher.c"), "triton_hop_launcher")
+def build_module(name: str) -> Any:
+    return compile_module_from_src(read_with_headers(__package__, f"csrc/{name}.c"), f"triton_hop_{name}")
 
 
-_built = functools.cache(build_launcher)
+@functools.cache
+def _built() -> Any:
+    return build_module("launcher")
 
 
 def load_launcher(driver_library: str | None, stream_library: ctypes.CDLL) -> Any:
@@ -79,7 +81,7 @@ def load_launcher(driver_library: str | None, stream_library: ctypes.CDLL) -> An
 @functools.cache
 def memory_guard() -> Any:
     """The C module that checks how a graph's inputs lie in memory."""
-    module = compile_module_from_src(read_with_headers(__package__, "csrc/memory_guard.c"), "triton_hop_memory_guard")
+    module = build_module("memory_guard")
     getter = ctypes.cast(_torch_library().aoti_torch_get_data_ptr, ctypes.c_void_p).value
     base = TensorBase
     module.open_torch(base, storage_address, base.data_ptr, getter, _storage_field())

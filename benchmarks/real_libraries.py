@@ -4,7 +4,7 @@ Needs a CUDA GPU and: liger-kernel==0.8.7 fla-core==0.6.2 cut-cross-entropy==25.
 The openai_* workloads need a Hopper and Triton's own `triton_kernels`, as in vllm/third_party/ of vLLM 0.21.0.
 
 Each workload and capture gets a process. It compiles with fullgraph=True, and if that fails, with graph breaks. A whole
-graph is tried at a second length too. Step times and memory peaks are taken last, one process at a time.
+graph is tried at a second length too. Step times and memory peaks are taken last, and the processes take turns.
 With --fusion, the device time of each workload in which something is fused is compared with that without fusion.
 """
 
@@ -33,6 +33,7 @@ from triton.runtime.autotuner import Autotuner
 import torch_triton_hop as tth
 
 TOLERANCE = 3e-2  # the relative L2 error of any one output or gradient, in bfloat16
+ROUNDS = 7
 HELD_CYCLES = 4 * 10**7  # about 20 ms
 CAPTURES = {
     "stock": lambda: None,
@@ -90,21 +91,20 @@ class Trial:
             return {"status": "fail", "error": repr(error)[:200], "trace": traceback.format_exc()[-9000:]}
         return {"status": "ok" if max(errors) < TOLERANCE else "WRONG", "errors": errors}
 
-    def measure(self, fn):
-        """The median of five rounds of ten steps, after two rounds, and the most memory in use meanwhile."""
-        leaves, rounds = self._leaves(workloads.SEQ), []
+    def one_round(self, fn):
+        """The milliseconds of a step, over ten that follow three, and the most MiB in use meanwhile."""
+        leaves = self._leaves(workloads.SEQ)
         self.model.zero_grad()
         torch.cuda.reset_peak_memory_stats()
-        for _ in range(7):
+        for count in (3, 10):
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(10):
+            for _ in range(count):
                 self.model.zero_grad()
                 out = fn(*[each.clone() for each in leaves])
                 out.backward(torch.ones_like(out))
             torch.cuda.synchronize()
-            rounds.append((time.perf_counter() - start) * 100)
-        return {"ms": round(statistics.median(rounds[2:]), 3), "MiB": round(torch.cuda.max_memory_allocated() / 2**20)}
+        return (time.perf_counter() - start) * 1e3 / count, torch.cuda.max_memory_allocated() / 2**20
 
     def device_times(self, functions):
         """The best microseconds of a step with each. The GPU is held up first, so that it never waits for the host."""
@@ -143,7 +143,7 @@ def fusion_results(trial, compiled, fullgraph, records):
 
 
 def results_of(name, capture, cold, fusion=False, **options):
-    """Yields them as they come, so that a crash keeps the earlier ones. Yields None before it takes timings."""
+    """Yields them as they come, so that a crash keeps the earlier ones. Yields None before each round of timings."""
     work = WORKLOADS[name]
     os.environ.update(work.env)
     trial = Trial(work)
@@ -169,11 +169,19 @@ def results_of(name, capture, cold, fusion=False, **options):
         return
     if is_whole and not work.timed:  # dynamic shapes would change the step time
         yield {"other_length": trial.check(compiled, workloads.OTHER_SEQ)}
-    if work.timed:
+    if work.timed and result["status"] != "fail":
+        yield from step_times(trial, {"eager_step": trial.model, "compiled_step": compiled})
+
+
+def step_times(trial, functions):
+    rounds = {name: [] for name in functions}
+    for _ in range(ROUNDS):
         yield None
-        yield {"eager_step": trial.measure(trial.model)}
-        if result["status"] != "fail":
-            yield {"compiled_step": trial.measure(compiled)}
+        for name, fn in functions.items():
+            rounds[name].append(trial.one_round(fn))
+    for name, found in rounds.items():
+        times, peaks = zip(*found, strict=True)
+        yield {name: {"ms": round(statistics.median(times), 3), "MiB": round(max(peaks))}}
 
 
 def work_in_process(name, capture, args, root, parent):
@@ -260,7 +268,7 @@ def main():
     multiprocessing.set_start_method("spawn")
     with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(args.jobs) as pool:
         jobs = list(pool.map(lambda each: Job(*each, args, root), chosen_jobs(args)))
-        for job in jobs:
+        for job in jobs * ROUNDS:
             job.take_timings()
     if args.json:
         args.json.write_text(json.dumps({f"{job.name}:{job.capture}": job.result for job in jobs}, indent=1))

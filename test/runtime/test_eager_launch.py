@@ -118,7 +118,8 @@ def test_jit_trace_is_still_refused(device, launches):
 def test_a_librarys_wrapper_is_called_and_errors_pass(device, launches, monkeypatch):
     double, calls, below = doubling("positional", device), [], JITFunction.run
     monkeypatch.setattr(JITFunction, "run", functools.wraps(below)(lambda *a, **k: calls.append(1) or below(*a, **k)))
-    assert wrapped_calls(double, x := numbers(device, 64))[1] == 0 and calls == [1]
+    x = numbers(device, 64)
+    assert wrapped_calls(double, x)[1] == 0 and calls == [1]
     monkeypatch.setattr(JITFunction, "run", below)
     with pytest.raises(TypeError, match="missing"):
         triton.jit(double_kernel.fn)[(1,)](x)

@@ -1,4 +1,4 @@
-"""What is done around an eager launch through Triton. Most need none of it, and take the shortcut of csrc/shortcut.c."""
+"""What is done around an eager launch through Triton. Most need none of it, and csrc/shortcut.c skips it."""
 
 import functools
 import logging

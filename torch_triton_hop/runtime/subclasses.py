@@ -32,7 +32,7 @@ from ..utils.patching import Undo, replace
 from ..utils.user_code import runs_tritons_code, runs_users_code, users_line
 from .kernel_search import frames_reach_kernel
 
-# The commonest types of arguments, which the quick tests of an eager launch tell by one lookup. An int may be an address.
+# The commonest types of arguments, which an eager launch tells by one lookup. An int may be an address.
 PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 NO_MEMORY = frozenset((bool, float, str, types.NoneType, types.FunctionType, tl.dtype, tl.constexpr, JITFunction))
 _WITH_BASE = (TensorWrapper, *DESCRIPTOR_TYPES.values())

@@ -29,7 +29,7 @@ from ..compat.private import (
 from ..compat.triton_language import KERNEL_TYPES, compilable
 from ..description.kernel_id import current_digest
 from ..description.launch import Call, Launch
-from ..description.parameters import parameter_name
+from ..description.parameters import leaves, parameter_name
 from ..errors import UnsafeGradientError, explained
 from ..utils.user_code import users_line
 from .backward_check import add_check
@@ -234,33 +234,40 @@ def before_launch(launch: Launch) -> None:
 def before_eager_launch(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
     """Takes the arguments between the launch's parentheses."""
     if is_any_watched((*args, *kwargs.values())):
-        arguments = Call(args, kwargs).by_operand(kernel)
+        arguments = Call(args, kwargs).by_name(kernel)
         written = _written_operands(kernel, Call(args, kwargs), arguments)
-        before_writes(_memory_of(arguments[name]) for name in written & arguments.keys())
+        parameters = arguments.keys() & map(parameter_name, written)
+        given = (leaf for name in parameters for leaf in leaves(name, arguments[name]))
+        before_writes(_memory_of(each) for name, each in given if name in written)
 
 
 def _written_operands(kernel: Any, call: Call, arguments: dict[str, Any]) -> frozenset[str]:
     """The analysis has a cache too, but its key takes many times as long to make as a launch."""
     constexprs = {each.name for each in compilable(kernel).params if each.is_constexpr}
-    kinds = (_kind(each, parameter_name(name) in constexprs) for name, each in arguments.items())
+    kinds = [_kind(each, name in constexprs) for name, each in arguments.items()]
     key = kernel.fn, current_digest(kernel), *arguments, *kinds
     if (written := _written.get(key)) is None:
-        addresses = [name for name, each in arguments.items() if may_be_address(each)]
-        devices = (each.device for each in map(base_of, arguments.values()) if isinstance(each, torch.Tensor))
+        operands = call.by_operand(kernel)
+        addresses = [name for name, each in operands.items() if may_be_address(each)]
+        devices = (each.device for each in map(base_of, operands.values()) if isinstance(each, torch.Tensor))
         try:
             written = find_accesses(kernel, call, target_for(choose_device(devices)), addresses).operands(Access.WRITE)
         except Exception:  # Triton's interpreter runs kernels that do not compile. If not, the launch will raise.
-            written = frozenset(arguments)
+            written = frozenset(operands)
         remember(_written, key, written)
     return written
 
 
 def _kind(value: Any, is_constexpr: bool) -> Any:
     """What a kernel can tell of an argument at compile time."""
-    if isinstance(value, KERNEL_TYPES):
-        return current_digest(value)
+    if type(value) in PLAIN_TENSORS:
+        return value.dtype
     if not is_constexpr and isinstance(value, int) and type(value) is not bool:
         return value == 1, value < 0, value.bit_length() // 32
+    if isinstance(value, tuple):
+        return getattr(value, "_fields", None), *(_kind(each, is_constexpr) for each in value)
+    if isinstance(value, KERNEL_TYPES):
+        return current_digest(value)
     if not is_constexpr and (type(value) in _NUMBERS or hasattr(base_of(value), "data_ptr")):
         return type(value), getattr(base_of(value), "dtype", None)
     return repr(value)

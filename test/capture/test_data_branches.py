@@ -99,8 +99,9 @@ def assert_checks(fn, device, backend):
     torch.testing.assert_close(compiled(x, good), fn(x, good))
     with pytest.raises(Exception, match="out of range") as expected:
         fn(x, bad)
-    with pytest.raises(expected.type, match=r"out of range\n  at .*generated_"):
+    with pytest.raises(expected.type) as found:
         compiled(x, bad)
+    assert str(found.value) == str(expected.value)
 
 
 @pytest.mark.parametrize("name", ["formatted", "of_number", "raising", "unequal", "in_forward"])
@@ -277,5 +278,5 @@ def test_an_exported_program_keeps_its_checks(checks, device):
     exported = torch.export.export(module, (x, index), strict=True).module()
     torch.testing.assert_close(exported(x, index), module(x, index))
     # After an error in a block without gradients, torch 2.11 leaves them off.
-    with torch.enable_grad(), pytest.raises(AssertionError, match="out of range"):
+    with torch.enable_grad(), pytest.raises(AssertionError, match=r"out of range\n  at .*generated_"):
         exported(x, index + 9)

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from support import Recorder, double_kernel, numbers
 
+from torch_triton_hop import launch_info
 from torch_triton_hop.errors import UnexpectedWriteError
 
 pytestmark = pytest.mark.usefixtures("plugin")
@@ -185,7 +186,8 @@ def test_a_random_bool_stays_a_bool(device):
     assert count_graphs(lambda x: add(x, more=random.random() < 0.5), device, [8] * 3) == 1
 
 
-def test_a_backward_draws_in_the_order_of_eager(device):
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_backward_draws_in_the_order_of_eager(device, fullgraph):
     class Noisy(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, seed):
@@ -201,9 +203,10 @@ def test_a_backward_draws_in_the_order_of_eager(device):
     def results(function):
         random.seed(0)
         out = function(x := torch.ones(8, device=device, requires_grad=True))
-        return torch.cat([out, *torch.autograd.grad(out.sum(), x)])
+        between = out + random.random()
+        return torch.cat([between, *(torch.autograd.grad(out.sum(), x, retain_graph=True)[0] for _ in range(2))])
 
-    assert torch.equal(results(torch.compile(fn, backend="aot_eager")), results(fn))
+    assert torch.equal(results(torch.compile(fn, backend="aot_eager", fullgraph=fullgraph)), results(fn))
 
 
 def test_an_address_with_a_random_offset(device):
@@ -403,17 +406,76 @@ def test_a_constexpr_from_item(device, launches, functional_backend, launch, mon
     assert recorder.graphs == 1
 
 
-def test_a_constexpr_from_item_that_writes_what_tracing_did_not_see(device):
-    def fn(low, high, length):
-        branching_kernel[(1,)](low, high, length.item(), 77)
+RARE = tl.constexpr(300)
 
-    arguments = numbers(device, 1), numbers(device, 1), torch.tensor([77])
-    with pytest.raises(UnexpectedWriteError, match="writes `low`"):
-        torch.compile(fn, backend="aot_eager", fullgraph=True)(*arguments)
+
+@triton.jit
+def limited_kernel(out, LONGEST: tl.constexpr, LIMIT: tl.constexpr, DEFAULT: tl.constexpr = 400):
+    if LONGEST == LIMIT:
+        tl.store(out[0], LONGEST)
+    if LONGEST == RARE:
+        tl.store(out[1], LONGEST)
+    if LONGEST == DEFAULT:
+        tl.store(out[2], LONGEST)
+
+
+def test_a_constexpr_from_item_is_tried_at_named_limits(device):
+    def fn(x, length):
+        limited_kernel[(1,)](out := (x + 1, x + 2, x + 3), length.item(), 77)
+        return torch.cat(out)
+
+    compiled, x = torch.compile(fn, backend="aot_eager", fullgraph=True), numbers(device, 1)
+    for length in torch.tensor([[5], [77], [300], [400]]):
+        assert torch.equal(compiled(x, length), fn(x, length))
+
+
+@triton.jit
+def rare_kernel(always, written, read, LONGEST: tl.constexpr):
+    if always is not None:
+        tl.store(always, 1)
+    if LONGEST * 3 == 231:
+        tl.store(written, LONGEST)
+    if LONGEST * 3 == 261:
+        tl.store(always, tl.load(read))
+
+
+@pytest.mark.parametrize("writes_more", [False, True])
+def test_a_constexpr_from_item_that_writes_what_tracing_did_not_see(device, functional_backend, writes_more):
+    """To the graph, the launch has no result that is used."""
+
+    def fn(x, length):
+        rare_kernel[(1,)](x * 2 if writes_more else None, written := x + 1, x, length.item())
+        return written
+
+    arguments = numbers(device, 1), torch.tensor([77])
+    with pytest.raises(UnexpectedWriteError, match="writes `written`"):
+        torch.compile(fn, backend=functional_backend, fullgraph=True)(*arguments)
     torch._dynamo.reset()
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
-        torch.compile(fn, backend="aot_eager")(*arguments)
-    assert arguments[0].item() == 77
+        assert torch.compile(fn, backend="aot_eager")(*arguments).item() == 77
+
+
+def test_a_constexpr_from_item_that_reads_what_tracing_did_not_see(device, functional_backend):
+    def fn(x, length):
+        rare_kernel[(1,)](out := x * 2, x * 3, read := x + 1, length.item())
+        return out + read.zero_()
+
+    compiled, x = (
+        torch.compile(fn, backend=(recorder := Recorder(functional_backend)), fullgraph=True),
+        numbers(device, 1),
+    )
+    assert torch.equal(compiled(x, torch.tensor([87])), x + 1)
+    assert "read" in launch_info(recorder.launches[0]).reads
+
+
+def test_a_constexpr_from_item_where_a_break_is_an_error(device):
+    def fn(x, length):
+        with torch._dynamo.error_on_graph_break(True):
+            return add(x, more=length.item())
+
+    arguments = numbers(device, 4), torch.tensor([7])
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert torch.equal(torch.compile(fn, backend="aot_eager")(*arguments), fn(*arguments))
 
 
 def make_kernel(factor):

@@ -6,11 +6,15 @@ That holds even if it passes a type to a cast, since no branch is then taken or 
 
 import ast
 import collections
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import triton.language as tl
+
 from ..compat.triton_language import compilable
-from ..description.source_hash import SourceHash, source_nodes
+from ..description.parameters import leaves
+from ..description.source_hash import SourceHash, source_nodes, visible_names
 
 Names = frozenset[str]  # of the kernel's parameters
 _NONE: Names = frozenset()
@@ -40,11 +44,33 @@ def inspected_parameters(kernel: Any, constants: Iterable[Any], integers: Names)
     return inspected
 
 
-def compared_integers(kernel: Any) -> set[int]:
-    """The integers with which the source of the kernel or a helper compares something. It may branch at those."""
-    nodes = (node for function in SourceHash(kernel).functions for node in source_nodes(function))
-    sides = (each for node in nodes if isinstance(node, ast.Compare) for each in (node.left, *node.comparators))
-    return {each.value for each in sides if isinstance(each, ast.Constant) and type(each.value) is int}
+def compared_integers(kernel: Any, arguments: Mapping[str, Any]) -> set[int]:
+    """The integers with which the source of the kernel or a helper compares something. It may branch at those.
+
+    In the test of an `if`, those that a global, a default or one of the kernel's constant `arguments` holds count too.
+    """
+    found = []
+    defaults = {each.name: each.default for each in compilable(kernel).params if each.has_default}
+    for function in SourceHash(kernel).functions:
+        nodes = source_nodes(function)
+        known = {**visible_names(getattr(function, "fn", function)), **defaults, **arguments}
+        sides = (each for node in nodes if isinstance(node, ast.Compare) for each in (node.left, *node.comparators))
+        tested = (each for node in nodes if isinstance(node, ast.If | ast.IfExp) for each in ast.walk(node.test))
+        found += [_value_of(each, {}) for each in sides] + [_value_of(each, known) for each in tested]
+    return {value for _, value in leaves("", tuple(found)) if type(value) is int}
+
+
+def _value_of(node: ast.AST, known: Mapping[str, Any]) -> Any:
+    """Of a literal or a dotted name, or None."""
+    value = None
+    match node:
+        case ast.Constant():
+            value = node.value
+        case ast.Name(id=name):
+            value = known.get(name)
+        case ast.Attribute(value=owner, attr=name):
+            value = inspect.getattr_static(_value_of(owner, known), name, None)
+    return value.value if isinstance(value, tl.constexpr) else value
 
 
 class _Function:

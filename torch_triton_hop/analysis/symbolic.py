@@ -9,13 +9,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompilationError
 
 from ..compat.triton_compiler import Specialization, specialize
+from ..compat.triton_language import compilable
 from ..description.address import Address
 from ..description.descriptors import make_descriptor
 from ..description.launch import Call, Launch
-from ..description.parameters import DataPtr, Descriptor, Operand, Scalar, parameter_name
+from ..description.parameters import Constant, DataPtr, Descriptor, Operand, Scalar, parameter_name
 from ..errors import UnsupportedLaunchError, explained
-from .accesses import Accesses, find_accesses
+from .accesses import Accesses, Reason, find_accesses
 from .integer_uses import compared_integers, inspected_parameters
+from .op_effects import Access
 
 # A value from each class that Triton compiles to different TTIR: i32, i64, u64, and 1, which becomes a constant.
 _CLASSES = _INT32, _INT64, _UINT64, _ONE = 3, 2**31 + 3, 2**63 + 3, 1
@@ -40,21 +42,36 @@ def covering_accesses(launches: Iterable[Launch], target: GPUTarget) -> Accesses
     If the kernel inspects many integers, some get a guard on their class instead.
     A case that does not compile raises when it is launched, and so touches nothing. If none compiles, this raises.
     """
-    search = _Search(target)
+    search, assumed = _Search(target), list[Reason]()
     for launch in launches:
         for each in _with_constexprs(launch):
             search.cover(each)
+        assumed += _reads_of_all(launch) if numeric_constexprs(launch) else ()
     if not search.found:
         raise search.failures[0]
-    return Accesses.union(search.found)
+    return Accesses.union([*search.found, Accesses(tuple(assumed), (), axes=frozenset())])
+
+
+def numeric_constexprs(launch: Launch) -> dict[str, Any]:
+    """The constexprs that come from tensors and are no bools, so that the analysis can only sample their values."""
+    values = launch.constexprs()
+    return {name: each for name, each in values.items() if type(getattr(each, "example", each)) is not bool}
+
+
+def _reads_of_all(launch: Launch) -> list[Reason]:
+    """No description holds reads, so no launch can check them."""
+    code = compilable(launch.description.kernel.resolve()).fn.__code__
+    place = "some value of a constexpr", code.co_filename, code.co_firstlineno
+    return [Reason(Access.READ, name, *place) for name in launch.description.tensors]
 
 
 def _with_constexprs(launch: Launch) -> list[Launch]:
     """The launch with some likely values for its constexprs that come from tensors. A launch checks any other."""
-    varying = (name for name in launch.description.constexprs if isinstance(launch.operands[name], Varying))
-    if not (names := [name for name in varying if type(launch.operands[name].example) is not bool]):
+    if not (names := [name for name, each in numeric_constexprs(launch).items() if isinstance(each, Varying)]):
         return [launch]
-    limits = compared_integers(launch.description.kernel.resolve())
+    kernel = launch.description.kernel.resolve()
+    fixed = {name: each.value for name, each in launch.description.parameters.items() if isinstance(each, Constant)}
+    limits = compared_integers(kernel, fixed)
     values = {*_SOME_CONSTEXPRS, *(each for at in limits for each in (at - 1, at, at + 1, 2 ** at.bit_length()))}
     return [launch.with_operands(dict.fromkeys(names, value)) for value in sorted(values)]
 

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from ..analysis.accesses import Accesses, target_for
 from ..analysis.first_accesses import FirstAccess
 from ..analysis.op_effects import Access
-from ..analysis.symbolic import Varying, covering_accesses
+from ..analysis.symbolic import Varying, covering_accesses, numeric_constexprs
 from ..compat.triton_compiler import star_position
 from ..compat.triton_language import compilable
 from ..description.kernel_id import KernelId
@@ -167,6 +167,8 @@ def finish_launch(
         return tuple(name for name in launch.description.tensors if name in names)
 
     examples = {name: launch.operands[name].example for name in launch.description.tensors}
+    # Its check of a constexpr is like an assertion: it must run even if the writes that are known are dead.
+    is_checked = bool(numeric_constexprs(launch.map(example_value)))
     untracked = _reaches_another_storage(launch, accesses) or untracked
     description = dataclasses.replace(
         launch.description,
@@ -174,7 +176,7 @@ def finish_launch(
         waits=in_order(accesses.operands(Access.WAIT)),
         signals=in_order(accesses.operands(Access.SIGNAL)),
         indexed=in_order({*accesses.operands(Access.INDEX), *_find_far_offsets(launch, accesses)}),
-        reports=accesses.reports,
+        reports=accesses.reports or is_checked,
         untracked=untracked or accesses.untracked,
         untracked_reads_only=not untracked and accesses.untracked_reads_only,
         strides_read=_find_strides_read(launch, examples),

@@ -12,7 +12,7 @@ from triton.runtime.jit import TensorWrapper
 
 from ..errors import UnsupportedLaunchError, explained
 from ..ops.hints import SYMBOLIC
-from .powers_of_two import without_masks
+from .powers_of_two import without_smears
 
 RUN_IT_EAGERLY = "Allow a graph break here, and the launch runs as it does in eager."
 
@@ -104,7 +104,7 @@ def specialized(value: Any) -> Any:
     value = value.example if isinstance(value, TracedNumber) else value
     if isinstance(value, SYMBOLIC):
         try:
-            return value.node.pytype(without_masks(value))
+            return value.node.pytype(without_smears(value))
         except GuardOnDataDependentSymNode:
             cause = "A constexpr, a launch option or a block shape depends on the contents of a tensor."
             remedy = "Pass it as a run-time number, or use a fixed upper bound."

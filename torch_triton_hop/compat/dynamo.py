@@ -107,8 +107,9 @@ def takes_guards(shape_env: Any) -> bool:
 
 
 def may_break_graph(tx: Any) -> bool:
-    root = tx.output.root_tx
-    return not (root.one_graph or root.export)
+    """Not under `fullgraph=True`, which export implies, nor in a region of `error_on_graph_break`."""
+    output = tx.output
+    return not (output.root_tx.one_graph or output.current_tx.error_on_graph_break)
 
 
 def break_graph(error: TritonHopError) -> NoReturn:

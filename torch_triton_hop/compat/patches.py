@@ -287,7 +287,7 @@ CAPTURE = (
           "capture.dynamo.mode_queries:patch_precision_query",
           "Dynamo cannot trace `torch.get_float32_matmul_precision`.", only_with_triton=True),
     Patch("torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return",
-          "capture.trace_through.memos:patch_inline_for_memos",
+          "capture.trace_through.tensor_caches:patch_inline_for_tensor_caches",
           "A cache by the identity of tensors cannot be traced.", TRACE_THROUGH),
     Patch("torch._dynamo.variables.misc:AutogradFunctionVariable.call_obj_hasattr",
           "capture.autograd.class_attributes:patch_function_hasattr",

@@ -178,6 +178,11 @@ class Launch:
         """Everything but the description, as nested dicts and lists."""
         return {name: value for name, value in vars(self).items() if name != "description"}
 
+    def constexprs(self) -> dict[str, Any]:
+        """The operands that are constexprs. Those of an autotuner's variants are named like `BLOCK@1`."""
+        names = self.description.constexprs
+        return {name: each for name, each in self.operands.items() if name.partition("@")[0] in names} if names else {}
+
     def descriptor_strides(self, name: str) -> dict[str, Any]:
         return {f"{name}.strides.{index}": each for index, each in enumerate(self.descriptors[name]["strides"])}
 

@@ -12,6 +12,7 @@ from ..description.launch import Launch
 from ..errors import UnsupportedModeError, explained
 from ..inductor.aoti.binaries import cannot_package
 from ..inductor.aoti.codegen import gpu_for
+from ..inductor.launch_ir import computed_constexprs
 from ..ops.address_table import address_table
 from ..ops.graph_utils import all_nodes, holds_launches
 from ..ops.hints import SYMBOLIC
@@ -83,13 +84,13 @@ def _check_graph(module: GraphModule, launches: list[Launch]) -> None:
             cause = f"`{launch.description.kernel.short_name}` uses addresses of unknown origin or stores addresses."
             remedy = "Use torch.compile, or pass one tensor and offsets into it."
             raise UnsupportedModeError(explained(cause, remedy, launch.description.kernel.location()))
-        _check_constexprs(launch)
+        for name in computed_constexprs(launch.map(_expression_of)):
+            name = name.partition("@")[0]
+            why = f"the constexpr `{name}` comes from a tensor, and a package cannot compile a binary for each value"
+            raise cannot_package(launch, why, "Pass it as a run-time number, or use a fixed upper bound.")
         gpu_for(launch, {launch.operands[name].meta["val"].device for name in launch.description.tensors})
 
 
-def _check_constexprs(launch: Launch) -> None:
-    for operand, value in launch.operands.items():
-        is_number = isinstance(value, Node) and isinstance(value.meta["val"], torch.SymInt | torch.SymFloat)
-        if is_number and (name := operand.partition("@")[0]) in launch.description.constexprs:
-            why = f"the constexpr `{name}` comes from a tensor, and a package cannot compile a binary for each value"
-            raise cannot_package(launch, why, "Pass it as a run-time number, or use a fixed upper bound.")
+def _expression_of(value: Any) -> Any:
+    example = value.meta["val"] if isinstance(value, Node) else value
+    return example.node.expr if isinstance(example, SYMBOLIC) else example

@@ -42,7 +42,9 @@ class Assertion(ir.ExternKernel):
         cpp: Callable[..., str] | None = None,
     ) -> None:
         inputs = self.unwrap_storage([self.realize_input(each) for each in tensors])
-        device = tensors[0].get_device() if tensors else torch.device("cpu")
+        # A check of data must stay out of CUDA graphs, which would replay its first outcome.
+        is_on_host = not tensors or V.graph.current_node.target is assertions.raise_if
+        device = torch.device("cpu") if is_on_host else tensors[0].get_device()
         super().__init__(None, ir.NoneLayout(device=device), inputs, tuple(map(sympy.sympify, numbers)))
         self.op, self.arguments, self.cpp = V.graph.current_node.target, arguments, cpp
         self.name = V.graph.register_buffer(self)
@@ -63,7 +65,9 @@ class Assertion(ir.ExternKernel):
         codes = [_Code(wrapper.codegen_sizevar(each)) for each in numbers]
         if not V.graph.cpp_wrapper:
             arguments = ", ".join(map(repr, self.arguments(tensors, *codes)))
-            wrapper.writeline(f"{self.get_name()} = torch.ops.{self.op}({arguments})")
+            call = f"torch.ops.{self.op}({arguments})"
+            call = f"{call} if {codes[0]} else None" if self.op is assertions.raise_if else call  # spares the dispatch
+            wrapper.writeline(f"{self.get_name()} = {call}")
         elif self.cpp is not None:
             wrapper.writelines(self.cpp(tensors, *codes).splitlines())
 
@@ -104,11 +108,14 @@ def _lower_comparison(left: Any, name: str, right: Any, answer: bool, line: str)
 
 
 @lowering.register_lowering(assertions.raise_if, type_promotion_kind=None)
-def _lower_raise(fails: Any, error: str, message: str) -> None:
-    def cpp(tensors: list[str], fails: str) -> str:
+def _lower_raise(fails: Any, error: str, message: str, block: str, tensors: list[Any], numbers: list[Any]) -> None:
+    def arguments(given: list[Any], fails: Any, *numbers: Any) -> list[Any]:
+        return [fails, error, message, block, given, list(numbers)]
+
+    def cpp(tensors: list[str], fails: str, *numbers: str) -> str:
         return f"if ({fails}) throw std::runtime_error({string_literal(message)});"
 
-    graph, check = V.graph, Assertion([], [fails], lambda _, fails: [fails, error, message], cpp)
+    graph, check = V.graph, Assertion(tensors, [fails, *numbers], arguments, cpp)
 
     def register_after_check(operation: ir.Operation) -> str:
         """What follows may count on the check, as an index does."""

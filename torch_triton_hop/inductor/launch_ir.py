@@ -34,8 +34,7 @@ _KEYED_SCALAR = call_site.SCALAR.upper()  # the launcher's key holds its whole v
 
 def computed_constexprs(launch: Launch) -> list[str]:
     """The operands that are constexprs, and numbers from tensors. A bool is no `Expr`."""
-    numbers = (name for name, each in launch.operands.items() if isinstance(each, sympy.Expr) and each.free_symbols)
-    return [name for name in numbers if name.partition("@")[0] in launch.description.constexprs]
+    return [name for name, each in launch.constexprs().items() if isinstance(each, sympy.Expr) and each.free_symbols]
 
 
 class TritonLaunch(OrderedKernel):

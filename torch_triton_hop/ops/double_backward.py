@@ -18,7 +18,7 @@ from .graph_utils import uses_plugin_ops
 _IS_OURS = "triton_hop_uses_plugin_ops"  # on AOTAutograd's metadata, which its cache stores
 
 
-class _Final(torch.autograd.Function):
+class _OnceDifferentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gradients: tuple[Any, ...], *sources: Any) -> tuple[Any, ...]:
         return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, gradients)
@@ -48,7 +48,9 @@ def _refuse_double_backward(function: Any) -> None:
         sources = [*pytree.tree_leaves(incoming), *_leaves(ctx)]
         gradients = original_backward(ctx, *incoming)
         with torch.enable_grad():  # a backward from Dynamo leaves it off
-            return _Final.apply((gradients,) if isinstance(gradients, torch.Tensor) else tuple(gradients), *sources)
+            return _OnceDifferentiable.apply(
+                (gradients,) if isinstance(gradients, torch.Tensor) else tuple(gradients), *sources
+            )
 
     function.backward = staticmethod(backward)
 

@@ -69,7 +69,7 @@ class Backward:
         return [(each, list(itertools.islice(remaining, len(each.order)))) for each in self.outgoing]
 
     def error(self, what: str) -> UnsafeGradientError:
-        cause = f"The backward of an autograd.Function depends on data, so the graph runs it in eager. It {what}."
+        cause = f"The backward of an autograd.Function depends on data or `random`, so it runs in eager. It {what}."
         return UnsafeGradientError(explained(cause, "Put `apply` under `torch.compiler.disable`.", self.line))
 
 

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from ..compat.private import SymT, TensorifyScalarRestartAnalysis, TensorifyState, symbol_is_type
 from ..utils.patching import replace
+from .checks.assertions import raise_if
 from .hop import LaunchOperator
 
 
@@ -42,7 +43,10 @@ def patch_tensorify(original_pass: Callable[..., None]) -> Callable[..., None]:
         symbols: set[sympy.Symbol] = getattr(shape_env, "triton_hop_floats", set())
         if not symbols or torch._inductor.config.triton.cudagraphs:  # a CUDA graph would replay the first value
             return original_pass(module, shape_env, *args, **kwargs)
-        for launch in [node for node in module.graph.nodes if isinstance(node.target, LaunchOperator)]:
+        users = (
+            node for node in module.graph.nodes if isinstance(node.target, LaunchOperator) or node.target is raise_if
+        )
+        for launch in list(users):
             for operand in launch.all_input_nodes:
                 launch.replace_input_with(operand, _without_value(operand, launch, shape_env))
         names, is_fixed = set(map(str, symbols)), TensorifyState.should_specialize
@@ -54,7 +58,7 @@ def patch_tensorify(original_pass: Callable[..., None]) -> Callable[..., None]:
 
 
 def note_floats(number: Any) -> None:
-    """Records the float symbols in a number that a launch is given, so that they are kept symbolic."""
+    """Records the float symbols in a number that a launch or a check is given, so that they are kept symbolic."""
     vars(number.node.shape_env).setdefault("triton_hop_floats", set()).update(_float_symbols(number))
 
 

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..analysis.symbolic import numeric_constexprs
 from ..compat.private import DisableTorchDispatch, is_fake
 from ..compat.triton_language import compilable, compiling_if_interpreted
 from ..description.address import Address
@@ -81,8 +82,8 @@ def call_arguments(launch: Launch) -> Call:
         descriptor.__post_init__()
         return descriptor
 
-    if launch.description.constexprs and launch.description.tuning is None:
-        check_constexprs(launch, device_of(launch))
+    if launch.description.tuning is None and (values := numeric_constexprs(launch)):
+        check_constexprs(launch, values, device_of(launch))
     return launch.description.call_arguments(value_of)
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from triton.compiler.errors import CompilationError
@@ -46,11 +47,10 @@ def check_writes(launch: Launch) -> Iterator[None]:
         raise UnexpectedWriteError(explained(cause, remedy, description.kernel.location()))
 
 
-def check_constexprs(launch: Launch, device: torch.device) -> None:
+def check_constexprs(launch: Launch, values: Mapping[str, Any], device: torch.device) -> None:
     """Raises if a constexpr that comes from a tensor has the kernel do what its traced values did not."""
     description = launch.description
-    values = {name: launch.operands[name] for name in description.constexprs if type(launch.operands[name]) is not bool}
-    if not values or description.may_write_anything:
+    if description.may_write_anything:
         return
     with contextlib.suppress(CompilationError):  # the launch raises that
         found = launch_accesses(launch, target_for(device))

@@ -8,9 +8,9 @@ from typing import Any
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import AutogradFunctionVariable, GetAttrVariable, VariableTracker
 
-from ...compat.dynamo import Handler, break_graph
+from ...compat.dynamo import Handler, break_graph, may_break_graph
 from ...errors import UnsupportedModeError, explained
-from ..dynamo.scope import is_in_scope, must_be_whole
+from ..dynamo.scope import is_in_scope
 from ..guards.calls import guarded_call
 
 
@@ -32,7 +32,7 @@ def patch_push(original_push: Callable[..., None]) -> Callable[..., None]:
     def push(tx: Any, value: Any) -> None:
         if type(value) is GetAttrVariable and type(owner := value.obj) is AutogradFunctionVariable and owner.source:
             found = inspect.getattr_static(owner.fn_cls, value.name, push)
-            if not hasattr(type(found), "__get__") and must_be_whole(tx) and is_in_scope():
+            if not hasattr(type(found), "__get__") and not may_break_graph(tx) and is_in_scope():
                 value = VariableTracker.build(tx, found, AttrSource(owner.source, value.name))
         original_push(tx, value)
 

@@ -1,4 +1,4 @@
-"""Where the graph may not break, a backward that depends on data becomes one op, which runs its Python code."""
+"""Where the graph may not break, a backward that needs data or `random` becomes one op, which runs its Python code."""
 
 import ast
 import inspect
@@ -14,7 +14,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from ...compat.dynamo import Handler, break_graph, get_attribute, get_items
+from ...compat.dynamo import Handler, break_graph, get_attribute, get_items, may_break_graph
 from ...compat.workarounds.autograd_function import fake_of
 from ...errors import UnsafeGradientError, explained
 from ...ops.eager_backward import Backward, Gradient, eager_backward
@@ -22,7 +22,7 @@ from ...ops.hints import hint_of
 from ...utils.patching import replace
 from ...utils.user_code import cite
 from ..dynamo.restart import call_location
-from ..dynamo.scope import must_be_whole, runs_once
+from ..dynamo.scope import runs_once
 from ..guards.saved import will_be_saved
 from .backward_state import note_reads, note_saved
 from .context import ContextOperands
@@ -33,7 +33,7 @@ _NEEDS_DATA = re.compile(r"data.dependent|dynamic shape operator|\b(tolist|numpy
 
 def patch_function_call(original_call: Handler) -> Handler:
     def call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
-        if not (must_be_whole(tx) and runs_once(tx)) or kwargs or will_be_saved(tx.output):
+        if may_break_graph(tx) or not runs_once(tx) or kwargs or will_be_saved(tx.output):
             return original_call(variable, tx, args, kwargs)
         saved: list[Any] = []
         with replace(variable, "trace_backward_graph", _tracing_or_calling(variable, args, saved)):
@@ -55,11 +55,12 @@ def _tracing_or_calling(variable: Any, args: Sequence[Any], saved: list[Any]) ->
         if function in in_eager:
             with replace(tx, "inline_user_function_return", _calling(tx, function, ctx, args, result, saved)):
                 return original_trace(tx, ctx, tracer, result, *rest)
+        draws = len(tx.output.random_calls)
         try:
             with replace(tx.output, "triton_hop_in_backward", True):
                 return original_trace(tx, ctx, tracer, result, *rest)
         except (Unsupported, UserError) as error:
-            if not _NEEDS_DATA.search(str(error)):
+            if not _NEEDS_DATA.search(str(error)) and len(tx.output.random_calls) == draws:
                 raise
         in_eager.add(function)
         tx.speculation_log.clear()
@@ -109,7 +110,7 @@ def _sizes(tx: Any, tensor: VariableTracker) -> list[VariableTracker]:
 def _gradient_of(fake: torch.Tensor, position: int) -> Gradient:
     """It is expected in the layout of its argument, unless that is expanded."""
     if fake.layout is not torch.strided or fake.is_nested:
-        cause = "The backward of an autograd.Function depends on data, and an argument is not a dense tensor."
+        cause = "The backward of an autograd.Function must run in eager, and an argument is not a dense tensor."
         break_graph(UnsafeGradientError(explained(cause, "Allow a graph break.")))
     strides = [hint_of(each, unknown=0) for each in fake.stride()]
     order = sorted(range(fake.ndim), key=lambda dim: -strides[dim] if all(strides) else dim)

@@ -3,8 +3,6 @@
 A branch that only raises becomes a check in the graph. Any other is taken as in this call, and guarded.
 """
 
-import builtins
-import dis
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -15,15 +13,14 @@ from torch._dynamo.variables import ConstantVariable, SymNodeVariable, UserFunct
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from ...compat.dynamo import Handler
+from ...compat.dynamo import Handler, may_break_graph
 from ...compat.private import are_functorch_transforms_active
 from ...ops.checks.assertions import raise_if
 from ...utils.user_code import cite, is_users
 from ..guards.data import guard_condition
 from ..guards.saved import will_be_saved
-from .scope import is_in_scope, must_be_whole, runs_once
-
-_ENDS_OF_BLOCK = ("RAISE_VARARGS", "RETURN_", "YIELD_", "STORE_", "DELETE_", "POP_", "RERAISE")
+from .raising_block import BlockOperands, RaisingBlock, Unavailable
+from .scope import is_in_scope, runs_once
 
 
 def patch_step(original_step: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,7 +38,7 @@ def patch_step(original_step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _may_decide(tx: Any) -> bool:
-    return must_be_whole(tx) and not are_functorch_transforms_active()
+    return not (may_break_graph(tx) or are_functorch_transforms_active())
 
 
 def _depends_on_data(condition: Any) -> bool:
@@ -55,57 +52,31 @@ def _depends_on_data(condition: Any) -> bool:
 def _decide(tx: Any, jump: Any) -> bool | None:
     condition, jumps_if = tx.stack[-1].realize(), jump.opname.endswith("TRUE")
     sides = {jumps_if: tx.indexof[jump.target], not jumps_if: tx.instruction_pointer + 1}
-    raising = {truth: block for truth, start in sides.items() if (block := _raising_block(tx.instructions[start:]))}
-    if not is_in_scope() or ((not jumps_if) in raising and jumps_if and _is_plain_assert(raising[False])):
+    raising = {truth: block for truth, start in sides.items() if (block := RaisingBlock.at(tx, start))}
+    if not is_in_scope() or (jumps_if and False in raising and raising[False].is_plain_assert):
         return None
-    for truth, block in raising.items():
-        if (error := _exception_type(tx, block[0])) is not None and not _may_be_caught(tx):
-            _add_check(tx, condition, truth, error, _message(block), cite(tx.f_code.co_filename, tx.lineno))
-            return not truth
     output = tx.output
     is_unguarded = output.export or torch.compiler.is_exporting() or will_be_saved(output)
-    if is_unguarded or not runs_once(tx) or getattr(output, "triton_hop_in_backward", False):
+    in_backward = getattr(output, "triton_hop_in_backward", False)
+    for truth, block in raising.items():
+        operands = None if is_unguarded else BlockOperands(tx, has_frame=not in_backward)
+        if not _may_be_caught(tx) and (arguments := _how_to_raise(tx, block, operands)) is not None:
+            output.create_proxy("call_function", raise_if, (_as_number(tx, condition, truth), *arguments), {})
+            return not truth
+    if is_unguarded or in_backward or not runs_once(tx):
         return None
     return guard_condition(output, condition.as_proxy().node)
 
 
-def _raising_block(instructions: Sequence[Any]) -> list[Any]:
-    """The first instructions, if they make an exception and raise it, and do nothing else."""
-    for index, each in enumerate(instructions):
-        if each.opname.startswith(_ENDS_OF_BLOCK) or each.opcode in (*dis.hasjrel, *dis.hasjabs):
-            block = [each for each in instructions[:index] if each.opname not in ("NOP", "NOT_TAKEN", "PUSH_NULL")]
-            return block if each.opname == "RAISE_VARARGS" else []
-    return []
-
-
-def _is_assertion(first: Any) -> bool:
-    return first.opname in ("LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT")  # the second from Python 3.14 on
-
-
-def _is_plain_assert(block: list[Any]) -> bool:
-    """With no message or a constant one. Dynamo has its own check for those, which needs no sync."""
-    is_constant = all(each.opname.startswith(("LOAD_CONST", "PRECALL", "CALL")) for each in block[1:])
-    return _is_assertion(block[0]) and is_constant and torch._dynamo.config.rewrite_assert_with_torch_assert
-
-
-def _exception_type(tx: Any, first: Any) -> str | None:
-    """Its name, by which another process can import it."""
-    if _is_assertion(first):
-        return "builtins:AssertionError"
-    kind = {**vars(builtins), **tx.f_globals}.get(first.argval) if first.opname == "LOAD_GLOBAL" else None
-    is_importable = isinstance(kind, type) and issubclass(kind, Exception) and "<" not in kind.__qualname__
-    return f"{kind.__module__}:{kind.__qualname__}" if is_importable else None  # type: ignore[union-attr]
-
-
-def _message(block: list[Any]) -> str:
-    """The constant parts of the text."""
-    parts = ("{...}" if each.opname.startswith("FORMAT_") else each.argval for each in block if _is_text(each))
-    return "".join(parts)
-
-
-def _is_text(instruction: Any) -> bool:
-    is_string = instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str)
-    return is_string or instruction.opname.startswith("FORMAT_")
+def _how_to_raise(tx: Any, block: RaisingBlock, operands: BlockOperands | None) -> tuple[Any, ...] | None:
+    """The later arguments of `raise_if`. A graph for another process has no `operands`, and cannot run the block."""
+    error, message = block.error_class(tx.f_globals), f"{block.message}\n  at {cite(tx.f_code.co_filename, tx.lineno)}"
+    if operands is None:
+        return None if error is None else (error, message, "", [], [])
+    try:
+        return error or "builtins:RuntimeError", message, operands.register(block), operands.tensors, operands.numbers
+    except (Unavailable, RecursionError):
+        return None
 
 
 def _may_be_caught(tx: Any) -> bool:
@@ -120,7 +91,9 @@ def _may_be_caught(tx: Any) -> bool:
     return bool(has_except and is_protected and is_users(tx.f_globals.get("__name__"))) or _may_be_caught(tx.parent)
 
 
-def _add_check(tx: Any, condition: Any, fails_if: bool, error: str, message: str, line: str) -> None:
+def _as_number(tx: Any, condition: Any, fails_if: bool) -> Any:
+    """1 if the check fails, else 0."""
+
     def call(kind: str, target: Any, *args: Any) -> Any:
         return wrap_fx_proxy(tx, tx.output.create_proxy(kind, target, args, {})).as_proxy()
 
@@ -129,8 +102,7 @@ def _add_check(tx: Any, condition: Any, fails_if: bool, error: str, message: str
         truth = call("call_method", "item", call("call_method", "int", call("call_method", "bool", truth)))
     if condition.is_tensor() or condition.python_type() is not bool:
         truth = call("call_function", operator.ne, truth, 0)
-    fails = call("call_function", torch.sym_ite, truth, int(fails_if), int(not fails_if))
-    tx.output.create_proxy("call_function", raise_if, (fails, error, f"{message}\n  at {line}"), {})
+    return call("call_function", torch.sym_ite, truth, int(fails_if), int(not fails_if))
 
 
 def patch_comparison_function(original_call: Handler) -> Handler:

@@ -20,11 +20,11 @@ from ...description import constants
 from ...description.launch import Call
 from ...description.source_hash import visible_names
 from ...errors import UnsupportedLaunchError, explained
-from ...ops.hints import hint_of
+from ...ops.hints import SYMBOLIC, hint_of
 from ...runtime.bytecode import Reach, is_library, names_in, reach_of
 from ..guards.calls import guarded_call
 from ..snapshot import Snapshot
-from ..trace_through.purity import is_memo
+from ..trace_through.purity import may_fill_cache
 from ..values import example_of, specialized
 from .side_effects import changed_by_traced_code
 from .tracer import DynamoTracer
@@ -37,9 +37,9 @@ _FACTORIES = "triton_hop_factories"  # on an output graph: their code, and that 
 def patch_inline_for_factories(original_inline: Handler) -> Handler:
     def inline(tx: Any, callee: Any, args: Sequence[Any], kwargs: Any, *rest: Any, **options: Any) -> VariableTracker:
         function = function_of(callee)
-        if function is not None and not is_library(function) and is_memo(function.__code__):
+        if function is not None and not is_library(function) and may_fill_cache(function.__code__):
             call = _real_arguments(tx, function, Call(tuple(args), kwargs), takes_objects=True)
-            if call is not None and _fill_memo(tx, functools.partial(function, *call.args, **call.kwargs)):
+            if call is not None and _make_early(tx, functools.partial(function, *call.args, **call.kwargs)):
                 tx.speculation_log.clear()
                 raise RestartAnalysis(restart_reason="a kernel has been made, and can now be looked up")
         return original_inline(tx, callee, args, kwargs, *rest, **options)
@@ -85,24 +85,23 @@ def _is_object_from_outside(variable: VariableTracker) -> bool:
 
 def _constant_now(tx: Any, variable: VariableTracker) -> Any:
     """Raises TypeError for a tensor, a number from one, or an object that a graph could not store either."""
-    value = pytree.tree_map(lambda each: _hint(example_of(each)), DynamoTracer(tx).read(variable))
+    value = pytree.tree_map(example_of, DynamoTracer(tx).read(variable))
+    if any(isinstance(each, SYMBOLIC) and hint_of(each) is None for each in pytree.tree_leaves(value)):
+        raise TypeError("a number comes from a tensor")
+    value = pytree.tree_map(hint_of, value)
     constants.encode(value)
     return value
 
 
-def _hint(value: Any) -> Any:
-    return value if hint_of(value) is None else hint_of(value)
-
-
-def _fill_memo(tx: Any, call: functools.partial[Any]) -> bool:
+def _make_early(tx: Any, call: functools.partial[Any]) -> bool:
     """Whether the call has made kernels, which a second one only looks up. If not, what they did is undone."""
-    filled = vars(tx.speculation_log).setdefault("triton_hop_filled_memos", [])  # it outlives a restart
+    filled = vars(tx.speculation_log).setdefault("triton_hop_filled_caches", [])  # it outlives a restart
     given = (*call.args, *call.keywords.values())
     key = call.func, [id(each) if hasattr(each, "__dict__") else repr(each) for each in given]
     reach = reach_of(call, opaque=(KernelInterface,))
     vars(tx.output).setdefault(_FACTORIES, set()).update(each.__code__ for each in reach.functions)
     before, bindings = Snapshot(call), _bindings(reach)
-    if key in filled or any(map(_is_a_stream, before.unrestorable)):  # a memo may have dropped its kernel again
+    if key in filled or any(map(_is_a_stream, before.unrestorable)):  # a cache may have dropped its kernel again
         return False
     if (made := _kernels_from(call)) is not None and before.has_changed():
         after, changed = Snapshot(call), _changed_names(bindings, _bindings(reach), before)

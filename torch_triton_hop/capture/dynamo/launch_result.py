@@ -65,7 +65,7 @@ class ResultVariable(UserDefinedObjectVariable):
     def reconstruct(self, codegen: Any) -> None:
         if not codegen.tx.export and (arguments := self.recipe()):
             return reconstruct_call(codegen, kernel_of_launch, *arguments)
-        if not (codegen.tx.one_graph or codegen.tx.export):
+        if not codegen.tx.one_graph:
             _break_at_launch(codegen.tx, self.value, "")
         return reconstruct_call(codegen, UnknownKernel)
 

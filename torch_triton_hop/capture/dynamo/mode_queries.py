@@ -14,7 +14,7 @@ from ...compat.dynamo import Handler
 from ...compat.private import storage_address
 from ...compat.workarounds.autograd_function import fake_of
 from ...ops.hop import setting
-from ...ops.in_place.effects import example_of, is_plain
+from ...ops.in_place.effects import example_of, is_plain, storage_of
 from ...ops.in_place.schemas import name_of
 from ..guards.calls import guarded_call
 
@@ -55,7 +55,7 @@ def _is_inference(tx: Any, fake: torch.Tensor) -> VariableTracker | None:
     """A fake never is one. An input and its views are if the real input is, and a new tensor is in inference mode."""
     inputs = [each for each in tx.output.root_tracer.graph.find_nodes(op="placeholder") if "grapharg" in each.meta]
     owners = [each for each in inputs if example_of(each) is fake]
-    owners = owners or [each for each in inputs if _share_storage(example_of(each), fake)]
+    owners = owners or [each for each in inputs if is_plain(fake) and storage_of(each) == storage_address(fake)]
     if len(owners) == 1:
         given = owners[0].meta["grapharg"]
         answer = CallFunctionNoArgsSource(AttrSource(given.source, "is_inference"))
@@ -64,7 +64,3 @@ def _is_inference(tx: Any, fake: torch.Tensor) -> VariableTracker | None:
     changes_mode = any("inference_mode" in name_of(node) for each in tx.output.tracers for node in each.graph.nodes)
     is_known = is_plain(fake) and not (owners or changes_mode or _CALLED_IN_INFERENCE_MODE.get() is None)
     return guarded_call(tx, _is_in_inference_mode) if is_known else None
-
-
-def _share_storage(one: Any, other: Any) -> bool:
-    return is_plain(one) and is_plain(other) and storage_address(one) == storage_address(other)

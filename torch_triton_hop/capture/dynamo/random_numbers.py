@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._dynamo.source import RandomValueSource
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
@@ -84,10 +85,12 @@ def patch_apply_for_wide_draw(original_apply: Handler) -> Handler:
 
 
 def patch_backward_for_draws(original_trace: Handler) -> Handler:
+    """Where the graph may not break, the error makes it an eager backward. An exported program has no backward."""
+
     def trace_backward_graph(variable: Any, tx: Any, *args: Any) -> Any:
         count = len(tx.output.random_calls)
         traced = original_trace(variable, tx, *args)
-        if len(tx.output.random_calls) > count and may_break_graph(tx):
+        if len(tx.output.random_calls) > count and not (tx.output.export or torch.compiler.is_exporting()):
             cause = "A backward draws a number from `random`, which a graph would draw during the forward."
             break_graph(UnsupportedLaunchError(explained(cause, "Draw it in the forward, and keep it on `ctx`.")))
         return traced

@@ -43,11 +43,6 @@ def only_in_scope(wrapper: Callable[[Any], Any], original: Callable[..., Any]) -
     return lambda *args, **kwargs: (ours if is_in_scope() else original)(*args, **kwargs)
 
 
-def must_be_whole(tx: Any) -> bool:
-    """Whether a graph break would be an error, as under `fullgraph=True`."""
-    return bool(tx.one_graph or tx.error_on_graph_break)
-
-
 def runs_once(tx: Any) -> bool:
     """Whether the code that is being traced runs once in each call: it is in no loop, branch or shared region."""
     inlined = (
@@ -71,9 +66,14 @@ def _frame_of(tx: Any) -> Frame:
 
 
 def _callers() -> Iterator[Frame]:
-    """The compiled ones. After a graph break, a function calls the rest of itself."""
+    """After a graph break, a function calls the rest of itself."""
+    return ((orig_code_map[each.f_code], each.f_globals, each.f_locals) for each in compiled_frames())
+
+
+def compiled_frames() -> Iterator[types.FrameType]:
+    """Those on the stack that run Dynamo's bytecode, innermost first."""
     frame: types.FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_code in orig_code_map:
-            yield orig_code_map[frame.f_code], frame.f_globals, frame.f_locals
+            yield frame
         frame = frame.f_back

@@ -177,7 +177,7 @@ def patch_translator_run(original_run: Callable[[Any], None]) -> Callable[[Any],
             original_run(tx)
         except (Unsupported, NotImplementedError):
             log = vars(tx.speculation_log)
-            if not (takes_addresses(tx) and (tx.one_graph or tx.export)) or _RETRIED in log or is_in_scope():
+            if not (takes_addresses(tx) and tx.one_graph) or _RETRIED in log or is_in_scope():
                 raise
             log[_RETRIED] = True
             tx.speculation_log.clear()

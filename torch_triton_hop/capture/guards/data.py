@@ -17,9 +17,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils.flop_counter import flop_registry
 
-from ...compat.private import HigherOrderOperator, TorchDispatchMode, disable_current_modes, storage_address
+from ...compat.private import HigherOrderOperator, TorchDispatchMode, disable_current_modes
 from ...ops.graph_utils import all_nodes, launches_of, storages_written
-from ...ops.in_place.effects import example_of, is_plain
+from ...ops.in_place.effects import example_of, storage_of
 from ...ops.in_place.schemas import name_of, was_mutated, written_arguments
 from ...utils.patching import replace
 
@@ -36,15 +36,14 @@ class _Conditions:
 
     def __init__(self) -> None:
         self.graph = torch.fx.Graph()
-        self.sources: dict[Node, Any] = {}
         self.answers: dict[Node, bool] = {}
 
     def run(self, read: Callable[[Any], Any]) -> Iterator[tuple[Node, Any]]:
         values: dict[Node, Any] = {}
         for node in self.graph.nodes:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            if node in self.sources:
-                values[node] = read(self.sources[node])
+            if node.op == "placeholder":
+                values[node] = read(node.meta["source"])
             elif node.op == "call_method":
                 values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
             else:
@@ -107,7 +106,7 @@ def _steps_to(output: Any, condition: Node) -> dict[Node, Node | None]:
 def _copy(conditions: _Conditions, node: Node, copies: Mapping[Node, Node]) -> Node:
     if node.op == "placeholder":
         given, copy = node.meta["grapharg"], conditions.graph.placeholder(node.name)
-        conditions.sources[copy] = FloatTensorSource(given.source) if given.pass_arg_as_tensor else given.source
+        copy.meta["source"] = FloatTensorSource(given.source) if given.pass_arg_as_tensor else given.source
         return copy
     is_torchs = (
         node.op == "call_method" or str(getattr(node.target, "__module__", None)).partition(".")[0] in _PURE_MODULES
@@ -123,24 +122,20 @@ def _may_have_changed(output: Any, steps: list[Node]) -> bool:
     nodes = [node for each in output.tracers for node in each.graph.nodes]
     nodes += [node for each in finished for node in all_nodes(each)]
     launches = [launch for node in nodes for launch in launches_of(node)]
-    written = storages_written(launches) | {_memory_of(each) for node in nodes for each in written_arguments(node)}
-    used = [each for each in (*steps, *output.root_tracer.graph.find_nodes(op="placeholder")) if _memory_of(each)]
-    holders = collections.Counter(map(_memory_of, nodes))
+    written = storages_written(launches) | {storage_of(each) for node in nodes for each in written_arguments(node)}
+    used = [each for each in (*steps, *output.root_tracer.graph.find_nodes(op="placeholder")) if storage_of(each)]
+    holders = collections.Counter(map(storage_of, nodes))
 
     def is_mutated(node: Node) -> bool:
         """A composite op may have changed its own result, which shows in its version too."""
-        is_private = node.op != "placeholder" and len(node.users) <= 1 and holders[_memory_of(node)] == 1
+        is_private = node.op != "placeholder" and len(node.users) <= 1 and holders[storage_of(node)] == 1
         return was_mutated(example_of(node)) and not is_private
 
     # By memory, since `.data` has a version of its own.
-    written |= {_memory_of(each) for each in nodes if _memory_of(each) and is_mutated(each)}
+    written |= {storage_of(each) for each in nodes if storage_of(each) and is_mutated(each)}
     is_unknown = any(each.description.may_write_anything for each in launches)
     is_replaced = any(name_of(each) == "set_" for each in nodes)  # `x.data = y`, after which Dynamo resets the version
-    return is_unknown or is_replaced or any(_memory_of(each) in written for each in used)
-
-
-def _memory_of(node: Any) -> int | None:
-    return storage_address(example_of(node)) if isinstance(node, Node) and is_plain(example_of(node)) else None
+    return is_unknown or is_replaced or any(storage_of(each) in written for each in used)
 
 
 def _evaluate(output: Any, conditions: _Conditions, copies: Mapping[Node, Node]) -> dict[Node, Any]:
@@ -166,7 +161,8 @@ def reader_of(source: Any, global_scope: dict[str, Any]) -> Callable[[Mapping[st
 
 
 def TENSOR_VALUES(builder: Any, guard: Guard, conditions: _Conditions) -> None:
-    readers = {each: reader_of(each, builder.runtime_global_scope) for each in conditions.sources.values()}
+    sources = (node.meta["source"] for node in conditions.graph.find_nodes(op="placeholder"))
+    readers = {each: reader_of(each, builder.runtime_global_scope) for each in sources}
     summary = f"the code takes the same branches on the values in {', '.join(each.name for each in readers)}"
     builder.guard_manager.root.add_epilogue_lambda_guard(
         lambda scope: conditions.hold(lambda source: readers[source](scope)), [summary], None

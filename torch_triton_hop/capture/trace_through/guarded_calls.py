@@ -73,7 +73,7 @@ def _try_guarded_call(tx: Any, function: Any, args: Sequence[Any], kwargs: Any) 
 
 
 def _is_idempotent(call: "functools.partial[Any]") -> bool:
-    """Whether a second call changes nothing, as with a memo. If it does, both calls are undone."""
+    """Whether a second call changes nothing, as with a cache. If it does, both calls are undone."""
     before = Snapshot(call.func)
     call()
     with (after := Snapshot(call.func)):

@@ -45,14 +45,14 @@ def is_repeatable(function: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def is_memo(code: types.CodeType) -> bool:
+def may_fill_cache(code: types.CodeType) -> bool:
     """Whether it stores something on some of its paths, and returns a value on one that does not."""
     stores = any(_stores(each, code) for each in dis.get_instructions(code))
     return stores and _returns_value(code) and not _always_writes(code, _MUTATORS)
 
 
 def _always_writes(code: types.CodeType, writers: Collection[str]) -> bool:
-    """Whether each path to a `return` stores something or names a writer. A memo has a path that does neither."""
+    """Whether each path to a `return` stores something or names a writer. A cache hit does neither."""
     instructions = list(dis.get_instructions(code))
     index_at = {each.offset: index for index, each in enumerate(instructions)}
     waiting, seen = {0}, set()

@@ -4,7 +4,8 @@ import collections
 import operator
 import pkgutil
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -74,15 +75,24 @@ _assert_comparison.register_fake(lambda left, name, right, answer, line: None)
 assert_comparison = torch.fx.node.has_side_effect(torch.ops.triton_hop.assert_comparison.default)
 
 
-@torch.library.custom_op("triton_hop::raise_if", mutates_args=())
-def _raise_if(fails: int, error: str, message: str) -> None:
-    """A branch on data that only raises. `error` names the class, whose `__init__` may want other arguments."""
+RAISING_BLOCKS: dict[str, Callable[..., None]] = {}  # the user's code, which takes a check's tensors and numbers
+
+
+@torch.library.custom_op(
+    "triton_hop::raise_if",
+    mutates_args=(),
+    schema="(SymInt fails, str error, str message, str block, Tensor[] tensors, Scalar[] numbers) -> ()",
+)
+def _raise_if(fails: int, error: str, message: str, block: str, tensors: Any, numbers: Any) -> None:
+    """A branch on data that only raises. Without the block it makes an `error`, but cannot call its `__init__`."""
     if fails:
+        if block in RAISING_BLOCKS:
+            RAISING_BLOCKS[block](tensors, numbers)
         kind = pkgutil.resolve_name(error)
         if isinstance(kind.__str__, types.FunctionType):  # it may read what `__init__` sets
             kind = type(kind.__name__, (kind,), {"__str__": BaseException.__str__, "__module__": kind.__module__})
         raise kind.__new__(kind, message)
 
 
-_raise_if.register_fake(lambda fails, error, message: None)
+_raise_if.register_fake(lambda *_: None)
 raise_if = torch.fx.node.has_side_effect(torch.ops.triton_hop.raise_if.default)

@@ -211,3 +211,8 @@ def _is_input(node: Node) -> bool:
 def is_plain(value: Any) -> bool:
     is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
     return is_dense and not is_wrapper(value) and has_storage(value)
+
+
+def storage_of(node: Any) -> int | None:
+    """Names the storage of a node's fake tensor. None for any other value."""
+    return storage_address(example_of(node)) if isinstance(node, Node) and is_plain(example_of(node)) else None

@@ -150,8 +150,8 @@ class _Chain:
                 self._claim(node)
         with self._graph.inserting_before(end):
             self._take_outputs(is_backward=bool(start_after))
-            if lent := _lent_results(nodes):  # a later use keeps each pass from writing another value there
-                self._append(fence, [], False, lent)
+            if aliases := _results_aliasing_saved(nodes):  # a later use keeps passes from reusing their memory
+                self._append(fence, [], False, aliases)
         for ref in self._live():
             if ref.is_written and ref.node.op == "placeholder":  # so the next call writes it again
                 ref.protect_readers(None)
@@ -350,7 +350,7 @@ def _find_refs(graph: Graph) -> dict[Node, _Ref]:
     return refs
 
 
-def _lent_results(nodes: list[Node]) -> list[Node]:
+def _results_aliasing_saved(nodes: list[Node]) -> list[Node]:
     """The results of eager backwards, which may be saved tensors, without those that eager overwrites too."""
     calls = (node for node in nodes if node.target is call and op_named(node.args[0]) is eager_backward)
     results = (user for node in calls for user in node.users if user.target is operator.getitem)

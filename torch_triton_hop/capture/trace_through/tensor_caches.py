@@ -12,25 +12,24 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import VariableTracker
 
-from ...compat.dynamo import Handler, function_of
+from ...compat.dynamo import Handler, function_of, may_break_graph
 from ...compat.private import disable_current_modes
 from ...compat.workarounds.autograd_function import fake_of
 from ...description.launch import Call
 from ...runtime.bytecode import reach_of
-from ..dynamo.scope import must_be_whole
 from ..snapshot import Snapshot
 from .disable import is_traced_through
 
 
-def patch_inline_for_memos(original_inline: Handler) -> Handler:
+def patch_inline_for_tensor_caches(original_inline: Handler) -> Handler:
     def inline(tx: Any, callee: Any, args: Sequence[Any], kwargs: Any, *rest: Any, **options: Any) -> VariableTracker:
         function, call = function_of(callee), Call(tuple(args), kwargs)
-        if not (hasattr(function, "__wrapped__") and is_traced_through(function) and must_be_whole(tx)):
+        if not (hasattr(function, "__wrapped__") and is_traced_through(function)) or may_break_graph(tx):
             return original_inline(tx, callee, args, kwargs, *rest, **options)
-        if (source := callee.get_source()) is None or not _is_memo(function, call):
+        if (source := callee.get_source()) is None or not _is_tensor_cache(function, call):
             return original_inline(tx, callee, args, kwargs, *rest, **options)
         install_guard(source.make_guard(GuardBuilder.CLOSURE_MATCH))
-        results = vars(tx.output.current_tracer).setdefault("triton_hop_memos", {})
+        results = vars(tx.output.current_tracer).setdefault("triton_hop_cached_results", {})
         if (key := (function, len(args), *kwargs, *map(_key_of, (*args, *kwargs.values())))) not in results:
             below = VariableTracker.build(tx, vars(function)["__wrapped__"], AttrSource(source, "__wrapped__"))
             results[key] = below.call_function(tx, list(args), kwargs)
@@ -45,7 +44,7 @@ def _key_of(variable: Any) -> Any:
     return repr(variable.as_python_constant()) if variable.is_python_constant() else variable.realize()
 
 
-def _is_memo(wrapper: Any, call: Call) -> bool:
+def _is_tensor_cache(wrapper: Any, call: Call) -> bool:
     """Tries it around a stand-in, which two equal calls must reach once, with their arguments and for their result."""
     seen, result = [], object()
 

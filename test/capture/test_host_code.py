@@ -110,6 +110,7 @@ def test_export_folds_a_power_of_two_that_its_range_decides(device, strict):
         lambda: random.randint(2, 2**30),
         lambda: random.randrange(2**40) * 6364136223846793005 % 2**31,
         lambda: random.getrandbits(32),
+        lambda: random.choice([3, 50, 700]) + random.choice(range(10**12)),
         lambda: random.getrandbits(64),
         lambda: 5 + (random.randint(2**63, 2**64 - 1) > 7),
         lambda: functools.reduce(lambda seed, step: seed + step, range(250), random.getrandbits(8)),
@@ -404,6 +405,48 @@ def test_a_constexpr_from_item(device, launches, functional_backend, launch, mon
         lengths = torch.tensor([1, longest], device=device)
         assert torch.equal(compiled(x, lengths), fn(x, lengths))
     assert recorder.graphs == 1
+
+
+def with_warps(x, ends):
+    block, out = triton.next_power_of_2(ends[-1].item()), torch.empty_like(x)
+    add_kernel[(1,)](x, out, x.numel(), 0, block, num_warps=min(max(block // 32, 1), 8))
+    return out
+
+
+def on_grid(x, grid):
+    add_kernel[grid](x, out := torch.zeros_like(x), x.numel(), 0, 16)
+    return out
+
+
+FROM_DATA = {
+    "option": (with_warps, 2),
+    "bit length": (lambda x, ends: add(x, block=1 << (ends[-1].item() - 1).bit_length()), 2),
+    "nearest": (lambda x, ends: add(x, block=min((16, 64), key=lambda size: abs(size - ends[-1].item()))), 2),
+    "grid": (lambda x, ends: on_grid(x, (triton.cdiv(ends[0], 16),)), 1),
+    "grid function": (lambda x, ends: on_grid(x, lambda meta: (ends[:1] // meta["BLOCK"] + 1, 1)), 1),
+    "sizes": (
+        lambda x, ends: add(torch.full((ends[0], len(x)), 2.0, device=x.device) + x.new_ones(ends[0], len(x))),
+        1,
+    ),
+    "view": (lambda x, ends: add(x.expand(ends[0], len(x)).contiguous()), 1),
+}
+
+
+@pytest.mark.parametrize("name", FROM_DATA)
+def test_a_launcher_computes_with_the_values_in_a_tensor(device, name):
+    fn, graphs = FROM_DATA[name]
+    compiled = torch.compile(fn, backend=(recorder := Recorder()), fullgraph=True, dynamic=True)
+    for n in (20, 50, 23):
+        arguments = numbers(device, n), torch.tensor([n - 10, n], device=device)
+        assert torch.equal(compiled(*arguments), fn(*arguments))
+    assert recorder.graphs == graphs
+
+
+def test_a_choice_sees_its_list_change(device):
+    seeds, x = [3], numbers(device, 4)
+    compiled = torch.compile(lambda x: add(x, random.choice(seeds)), backend="eager", fullgraph=True)
+    for seeds[:] in [3], [4], [5, 5]:
+        assert torch.equal(compiled(x), add(x, seeds[0]))
 
 
 RARE = tl.constexpr(300)

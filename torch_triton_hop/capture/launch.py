@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._inductor import config as inductor_config
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 
 from ..analysis.accesses import Accesses, target_for
 from ..analysis.first_accesses import FirstAccess
@@ -100,8 +100,10 @@ def trace_grid(
     if tracer.items(grid) is None:
         grid = _call_grid(tracer, compilable(kernel), grid, call, config or {})
     sizes = tracer.read(grid)
+    if not tracer.may_break and isinstance(sizes, tuple | list) and any(map(_is_size_in_tensor, sizes)):
+        sizes = tracer.read(tracer.call(tracer.constant(_read_sizes), {"grid": grid}))
     if not (isinstance(sizes, tuple | list) and 1 <= len(sizes) <= 3 and all(map(_is_size, sizes))):
-        remedy = "Give one to three integers; for a tensor, use `.item()` and `fullgraph=True`."
+        remedy = "Give one to three integers; a tensor that holds one needs `fullgraph=True`."
         raise UnsupportedLaunchError(explained("The grid is not a sequence of integers.", remedy))
     return [*sizes, 1, 1][:3]
 
@@ -118,6 +120,20 @@ def _call_grid(tracer: Tracer, function: Any, grid: Any, call: Call, config: Map
 
 def _only(names: Iterable[str], values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values[name] for name in names if name in values}
+
+
+def is_index(tensor: torch.Tensor) -> bool:
+    """Whether Python takes it for an integer, as Triton's launcher does in a grid."""
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
+    return is_integer and all(statically_known_true(each == 1) for each in tensor.shape)
+
+
+def _is_size_in_tensor(size: Any) -> bool:
+    return isinstance(size, TracedTensor) and size.dtype is size.example.dtype and is_index(size.example)
+
+
+def _read_sizes(arguments: Mapping[str, Any]) -> list[Any]:
+    return [each.item() if isinstance(each, torch.Tensor) else each for each in arguments["grid"]]
 
 
 def _is_size(size: Any) -> bool:

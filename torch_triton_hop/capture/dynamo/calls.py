@@ -30,6 +30,7 @@ from ..tuning.variants import describe_tuned_launch, run_only_config
 from ..values import RUN_IT_EAGERLY, example_in_graph
 from .allocator import trace_set_allocator
 from .binaries import trace_grid_of_binary, trace_init_handles, trace_warm_up, trace_wrap_dtype
+from .data_branches import as_guarded_constant
 from .data_ptr import is_misaligned, mark_address_distances
 from .device_queries import driver_query
 from .launch_result import track_result
@@ -76,6 +77,8 @@ def _run(tx: Any, kernel: VariableTracker, /, *args: VariableTracker, **kwargs: 
     tracer, kernel, place = DynamoTracer(tx), kernel.realize(), call_location(tx)
     check_kernel_is_unwrapped(tracer.read(kernel))
     check_nothing_is_pending(tx, tracer.read(kernel))
+    options = kwargs.keys() - tracer.read(kernel).arg_names
+    kwargs = {name: as_guarded_constant(tx, each) if name in options else each for name, each in kwargs.items()}
     if not issubclass(type_of(kernel), Autotuner):
         if is_warm_up(tracer, Call(args, kwargs)):
             return trace_warm_up(tx, kernel, Call(args, kwargs))

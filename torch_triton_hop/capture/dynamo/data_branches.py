@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 from ...compat.dynamo import Handler, may_break_graph
 from ...compat.private import are_functorch_transforms_active
 from ...ops.checks.assertions import raise_if
+from ...ops.hints import hint_of
 from ...utils.user_code import cite, is_users
 from ..guards.data import guard_condition
 from ..guards.saved import will_be_saved
@@ -55,17 +56,49 @@ def _decide(tx: Any, jump: Any) -> bool | None:
     raising = {truth: block for truth, start in sides.items() if (block := RaisingBlock.at(tx, start))}
     if not is_in_scope() or (jumps_if and False in raising and raising[False].is_plain_assert):
         return None
-    output = tx.output
-    is_unguarded = output.export or torch.compiler.is_exporting() or will_be_saved(output)
-    in_backward = getattr(output, "triton_hop_in_backward", False)
     for truth, block in raising.items():
-        operands = None if is_unguarded else BlockOperands(tx, has_frame=not in_backward)
+        operands = None if _is_stored(tx) else BlockOperands(tx, has_frame=not _is_backward(tx))
         if not _may_be_caught(tx) and (arguments := _how_to_raise(tx, block, operands)) is not None:
-            output.create_proxy("call_function", raise_if, (_as_number(tx, condition, truth), *arguments), {})
+            tx.output.create_proxy("call_function", raise_if, (_as_number(tx, condition, truth), *arguments), {})
             return not truth
-    if is_unguarded or in_backward or not runs_once(tx):
+    return _guard(tx, condition.as_proxy(), bool)
+
+
+def as_guarded_constant(tx: Any, number: VariableTracker) -> VariableTracker:
+    """For an integer or a bool from a tensor, where only a constant will do. It stays if no guard can compute it."""
+    is_number = isinstance(number.realize(), SymNodeVariable) and (kind := number.python_type()) in (int, bool)
+    if is_number and hint_of(number.realize().sym_num) is None and _may_decide(tx):
+        return number if (value := _guard(tx, number.as_proxy(), kind)) is None else ConstantVariable.create(value)
+    return number
+
+
+def patch_bit_length(original_call: Handler) -> Handler:
+    """As in `1 << (longest - 1).bit_length()`, for which PyTorch has no symbolic form."""
+
+    def call_method(number: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        if name == "bit_length" and hint_of(number.sym_num) is None and _may_decide(tx):
+            proxy = tx.output.create_proxy("call_method", name, (number.as_proxy(),), {})
+            length = _guard(tx, proxy, int)
+            tx.output.remove_node(proxy.node)
+            if length is not None:
+                return ConstantVariable.create(length)
+        return original_call(number, tx, name, args, kwargs)
+
+    return call_method
+
+
+def _guard(tx: Any, proxy: Any, kind: type[int]) -> Any:
+    if _is_stored(tx) or _is_backward(tx) or not runs_once(tx):
         return None
-    return guard_condition(output, condition.as_proxy().node)
+    return guard_condition(tx.output, proxy.node, kind)
+
+
+def _is_stored(tx: Any) -> bool:
+    return tx.output.export or torch.compiler.is_exporting() or will_be_saved(tx.output)
+
+
+def _is_backward(tx: Any) -> bool:
+    return getattr(tx.output, "triton_hop_in_backward", False)
 
 
 def _how_to_raise(tx: Any, block: RaisingBlock, operands: BlockOperands | None) -> tuple[Any, ...] | None:

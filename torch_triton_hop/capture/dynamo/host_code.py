@@ -15,6 +15,7 @@ from torch._dynamo.variables.user_defined import call_random_fn
 from ...compat.dynamo import Handler, break_graph, call_builtin, get_items, type_of
 from ...errors import UnsupportedLaunchError, explained
 from ..values import specialized
+from .data_branches import as_guarded_constant
 from .scope import is_in_scope
 from .tracer import DynamoTracer, constant_variable
 
@@ -42,7 +43,7 @@ class _Key:
         self._value = value if key is None or type_of(key) is NoneType else key.call_function(tx, [value], {})
 
     def __lt__(self, other: "_Key") -> bool:
-        result = call_builtin(self._tx, operator.lt, self._value, other._value)
+        result = as_guarded_constant(self._tx, call_builtin(self._tx, operator.lt, self._value, other._value))
         if isinstance(result, SymNodeVariable) and result.sym_num.node.hint is not None:
             return bool(result.sym_num)
         if not result.is_python_constant():

@@ -229,7 +229,7 @@ class BlockOperands:
 
 
 def _instance(kind: type, names: list[str], values: list[Any]) -> Any:
-    instance = object.__new__(kind)
+    instance: Any = object.__new__(kind)
     for name, value in zip(names, values, strict=True):
         object.__setattr__(instance, name, value)
     return instance

@@ -6,6 +6,7 @@ more such tensor, so PyTorch's ops take it as they take a draw. Only a launch re
 
 import dataclasses
 import operator
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ from torch._dynamo.source import RandomValueSource
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.tensor import UnspecializedPythonVariable
+from torch._dynamo.variables.user_defined import call_random_fn
 
-from ...compat.dynamo import Handler, break_graph, call_builtin, may_break_graph, reconstruct_call
+from ...compat.dynamo import Handler, break_graph, call_builtin, get_items, may_break_graph, reconstruct_call, type_of
 from ...errors import UnsupportedLaunchError, explained
 from ...ops.hints import hint_of
 from ...ops.symfloat import float_in, int_in
@@ -65,6 +67,31 @@ def patch_handler_for_seeds(original_make_handler: Callable[..., Any]) -> Any:
         return handle
 
     return staticmethod(make_handler)
+
+
+def patch_choice(original_call: Handler) -> Handler:
+    """Among numbers of one type. Where the graph may break, a break here is better: it leaves a constant."""
+
+    def call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        is_choice = variable.value is random.choice and len(args) == 1 and not may_break_graph(tx)
+        if is_choice and (numbers := _as_constant_numbers(tx, args[0])) is not None:
+            return call_random_fn(tx, random.choice, [numbers], kwargs)
+        return original_call(variable, tx, args, kwargs)
+
+    return call_function
+
+
+def _as_constant_numbers(tx: Any, sequence: VariableTracker) -> VariableTracker | None:
+    if type_of(sequence) is range and sequence.is_python_constant():
+        return sequence if sequence.as_python_constant() else None
+    items = [each.realize() for each in get_items(tx, sequence)] if type_of(sequence) in (list, tuple) else []
+    is_known = all(
+        isinstance(each, ConstantVariable | SymNodeVariable) and _example(each) is not None for each in items
+    )
+    if not is_known or set(map(type_of, items)) not in ({int}, {float}, {bool}):
+        return None
+    values = (each.evaluate_expr() if isinstance(each, SymNodeVariable) else each.value for each in items)
+    return ConstantVariable.create(tuple(values))
 
 
 def patch_wide_draw(original_wrap: Handler) -> Handler:

@@ -36,7 +36,7 @@ class _Conditions:
 
     def __init__(self) -> None:
         self.graph = torch.fx.Graph()
-        self.answers: dict[Node, bool] = {}
+        self.answers: dict[Node, bool | int] = {}
 
     def run(self, read: Callable[[Any], Any]) -> Iterator[tuple[Node, Any]]:
         values: dict[Node, Any] = {}
@@ -53,7 +53,8 @@ class _Conditions:
     @torch.no_grad()
     def hold(self, read: Callable[[Any], Any]) -> bool:
         """Stops at the first that does not, since it may protect the later steps."""
-        return all(bool(value) == self.answers[node] for node, value in self.run(read) if node in self.answers)
+        pairs = ((value, self.answers[node]) for node, value in self.run(read) if node in self.answers)
+        return all(type(answer)(value) == answer for value, answer in pairs)
 
 
 class _OnlyCheapOps(TorchDispatchMode):
@@ -64,8 +65,8 @@ class _OnlyCheapOps(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def guard_condition(output: Any, condition: Node) -> bool | None:
-    """Its truth in this call, or None if no guard can compute it."""
+def guard_condition(output: Any, condition: Node, kind: type[int] = bool) -> int | None:
+    """Its value in this call as a `kind`, or None if no guard can compute it."""
     conditions, copies = vars(output).setdefault("triton_hop_conditions", (_Conditions(), {}))
     steps = _steps_to(output, condition)
     new = [node for node in steps if node not in copies]
@@ -74,7 +75,7 @@ def guard_condition(output: Any, condition: Node) -> bool | None:
     try:
         for node in new:
             copies[node] = _copy(conditions, node, copies) if (outer := steps[node]) is None else copies[outer]
-        answer = bool(_evaluate(output, conditions, copies)[copies[condition]])
+        answer = kind(_evaluate(output, conditions, copies)[copies[condition]])
     except Exception:  # also what eager would raise
         for node in reversed(new):
             if (copy := copies.pop(node, None)) is not None and steps[node] is None:
@@ -82,7 +83,8 @@ def guard_condition(output: Any, condition: Node) -> bool | None:
         return None
     if not conditions.answers:
         install_guard(Guard(GlobalStateSource(), functools.partial(TENSOR_VALUES, conditions=conditions)))
-    conditions.answers[copies[condition]] = answer
+    if kind is int or copies[condition] not in conditions.answers:  # a value settles its truth too
+        conditions.answers[copies[condition]] = answer
     return answer
 
 

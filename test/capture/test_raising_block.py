@@ -201,10 +201,11 @@ def test_a_check_in_a_backward(device):
         compiled(x).backward(torch.full_like(x, torch.inf))
 
 
-def test_export_needs_the_class_in_the_source(device):
+def test_export_needs_the_class_in_the_source(device, tmp_path):
     def export(fn):
         module = type("Model", (torch.nn.Module,), {"forward": lambda self, x, index: fn(x, index, None)})()
-        return torch.export.export(module, (x, index), strict=True).module()
+        torch.export.save(torch.export.export(module, (x, index), strict=True), path := tmp_path / "model.pt2")
+        return torch.export.load(path).module()
 
     x, index = numbers(device, 4), torch.tensor([0], device=device)
     with pytest.raises(IndexError):

@@ -108,14 +108,14 @@ def _lower_comparison(left: Any, name: str, right: Any, answer: bool, line: str)
 
 
 @lowering.register_lowering(assertions.raise_if, type_promotion_kind=None)
-def _lower_raise(fails: Any, error: str, message: str, block: str, tensors: list[Any], numbers: list[Any]) -> None:
+def _lower_raise(fails: Any, error: str, message: str, block: str, tensors: list[Any], numbers: Any) -> None:
     def arguments(given: list[Any], fails: Any, *numbers: Any) -> list[Any]:
         return [fails, error, message, block, given, list(numbers)]
 
     def cpp(tensors: list[str], fails: str, *numbers: str) -> str:
         return f"if ({fails}) throw std::runtime_error({string_literal(message)});"
 
-    graph, check = V.graph, Assertion(tensors, [fails, *numbers], arguments, cpp)
+    graph, check = V.graph, Assertion(tensors, [fails, *(numbers or ())], arguments, cpp)
 
     def register_after_check(operation: ir.Operation) -> str:
         """What follows may count on the check, as an index does."""

@@ -105,7 +105,7 @@ def _how_to_raise(tx: Any, block: RaisingBlock, operands: BlockOperands | None) 
     """The later arguments of `raise_if`. A graph for another process has no `operands`, and cannot run the block."""
     error, message = block.error_class(tx.f_globals), f"{block.message}\n  at {cite(tx.f_code.co_filename, tx.lineno)}"
     if operands is None:
-        return None if error is None else (error, message, "", [], [])
+        return None if error is None else (error, message, "", [], None)  # export cannot save a `Scalar[]`
     try:
         return error or "builtins:RuntimeError", message, operands.register(block), operands.tensors, operands.numbers
     except (Unavailable, RecursionError):

@@ -79,8 +79,7 @@ class RaisingBlock:
     @property
     def message(self) -> str:
         """The constant parts of the text."""
-        parts = ("{...}" if each.opname.startswith("FORMAT_") else _text_of(each) for each in self.instructions)
-        return "".join(parts)
+        return "".join(itertools.starmap(_text_of, itertools.pairwise(self.instructions)))
 
     def locals(self) -> dict[str, set[str | None]]:
         """Each local that it needs, with the attributes that it reads of that. None stands for any other use."""
@@ -121,7 +120,9 @@ def _stack_effect(instruction: Any) -> int:
     return dis.stack_effect(instruction.opcode, (instruction.arg or 0) if takes_argument else None)
 
 
-def _text_of(instruction: Any) -> str:
+def _text_of(instruction: Any, following: Any) -> str:
+    if following.opname.startswith("FORMAT_"):  # a constant just before that is a format, such as ".2f"
+        return "{...}"
     return instruction.argval if instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str) else ""
 
 

@@ -81,7 +81,7 @@ RAISING_BLOCKS: dict[str, Callable[..., None]] = {}  # the user's code, which ta
 @torch.library.custom_op(
     "triton_hop::raise_if",
     mutates_args=(),
-    schema="(SymInt fails, str error, str message, str block, Tensor[] tensors, Scalar[] numbers) -> ()",
+    schema="(SymInt fails, str error, str message, str block, Tensor[] tensors, Scalar[]? numbers) -> ()",
 )
 def _raise_if(fails: int, error: str, message: str, block: str, tensors: Any, numbers: Any) -> None:
     """A branch on data that only raises. Without the block it makes an `error`, but cannot call its `__init__`."""

@@ -329,10 +329,10 @@ REFUSALS = {
     "compilation": (lambda x: broken_kernel[(1,)](x), KernelCompilationError, "power of 2"),
     "arguments": (lambda x: double_kernel[(1,)](x, x), KernelCompilationError, "missing 2 required positional"),
     "option": (lambda x: double_kernel[(1,)](x, x, 1, 64, warps=2), KernelCompilationError, "warps"),
-    "tensor grid": (lambda x: double_kernel[(x[0].int(),)](x, x, 1, 64), UnsupportedLaunchError, "grid"),
+    "tensor grid": (lambda x: double_kernel[(x[0],)](x, x, 1, 64), UnsupportedLaunchError, "grid"),
     "numpy": (lambda x: double_kernel[(1,)](x, x, np.int32(3), 64), UnsupportedLaunchError, "NumPy"),
     "data-dependent": (
-        lambda x: double_kernel[(1,)](x, x, 1, 64, num_warps=x[0].int().item()),
+        lambda x: double_kernel[(1,)](x, x, 1, 64, num_warps=torch.randint(1, 3, [1]).item()),
         UnsupportedLaunchError,
         "contents",
     ),

@@ -6,15 +6,18 @@ more such tensor, so PyTorch's ops take it as they take a draw. Only a launch re
 
 import dataclasses
 import operator
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._dynamo.source import RandomValueSource
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.tensor import UnspecializedPythonVariable
+from torch._dynamo.variables.user_defined import call_random_fn
 
-from ...compat.dynamo import Handler, break_graph, call_builtin, may_break_graph, reconstruct_call
+from ...compat.dynamo import Handler, break_graph, call_builtin, get_items, may_break_graph, reconstruct_call, type_of
 from ...errors import UnsupportedLaunchError, explained
 from ...ops.hints import hint_of
 from ...ops.symfloat import float_in, int_in
@@ -66,6 +69,31 @@ def patch_handler_for_seeds(original_make_handler: Callable[..., Any]) -> Any:
     return staticmethod(make_handler)
 
 
+def patch_choice(original_call: Handler) -> Handler:
+    """Among numbers of one type. Where the graph may break, a break here is better: it leaves a constant."""
+
+    def call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        is_choice = variable.value is random.choice and len(args) == 1 and not may_break_graph(tx)
+        if is_choice and (numbers := _as_constant_numbers(tx, args[0])) is not None:
+            return call_random_fn(tx, random.choice, [numbers], kwargs)
+        return original_call(variable, tx, args, kwargs)
+
+    return call_function
+
+
+def _as_constant_numbers(tx: Any, sequence: VariableTracker) -> VariableTracker | None:
+    if type_of(sequence) is range and sequence.is_python_constant():
+        return sequence if sequence.as_python_constant() else None
+    items = [each.realize() for each in get_items(tx, sequence)] if type_of(sequence) in (list, tuple) else []
+    is_known = all(
+        isinstance(each, ConstantVariable | SymNodeVariable) and _example(each) is not None for each in items
+    )
+    if not is_known or set(map(type_of, items)) not in ({int}, {float}, {bool}):
+        return None
+    values = (each.evaluate_expr() if isinstance(each, SymNodeVariable) else each.value for each in items)
+    return ConstantVariable.create(tuple(values))
+
+
 def patch_wide_draw(original_wrap: Handler) -> Handler:
     """A tensor cannot hold every seed of 64 bits. Only the type of the example matters."""
     return lambda builder, value: original_wrap(builder, _narrowed(value) if _is_drawn(builder) else value)
@@ -84,10 +112,12 @@ def patch_apply_for_wide_draw(original_apply: Handler) -> Handler:
 
 
 def patch_backward_for_draws(original_trace: Handler) -> Handler:
+    """Where the graph may not break, the error makes it an eager backward. An exported program has no backward."""
+
     def trace_backward_graph(variable: Any, tx: Any, *args: Any) -> Any:
         count = len(tx.output.random_calls)
         traced = original_trace(variable, tx, *args)
-        if len(tx.output.random_calls) > count and may_break_graph(tx):
+        if len(tx.output.random_calls) > count and not (tx.output.export or torch.compiler.is_exporting()):
             cause = "A backward draws a number from `random`, which a graph would draw during the forward."
             break_graph(UnsupportedLaunchError(explained(cause, "Draw it in the forward, and keep it on `ctx`.")))
         return traced

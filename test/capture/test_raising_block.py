@@ -12,6 +12,7 @@ from torch._dynamo.exc import Unsupported
 pytestmark = pytest.mark.usefixtures("plugin")
 
 NOTES = []
+LENGTH = None
 
 
 class RangeError(ValueError):
@@ -36,6 +37,15 @@ def note(value):
 class Limits:
     top: int
     name: str = "made in the call"
+
+
+@dataclasses.dataclass
+class Settings:
+    name: str
+    error: type
+    scale: float
+    weight: torch.Tensor
+    count: int = 5
 
 
 def from_classmethod(x, index, given):
@@ -94,6 +104,23 @@ def of_objects(x, index, given):
     return double(x)
 
 
+def of_comprehensions(x, index, given):
+    each = len(x)
+    if index.max() > 3:
+        high = [(row, each) for row, each in enumerate(index.tolist()) if each > 3]
+        raise ValueError(high, {each: [each + k for k in range(2)] for each in (1, 2)}, each)
+    return double(x)
+
+
+def of_assignments(x, index, given):
+    global LENGTH
+    LENGTH, given.top = len(x), index.max()
+    before, given.count = given.count, given.count + 1
+    if given.top > 3:
+        raise ValueError(LENGTH, f"{given.top}", before, given.count, given.name)
+    return double(x)
+
+
 def of_closure(x, index, given):
     def check(values):
         if not 0 <= values.max().item() <= 3:
@@ -130,7 +157,7 @@ def outcome(fn, *args):
 
 def settings(device, name="first", error=IndexError, scale=0.5):
     weight = torch.ones((), device=device, requires_grad=True)
-    return types.SimpleNamespace(name=name, error=error, scale=scale, weight=weight)
+    return Settings(name, error, scale, weight)
 
 
 def assert_raises_as_eager(fn, device, backend):
@@ -139,8 +166,9 @@ def assert_raises_as_eager(fn, device, backend):
     NOTES.clear()
     assert torch.equal(compiled(x, good, settings(device)), fn(x, good, settings(device)))
     assert not NOTES
-    for given in settings(device), settings(device, "second", OverflowError, 1.5):
-        assert outcome(compiled, x, good * 3, given) == outcome(fn, x, good * 3, given)
+    for given in (), ("second", OverflowError, 1.5):
+        actual, expected = (outcome(each, x, good * 3, settings(device, *given)) for each in (compiled, fn))
+        assert actual == expected
     assert recorder.graphs == 1
 
 
@@ -148,7 +176,7 @@ def assert_raises_as_eager(fn, device, backend):
     "fn",
     [
         *(from_classmethod, from_module, from_argument, fails_on_the_way, after_statements),
-        *(of_results, of_numbers, of_objects, of_closure, in_function),
+        *(of_results, of_numbers, of_objects, of_comprehensions, of_assignments, of_closure, in_function),
     ],
 )
 def test_the_error_is_that_of_eager(fn, device):
@@ -179,6 +207,31 @@ def test_a_branch_inside_a_raise_is_no_check(device):
     compiled, x = torch.compile(fn, backend="eager", fullgraph=True), numbers(device, 4)
     for index in torch.tensor([[0], [9]], device=device):
         assert torch.equal(compiled(x, index), fn(x, index))
+
+
+def test_a_raise_that_its_own_side_catches_is_no_check(device):
+    def fn(x, index):
+        if index.max() > 3:
+            try:
+                raise ValueError("high")
+            except ValueError:
+                x = x + 1
+        return double(x)
+
+    compiled, x = torch.compile(fn, backend="eager", fullgraph=True), numbers(device, 4)
+    for index in torch.tensor([[0], [9]], device=device):
+        assert torch.equal(compiled(x, index), fn(x, index))
+
+
+def test_a_message_that_reads_a_new_key_keeps_the_class(device):
+    def fn(x, index, found):
+        found["top"] = index.max()
+        if found["top"] > 3:
+            raise (error := ValueError(f"{found['top']} is too high"))  # noqa: F841
+        return double(x)
+
+    with pytest.raises(ValueError, match="is too high"):
+        torch.compile(fn, backend="eager", fullgraph=True)(numbers(device, 4), torch.tensor([9], device=device), {})
 
 
 def test_a_check_in_a_backward(device):

@@ -10,13 +10,14 @@ import dis
 import functools
 import inspect
 import itertools
+import pkgutil
 import types
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
 from torch._dynamo.bytecode_transformation import create_instruction, transform_code_object
-from torch._dynamo.variables import ConstDictVariable, SymNodeVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import ConstDictVariable, NewGlobalVariable, SymNodeVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import UnspecializedPythonVariable
 
@@ -26,10 +27,12 @@ from ...ops.symfloat import note_floats
 from ..guards.data import reader_of
 from .scope import compiled_frames
 
-_ENDS_OF_STATEMENT = ("STORE_FAST", "POP_TOP")
 _ENDS_OF_BLOCK = ("RAISE_VARARGS", "RETURN_", "YIELD_", "STORE_", "DELETE_", "POP_", "RERAISE")
+_STAYS_IN_BLOCK = ("STORE_FAST", "POP_TOP", "POP_ITER")
 _LOADS_OF_LOCAL = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE")
 _LOADS_OF_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_SAVES_LOCAL = "LOAD_FAST_AND_CLEAR"
+_LOAD_FAST = "LOAD_FAST_CHECK" if "LOAD_FAST_CHECK" in dis.opmap else "LOAD_FAST"  # of an unset local, it must raise
 _METADATA = {"shape", "ndim", "dtype", "device"}
 
 Builder = Callable[[types.FrameType, Sequence[torch.Tensor], Sequence[Any]], Any]  # from the check's operands
@@ -39,26 +42,35 @@ _KEYS: dict[Any, str] = {}  # a block keeps its key when it is traced again, so 
 
 class RaisingBlock:
     def __init__(self, instructions: Sequence[Any]) -> None:
-        self.instructions = instructions
-        ends = [index + 1 for index, each in enumerate(instructions) if each.opname in _ENDS_OF_STATEMENT]
-        statement = instructions[max(ends, default=0) : -1]
+        self.instructions, self._inlined = instructions, _in_comprehensions(instructions)
+        self._looping = {each.argval for each in instructions if each.opname == _SAVES_LOCAL}
+        # As a whole, a comprehension puts its result in the place of its iterator.
+        effects = (0 if each in self._inlined else _stack_effect(each) for each in instructions)
+        *depths, self._depth = itertools.accumulate(effects)
+        statement = instructions[max((index + 1 for index, depth in enumerate(depths) if depth == 0), default=0) :]
         self._raised = [each for each in statement if each.opname not in ("NOP", "NOT_TAKEN", "PUSH_NULL")]
 
     @classmethod
     def at(cls, tx: Any, start: int) -> "RaisingBlock | None":
-        """The instructions from there, if they are whole statements that end in a `raise`, with no jump before that."""
+        """The instructions from there, if they are whole statements that end in a `raise`, with no jump or `try`."""
         while (first := tx.instructions[start]).opname in ("POP_TOP", "NOT_TAKEN", "JUMP_FORWARD"):  # after `a < b < c`
             start = start + 1 if first.target is None else tx.indexof[first.target]
-        block = list(itertools.takewhile(_goes_on, tx.instructions[start:]))
-        block.append(last := tx.instructions[start + len(block)])
-        if last.opname != "RAISE_VARARGS" or not last.arg:
+        before = list(itertools.takewhile(_goes_on, tx.instructions[start:]))
+        if (last := tx.instructions[start + len(before)]).opname != "RAISE_VARARGS" or not last.arg:
             return None
-        return None if sum(map(_stack_effect, block)) else cls(block)
+        return block if (block := cls([*before, last]))._stands_alone(tx) else None
+
+    def _stands_alone(self, tx: Any) -> bool:
+        straight = [each for each in self.instructions if each not in self._inlined]
+        has_try = not {*map(_handler_of, straight)} <= {None, _handler_of(tx.instructions[tx.instruction_pointer])}
+        jumps = any(each.target for each in straight)
+        leaves = not {each.target for each in self._inlined} <= {None, *self.instructions}
+        return not (self._depth or has_try or jumps or leaves or self._looping.intersection(tx.cell_and_freevars()))
 
     @property
     def is_plain_assert(self) -> bool:
         """With no message or a constant one. Dynamo has its own check for those, which needs no sync."""
-        is_constant = all(each.opname.startswith(("LOAD_CONST", "PRECALL", "CALL")) for each in self._raised[1:])
+        is_constant = all(each.opname.startswith(("LOAD_CONST", "PRECALL", "CALL")) for each in self._raised[1:-1])
         return self._is_assertion and is_constant and torch._dynamo.config.rewrite_assert_with_torch_assert
 
     @property
@@ -86,6 +98,9 @@ class RaisingBlock:
         uses: dict[str, set[str | None]] = {}
         stored = set()
         for each, following in itertools.pairwise(self.instructions):
+            is_own = each.opname in ("STORE_FAST", _SAVES_LOCAL) or each in self._inlined
+            if is_own and each.opcode in dis.haslocal and each.argval in self._looping:
+                continue
             if each.opname == "STORE_FAST":
                 stored.add(each.argval)
             elif each.opname.startswith(_LOADS_OF_LOCAL) and each.argval not in stored:
@@ -101,7 +116,10 @@ class RaisingBlock:
 
         def keep_block(instructions: list[Any], options: dict[str, Any]) -> None:
             start = [create_instruction("RESUME", arg=0)] if "RESUME" in dis.opmap else []
-            instructions[:] = [*start, *(_with_plain_locals(each, cells) for each in self.instructions)]
+            copies = {each: _with_plain_locals(each, cells) for each in self.instructions}
+            for each in copies.values():
+                each.target = copies.get(each.target)
+            instructions[:] = [*start, *copies.values()]
             options.update(co_argcount=len(parameters), co_posonlyargcount=0, co_kwonlyargcount=0)
             options.update(co_varnames=(*parameters, *stored), co_nlocals=len(parameters) + len(stored))
             options.update(co_cellvars=(), co_freevars=(), co_flags=inspect.CO_OPTIMIZED | inspect.CO_NEWLOCALS)
@@ -111,8 +129,22 @@ class RaisingBlock:
 
 
 def _goes_on(instruction: Any) -> bool:
-    ends = instruction.opname.startswith(_ENDS_OF_BLOCK) and instruction.opname not in _ENDS_OF_STATEMENT
-    return not (ends or instruction.opcode in (*dis.hasjrel, *dis.hasjabs))
+    is_jump = instruction.target is not None
+    return is_jump or instruction.opname in _STAYS_IN_BLOCK or not instruction.opname.startswith(_ENDS_OF_BLOCK)
+
+
+def _in_comprehensions(instructions: Sequence[Any]) -> set[Any]:
+    """From Python 3.12 on they are inlined, under a handler that restores their variables. Some jumps lack it."""
+    first: dict[Any, int] = {}
+    found = set()
+    for index, each in enumerate(instructions):
+        if (handler := _handler_of(each)) is not None and handler.opname == "SWAP":
+            found.update(instructions[first.setdefault(handler, index) : index + 1])
+    return found
+
+
+def _handler_of(instruction: Any) -> Any:
+    return instruction.exn_tab_entry and instruction.exn_tab_entry.target
 
 
 def _stack_effect(instruction: Any) -> int:
@@ -129,9 +161,9 @@ def _text_of(instruction: Any, following: Any) -> str:
 def _with_plain_locals(instruction: Any, cells: set[str]) -> Any:
     result = copy.copy(instruction)
     result.exn_tab_entry = None
-    if instruction.opname.startswith(_LOADS_OF_LOCAL):
+    if instruction.opname.startswith(_LOADS_OF_LOCAL) and instruction.opname != _SAVES_LOCAL:
         is_cell = instruction.argval in cells and instruction.opname != "LOAD_DEREF"
-        result.opname, result.opcode, result.arg = "LOAD_FAST", dis.opmap["LOAD_FAST"], None
+        result.opname, result.opcode, result.arg = _LOAD_FAST, dis.opmap[_LOAD_FAST], None
         result.argval = f"{instruction.argval}.cell" if is_cell else instruction.argval
     return result
 
@@ -153,10 +185,26 @@ class BlockOperands:
         """The key by which the check finds the block. Raises Unavailable, or RecursionError for a cycle of objects."""
         code, scope = self._tx.f_code, self._tx.f_globals
         builders = [self._add(self._local(name), uses) for name, uses in block.locals().items()]
-        identity = code, id(scope), block.instructions[0].offset, repr(self._recipe)
+        stores = [*self._pending_stores({each.argval for each in block.instructions if each.opcode in dis.hasname})]
+        effects = self._tx.output.side_effects
+        is_stale = any(each.source and effects.is_modified(each) for each in effects.id_to_variable.values())
+        self._recipe.append(expected := block.error_class(scope) if is_stale else None)
+        identity = code, id(scope), id(self._tx.output.global_scope), block.instructions[0].offset, repr(self._recipe)
         key = _KEYS.setdefault(identity, f"{code.co_name} {len(_KEYS)}")
-        RAISING_BLOCKS[key] = functools.partial(_run, functools.partial(block.as_function, code, scope), builders)
+        make_function = functools.partial(block.as_function, code, scope)
+        RAISING_BLOCKS[key] = functools.partial(_run, make_function, stores, builders, expected)
         return key
+
+    def _pending_stores(self, names: Set[str]) -> Iterator[tuple[str, Builder, Builder]]:
+        """Assignments to attributes and globals of those names, which Dynamo makes only after the graph."""
+        scope = self._tx.output.global_scope
+        for owner, stored in list(self._tx.output.side_effects.store_attr_mutations.items()):
+            is_outside = self._has_frame and owner.source is not None and not owner.is_tensor()
+            for name in sorted(stored.keys() & names) if is_outside else ():
+                self._recipe.append(name)
+                with contextlib.suppress(Unavailable):
+                    target = (lambda *_: scope) if isinstance(owner, NewGlobalVariable) else self._add(owner)
+                    yield name, target, self._add(stored[name])
 
     def _local(self, name: str) -> Any:
         if (variable := self._tx.symbolic_locals.get(name)) is None:
@@ -236,15 +284,33 @@ def _instance(kind: type, names: list[str], values: list[Any]) -> Any:
     return instance
 
 
+def _store(owner: Any, name: str, value: Any) -> None:
+    """A plain dict has no attributes, so it is the globals."""
+    store: Any = dict.__setitem__ if type(owner) is dict else setattr if isinstance(owner, type) else object.__setattr__
+    store(owner, name, value)
+
+
 def _is_context(kind: type) -> bool:
     return issubclass(kind, torch.autograd.function.FunctionCtx)
 
 
-def _run(make_function: Callable[[], Any], builders: Sequence[Builder], *operands: Any) -> None:
-    """Returns only if a local is out of reach, as when the graph is called on its own."""
+def _run(
+    make_function: Callable[[], Any], stores: list[Any], builders: list[Any], expected: str | None, *operands: Any
+) -> None:
+    """Returns if a local is out of reach, as when the graph is called on its own.
+
+    It also returns if the error is not of the `expected` class: the block has missed a change, such as a new key.
+    """
     frame = next(compiled_frames(), None)
     try:
-        values = [each(frame, *operands) for each in builders]  # type: ignore[arg-type]
+        values = [each(frame, *operands) for each in builders]
+        changes = [(owner(frame, *operands), name, value(frame, *operands)) for name, owner, value in stores]
     except (AttributeError, LookupError):
         return
-    make_function()(*values)
+    for change in changes:  # only now, since a value may be one that they replace
+        _store(*change)
+    try:
+        make_function()(*values)
+    except Exception as error:
+        if expected is None or isinstance(error, pkgutil.resolve_name(expected)):
+            raise

@@ -442,6 +442,15 @@ def test_a_launcher_computes_with_the_values_in_a_tensor(device, name):
     assert recorder.graphs == graphs
 
 
+def test_the_bit_length_of_a_scalar_on_the_cpu(device):
+    def fn(x, longest):
+        return add(x, more=longest.item().bit_length())
+
+    compiled, x = torch.compile(fn, backend="aot_eager", fullgraph=True), numbers(device, 4)
+    for longest in map(torch.tensor, (3, 100, 0, -9)):
+        assert torch.equal(compiled(x, longest), fn(x, longest))
+
+
 def test_a_choice_sees_its_list_change(device):
     seeds, x = [3], numbers(device, 4)
     compiled = torch.compile(lambda x: add(x, random.choice(seeds)), backend="eager", fullgraph=True)

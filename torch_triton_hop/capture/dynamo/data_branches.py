@@ -76,7 +76,9 @@ def patch_bit_length(original_call: Handler) -> Handler:
     """As in `1 << (longest - 1).bit_length()`, for which PyTorch has no symbolic form."""
 
     def call_method(number: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
-        if name == "bit_length" and hint_of(number.sym_num) is None and _may_decide(tx):
+        if name == "bit_length" and number.python_type() is int and _may_decide(tx):
+            if hint_of(number.sym_num) is not None:  # no node, since AOTAutograd lacks the hint of a CPU scalar's item
+                return ConstantVariable.create(number.sym_num.bit_length())
             proxy = tx.output.create_proxy("call_method", name, (number.as_proxy(),), {})
             length = _guard(tx, proxy, int)
             tx.output.remove_node(proxy.node)

@@ -136,7 +136,7 @@ def _goes_on(instruction: Any) -> bool:
 def _in_comprehensions(instructions: Sequence[Any]) -> set[Any]:
     """From Python 3.12 on they are inlined, under a handler that restores their variables. Some jumps lack it."""
     first: dict[Any, int] = {}
-    found = set()
+    found: set[Any] = set()
     for index, each in enumerate(instructions):
         if (handler := _handler_of(each)) is not None and handler.opname == "SWAP":
             found.update(instructions[first.setdefault(handler, index) : index + 1])

@@ -7,10 +7,19 @@ import sys
 import tempfile
 from pathlib import Path
 
+import batched_model
 import torch
 from released_model import Model, gain_kernel
 
 import torch_triton_hop as tth
+
+
+def without_paths(program):
+    here = f"{Path(__file__).absolute().parent}/"
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+        node.args = tuple(each.replace(here, "") if isinstance(each, str) else each for each in node.args)
+    return program
 
 
 def main(folder, caches):
@@ -21,6 +30,8 @@ def main(folder, caches):
     folder.mkdir()
     torch.export.save(program, folder / "program.pt2")
     torch.export.save(program.run_decompositions(), folder / "decomposed.pt2")
+    batched = torch.export.export(batched_model.Model(), (torch.ones(3, 8),), strict=True)
+    torch.export.save(without_paths(batched.run_decompositions()), folder / "batched.pt2")
     tth.sticky_cache("sticky", folder)(Model.forward)(Model(), torch.ones(16))
 
     entry = min(Path(caches, "inductor/triton_hop/analyses").iterdir())

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import batched_model
 import pytest
 import torch
 from released_model import Model, gain_kernel
@@ -15,6 +16,7 @@ import torch_triton_hop as tth
 from torch_triton_hop.caches import store
 from torch_triton_hop.caches.binaries import Entry
 from torch_triton_hop.compat.triton_compiler import specialize
+from torch_triton_hop.ops.hop import LaunchOperator
 from torch_triton_hop.sticky import runner
 from torch_triton_hop.sticky.manifest import Manifest
 from torch_triton_hop.sticky.variant import environment
@@ -42,6 +44,15 @@ def test_exported_program(release, name):
     module = torch.export.load(release / name).module()
     assert_runs_the_model(module)
     assert_runs_the_model(torch.compile(module, backend="aot_eager", fullgraph=True))
+
+
+def test_exported_program_with_a_vmap_and_a_check():
+    program, x = torch.export.load(Path(__file__).with_name("description_2") / "batched.pt2"), torch.rand(3, 8)
+    (text,) = (node.args[0] for node in program.graph.nodes if isinstance(node.target, LaunchOperator))
+    assert json.loads(text)["version"] == 2
+    torch.testing.assert_close(program.module()(x), torch.stack([*map(batched_model.shifted, x)]))
+    with pytest.raises(ValueError, match="a negative input"):
+        program.module()(x - 1)
 
 
 def test_sticky_folder(release, sticky):

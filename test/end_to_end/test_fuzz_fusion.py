@@ -21,7 +21,7 @@ def test_fused_equals_unfused(long_fuzz, part, device):
     outcomes = judge(range(part * count, (part + 1) * count), device)
     for each in outcomes:
         assert each.kind in ("fused", "unfused"), f"seed {each.seed}: {each.kind}: {each.detail}\n{each.source}"
-    assert sum(each.kind == "fused" for each in outcomes) > count / 3
+    assert sum(each.kind == "fused" for each in outcomes) > count / 3, [each.detail for each in outcomes]
 
 
 def test_every_feature_is_generated():

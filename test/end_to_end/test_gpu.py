@@ -88,6 +88,7 @@ def test_launches_from_new_threads(fast_path_only):
 
 
 def test_cuda_graphs_replay_descriptors(fast_path_only):
+    torch._dynamo.utils.counters.clear()
     compiled = torch.compile(lambda x: double_tiles(double_tiles(x + 1)), mode="reduce-overhead", fullgraph=True)
     for _ in range(4):
         x = numbers("cuda", 32, 64)

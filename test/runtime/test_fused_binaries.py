@@ -239,8 +239,9 @@ def judging(monkeypatch):
     monkeypatch.setattr(choice, "target_for", lambda device: HOPPER)
     monkeypatch.setattr(choice, "keeps_timings", lambda: True)
     monkeypatch.setattr(choice, "_store", types.SimpleNamespace(get=stored.get, put=stored.__setitem__))
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
     monkeypatch.setattr(choice, "_microseconds", lambda times: times)
 
     def judge(contest, change=lambda launch: launch):

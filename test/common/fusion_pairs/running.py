@@ -2,15 +2,19 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 import tempfile
 import traceback
+from unittest import mock
 
 import torch
 import torch._inductor.config
 import triton
 from fusing import plugin_log
 from support import load_source
+
+from torch_triton_hop.runtime.fusion import choice
 
 from . import cpp_builds, programs
 from .inputs import Maker
@@ -21,10 +25,12 @@ _FUSION_OFF = {"epilogue_fusion": False, "prologue_fusion": False}
 _SETTINGS = {
     "compile_threads": 1,
     "fx_graph_cache": False,  # no graph comes twice, and a planted fault must not be kept
-    "deterministic": True,  # or each compilation would time Inductor's own reductions, and might order their sums anew
     "triton.autotune_pointwise": False,  # one binary for each of Inductor's kernels
     "triton.unique_kernel_names": False,  # so that both compilations share those
 }
+# Or each compilation would time Inductor's own reductions, and might order their sums anew. It must be an option of
+# `torch.compile`, since Dynamo resets the global setting after each frame.
+_OPTIONS = {"deterministic": True}
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -105,6 +111,7 @@ def _environment(device):
     with (
         torch._inductor.config.patch(_SETTINGS),
         torch._functorch.config.patch(enable_autograd_cache=False),
+        mock.patch.object(choice, "_TOLERANCE", math.inf),  # jobs share the GPU, so its clock must not decide
         cpp_builds.merged(),
     ):
         yield
@@ -118,7 +125,7 @@ def _observe(pairs, device):
         return [function(*own) for function, own in zip(functions, inputs, strict=True)]
 
     torch._dynamo.reset_code_caches()
-    compiled, seen = torch.compile(program, fullgraph=True, dynamic=len(sizes[0]) > 1), {}
+    compiled, seen = torch.compile(program, fullgraph=True, dynamic=len(sizes[0]) > 1, options=_OPTIONS), {}
     for turn in zip(*sizes, strict=True):
         inputs = [make(Maker(seed, device), *size) for seed, make, size in zip(seeds, makers, turn, strict=True)]
         results = compiled(inputs)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from fusing import fuse, norm, random, refusal, verdicts
 from support import double, numbers
+from torch._inductor.exc import InductorError
 from triton.tools.ragged_tma import create_ragged_descriptor
 
 import torch_triton_hop as tth
@@ -153,11 +154,14 @@ def test_an_epilogue_that_reads_the_result_of_another(device):
 
 
 def test_a_start_that_triton_cannot_write(device):
-    def f(x):
-        out = torch.full((100,), 1.5, dtype=torch.float8_e4m3fn, device=device)
-        return double(x, out, n=50).half() + 1
+    def start():
+        return torch.full((100,), 1.5, dtype=torch.float8_e4m3fn, device=device)
 
-    fuse(f, (numbers(device, 100),))
+    try:
+        torch.compile(start)()
+    except InductorError:
+        pytest.skip("this Inductor cannot fill an fp8 tensor on a GPU, with or without a launch")
+    fuse(lambda x: double(x, start(), n=50).half() + 1, (numbers(device, 100),))
 
 
 def test_a_ragged_descriptor(device):

@@ -13,6 +13,7 @@ from ...compat.features import CONTROL_FLOW
 from ...compat.higher_order_ops import CONTROL_FLOW_OPS, scan_repeats_first_step
 from ...compat.private import HigherOrderOperator, is_non_overlapping_and_dense_or_false
 from ...errors import UnsupportedModeError, explained
+from ...runtime.batched import whole_batch
 from ...utils.user_code import line_of_node
 from ..checks.assertions import raise_if
 from ..graph_utils import all_nodes, needs_gradient, subgraphs_of
@@ -61,7 +62,7 @@ def _mark_allocations(usage: MemoryUsage, edits: Edits) -> None:
         if memory not in seen and isinstance(example := example_of(node), torch.Tensor):
             seen.add(memory)
             if memory in usage.shared_flags or (
-                memory in changed and not is_non_overlapping_and_dense_or_false(example)
+                memory in changed and not is_non_overlapping_and_dense_or_false(whole_batch(example))
             ):
                 edits.before(node.next, keep, [node])
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import math
+import pickle
 import re
 import types
 
@@ -659,6 +660,7 @@ COMPUTED = {
     "from another view": stepping_by(lambda z: z[None].stride(1) * 4),
     "a constexpr": stepping_by(lambda z: z.stride(0), fixed_step_kernel, lambda x: x.contiguous()),
     "an offset": at_offset,
+    "a mask": stepping_by(lambda z: z.stride(0) & 7),
 }
 
 
@@ -677,6 +679,52 @@ def test_a_number_from_a_dynamic_stride(device, name):
         torch.compile(fn, backend="aot_eager", fullgraph=True, dynamic=True)(x)
     with pytest.raises(BatchLayoutError, match="computed with its strides"):
         torch.export.export(Model(fn), (x,), dynamic_shapes=shapes)
+
+
+def test_the_offset_of_an_interleaved_view(device):
+    fn, x = vmap(stepping_by(lambda z: z[4:].storage_offset()), 1), numbers(device, 8, 2)
+    for each in (fn, torch.compile(fn, backend="aot_eager", fullgraph=True, dynamic=True)):
+        with pytest.raises(BatchLayoutError, match="computed with its strides"):
+            each(x)
+    fn = stepping_by(lambda z: z.storage_offset() + 1)
+    assert_same(vmap(fn, 1)(x), loop(fn, 1)(x))
+
+
+def test_a_stride_is_an_integer_for_other_code(device):
+    def fn(x):
+        out = stepping(x)
+        assert (pow(x.stride(0), 2, 3), type(pickle.loads(pickle.dumps(x.stride(0))))) == (1, int)
+        return out
+
+    assert_same(vmap(fn, 1)(x := numbers(device, 8, 2)), x.T * 2)
+
+
+class ReadsStridesInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return double(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient.stride()  # Dynamo starts the backward anew at the first stride, which fails inside a vmap
+        return gradient * vmap(stepping, 1, 1)(ctx.saved_tensors[0].detach())
+
+
+def test_arithmetic_after_a_backward_has_read_strides(device):
+    def fn(x):
+        return ReadsStridesInBackward.apply(x), vmap(COMPUTED["a product that equals a size"], 1)(x.detach())
+
+    step = InstructionTranslatorBase.step
+    with pytest.raises(BatchLayoutError, match="computed with its strides"):
+        torch.compile(fn, backend="aot_eager", fullgraph=True)(numbers(device, 8, 2).requires_grad_())
+    assert InstructionTranslatorBase.step is step
+
+
+def test_an_interleaved_tensor_that_an_op_changes(device):
+    x = numbers(device, 3, 4, 5)
+    for each in in_each_way(vmap(lambda x: strided((x + 1).mul_(2)), 1)):
+        assert_same(each(x), (x.transpose(0, 1) + 1) * 4)
 
 
 def test_strides_may_be_tested_and_sizes_computed_with(device):

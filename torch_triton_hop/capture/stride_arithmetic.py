@@ -17,7 +17,9 @@ from ..utils.user_code import is_users
 from .dynamo.scope import current_translator
 
 _COMPUTED = "triton_hop_computes_with_strides"
-_BINARY = ("add", "sub", "mul", "floordiv", "truediv", "lshift", "rshift", "pow")  # `%` only tests an alignment
+_OPERATORS = ("add", "sub", "mul", "floordiv", "truediv", "lshift", "rshift", "and", "or", "xor")
+_BINARY: dict[str, Any] = {name: getattr(operator, f"__{name}__") for name in _OPERATORS}  # `%` only tests an alignment
+_BINARY |= {"pow": pow, "divmod": divmod}
 _REMAINDER = 6  # the argument of BINARY_OP for `%`
 _UNARY: dict[str, Any] = {"neg": operator.neg, "abs": abs, "invert": operator.invert, "int": int, "float": float}
 
@@ -71,8 +73,7 @@ def _checks_descriptor(frame: Any) -> bool:
     return frame.f_code.co_name == "__post_init__" and frame.f_globals.get("__name__", "").startswith("triton.")
 
 
-for _name in _BINARY:
-    _operation = getattr(operator, _name)
+for _name, _operation in _BINARY.items():
     setattr(NotesArithmetic, f"__{_name}__", _noting(_operation))
     setattr(NotesArithmetic, f"__r{_name}__", _noting(lambda right, left, apply=_operation: apply(left, right)))
 for _name, _operation in _UNARY.items():
@@ -85,8 +86,11 @@ def strides_read_by(tx: Any) -> dict[int, Any]:
 
 
 def mark_strides(tx: Any, variables: Sequence[Any]) -> None:
-    """From the first one to the end of this trace, each instruction is looked at. Other code pays nothing."""
-    if variables and not strides_read_by(tx):
+    """From the first one to the end of this trace, each instruction is looked at. Other code pays nothing.
+
+    The end of a backward's trace puts back the `step` from before it, so a later stride must wrap that again.
+    """
+    if variables and type(tx).step.__module__ != __name__:
         undo = wrap("torch._dynamo.symbolic_convert:InstructionTranslatorBase.step", _patch_step)
         tx.output.add_cleanup_hook(undo.__exit__)
     strides_read_by(tx).update({id(each): each for each in variables})

@@ -32,6 +32,10 @@ class Stride(NotesArithmetic, int):
     def proxy(self) -> int:
         return int.__int__(self)
 
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        note_computed()  # a copy has no mark
+        return int, (self.proxy,)
+
 
 class SymbolicStride(NotesArithmetic, torch.SymInt):
     @property

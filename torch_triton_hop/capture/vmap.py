@@ -21,7 +21,7 @@ from ..description.launch import Launch
 from ..description.source_hash import closure_variables
 from ..errors import BatchLayoutError, explained
 from ..ops.address_table import TABLE_CONSTRUCTORS
-from ..ops.vmap.batch import Batch
+from ..ops.vmap.batch import Batch, hint
 from ..ops.vmap.history import OpenVmap, history_of, open_vmaps
 from ..ops.vmap.layout import REMEDY
 from ..runtime.batched import is_example, refuse_address_of_example
@@ -30,7 +30,7 @@ from ..runtime.kernel_search import reaches_kernel
 from ..utils.user_code import runs_tritons_code, runs_users_code, users_line
 from .dynamo.scope import current_translator
 from .nonstrict.data_ptr import AddressOf, calling_frame
-from .stride_arithmetic import has_computed, mark_strides
+from .stride_arithmetic import has_computed, mark_strides, note_computed
 from .values import Stride, SymbolicStride
 
 _PLAIN_BODIES: set[Any] = set()  # the keys of those whose names lead to no kernel
@@ -48,6 +48,8 @@ class _ExampleQueries(TorchFunctionMode):
             return AddressOf(args[0])
         if function is torch.Tensor.stride and is_example(args[0]) and _may_pass_strides(calling_frame()):
             return _marked_strides(*args, **(kwargs or {}))
+        if function is torch.Tensor.storage_offset and is_example(args[0]) and runs_users_code(calling_frame()):
+            _note_offset_read(args[0])
         if function in TABLE_CONSTRUCTORS:
             for each in pytree.tree_leaves(args):
                 refuse_address_of_example(each.tensor if isinstance(each, AddressOf) else None, users_line())
@@ -75,6 +77,13 @@ def _note_read(example: torch.Tensor, dim: int | None) -> list[bool]:
     stretched = [each in batch.stretched_dims for each in dims]
     history_of(example).strides_read |= any(stretched)
     return stretched
+
+
+def _note_offset_read(example: torch.Tensor) -> None:
+    """The offset of a view is a sum of multiples of its base's strides."""
+    batch = Batch.of(example)
+    if batch.stretched_dims and hint(batch.tensor.storage_offset()):
+        note_computed()
 
 
 def find_strides_read(launch: Launch, examples: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
@@ -161,6 +170,8 @@ def patch_stride_of_example(original_call: Callable[..., Any]) -> Callable[..., 
 
     def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> Any:
         result = original_call(tensor, tx, name, args, kwargs)
+        if name == "storage_offset" and is_example(example := tensor.as_proxy().node.meta.get("example_value")):
+            _note_offset_read(example)
         if name == "stride" and is_example(example := tensor.as_proxy().node.meta.get("example_value")):
             given = (*args, *kwargs.values())
             dim = guard_if_dyn(given[0].realize()) if given else None

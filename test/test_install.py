@@ -206,6 +206,20 @@ def test_a_graph_from_before_install_is_not_reused(device):
     assert recorder.graphs == 3
 
 
+@pytest.mark.long
+def test_what_dynamo_has_cached_before_install_is_not_used():
+    """It keeps a handler for each builtin and operator that it has traced."""
+    code = """
+import torch, torch_triton_hop as tth
+from support import double
+torch.compile(lambda x: x + min(len(x), 3) * (len(x) == 3), backend="eager", dynamic=True)(torch.ones(5))
+tth.install()
+model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: double(x) + (1 if len(x) == 1 else 2)})()
+print(torch.export.export(model, (torch.ones(4),), dynamic_shapes=[{0: torch.export.Dim.AUTO}], strict=True).graph)
+"""
+    assert "assert_comparison" in run_python("-c", code)
+
+
 def test_capture_works_again_after_reinstalling(device):
     tth.uninstall()
     x = numbers(device, 100)

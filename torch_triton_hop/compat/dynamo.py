@@ -106,6 +106,14 @@ def takes_guards(shape_env: Any) -> bool:
     return not (shape_env.frozen or shape_env._suppress_guards_tls())
 
 
+def patch_handler_cache(original_cache: dict[Any, Handler]) -> dict[Any, Handler]:
+    return {}
+
+
+def patch_handler_table(original_table: Any) -> Any:
+    return staticmethod(functools.cache(original_table.__wrapped__))
+
+
 def may_break_graph(tx: Any) -> bool:
     """Not under `fullgraph=True`, which export implies, nor in a region of `error_on_graph_break`."""
     output = tx.output

@@ -181,3 +181,41 @@ def test_code_without_kernels_frees_its_locals_as_ever(device):
         return is_alive()
 
     assert not torch.compile(fn, backend="eager")(numbers(device, 16))
+
+
+def test_other_views_of_a_tensor_that_is_handed_on_are_no_outputs(device):
+    def fn(x):
+        whole = x * 3
+        _, second = whole.chunk(2)
+        return at_break(second) + 1
+
+    def backend(module, inputs):
+        outputs.append(len(module.graph.output_node().args[0]))
+        return module
+
+    at_break, outputs, x = torch.compiler.disable(double), [], numbers(device, 16)
+    assert torch.equal(torch.compile(fn, backend=backend)(x), x[8:] * 6 + 1)
+    assert outputs[0] == 1
+
+
+@pytest.mark.parametrize("is_rebound", [False, True])
+def test_a_storage_outlives_the_view_that_was_handed_on(device, is_rebound):
+    def keeping(x, table):
+        watch(hidden := x * 3)
+        part = hidden[:]
+        note_after_a_break(table, part)
+        graph_break()
+        assert is_alive()
+        return follow(table, x)
+
+    def rebinding(x, table):
+        watch(hidden := x * 3)
+        part = hidden[:]
+        note_after_a_break(table, part)
+        part = None
+        for _ in range(2):  # so that the rest runs in eager, where nothing else holds the old `part`
+            graph_break()
+        assert is_alive()
+        return follow(table, x)
+
+    check(rebinding if is_rebound else keeping, device)

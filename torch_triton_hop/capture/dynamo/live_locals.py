@@ -32,9 +32,21 @@ def _has_untracked_launch(output: Any) -> bool:
 
 def _already_in_memory(tx: Any, names: Iterable[str]) -> set[str]:
     """Those of the locals that hold what the frame was given, or what it hands to the code that runs at the break."""
-    exposed = set(map(_identity, _within(tx.output.current_tx.stack))) - {None}
+    handed = _within(tx.output.current_tx.stack)
+    # One tensor holds its whole storage. Each other view would be one more output, which a backward fills with zeros.
+    holders = {name for name in names if _holds_for_good(tx, name, handed)}
+    exposed = set(map(_identity, handed)) - {None, *(_identity(tx.symbolic_locals[name]) for name in holders)}
     parts = {name: _within(tx.symbolic_locals[name]) for name in names}
-    return {name for name in names if any(each.source or _identity(each) in exposed for each in parts[name])}
+    return holders | {name for name in names if any(each.source or _identity(each) in exposed for each in parts[name])}
+
+
+def _holds_for_good(tx: Any, name: str, handed: list[Any]) -> bool:
+    """Whether the local is one of the tensors that are handed on, and the rest of the function leaves it bound."""
+    local = tx.symbolic_locals[name]
+    if not issubclass(type(local), TensorVariable) or not any(local is each for each in handed):
+        return False
+    later = tx.instructions[tx.indexof[tx.current_instruction] :]
+    return not any(each.opname in ("STORE_FAST", "DELETE_FAST") and each.argval == name for each in later)
 
 
 def _within(value: Any) -> list[Any]:

@@ -2,8 +2,8 @@
 
     python decoder.py [--dynamic] [--pooled] [--batch N] [MODE ...]
 
-Each mode has a process of its own with empty caches, and checks its results before it is timed. They take turns, so
-that drift hits all alike.
+Each mode has several processes, since equal ones can differ by half in host time. Each starts with empty caches, and
+checks its results before it is timed. They take turns, so that drift hits all alike.
 """
 
 import argparse
@@ -95,19 +95,21 @@ def worker(mode, args, parent):
 
 def measure(args):
     """By mode: the medians of the host's time, the step's and the device's, or else an error."""
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for mode in args.modes or MODES:
-        pipes[mode], child = context.Pipe()
+    context, pipes = multiprocessing.get_context("spawn"), []
+    for mode in [*(args.modes or MODES)] * args.processes:
+        pipe, child = context.Pipe()
         context.Process(target=worker, args=(mode, args, child)).start()
         child.close()
-    errors = {mode: pipe.recv() for mode, pipe in pipes.items()}
-    samples = {mode: [] for mode in pipes if errors[mode] is None}
-    for mode in [*samples] * args.rounds:
-        pipes[mode].send(True)
-        samples[mode].append(pipes[mode].recv())
-    for mode in samples:
-        pipes[mode].send(False)
-    return errors | {mode: [*map(statistics.median, zip(*found, strict=True))] for mode, found in samples.items()}
+        pipes.append((mode, pipe))
+    errors = [pipe.recv() for _, pipe in pipes]
+    ready, samples = [each for each, error in zip(pipes, errors, strict=True) if error is None], {}
+    for mode, pipe in ready * args.rounds:
+        pipe.send(True)
+        samples.setdefault(mode, []).append(pipe.recv())
+    for _, pipe in ready:
+        pipe.send(False)
+    medians = {mode: [*map(statistics.median, zip(*found, strict=True))] for mode, found in samples.items()}
+    return medians | {mode: error for (mode, _), error in zip(pipes, errors, strict=True) if error is not None}
 
 
 def main():
@@ -116,6 +118,7 @@ def main():
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--processes", type=int, default=3, help="for each mode")
     parser.add_argument("--dynamic", action="store_true", help="one graph for all batch sizes above 1")
     parser.add_argument("--pooled", action="store_true", help="a layer's keys and values are halves of one tensor")
     print("| Microseconds | Host | Step | Device |\n|---|---|---|---|")

@@ -16,5 +16,5 @@ def test_both_phases_run_and_the_kernels_fused_by_hand_agree():
 
 
 def test_the_decoder_is_right_with_a_pool_and_dynamic_sizes():
-    options = "--device", "cpu", "--batch", "2", "--rounds", "1", "--dynamic", "--pooled"
+    options = "--device", "cpu", "--batch", "2", "--rounds", "1", "--processes", "1", "--dynamic", "--pooled"
     assert re.search(r"^\| plugin \| \d+ \|", run_python("benchmarks/decoder.py", *options, "plugin"), re.MULTILINE)

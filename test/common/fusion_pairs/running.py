@@ -25,12 +25,13 @@ _FUSION_OFF = {"epilogue_fusion": False, "prologue_fusion": False}
 _SETTINGS = {
     "compile_threads": 1,
     "fx_graph_cache": False,  # no graph comes twice, and a planted fault must not be kept
+    # Or each compilation would time Inductor's own reductions, and might order their sums anew. `deterministic` would
+    # not do: Dynamo resets it after each frame, and in torch 2.16 it also turns FMAs off.
+    "test_configs.force_filter_reduction_configs": True,
+    "dynamic_scale_rblock": False,
     "triton.autotune_pointwise": False,  # one binary for each of Inductor's kernels
     "triton.unique_kernel_names": False,  # so that both compilations share those
 }
-# Or each compilation would time Inductor's own reductions, and might order their sums anew. It must be an option of
-# `torch.compile`, since Dynamo resets the global setting after each frame.
-_OPTIONS = {"deterministic": True}
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -125,7 +126,7 @@ def _observe(pairs, device):
         return [function(*own) for function, own in zip(functions, inputs, strict=True)]
 
     torch._dynamo.reset_code_caches()
-    compiled, seen = torch.compile(program, fullgraph=True, dynamic=len(sizes[0]) > 1, options=_OPTIONS), {}
+    compiled, seen = torch.compile(program, fullgraph=True, dynamic=len(sizes[0]) > 1), {}
     for turn in zip(*sizes, strict=True):
         inputs = [make(Maker(seed, device), *size) for seed, make, size in zip(seeds, makers, turn, strict=True)]
         results = compiled(inputs)

@@ -27,14 +27,14 @@ from ..ops.vmap.layout import REMEDY
 from ..runtime.batched import is_example, refuse_address_of_example
 from ..runtime.bytecode import wrapped_by
 from ..runtime.kernel_search import reaches_kernel
+from ..runtime.launcher.dispatch_cache import remember
 from ..utils.user_code import runs_tritons_code, runs_users_code, users_line
 from .dynamo.scope import current_translator
 from .nonstrict.data_ptr import AddressOf, calling_frame
 from .stride_arithmetic import has_computed, mark_strides, note_computed
 from .values import Stride, SymbolicStride
 
-_PLAIN_BODIES: set[Any] = set()  # the keys of those whose names lead to no kernel
-_MOST_BODIES = 1024
+_BODIES_WITHOUT_KERNEL: dict[Any, None] = {}  # by `_key_of`
 
 
 class _ExampleQueries(TorchFunctionMode):
@@ -132,12 +132,10 @@ def _locals_of_vmap() -> dict[str, Any]:
 
 def _reaches_kernel(body: Any) -> bool:
     """The search takes longer than a small vmap. If a body gets a kernel later, its launch is safe without the mode."""
-    if (key := _key_of(body)) in _PLAIN_BODIES:
+    if (key := _key_of(body)) in _BODIES_WITHOUT_KERNEL:
         return False
     if not (is_found := reaches_kernel([body])):
-        if len(_PLAIN_BODIES) >= _MOST_BODIES:
-            _PLAIN_BODIES.clear()
-        _PLAIN_BODIES.add(key)
+        remember(_BODIES_WITHOUT_KERNEL, key, None)
     return is_found
 
 
@@ -159,7 +157,7 @@ def patch_leave_vmap(original_leave: Callable[[], int]) -> Callable[[], int]:
         if open_vmaps.stack and (mode := open_vmaps.stack.pop().mode) is not None:
             mode.__exit__(None, None, None)
         elif sys.exc_info()[0] is not None:  # perhaps for lack of the mode
-            _PLAIN_BODIES.clear()
+            _BODIES_WITHOUT_KERNEL.clear()
         return original_leave()
 
     return leave

@@ -28,22 +28,21 @@ _LOWEST_GPU_ADDRESS = 2**32
 
 
 def has_data(values: tuple[Any, ...], grid: Any) -> bool | None:
-    """The quick test that each eager launch makes. False if some tensor lacks data, and None if there is no tensor."""
+    """A quick test before `lacks_data`. False if some tensor lacks data, and None if there is no tensor."""
     found = None
     for each in values:
-        if (kind := type(each)) in PLAIN_TENSORS:
-            if each.is_meta:
-                return False
-            found = True
-        elif kind is not int and kind not in NO_MEMORY and each is not grid:
-            if (answer := has_data(each, grid) if isinstance(each, tuple) else _holds_data(each)) is False:
-                return False
-            found = found or answer
+        if (kind := type(each)) is int or each is grid or kind in NO_MEMORY:
+            continue
+        if kind in PLAIN_TENSORS:
+            answer: bool | None = not each.is_meta
+        elif isinstance(each, tuple):
+            answer = has_data(each, grid)
+        else:
+            answer = not _is_absent(each) if _is_memory(each) else None
+        if answer is False:
+            return False
+        found = found or answer
     return found
-
-
-def _holds_data(value: Any) -> bool | None:
-    return not _is_absent(value) if _is_memory(value) else None
 
 
 def lacks_data(kernel: Any, call: Call) -> bool:
@@ -76,8 +75,7 @@ def _is_memory(value: Any) -> bool:
 
 
 def _is_absent(value: Any) -> bool:
-    if type(base := base_of(value)) in PLAIN_TENSORS:
-        return base.is_meta
+    base = base_of(value)
     if isinstance(base, Address):  # a Triton 3.2 descriptor is never empty, so only `data_ptr()` can have been null
         return base is not value and base.address < _LOWEST_ADDRESS
     return isinstance(base, FakeTensor) or (isinstance(base, torch.Tensor) and base.is_meta)

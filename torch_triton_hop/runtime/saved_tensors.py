@@ -198,7 +198,7 @@ def may_be_address(value: Any) -> bool:
 
 
 def is_any_watched(arguments: Iterable[Any]) -> bool:
-    """The quick test that each launch makes while WATCHED is not empty."""
+    """A quick test for while WATCHED is not empty. csrc/shortcut.c makes it too, for the commonest arguments."""
     for each in arguments:
         if (kind := type(each)) in PLAIN_TENSORS:
             if CAPTURES or (has_storage(each) and storage_address(each) in WATCHED):

@@ -4,7 +4,7 @@ Eager keeps a local until its function returns. Dynamo frees at a break those th
 that is kept becomes an argument of the function that resumes, whose frame holds it through all later breaks.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ def _has_untracked_launch(output: Any) -> bool:
     return any(launch.description.untracked for node in nodes for launch in launches_of(node))
 
 
-def _already_in_memory(tx: Any, names: Iterable[str]) -> set[str]:
+def _already_in_memory(tx: Any, names: set[str]) -> set[str]:
     """Those of the locals that hold what the frame was given, or what it hands to the code that runs at the break."""
     handed = _within(tx.output.current_tx.stack)
     # One tensor holds its whole storage. Each other view would be one more output, which a backward fills with zeros.

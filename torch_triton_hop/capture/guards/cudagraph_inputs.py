@@ -58,7 +58,7 @@ def WHOLE_STORAGE(builder: Any, guard: Guard) -> None:
 
 
 def _fills_its_storage(value: Any) -> bool:
-    """It runs on each call, and `owns_storage`, which also takes symbolic sizes, is ten times as slow."""
+    """It runs on each call, and `owns_storage`, which also takes symbolic sizes, is four times as slow."""
     if not isinstance(value, torch.Tensor):
         return True
     return owns_storage(value) if 0 in value.stride() else value.untyped_storage().nbytes() <= value.nbytes

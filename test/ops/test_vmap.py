@@ -661,6 +661,25 @@ COMPUTED = {
     "a constexpr": stepping_by(lambda z: z.stride(0), fixed_step_kernel, lambda x: x.contiguous()),
     "an offset": at_offset,
     "a mask": stepping_by(lambda z: z.stride(0) & 7),
+    "a remainder": stepping_by(lambda z: z.stride(0) % 16),
+    "a remainder of a constant": stepping_by(lambda z: 3 % z.stride(0)),
+    "divmod": stepping_by(lambda z: divmod(z.stride(0), 4)[1]),
+    "bit_length": stepping_by(lambda z: z.stride(0).bit_length()),
+    "a float on the left": stepping_by(lambda z: int(4.0 * z.stride(0))),
+    "a logarithm": stepping_by(lambda z: int(math.log2(z.stride(0))) + 1),
+    "a common divisor": stepping_by(lambda z: math.gcd(z.stride(0), 4)),
+    "a power of two": stepping_by(lambda z: triton.next_power_of_2(z.stride(0))),
+    "a range": stepping_by(lambda z: len(range(z.stride(0)))),
+    "a count of items": stepping_by(lambda z: len([0] * z.stride(0))),
+    "a length of text": stepping_by(lambda z: len("a" * z.stride(0))),
+    "a part of a tuple": stepping_by(lambda z: len((1, 2, 3)[: z.stride(0)])),
+    "an index": stepping_by(lambda z: (0, 1, 8)[z.stride(0)]),
+    "a Size": stepping_by(lambda z: torch.Size([*z.stride(), 4]).numel()),
+    "a generator": stepping_by(lambda z: sum(each for each in z.stride()) + 6),
+    "the size of a tensor": stepping_by(lambda z: z.new_empty(z.stride(0)).numel()),
+    "the size of a view": stepping_by(lambda z: z.view(-1, z.stride(0)).shape[0]),
+    "the size of a slice": stepping_by(lambda z: z[: z.stride(0)].shape[0]),
+    "a stride of a new tensor": stepping_by(lambda z: torch.empty_strided(z.shape, z.stride()).stride(0)),
 }
 
 
@@ -672,7 +691,9 @@ def test_a_number_from_a_stride_does_not_pass_for_a_size(device, name):
     assert InstructionTranslatorBase.step is step
 
 
-@pytest.mark.parametrize("name", ["a product that equals a size", "a product with a size", "a constexpr"])
+@pytest.mark.parametrize(
+    "name", ["a product with a size", "a constexpr", "a remainder", "a range", "the size of a slice"]
+)
 def test_a_number_from_a_dynamic_stride(device, name):
     fn, x, shapes = vmap(COMPUTED[name], 1), numbers(device, 8, 2), (((torch.export.Dim.AUTO,) * 2,),)
     with pytest.raises(BatchLayoutError, match="computed with its strides"):
@@ -693,7 +714,11 @@ def test_the_offset_of_an_interleaved_view(device):
 def test_a_stride_is_an_integer_for_other_code(device):
     def fn(x):
         out = stepping(x)
-        assert (pow(x.stride(0), 2, 3), type(pickle.loads(pickle.dumps(x.stride(0))))) == (1, int)
+        stride = x.stride(0)
+        assert isinstance(stride, int) and (pow(stride, 2, 3), type(pickle.loads(pickle.dumps(stride)))) == (1, int)
+        assert (f"{stride} {stride:02d} {x.stride()}", {2: "found"}[stride], 1.5 * stride) == ("2 02 (2,)", "found", 3)
+        assert_same([torch.tensor(x.stride()), torch.full((1,), stride)], [torch.tensor([2])] * 2)
+        assert_same(x.as_strided(x.shape, x.stride()).sum().new_zeros(stride).shape, (2,))
         return out
 
     assert_same(vmap(fn, 1)(x := numbers(device, 8, 2)), x.T * 2)
@@ -739,12 +764,52 @@ def test_strides_may_be_tested_and_sizes_computed_with(device):
         assert_same(each(x := numbers(device, 8, 2)), (x.T + 1) * 2)
 
 
+def size_of(x, stride):
+    return x.shape[0] * 1
+
+
+HARMLESS = {
+    "a test for overflow": lambda x: {"stride": x.stride(0), "n": 8 if x.stride(0) * x.numel() < 2**31 else 0},
+    "a test of alignment": lambda x: {"stride": x.stride(0), "n": 8 if x.stride(0) * x.element_size() & 15 else 0},
+    "an argument of a helper": lambda x: {"stride": x.stride(0), "n": size_of(x, x.stride(0))},
+    "in containers": lambda x: dict(zip(("n", "stride"), reversed([*list(x.stride()), 8]), strict=True)),
+    "counted": lambda x: {"stride": x.stride()[::-1][0], "n": 8 * len(x.stride())},
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_a_use_of_a_stride_that_reaches_no_launch(device, name):
+    def fn(x):
+        step_kernel[(1,)](x := x + 1, out := x.new_empty(x.shape), **HARMLESS[name](x))
+        return out
+
+    for each in in_each_way(vmap(fn, 1)):
+        assert_same(each(x := numbers(device, 8, 2)), (x.T + 1) * 2)
+
+
+def test_a_stride_for_tensors_that_are_not_batched(device):
+    def fn(x):
+        double_kernel[(1,)](torch.ones(8, device=device), out := torch.zeros(8, device=device), x.stride(0), BLOCK=8)
+        return x + out
+
+    x = numbers(device, 8, 2)
+    for each in in_each_way(vmap(fn, 1)):
+        assert_same(each(x), loop(fn, 1)(x))
+
+
 def test_the_stride_of_another_tensor_is_no_size(device):
     def fn(x):
         double_kernel[(1,)](x.contiguous(), out := x.new_zeros(8), (x + 1).stride(0), BLOCK=8)
         return out
 
     assert_raises_in_each_way(vmap(fn, 1), [numbers(device, 8, 2)], BatchLayoutError, "`n` .* stride of another")
+
+
+def test_a_refusal_in_export_leaves_no_vmap_open(device):
+    fn, shape = UNCLEAR["a view"]
+    with pytest.raises(BatchLayoutError, match="it is a view"):
+        torch.export.export(Model(vmap(fn, 1)), (numbers(device, *shape),))
+    assert not torch._C._are_functorch_transforms_active()
 
 
 def test_strides_that_may_have_been_read_unseen(device):
@@ -831,6 +896,19 @@ def test_a_body_without_a_kernel_is_searched_once(device, monkeypatch):
     assert_same(run(by_address), x[:, 2:] * 2)
 
 
+def test_a_body_that_gets_a_kernel_later_is_searched_again(device):
+    def body(x):
+        return steps[0](x)
+
+    steps, x = [torch.neg], numbers(device, 8, 2)
+    for step in (torch.neg, double):
+        steps[0] = step
+        vmap(body)(x.T.contiguous())
+    steps[0] = COMPUTED["for a contiguous tensor"]
+    with pytest.raises(BatchLayoutError, match="computed with its strides"):
+        vmap(body, 1)(x)
+
+
 def test_a_stride_is_not_used_for_a_tensor_with_another_layout(device):
     def fn(x):
         step_kernel[(1,)](y := x.contiguous(), out := torch.empty_like(y), (x + 1).stride(0), 2)
@@ -857,6 +935,10 @@ def test_what_an_earlier_vmap_has_read_does_not_count(device):
 def test_a_stride_may_go_to_a_compiled_function(device):
     scale = torch.compile(lambda x, stride: x * stride, backend="eager")
     assert_same(vmap(lambda x: scale(stepping(x), x.stride(0)), 1)(x := numbers(device, 5, 3)), x.T * 6)
+    twice = torch.compile(lambda x, stride: (x + 1, stride * 2), backend="eager", fullgraph=True)
+    for _ in range(2):  # the second call only checks guards
+        with pytest.raises(BatchLayoutError, match="computed with its strides"):
+            vmap(stepping_by(lambda z: twice(z, z.stride(0))[1], prepare=lambda x: x.contiguous()), 1)(x)
 
 
 @triton.jit

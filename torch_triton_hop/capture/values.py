@@ -12,8 +12,8 @@ from triton.runtime.jit import TensorWrapper
 
 from ..errors import UnsupportedLaunchError, explained
 from ..ops.hints import SYMBOLIC
+from .marked_numbers import note_lost_mark
 from .powers_of_two import without_smears
-from .stride_arithmetic import NotesArithmetic, note_computed
 
 RUN_IT_EAGERLY = "Allow a graph break here, and the launch runs as it does in eager."
 
@@ -25,22 +25,14 @@ class TracedNumber:
     is_stride: bool = False  # as a `Stride` is
 
 
-class Stride(NotesArithmetic, int):
+class Stride(int):
     """What `stride()` has returned for a dimension that steps over the other examples of a `vmap`."""
+
+    is_stride = True
 
     @property
     def proxy(self) -> int:
-        return int.__int__(self)
-
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        note_computed()  # a copy has no mark
-        return int, (self.proxy,)
-
-
-class SymbolicStride(NotesArithmetic, torch.SymInt):
-    @property
-    def proxy(self) -> torch.SymInt:
-        return torch.SymInt(self.node)
+        return int(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,9 +102,9 @@ def typed_address(address: Any, dtype: Any, kind: type) -> TracedTensor:
 
 def specialized(value: Any) -> Any:
     """The value with each symbolic number fixed to what it is now, under a guard."""
-    if isinstance(value, TracedNumber | NotesArithmetic) and value.is_stride:
-        note_computed()  # a constant has no mark
-    value = value.proxy if isinstance(value, NotesArithmetic) else value
+    if isinstance(value, TracedNumber | Stride) and value.is_stride:
+        note_lost_mark()  # a constant has none
+    value = value.proxy if isinstance(value, Stride) else value
     value = value.example if isinstance(value, TracedNumber) else value
     if isinstance(value, SYMBOLIC):
         try:

@@ -29,10 +29,10 @@ from ..runtime.bytecode import wrapped_by
 from ..runtime.kernel_search import reaches_kernel
 from ..runtime.launcher.dispatch_cache import remember
 from ..utils.user_code import runs_tritons_code, runs_users_code, users_line
+from .dynamo.marked_variables import mark_strides
 from .dynamo.scope import current_translator
+from .marked_numbers import MarkedNumber, call_without_marks, has_lost_mark, note_lost_mark
 from .nonstrict.data_ptr import AddressOf, calling_frame
-from .stride_arithmetic import has_computed, mark_strides, note_computed
-from .values import Stride, SymbolicStride
 
 _BODIES_WITHOUT_KERNEL: dict[Any, None] = {}  # by `_key_of`
 
@@ -53,7 +53,7 @@ class _ExampleQueries(TorchFunctionMode):
         if function in TABLE_CONSTRUCTORS:
             for each in pytree.tree_leaves(args):
                 refuse_address_of_example(each.tensor if isinstance(each, AddressOf) else None, users_line())
-        return function(*args, **(kwargs or {}))
+        return call_without_marks(function, args, kwargs or {})
 
 
 def _may_pass_strides(frame: types.FrameType) -> bool:
@@ -62,12 +62,9 @@ def _may_pass_strides(frame: types.FrameType) -> bool:
 
 def _marked_strides(example: torch.Tensor, dim: int | None = None) -> Any:
     strides = example.stride() if dim is None else (example.stride(dim),)
-    marked = (_marked(each) if read else each for each, read in zip(strides, _note_read(example, dim), strict=True))
+    pairs = zip(strides, _note_read(example, dim), strict=True)
+    marked = (MarkedNumber(each, is_stride=True) if is_stretched else each for each, is_stretched in pairs)
     return tuple(marked) if dim is None else next(marked)
-
-
-def _marked(stride: Any) -> Any:
-    return SymbolicStride(stride.node) if isinstance(stride, torch.SymInt) else Stride(stride)
 
 
 def _note_read(example: torch.Tensor, dim: int | None) -> list[bool]:
@@ -83,20 +80,22 @@ def _note_offset_read(example: torch.Tensor) -> None:
     """The offset of a view is a sum of multiples of its base's strides."""
     batch = Batch.of(example)
     if batch.stretched_dims and hint(batch.tensor.storage_offset()):
-        note_computed()
+        note_lost_mark()
 
 
 def find_strides_read(launch: Launch, examples: Mapping[str, torch.Tensor]) -> tuple[str, ...]:
     """The launch's `strides_read`. Raises BatchLayoutError."""
     if not any(map(is_example, examples.values())):
         return ()
-    if has_computed() or any(getattr(each, "is_stride", False) for each in launch.grid):
+    if has_lost_mark() or any(getattr(each, "is_stride", False) for each in launch.grid):
         cause = (
             "`vmap` has interleaved the examples of a tensor in memory. The code has computed with its strides or made "
             f"a constant of one, so the arguments of `{launch.description.kernel.short_name}` may count on any layout."
         )
         raise BatchLayoutError(explained(cause, REMEDY))
     is_seen = current_translator() is not None or any(isinstance(each, _ExampleQueries) for each in function_modes())
+    if not is_seen:
+        _BODIES_WITHOUT_KERNEL.clear()  # one of them has a kernel by now
     tensors = (name for name, each in examples.items() if history_of(each).strides_read or not is_seen)
     numbers = [
         *launch.operands.items(),

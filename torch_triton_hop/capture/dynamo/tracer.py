@@ -34,7 +34,6 @@ from ...ops.symfloat import float_in
 from ...runtime.batched import whole_batch
 from ...runtime.subclasses import is_wrapper, refuse_transformed, wrapper_error
 from ..guards.saved import install_global
-from ..stride_arithmetic import strides_read_by
 from ..values import (
     RUN_IT_EAGERLY,
     DeferredField,
@@ -45,6 +44,7 @@ from ..values import (
     specialized,
     typed_address,
 )
+from .marked_variables import read_mark
 from .random_numbers import random_number
 from .variables import (
     DataPtrVariable,
@@ -67,10 +67,10 @@ class DynamoTracer:
             return self._read_descriptor(variable)
         if isinstance(variable, KernelVariable):
             return variable.value
-        if id(variable) in strides_read_by(self._tx) and not isinstance(variable, SymNodeVariable):
-            return Stride(variable.as_python_constant())
         if isinstance(variable, SymNodeVariable):
             return self._read_number(variable)
+        if read_mark(self._tx, variable):
+            return Stride(variable.as_python_constant())
         if isinstance(variable, NumpyNdarrayVariable):
             return self._read_numpy_float(variable)
         if isinstance(variable, UnspecializedPythonVariable):
@@ -144,7 +144,7 @@ class DynamoTracer:
         example, proxy = variable.sym_num, variable.as_proxy()
         if isinstance(example, torch.SymBool) and proxy.tracer is not self._tx.output.current_tracer:
             return specialized(example)  # torch.cond takes no bool from outside its branches
-        is_stride = id(variable) in strides_read_by(self._tx)
+        is_stride = read_mark(self._tx, variable)
         return TracedNumber(proxy, example, is_stride) if hasattr(example, "node") else example
 
     def _read_numpy_float(self, variable: NumpyNdarrayVariable) -> Any:

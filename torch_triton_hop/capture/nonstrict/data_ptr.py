@@ -30,6 +30,7 @@ from ...runtime.subclasses import is_wrapper, wrapper_error
 from ...utils.user_code import UNKNOWN_LINE, runs_users_code, users_line
 from ..addresses import TensorAddress
 from ..guards.export_strides import QUERIES, may_launch, note_query, traced_frames
+from ..marked_numbers import MarkedNumber
 
 _INTEGERS = (int, torch.SymInt)
 _QUERIES = tuple(getattr(torch.Tensor, name) for name in QUERIES)
@@ -54,7 +55,7 @@ def _next_operation(frame: types.FrameType) -> tuple[str | None, Any]:
 
 
 def _is_number(value: Any) -> bool:
-    return issubclass(type(value), _INTEGERS)
+    return issubclass(type(value), (*_INTEGERS, MarkedNumber))
 
 
 class _LowBits:

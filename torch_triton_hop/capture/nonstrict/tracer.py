@@ -36,6 +36,7 @@ from ...ops.distances import start_in_bytes
 from ...ops.graph_utils import note_hidden_launch
 from ...ops.hints import SYMBOLIC
 from ...ops.hop import mutation, op_values, setting
+from ...ops.vmap.rule import check_batch
 from ...runtime.batched import is_example, whole_batch
 from ...runtime.eager_launch import add_shortcut, launch_eagerly
 from ...runtime.subclasses import NullAddress, base_of, is_wrapper, refuse_transformed, wrapper_error
@@ -45,11 +46,13 @@ from ..binaries import call_of_kernel, warmed_up
 from ..descriptor_checks import check_descriptor
 from ..dynamo.launch_result import UnknownKernel, returns_kernel
 from ..launch import describe_launch
+from ..marked_numbers import MarkedNumber, note_lost_mark
 from ..run_wrappers import check_kernel_is_unwrapped, check_nothing_is_skipped
 from ..tuning.state import note_launched
 from ..tuning.variants import describe_tuned_launch, run_only_config
 from ..values import (
     DeferredField,
+    Stride,
     TracedDescriptor,
     TracedNumber,
     TracedTensor,
@@ -191,10 +194,10 @@ def _becomes_op() -> bool:
 
 
 def _is_batched(argument: Any) -> bool:
-    """Whether it stands for an example of a `vmap`. Only our op can launch on that, in eager too."""
+    """Whether it stands for an example of a `vmap`, or its stride. Only our op can launch on that, in eager too."""
     base = base_of(argument)
     base = base.address if isinstance(base, UntypedMemory) else base
-    return is_example(base.tensor if isinstance(base, AddressOf) else base)
+    return type(base) is MarkedNumber or is_example(base.tensor if isinstance(base, AddressOf) else base)
 
 
 def _only_infers_shapes() -> bool:
@@ -217,6 +220,8 @@ def _record(launch: Launch) -> None:
     if (node := get_current_node()) is not None:  # Dynamo is running an op on fakes, to learn its outputs
         note_hidden_launch(node, launch)
         start_compiling(launch)
+    if torch.compiler.is_exporting():
+        check_batch(launch)
     mutation(launch.description.to_text(), **op_values(launch))
 
 
@@ -234,8 +239,10 @@ class _NonStrictTracer:
 
     def read(self, value: Any) -> Any:
         value = as_traced(value)
+        if isinstance(value, MarkedNumber):
+            return self._read_marked(value)
         if isinstance(value, SYMBOLIC):
-            return TracedNumber(value, value, hasattr(value, "is_stride"))
+            return TracedNumber(value, value)
         if isinstance(value, tl.constexpr):
             return tl.constexpr(specialized(self.read(value.value)))
         if isinstance(value, torch.Tensor):
@@ -254,6 +261,13 @@ class _NonStrictTracer:
         if hasattr(value, "data_ptr") and hasattr(value, "dtype") and not isinstance(value, Address | MockTensor):
             return typed_address(self.read(traced_address(value)), value.dtype, type(value))
         return value
+
+    def _read_marked(self, marked: MarkedNumber) -> Any:
+        if not marked.is_stride:
+            note_lost_mark()
+            return self.read(marked.number)
+        number = marked.number
+        return TracedNumber(number, number, is_stride=True) if isinstance(number, SYMBOLIC) else Stride(number)
 
     def _read_descriptor(self, descriptor: Any, kind: str) -> TracedDescriptor:
         fields = {name: self.read(getattr(descriptor, name)) for name in DESCRIPTOR_TYPES[kind].__dataclass_fields__}

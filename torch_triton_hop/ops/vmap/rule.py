@@ -53,7 +53,10 @@ def _launch_on_batch(_: Any, description: str, **values: Any) -> None:
 
 
 def check_batch(launch: Launch) -> None:
-    """For Dynamo, which does not run the rule. PyTorch loses an error that a backend raises inside a vmap."""
+    """For Dynamo and export, which run the rule only later, from a graph.
+
+    There PyTorch loses an error that is raised inside a vmap, or leaves that vmap open.
+    """
     tensors = {name: launch.operands[name] for name in launch.description.tensors}
     if not any(map(is_example, tensors.values())):
         return

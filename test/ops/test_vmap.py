@@ -1,13 +1,17 @@
 """`torch.vmap` of a bare launch, against a Python loop over the batch."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import json
 import math
 import pickle
 import re
 import types
+import typing
 
+import numpy
 import pytest
 import torch
 import torch.utils._pytree as pytree
@@ -27,6 +31,7 @@ from torch_triton_hop.description.launch import Description
 from torch_triton_hop.errors import (
     BatchLayoutError,
     DescriptionFormatError,
+    InputMismatchError,
     UnbatchedWriteError,
     UnsupportedLaunchError,
     WrapperTensorError,
@@ -644,6 +649,11 @@ def first_stride(x):
     return x.stride()[0]
 
 
+def write_at_stride(x):
+    x[x.stride(0)] = 0
+    return 1
+
+
 def at_offset(x):
     address_kernel[(1,)](x.contiguous().data_ptr() + (x + 1).stride(0) * 4, out := x.new_empty(4))
     return out
@@ -673,6 +683,9 @@ COMPUTED = {
     "a count of items": stepping_by(lambda z: len([0] * z.stride(0))),
     "a length of text": stepping_by(lambda z: len("a" * z.stride(0))),
     "a part of a tuple": stepping_by(lambda z: len((1, 2, 3)[: z.stride(0)])),
+    "mapped": stepping_by(lambda z: (*map(int, z.stride()), 1)[0]),
+    "an index of a tensor": stepping_by(lambda z: z.view(4, 2)[z.stride(0), :].numel()),
+    "an index that is written": stepping_by(write_at_stride),
     "an index": stepping_by(lambda z: (0, 1, 8)[z.stride(0)]),
     "a Size": stepping_by(lambda z: torch.Size([*z.stride(), 4]).numel()),
     "a generator": stepping_by(lambda z: sum(each for each in z.stride()) + 6),
@@ -718,6 +731,7 @@ def test_a_stride_is_an_integer_for_other_code(device):
         assert isinstance(stride, int) and (pow(stride, 2, 3), type(pickle.loads(pickle.dumps(stride)))) == (1, int)
         assert (f"{stride} {stride:02d} {x.stride()}", {2: "found"}[stride], 1.5 * stride) == ("2 02 (2,)", "found", 3)
         assert_same([torch.tensor(x.stride()), torch.full((1,), stride)], [torch.tensor([2])] * 2)
+        assert numpy.array(x.stride()).dtype == numpy.int64
         assert_same(x.as_strided(x.shape, x.stride()).sum().new_zeros(stride).shape, (2,))
         return out
 
@@ -768,10 +782,28 @@ def size_of(x, stride):
     return x.shape[0] * 1
 
 
+def eight(stride):
+    return 8
+
+
+class Arguments(typing.NamedTuple):
+    stride: int
+    n: int = 8
+
+
+@dataclasses.dataclass
+class Layout:
+    stride: int
+    n: int = 8
+
+
 HARMLESS = {
     "a test for overflow": lambda x: {"stride": x.stride(0), "n": 8 if x.stride(0) * x.numel() < 2**31 else 0},
     "a test of alignment": lambda x: {"stride": x.stride(0), "n": 8 if x.stride(0) * x.element_size() & 15 else 0},
     "an argument of a helper": lambda x: {"stride": x.stride(0), "n": size_of(x, x.stride(0))},
+    "a helper that returns a constant": lambda x: {"stride": x.stride(0), "n": eight(x.stride(0))},
+    "beside a default": lambda x: {"stride": (each := Arguments(x.stride(0))).stride, "n": each.n},
+    "in a dataclass": lambda x: {"stride": (each := Layout(x.stride(0))).stride, "n": each.n},
     "in containers": lambda x: dict(zip(("n", "stride"), reversed([*list(x.stride()), 8]), strict=True)),
     "counted": lambda x: {"stride": x.stride()[::-1][0], "n": 8 * len(x.stride())},
 }
@@ -785,6 +817,53 @@ def test_a_use_of_a_stride_that_reaches_no_launch(device, name):
 
     for each in in_each_way(vmap(fn, 1)):
         assert_same(each(x := numbers(device, 8, 2)), (x.T + 1) * 2)
+
+
+def test_a_dynamic_size_is_compared_with_a_stride(device):
+    def fn(x):
+        assert x.shape[0] * x.stride(0) < 2**62 or x.shape[0] != x.stride(0)
+        return stepping(x)
+
+    x, shapes = numbers(device, 8, 2), (((torch.export.Dim.AUTO,) * 2,),)
+    assert_same(torch.export.export(Model(vmap(fn, 1)), (x,), dynamic_shapes=shapes).module()(x), x.T * 2)
+
+
+class TakesStride(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, stride):
+        step_kernel[(1,)](x, out := x.new_empty(x.shape), stride, x.numel())
+        return out
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+
+def test_a_stride_is_an_argument_of_a_function(device):
+    assert_same(vmap(lambda x: TakesStride.apply(x, x.stride(0)), 1)(x := numbers(device, 8, 2)), x.T * 2)
+
+
+def test_a_cached_number_serves_a_launch_after_the_vmap(device):
+    size_for = functools.cache(lambda stride, factor: stride * factor)
+    vmap(lambda x: stepping(x) if size_for(x.stride(0), 4) else x, 1)(numbers(device, 8, 2))
+    double_kernel[(1,)](x := numbers(device, 8), out := torch.zeros_like(x), size_for(2, 4), BLOCK=size_for(2, 4))
+    assert_same(out, x * 2)
+
+
+def test_a_lost_mark_does_not_count_in_the_next_vmap(device):
+    for each in in_each_way(lambda x: vmap(double)(vmap(lambda row: row * row.stride(0), 1)(x).contiguous())):
+        assert_same(each(x := numbers(device, 8, 2)), x.T * 4)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_checks_the_layout_of_an_example_that_decides_a_branch(device, strict):
+    fn, x = vmap(lambda x: double(x) if x.stride(0) == 1 else x * 3), numbers(device, 3, 8)
+    program = torch.export.export(Model(fn), (x,), strict=strict).run_decompositions().module()
+    assert_same(program(x), x * 2)
+    with pytest.raises(InputMismatchError, match="another layout"):
+        program(x.T.contiguous().T)
 
 
 def test_a_stride_for_tensors_that_are_not_batched(device):
@@ -803,6 +882,14 @@ def test_the_stride_of_another_tensor_is_no_size(device):
         return out
 
     assert_raises_in_each_way(vmap(fn, 1), [numbers(device, 8, 2)], BatchLayoutError, "`n` .* stride of another")
+
+
+@pytest.mark.parametrize("out_dim", [0, 1])
+def test_an_exported_result_with_its_batch_in_another_dimension(device, out_dim):
+    fn, x = vmap(double, 1, out_dim), numbers(device, 8, 2)
+    program = torch.export.export(Model(fn), (x,))
+    for each in (program, program.run_decompositions()):
+        assert_same(each.module()(x), x.movedim(1, out_dim) * 2)
 
 
 def test_a_refusal_in_export_leaves_no_vmap_open(device):

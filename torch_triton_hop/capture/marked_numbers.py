@@ -9,10 +9,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 import torch.utils._pytree as pytree
 
 from ..compat.frames import never_compiled
+from ..compat.private import custom_function_call, disabled_torch_function
 from ..ops.vmap.history import open_vmaps
 from .dynamo.scope import current_translator
 
@@ -34,6 +36,10 @@ def note_lost_mark() -> None:
         each[_LOST] = True
 
 
+def forget_lost_mark(tx: Any) -> None:
+    vars(tx.output).pop(_LOST, None)
+
+
 def has_lost_mark() -> bool:
     return any(_LOST in each for each in _notes())
 
@@ -50,35 +56,56 @@ class MarkedNumber:
     It is no subclass of `int`, whose value C code would read unseen, as in `2.0 * stride` or `range(stride)`.
     """
 
+    is_in_use = False  # until then no call needs a search for one
+
     def __init__(self, number: Any, is_stride: bool = False) -> None:
+        MarkedNumber.is_in_use = True
         self.number, self.is_stride = number, is_stride
 
-    __class__: Any = property(lambda self: type(self.number))  # for `isinstance`
+    # For `isinstance`. If it said SymInt, torch's operators would take the node, and not ask ours.
+    __class__: Any = property(lambda self: float if isinstance(self.number, float | torch.SymFloat) else int)
 
     @property
     def unmarked(self) -> Any:
+        """Each read is noted, also that by the guard of a compiled function."""
         note_lost_mark()
         return self.number
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.unmarked if hasattr(self.number, name) else self.number, name)
 
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return numpy.array(self.unmarked, *args, **kwargs)
+
     def __reduce_ex__(self, _: Any) -> Any:
         return operator.pos, (self.unmarked,)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return call_without_marks(function, args, kwargs or {})
+        args, kwargs = arguments_for(function, args, kwargs or {})
+        return function(*args, **kwargs)
 
 
-def call_without_marks(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if pytree.tree_any(_is_marked, (args, kwargs)):  # otherwise the containers stay the caller's
-        args, kwargs = pytree.tree_map_only(_is_marked, lambda each: each.unmarked, (args, kwargs))
-    return function(*args, **kwargs)
+class _ArgumentOfFunction(MarkedNumber):
+    """Goes through `autograd.Function.apply` to its `forward`."""
+
+    __torch_function__ = disabled_torch_function
 
 
-def _is_marked(value: Any) -> bool:
-    return type(value) is MarkedNumber
+def arguments_for(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """With plain numbers, which is all that torch's and Triton's C code takes."""
+
+    def replace(marked: MarkedNumber) -> Any:
+        is_passed_on = function is custom_function_call
+        return _ArgumentOfFunction(marked.number, marked.is_stride) if is_passed_on else marked.unmarked
+
+    if MarkedNumber.is_in_use and pytree.tree_any(is_marked, (args, kwargs)):
+        return pytree.tree_map_only(is_marked, replace, (args, kwargs))
+    return args, kwargs
+
+
+def is_marked(value: Any) -> bool:
+    return issubclass(type(value), MarkedNumber)
 
 
 def _marked(result: Any) -> Any:
@@ -91,7 +118,7 @@ def _marked(result: Any) -> Any:
 
 def _passing_mark_on(operation: Callable[..., Any]) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        return _marked(operation(*(each.number if _is_marked(each) else each for each in operands)))
+        return _marked(operation(*(each.number if is_marked(each) else each for each in operands)))
 
     return method
 

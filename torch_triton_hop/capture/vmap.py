@@ -12,15 +12,17 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 
 from ..compat.dynamo import get_items
 from ..compat.frames import never_compiled
-from ..compat.private import function_modes, guard_if_dyn
+from ..compat.private import function_modes, guard_if_dyn, remove_batch_dim
 from ..description.launch import Launch
 from ..description.source_hash import closure_variables
 from ..errors import BatchLayoutError, explained
 from ..ops.address_table import TABLE_CONSTRUCTORS
+from ..ops.hop import HAS_LAUNCHED
 from ..ops.vmap.batch import Batch, hint
 from ..ops.vmap.history import OpenVmap, history_of, open_vmaps
 from ..ops.vmap.layout import REMEDY
@@ -31,7 +33,7 @@ from ..runtime.launcher.dispatch_cache import remember
 from ..utils.user_code import runs_tritons_code, runs_users_code, users_line
 from .dynamo.marked_variables import mark_strides
 from .dynamo.scope import current_translator
-from .marked_numbers import MarkedNumber, call_without_marks, has_lost_mark, note_lost_mark
+from .marked_numbers import MarkedNumber, arguments_for, has_lost_mark, note_lost_mark
 from .nonstrict.data_ptr import AddressOf, calling_frame
 
 _BODIES_WITHOUT_KERNEL: dict[Any, None] = {}  # by `_key_of`
@@ -47,22 +49,22 @@ class _ExampleQueries(TorchFunctionMode):
         if function is torch.Tensor.data_ptr and is_example(args[0]) and runs_users_code(calling_frame()):
             return AddressOf(args[0])
         if function is torch.Tensor.stride and is_example(args[0]) and _may_pass_strides(calling_frame()):
-            return _marked_strides(*args, **(kwargs or {}))
+            return _marked_strides(function(*args, **(kwargs or {})), *args, **(kwargs or {}))
         if function is torch.Tensor.storage_offset and is_example(args[0]) and runs_users_code(calling_frame()):
             _note_offset_read(args[0])
         if function in TABLE_CONSTRUCTORS:
             for each in pytree.tree_leaves(args):
                 refuse_address_of_example(each.tensor if isinstance(each, AddressOf) else None, users_line())
-        return call_without_marks(function, args, kwargs or {})
+        args, kwargs = arguments_for(function, args, kwargs or {})
+        return function(*args, **kwargs)  # from this frame, which the modes below look past for the user's
 
 
 def _may_pass_strides(frame: types.FrameType) -> bool:
     return runs_users_code(frame) or runs_tritons_code(frame)  # as `TensorDescriptor.from_tensor` does
 
 
-def _marked_strides(example: torch.Tensor, dim: int | None = None) -> Any:
-    strides = example.stride() if dim is None else (example.stride(dim),)
-    pairs = zip(strides, _note_read(example, dim), strict=True)
+def _marked_strides(answer: Any, example: torch.Tensor, dim: int | None = None) -> Any:
+    pairs = zip(answer if dim is None else [answer], _note_read(example, dim), strict=True)
     marked = (MarkedNumber(each, is_stride=True) if is_stretched else each for each, is_stretched in pairs)
     return tuple(marked) if dim is None else next(marked)
 
@@ -160,6 +162,18 @@ def patch_leave_vmap(original_leave: Callable[[], int]) -> Callable[[], int]:
         return original_leave()
 
     return leave
+
+
+def patch_export_of_result(original_torch_function: Callable[..., Any]) -> Callable[..., Any]:
+    """Export records the call that unwraps a result. It must not record that call's `permute` of the batch too."""
+
+    def __torch_function__(mode: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        if function is not remove_batch_dim or HAS_LAUNCHED not in vars(mode.tracer):
+            return original_torch_function(mode, function, *args, **kwargs)
+        with disable_proxy_modes_tracing():
+            return original_torch_function(mode, function, *args, **kwargs)
+
+    return __torch_function__
 
 
 def patch_stride_of_example(original_call: Callable[..., Any]) -> Callable[..., Any]:

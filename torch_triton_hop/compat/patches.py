@@ -323,6 +323,9 @@ CAPTURE = (
           "Dynamo breaks the graph at a warning that is given once.", only_with_triton=True),
     Patch("torch._dynamo.variables.tensor:TensorVariable.call_method", "capture.vmap:patch_stride_of_example",
           "Under `vmap`, a kernel that is passed strides needs other memory than one that is not."),
+    Patch("torch.fx.experimental.proxy_tensor:PreDispatchTorchFunctionMode.__torch_function__",
+          "capture.vmap:patch_export_of_result",
+          "Export fails on a result of `vmap` whose examples are interleaved.", EXPORT),
 )  # fmt: skip
 
 # These serve the graphs that we have captured, which may be compiled or run long afterwards, and launches at a break.

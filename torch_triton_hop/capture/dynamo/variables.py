@@ -24,7 +24,7 @@ from ...runtime.subclasses import NullAddress, is_wrapper, wrapper_error
 from ...runtime.tuning import field_as_tuned
 from ..addresses import TensorAddress, plain_address
 from ..guards.saved import guard_kernel_content
-from ..marked_numbers import MarkedNumber
+from ..marked_numbers import is_marked
 from ..tuning.state import read_tuning_result
 from .live_locals import kept_at_break
 from .scope import enter_scope, is_in_scope
@@ -137,7 +137,7 @@ def patch_variable_builder(original_wrap: Callable[..., VariableTracker]) -> Cal
             tensor = VariableTracker.build(builder.tx, value.tensor, AttrSource(builder.source, "tensor"))
             offset = VariableTracker.build(builder.tx, value.offset, AttrSource(builder.source, "offset"))
             return DataPtrVariable(tensor.realize(), offset=offset.realize(), source=builder.source)
-        if type(value) is MarkedNumber:  # from a vmap that runs in eager
+        if is_marked(value):  # from a vmap that runs in eager
             builder.install_guards(GuardBuilder.TYPE_MATCH)
             return VariableTracker.build(builder.tx, value.unmarked, AttrSource(builder.source, "unmarked")).realize()
         return original_wrap(builder, value)

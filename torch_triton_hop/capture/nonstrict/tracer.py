@@ -194,10 +194,10 @@ def _becomes_op() -> bool:
 
 
 def _is_batched(argument: Any) -> bool:
-    """Whether it stands for an example of a `vmap`, or its stride. Only our op can launch on that, in eager too."""
+    """Whether it stands for an example of a `vmap`. Only our op can launch on that, in eager too."""
     base = base_of(argument)
     base = base.address if isinstance(base, UntypedMemory) else base
-    return type(base) is MarkedNumber or is_example(base.tensor if isinstance(base, AddressOf) else base)
+    return is_example(base.tensor if isinstance(base, AddressOf) else base)
 
 
 def _only_infers_shapes() -> bool:

@@ -70,6 +70,13 @@ torch.library.custom_op("triton_hop::assert_layout", _check, mutates_args=()).re
 assert_layout = torch.fx.node.has_side_effect(torch.ops.triton_hop.assert_layout.default)
 
 
+@torch.library.register_vmap(assert_layout)
+def _check_batch(_: Any, batch_dims: Sequence[Any], tensor: torch.Tensor, *args: Any) -> tuple[None, None]:
+    """With the batch last, the example's dimensions keep their numbers."""
+    assert_layout(tensor.movedim(batch_dims[0], -1), *args)
+    return None, None
+
+
 def note_maybe_copied(tracer: Any, tensor: torch.Tensor, line: str) -> None:
     """For a tensor that is copied only for some layouts. That matters if a launch writes it, or the copy."""
     _maybe_copied(tracer)[_storage(tensor)] = tensor, line

@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from torch._dynamo import compiled_autograd
 from torch._dynamo.exc import ObservedAttributeError, TorchRuntimeError, Unsupported, handle_observed_exception
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, UserMethodVariable, VariableTracker
@@ -118,6 +119,11 @@ def may_break_graph(tx: Any) -> bool:
     """Not under `fullgraph=True`, which export implies, nor in a region of `error_on_graph_break`."""
     output = tx.output
     return not (output.root_tx.one_graph or output.current_tx.error_on_graph_break)
+
+
+def is_exported(output: Any) -> bool:
+    """For Dynamo's output graph. Neither sign covers every way to export."""
+    return output.export or torch.compiler.is_exporting()
 
 
 def break_graph(error: TritonHopError) -> NoReturn:

@@ -19,7 +19,7 @@ from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch.fx import Node, Proxy
 from torch.fx.experimental.symbolic_shapes import DimDynamic, free_unbacked_symbols, guard_or_false
 
-from ...compat.dynamo import UnknownInteger, break_graph, call_builtin, may_break_graph, type_of
+from ...compat.dynamo import UnknownInteger, break_graph, call_builtin, is_exported, may_break_graph, type_of
 from ...compat.private import Mod, OpOverload, OpOverloadPacket, PythonMod, storage_address
 from ...description.launch import Launch
 from ...errors import UnsupportedLaunchError, explained
@@ -132,7 +132,7 @@ def _compute_in_low_bits(tx: Any, op: Any, args: list[VariableTracker]) -> Varia
     needed = _modulus_needed(op, args, modulus)
     if needed is None:
         return None
-    if _is_exporting(tx):
+    if is_exported(tx.output):
         for tensor in tensors:
             _assume_residue(tx, tensor, needed)
     return call_builtin(tx, op, *(each.number for each in parts))
@@ -163,15 +163,11 @@ def _relate(tx: Any, op: Any, args: list[Any], exact: list[Any]) -> VariableTrac
     if any(free_unbacked_symbols(each.numel()) for each in fakes):
         return None  # if it turns out empty, its address is null
     if (op in (operator.eq, operator.ne) and (len(storages) == 2 or is_null)) or op in (bool, operator.not_):
-        if has_memory and len(storages) == 2 and _is_exporting(tx):
+        if has_memory and len(storages) == 2 and is_exported(tx.output):
             first, second = (each.from_tensor.as_proxy().node for each in args)
             _assume(tx, first, second, call_builtin(tx, operator.sub, args[0].offset, args[1].offset), 1)
         return ConstantVariable.create(op in (operator.ne, bool))
     return None
-
-
-def _is_exporting(tx: Any) -> bool:
-    return tx.export or torch.compiler.is_exporting()
 
 
 def _assume_residue(tx: Any, tensor: Node, modulus: int) -> None:
@@ -276,7 +272,7 @@ def _graph_input(tx: Any, tensor: Node) -> Node | None:
         cause = "The address of a gradient, of a custom op's result or of `as_strided` is not known while tracing."
         raise UnsupportedLaunchError(explained(cause, "Allow a graph break, or copy the tensor whatever its address."))
     sharers = _sharing_memory(tx.output.root_tracer.graph.find_nodes(op="placeholder"), tensor)
-    if not sharers or _is_exporting(tx):
+    if not sharers or is_exported(tx.output):
         return None
     if len(sharers) == 1:
         return sharers[0]

@@ -10,14 +10,22 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch._dynamo.source import RandomValueSource
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.tensor import UnspecializedPythonVariable
 from torch._dynamo.variables.user_defined import call_random_fn
 
-from ...compat.dynamo import Handler, break_graph, call_builtin, get_items, may_break_graph, reconstruct_call, type_of
+from ...compat.dynamo import (
+    Handler,
+    break_graph,
+    call_builtin,
+    get_items,
+    is_exported,
+    may_break_graph,
+    reconstruct_call,
+    type_of,
+)
 from ...errors import UnsupportedLaunchError, explained
 from ...ops.hints import hint_of
 from ...ops.symfloat import float_in, int_in
@@ -117,7 +125,7 @@ def patch_backward_for_draws(original_trace: Handler) -> Handler:
     def trace_backward_graph(variable: Any, tx: Any, *args: Any) -> Any:
         count = len(tx.output.random_calls)
         traced = original_trace(variable, tx, *args)
-        if len(tx.output.random_calls) > count and not (tx.output.export or torch.compiler.is_exporting()):
+        if len(tx.output.random_calls) > count and not is_exported(tx.output):
             cause = "A backward draws a number from `random`, which a graph would draw during the forward."
             break_graph(UnsupportedLaunchError(explained(cause, "Draw it in the forward, and keep it on `ctx`.")))
         return traced

@@ -15,6 +15,7 @@ from .codegen import outermost
 from .cpp_literals import string_literal
 from .fx_wrapper import CallLine
 from .in_place import runs_subgraph
+from .ordered_ir import Chain
 
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _CHECK = """\
@@ -115,7 +116,10 @@ def _lower_raise(fails: Any, error: str, message: str, block: str, tensors: list
     def cpp(tensors: list[str], fails: str, *numbers: str) -> str:
         return f"if ({fails}) throw std::runtime_error({string_literal(message)});"
 
-    graph, check = V.graph, Assertion(tensors, [fails, *(numbers or ())], arguments, cpp)
+    given = [each for each in tensors if each is not None]  # a token has no value
+    graph, check = V.graph, Assertion(given, [fails, *(numbers or ())], arguments, cpp)
+    if (last := Chain.of_graph().last) is not None:
+        graph.additional_buffer_deps[check.get_operation_name()].add(last.get_name())
 
     def register_after_check(operation: ir.Operation) -> str:
         """What follows may count on the check, as an index does."""

@@ -3,8 +3,8 @@
 A branch that only raises becomes a check in the graph. Any other is taken as in this call, and guarded.
 """
 
-import itertools
 import operator
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,15 +13,19 @@ from torch._dynamo.variables import ConstantVariable, SymNodeVariable, UserFunct
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from ...compat.dynamo import Handler, may_break_graph
+from ...compat.dynamo import Handler, is_exported, may_break_graph
 from ...compat.private import are_functorch_transforms_active
+from ...errors import UnsupportedModeError, explained
 from ...ops.checks.assertions import raise_if
 from ...ops.hints import hint_of
 from ...utils.user_code import cite, is_users
 from ..guards.data import guard_condition
 from ..guards.saved import will_be_saved
-from .raising_block import BlockOperands, RaisingBlock, Unavailable
+from .early_exit import PendingChanges, Unavailable, has_except, keep_changed_inputs, open_contexts
+from .raising_block import BlockOperands, RaisingBlock
 from .scope import is_in_scope, runs_once
+
+_WITHOUT_BLOCK: tuple[Any, ...] = ("", [], None)  # export cannot save a `Scalar[]`
 
 
 def patch_step(original_step: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,8 +61,7 @@ def _decide(tx: Any, jump: Any) -> bool | None:
     if not is_in_scope() or (jumps_if and False in raising and raising[False].is_plain_assert):
         return None
     for truth, block in raising.items():
-        operands = None if _is_stored(tx) else BlockOperands(tx, has_frame=not _is_backward(tx))
-        if not _may_be_caught(tx) and (arguments := _how_to_raise(tx, block, operands)) is not None:
+        if not _may_be_caught(tx) and (arguments := _how_to_raise(tx, block)) is not None:
             tx.output.create_proxy("call_function", raise_if, (_as_number(tx, condition, truth), *arguments), {})
             return not truth
     return _guard(tx, condition.as_proxy(), bool)
@@ -96,34 +99,65 @@ def _guard(tx: Any, proxy: Any, kind: type[int]) -> Any:
 
 
 def _is_stored(tx: Any) -> bool:
-    return tx.output.export or torch.compiler.is_exporting() or will_be_saved(tx.output)
+    return is_exported(tx.output) or will_be_saved(tx.output)
 
 
 def _is_backward(tx: Any) -> bool:
     return getattr(tx.output, "triton_hop_in_backward", False)
 
 
-def _how_to_raise(tx: Any, block: RaisingBlock, operands: BlockOperands | None) -> tuple[Any, ...] | None:
-    """The later arguments of `raise_if`. A graph for another process has no `operands`, and cannot run the block."""
-    error, message = block.error_class(tx.f_globals), f"{block.message}\n  at {cite(tx.f_code.co_filename, tx.lineno)}"
-    if operands is None:
-        return None if error is None else (error, message, "", [], None)  # export cannot save a `Scalar[]`
+def _how_to_raise(tx: Any, block: RaisingBlock) -> tuple[Any, ...] | None:
+    """The later arguments of `raise_if`. A graph for another process has no operands, and cannot run the block."""
+    error, line = block.error_class(tx.f_globals), cite(tx.f_code.co_filename, tx.lineno)
     try:
-        return error or "builtins:RuntimeError", message, operands.register(block), operands.tensors, operands.numbers
+        operands = None if _is_stored(tx) else BlockOperands(tx, block, has_frame=not _is_backward(tx))
     except (Unavailable, RecursionError):
         return None
+    if operands is None and error is None:
+        return None
+    try:
+        needs_python = _prepare_exit(tx, operands)
+    except Unavailable as reason:
+        return *_refusal(block, line, str(reason)), *_WITHOUT_BLOCK
+    without_block = error or "builtins:RuntimeError", f"{block.message}\n  at {line}"
+    if operands is None:
+        return *without_block, *_WITHOUT_BLOCK
+    if needs_python:
+        without_block = _refusal(block, line, "it could not make the changes to Python objects, or leave a `with`")
+    return *without_block, operands.register(), operands.tensors, operands.numbers
+
+
+def _prepare_exit(tx: Any, operands: BlockOperands | None) -> bool:
+    """Sees to it that a failed check leaves what eager does. Returns whether that takes Python code."""
+    for tracer in tx.output.tracers:  # or Dynamo would reuse a nested region, and not trace its next check
+        if tracer.source_target is torch.ops.higher_order.invoke_subgraph:
+            tracer.side_effect_stack = getattr(tracer, "side_effect_stack", None) or traceback.StackSummary()
+    with_history, contexts = keep_changed_inputs(tx), list(open_contexts(tx, _is_backward(tx)))
+    if is_exported(tx.output) or _is_backward(tx):  # neither changes Python objects, even if no check fails
+        if contexts:
+            raise Unavailable("it cannot call an `__exit__` in an exported graph or a backward")
+        return False
+    if not ((changes := PendingChanges(tx, contexts)) or with_history):
+        return False
+    if operands is None:
+        raise Unavailable("it is precompiled, and a Python object or a tensor's history has changed before it")
+    operands.add_replay(changes, contexts, with_history)
+    return True
+
+
+def _refusal(block: RaisingBlock, line: str, reason: str) -> tuple[str, str]:
+    """The error for a check that fails and cannot leave what eager does. A check that passes is not affected."""
+    cause = f"A check has failed: {block.message!r}. The graph cannot leave what eager leaves, because {reason}."
+    remedy = "Make the check earlier, or compile without `fullgraph=True`."
+    return f"{UnsupportedModeError.__module__}:{UnsupportedModeError.__name__}", explained(cause, remedy, line)
 
 
 def _may_be_caught(tx: Any) -> bool:
     """Whether it is in a `try` or a `with` of a user's function with an `except`. The graph would raise past that."""
     if tx is None:
         return False
-    names = [each.opname for each in tx.instructions]
-    handlers = [each.target.opname for each in tx.instructions if each.opname == "SETUP_FINALLY"]  # in Python 3.10
-    has_bare = "POP_TOP" in handlers or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
-    has_except = has_bare or any(name.endswith("EXC_MATCH") for name in names) or "suppress" in tx.f_code.co_names
     is_protected = tx.block_stack or tx.current_instruction.exn_tab_entry
-    return bool(has_except and is_protected and is_users(tx.f_globals.get("__name__"))) or _may_be_caught(tx.parent)
+    return bool(is_protected and is_users(tx.f_globals.get("__name__")) and has_except(tx)) or _may_be_caught(tx.parent)
 
 
 def _as_number(tx: Any, condition: Any, fails_if: bool) -> Any:

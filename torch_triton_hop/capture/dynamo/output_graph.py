@@ -11,7 +11,7 @@ from torch._dynamo.source import AttrSource, GetItemSource
 from torch.fx import GraphModule, Node
 
 from ...compat.compile_notes import compile_notes
-from ...compat.dynamo import end_compilation, in_compiled_autograd
+from ...compat.dynamo import end_compilation, in_compiled_autograd, is_exported
 from ...compat.features import COMPILED_AUTOGRAD, DDP, PRECOMPILATION, TRAINING
 from ...compat.workarounds.autograd_function import read_sizes_from_inputs
 from ...errors import MissingHookError, UnsupportedModeError
@@ -38,10 +38,10 @@ _log = logging.getLogger(__name__)
 
 def patch_call_user_compiler(original_call: Callable[..., Any]) -> Callable[..., Any]:
     def call_user_compiler(output: Any, module: GraphModule, inputs: Sequence[Any]) -> Any:
-        is_exported = output.export or torch.compiler.is_exporting()
-        with setting(LAUNCH_MAY_FOLLOW, not is_exported and launch_may_follow(output)):
+        has_guards = not is_exported(output)
+        with setting(LAUNCH_MAY_FOLLOW, has_guards and launch_may_follow(output)):
             if (usage := MemoryUsage.of(module)) is None:
-                if not is_exported and _runs_exported_program(module):
+                if has_guards and _runs_exported_program(module):
                     _guard_inputs(output, MemoryUsage(module), inputs)
                 return original_call(output, module, inputs)
             if usage.total.given:  # as through a triton_op
@@ -49,13 +49,13 @@ def patch_call_user_compiler(original_call: Callable[..., Any]) -> Callable[...,
             check_hooks_change_nothing_traced(output)
             _log_launches(module)
             _check(output, usage)
-            if not is_exported:
+            if has_guards:
                 read_sizes_from_inputs(module)
                 copy_shared_gradients(usage)
                 _keep_addressed_tensors_alive(usage)
                 _guard_inputs(output, usage, inputs)
                 guard_kernels(output, module)
-            with setting(COMPILING_LAUNCHES, not is_exported):
+            with setting(COMPILING_LAUNCHES, has_guards):
                 return original_call(output, module, inputs)
 
     return call_user_compiler
@@ -115,7 +115,8 @@ def _guard_inputs(output: Any, usage: MemoryUsage, inputs: Sequence[Any]) -> Non
     memories = [usage.memory[node] for node in plain]
     changed = {index for index, each in enumerate(memories) if total.changes(each)}
     sees_all = total.uses_addresses or _runs_exported_program(usage.module)
-    launched_on = {index for index, each in enumerate(memories) if each in total.given or sees_all}
+    uncopied = total.given | usage.changed_before_checks  # a copy would be stored back only if no check fails
+    launched_on = {index for index, each in enumerate(memories) if each in uncopied or sees_all}
     note_launched_on((plain[index], *origins[index]) for index in sorted(launched_on))
     for node, value in given.items():
         for path, inner in inner_tensors(value):

@@ -5,19 +5,17 @@ It reads the user's objects from the compiled frame at that time, so what only a
 
 import builtins
 import contextlib
-import copy
+import dataclasses
 import dis
 import functools
 import inspect
 import itertools
-import pkgutil
 import types
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
-from torch._dynamo.bytecode_transformation import create_instruction, transform_code_object
-from torch._dynamo.variables import ConstDictVariable, NewGlobalVariable, SymNodeVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import ConstDictVariable, SymNodeVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import UnspecializedPythonVariable
 
@@ -25,7 +23,8 @@ from ...compat.dynamo import get_attribute, get_items, has_attribute, type_of
 from ...ops.checks.assertions import RAISING_BLOCKS
 from ...ops.symfloat import note_floats
 from ..guards.data import reader_of
-from .scope import compiled_frames
+from .early_exit import PendingChanges, Unavailable, copy_instructions, make_code, with_lost_history
+from .scope import compiled_frames, runs_once
 
 _ENDS_OF_BLOCK = ("RAISE_VARARGS", "RETURN_", "YIELD_", "STORE_", "DELETE_", "POP_", "RERAISE")
 _STAYS_IN_BLOCK = ("STORE_FAST", "POP_TOP", "POP_ITER")
@@ -111,20 +110,10 @@ class RaisingBlock:
     def as_function(self, code: types.CodeType, scope: dict[str, Any]) -> Callable[..., Any]:
         """It takes `locals()` in their order. It has the lines of `code`, for the traceback."""
         names, cells = tuple(self.locals()), {*code.co_cellvars, *code.co_freevars}
-        stored = {each.argval for each in self.instructions if each.opname == "STORE_FAST"}.difference(names)
         parameters = (*names, *(f"{name}.cell" for name in names))
-
-        def keep_block(instructions: list[Any], options: dict[str, Any]) -> None:
-            start = [create_instruction("RESUME", arg=0)] if "RESUME" in dis.opmap else []
-            copies = {each: _with_plain_locals(each, cells) for each in self.instructions}
-            for each in copies.values():
-                each.target = copies.get(each.target)
-            instructions[:] = [*start, *copies.values()]
-            options.update(co_argcount=len(parameters), co_posonlyargcount=0, co_kwonlyargcount=0)
-            options.update(co_varnames=(*parameters, *stored), co_nlocals=len(parameters) + len(stored))
-            options.update(co_cellvars=(), co_freevars=(), co_flags=inspect.CO_OPTIMIZED | inspect.CO_NEWLOCALS)
-
-        function = types.FunctionType(transform_code_object(code, keep_block)[0], scope)
+        for each in (instructions := copy_instructions(self.instructions)):
+            _make_local_plain(each, cells)
+        function = types.FunctionType(make_code(code, instructions, parameters), scope)
         return lambda *values: function(*values, *map(types.CellType, values))
 
 
@@ -158,53 +147,93 @@ def _text_of(instruction: Any, following: Any) -> str:
     return instruction.argval if instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str) else ""
 
 
-def _with_plain_locals(instruction: Any, cells: set[str]) -> Any:
-    result = copy.copy(instruction)
-    result.exn_tab_entry = None
+def _make_local_plain(instruction: Any, cells: set[str]) -> None:
     if instruction.opname.startswith(_LOADS_OF_LOCAL) and instruction.opname != _SAVES_LOCAL:
         is_cell = instruction.argval in cells and instruction.opname != "LOAD_DEREF"
-        result.opname, result.opcode, result.arg = _LOAD_FAST, dis.opmap[_LOAD_FAST], None
-        result.argval = f"{instruction.argval}.cell" if is_cell else instruction.argval
-    return result
+        instruction.opname, instruction.opcode, instruction.arg = _LOAD_FAST, dis.opmap[_LOAD_FAST], None
+        instruction.argval = f"{instruction.argval}.cell" if is_cell else instruction.argval
 
 
-class Unavailable(Exception):
-    """A local of the block exists only in the trace."""
+@dataclasses.dataclass
+class _Failure:
+    """What a check does when it fails. It returns if it cannot, as when the graph is called on its own."""
+
+    make_function: Callable[[], Callable[..., Any]]
+    values: dict[str, Builder]  # the block's locals
+    contexts: int = 0  # the first results of the replay
+    replayed: Sequence[str] = ()  # the locals that are its other results
+    replay: Builder = lambda *_: []
+
+    def __call__(self, *operands: Any) -> None:
+        frame: Any = next(compiled_frames(), None)
+        try:
+            values = {name: build(frame, *operands) for name, build in self.values.items()}
+            results = self.replay(frame, *operands)  # only now, since a value may be one that it replaces
+        except (AttributeError, LookupError):
+            return
+        values.update(zip(self.replayed, results[self.contexts :], strict=True))
+        with contextlib.ExitStack() as stack:  # if one swallows the error, the graph cannot go on
+            for context in reversed(results[: self.contexts]):
+                stack.push(context)
+            self.make_function()(*values.values())
 
 
 class BlockOperands:
-    """What a check must be given to run a block. `has_frame` is false in a backward, which runs after the call."""
+    """What a check must be given to run a block. `has_frame` is false in a backward, which runs after the call.
 
-    def __init__(self, tx: Any, has_frame: bool) -> None:
-        self._tx, self._has_frame = tx, has_frame
+    Raises Unavailable if a local of the block exists only in the trace, or RecursionError for a cycle of objects.
+    """
+
+    def __init__(self, tx: Any, block: RaisingBlock, has_frame: bool) -> None:
+        self._tx, self._block, self._has_frame = tx, block, has_frame
         self.tensors: list[Any] = []
         self.numbers: list[Any] = []
         self._recipe: list[Any] = []  # all that tells these builders from others
+        values = {name: self._add(self._local(name), uses) for name, uses in block.locals().items()}
+        self._failure = _Failure(functools.partial(block.as_function, tx.f_code, tx.f_globals), values)
 
-    def register(self, block: RaisingBlock) -> str:
-        """The key by which the check finds the block. Raises Unavailable, or RecursionError for a cycle of objects."""
-        code, scope = self._tx.f_code, self._tx.f_globals
-        builders = [self._add(self._local(name), uses) for name, uses in block.locals().items()]
-        stores = [*self._pending_stores({each.argval for each in block.instructions if each.opcode in dis.hasname})]
-        effects = self._tx.output.side_effects
-        is_stale = any(each.source and effects.is_modified(each) for each in effects.id_to_variable.values())
-        self._recipe.append(expected := block.error_class(scope) if is_stale else None)
-        identity = code, id(scope), id(self._tx.output.global_scope), block.instructions[0].offset, repr(self._recipe)
-        key = _KEYS.setdefault(identity, f"{code.co_name} {len(_KEYS)}")
-        make_function = functools.partial(block.as_function, code, scope)
-        RAISING_BLOCKS[key] = functools.partial(_run, make_function, stores, builders, expected)
+    def register(self) -> str:
+        """The key by which the check finds the block."""
+        code, scopes = self._tx.f_code, (id(self._tx.f_globals), id(self._tx.output.global_scope))
+        identity = code, scopes, self._block.instructions[0].offset, repr(self._recipe)
+        RAISING_BLOCKS[key := _KEYS.setdefault(identity, f"{code.co_name} {len(_KEYS)}")] = self._failure
         return key
 
-    def _pending_stores(self, names: Set[str]) -> Iterator[tuple[str, Builder, Builder]]:
-        """Assignments to attributes and globals of those names, which Dynamo makes only after the graph."""
-        scope = self._tx.output.global_scope
-        for owner, stored in list(self._tx.output.side_effects.store_attr_mutations.items()):
-            is_outside = self._has_frame and owner.source is not None and not owner.is_tensor()
-            for name in sorted(stored.keys() & names) if is_outside else ():
-                self._recipe.append(name)
-                with contextlib.suppress(Unavailable):
-                    target = (lambda *_: scope) if isinstance(owner, NewGlobalVariable) else self._add(owner)
-                    yield name, target, self._add(stored[name])
+    def add_replay(self, changes: PendingChanges, contexts: Sequence[Any], with_history: Sequence[Any]) -> None:
+        """Has the changes made and the inputs `with_history` stored before the block, and the contexts left after."""
+        named = {name: self._local(name).unwrap() for name in self._failure.values}
+        made = {name: each for name, each in named.items() if each.source is None and each in changes}
+        replay, outputs = changes.compile([*contexts, *made.values()])
+        needs_tensors = with_history or any(type_of(each) is not int for each in outputs)
+        if needs_tensors and not runs_once(self._tx):  # as operands they might alias others, which PyTorch refuses
+            raise Unavailable("it is in `cond`, a loop op or a nested region, and a result has been stored before it")
+        builders = list(map(self._stored, outputs))
+        stores = list(map(self._store_of_input, with_history))
+        self._recipe += [replay, len(contexts), *made]
+
+        def run(frame: types.FrameType, *operands: Any) -> list[Any]:
+            for store in stores:
+                store(frame, *operands)
+            return replay(frame, [each(frame, *operands) for each in builders])
+
+        self._failure.replay, self._failure.contexts, self._failure.replayed = run, len(contexts), [*made]
+
+    def _store_of_input(self, proxy: Any) -> Builder:
+        source, index = proxy.node.meta["grapharg"].source, len(self.tensors)
+        read = reader_of(source, self._tx.output.global_scope)
+        self.tensors.append(proxy)
+        self._recipe.append((source.name, index))
+
+        def store(frame: types.FrameType, tensors: Sequence[torch.Tensor], _: Any) -> None:
+            (given := read(frame.f_locals)).data.copy_(tensors[index].data)
+            with_lost_history(given)
+
+        return store
+
+    def _stored(self, variable: Any) -> Builder:
+        build, has_history = self._from_graph(variable), variable.is_tensor() and variable.requires_grad
+        self._recipe.append((type_of(variable), has_history, len(self.tensors), len(self.numbers)))
+        return (lambda *given: with_lost_history(build(*given).detach())) if has_history else build
 
     def _local(self, name: str) -> Any:
         if (variable := self._tx.symbolic_locals.get(name)) is None:
@@ -263,7 +292,7 @@ class BlockOperands:
     def _from_graph(self, variable: Any) -> Builder:
         if variable.is_tensor():
             if variable.python_type() not in (torch.Tensor, torch.nn.Parameter, int, float):
-                raise Unavailable
+                raise Unavailable("a tensor subclass or an array has been stored before it")
             index, is_number = len(self.tensors), isinstance(variable, UnspecializedPythonVariable)
             self.tensors.append(variable.as_proxy())
             return lambda _, tensors, __: tensors[index].item() if is_number else tensors[index]
@@ -284,33 +313,5 @@ def _instance(kind: type, names: list[str], values: list[Any]) -> Any:
     return instance
 
 
-def _store(owner: Any, name: str, value: Any) -> None:
-    """A plain dict has no attributes, so it is the globals."""
-    store: Any = dict.__setitem__ if type(owner) is dict else setattr if isinstance(owner, type) else object.__setattr__
-    store(owner, name, value)
-
-
 def _is_context(kind: type) -> bool:
     return issubclass(kind, torch.autograd.function.FunctionCtx)
-
-
-def _run(
-    make_function: Callable[[], Any], stores: list[Any], builders: list[Any], expected: str | None, *operands: Any
-) -> None:
-    """Returns if a local is out of reach, as when the graph is called on its own.
-
-    It also returns if the error is not of the `expected` class: the block has missed a change, such as a new key.
-    """
-    frame = next(compiled_frames(), None)
-    try:
-        values = [each(frame, *operands) for each in builders]
-        changes = [(owner(frame, *operands), name, value(frame, *operands)) for name, owner, value in stores]
-    except (AttributeError, LookupError):
-        return
-    for change in changes:  # only now, since a value may be one that they replace
-        _store(*change)
-    try:
-        make_function()(*values)
-    except Exception as error:
-        if expected is None or isinstance(error, pkgutil.resolve_name(expected)):
-            raise

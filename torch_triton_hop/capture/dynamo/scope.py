@@ -47,12 +47,13 @@ def only_in_scope(wrapper: Callable[[Any], Any], original: Callable[..., Any]) -
     return lambda *args, **kwargs: (ours if is_in_scope() else original)(*args, **kwargs)
 
 
-def runs_once(tx: Any) -> bool:
+def runs_once(tx: Any, *also_inlined: Any) -> bool:
     """Whether the code that is being traced runs once in each call: it is in no loop, branch or shared region."""
     inlined = (
         "autograd.Function",
         "torch.utils.checkpoint.checkpoint",
         torch.ops.higher_order.tag_activation_checkpoint,
+        *also_inlined,
     )
     return all(each.parent is None or each.source_target in inlined for each in tx.output.tracers)
 

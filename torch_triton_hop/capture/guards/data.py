@@ -17,10 +17,11 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils.flop_counter import flop_registry
 
-from ...compat.private import HigherOrderOperator, TorchDispatchMode, disable_current_modes
+from ...compat.private import HigherOrderOperator, TorchDispatchMode, disable_current_modes, storage_address
 from ...ops.graph_utils import all_nodes, launches_of, storages_written
 from ...ops.in_place.effects import example_of, storage_of
 from ...ops.in_place.schemas import name_of, was_mutated, written_arguments
+from ...runtime.subclasses import inner_tensors
 from ...utils.patching import replace
 
 _MOST_STEPS = 64  # from the inputs to one condition
@@ -120,12 +121,39 @@ def _copy(conditions: _Conditions, node: Node, copies: Mapping[Node, Node]) -> N
 
 def _may_have_changed(output: Any, steps: list[Node]) -> bool:
     """Whether the graph has written one of the steps, or any input, with which they may overlap in another call."""
+    nodes = _nodes_so_far(output)
+    used = [each for each in (*steps, *output.root_tracer.graph.find_nodes(op="placeholder")) if storage_of(each)]
+    is_unknown = any(each.description.may_write_anything for node in nodes for each in launches_of(node))
+    return is_unknown or _replaces_data(nodes) or not _written_storages(nodes).isdisjoint(map(storage_of, used))
+
+
+def changed_inputs(output: Any) -> tuple[list[Node], bool]:
+    """Those that the graph has written so far, and whether it has given a tensor other memory."""
+    written = _written_storages(nodes := _nodes_so_far(output))
+
+    def is_changed(node: Node) -> bool:
+        if not isinstance(fake := example_of(node), torch.Tensor):
+            return False
+        inner = (storage_address(each) for _, each in inner_tensors(fake))
+        return was_mutated(fake) or not written.isdisjoint([storage_of(node), *inner])
+
+    inputs = (node for node in output.root_tracer.graph.nodes if node.op in ("placeholder", "get_attr"))
+    return list(filter(is_changed, inputs)), _replaces_data(nodes)
+
+
+def _nodes_so_far(output: Any) -> list[Node]:
     finished = (each for each in output.nn_modules.values() if isinstance(each, GraphModule))
     nodes = [node for each in output.tracers for node in each.graph.nodes]
-    nodes += [node for each in finished for node in all_nodes(each)]
+    return nodes + [node for each in finished for node in all_nodes(each)]
+
+
+def _replaces_data(nodes: list[Node]) -> bool:
+    return any(name_of(each) == "set_" for each in nodes)  # `x.data = y`, after which Dynamo resets the version
+
+
+def _written_storages(nodes: list[Node]) -> set[Any]:
     launches = [launch for node in nodes for launch in launches_of(node)]
     written = storages_written(launches) | {storage_of(each) for node in nodes for each in written_arguments(node)}
-    used = [each for each in (*steps, *output.root_tracer.graph.find_nodes(op="placeholder")) if storage_of(each)]
     holders = collections.Counter(map(storage_of, nodes))
 
     def is_mutated(node: Node) -> bool:
@@ -134,10 +162,7 @@ def _may_have_changed(output: Any, steps: list[Node]) -> bool:
         return was_mutated(example_of(node)) and not is_private
 
     # By memory, since `.data` has a version of its own.
-    written |= {storage_of(each) for each in nodes if storage_of(each) and is_mutated(each)}
-    is_unknown = any(each.description.may_write_anything for each in launches)
-    is_replaced = any(name_of(each) == "set_" for each in nodes)  # `x.data = y`, after which Dynamo resets the version
-    return is_unknown or is_replaced or any(storage_of(each) in written for each in used)
+    return (written | {storage_of(each) for each in nodes if storage_of(each) and is_mutated(each)}) - {None}
 
 
 def _evaluate(output: Any, conditions: _Conditions, copies: Mapping[Node, Node]) -> dict[Node, Any]:

@@ -78,11 +78,6 @@ assert_comparison = torch.fx.node.has_side_effect(torch.ops.triton_hop.assert_co
 RAISING_BLOCKS: dict[str, Callable[..., None]] = {}  # the user's code, which takes a check's tensors and numbers
 
 
-@torch.library.custom_op(
-    "triton_hop::raise_if",
-    mutates_args=(),
-    schema="(SymInt fails, str error, str message, str block, Tensor[] tensors, Scalar[]? numbers) -> ()",
-)
 def _raise_if(fails: int, error: str, message: str, block: str, tensors: Any, numbers: Any) -> None:
     """A branch on data that only raises. Without the block it makes an `error`, but cannot call its `__init__`."""
     if fails:
@@ -94,5 +89,13 @@ def _raise_if(fails: int, error: str, message: str, block: str, tensors: Any, nu
         raise kind.__new__(kind, message)
 
 
-_raise_if.register_fake(lambda *_: None)
+def _fake_raise_if(fails: Any, error: str, message: str, block: str, tensors: Any, numbers: Any) -> None:
+    """The dispatcher also sends a real call here if it has a meta tensor, such as the token that orders the check."""
+    if any(type(each) is torch.Tensor for each in tensors):
+        _raise_if(fails, error, message, block, tensors, numbers)
+
+
+_SCHEMA = "(SymInt fails, str error, str message, str block, Tensor[] tensors, Scalar[]? numbers) -> ()"
+_check = torch.library.custom_op("triton_hop::raise_if", _raise_if, mutates_args=(), schema=_SCHEMA)
+_check.register_fake(_fake_raise_if)
 raise_if = torch.fx.node.has_side_effect(torch.ops.triton_hop.raise_if.default)

@@ -26,6 +26,8 @@ from .schemas import name_of, viewed_argument, was_mutated, written_arguments
 
 Memory = Hashable  # the identity of a storage
 
+CHANGED_BEFORE_CHECK = "triton_hop_changed_before_check"  # in the meta of an input of Dynamo's graph
+
 
 @dataclasses.dataclass
 class Effects:
@@ -38,6 +40,7 @@ class Effects:
     mutated: set[Memory] = dataclasses.field(default_factory=set)  # by an ordinary op
     uses_addresses: bool = False  # it builds a table of them, or a launch is untracked
     reports: bool = False
+    checks: bool = False  # it may raise the user's error
     overwrites_saved: bool = False  # the backward of an autograd.Function writes what it is given
 
     @classmethod
@@ -144,6 +147,17 @@ class MemoryUsage:
         inputs = {self.memory[node] for node in self.inputs}
         return {memory for memory in self.total.flags if memory in inputs or users[memory] > 1}
 
+    @functools.cached_property
+    def changed_before_checks(self) -> set[Memory]:
+        """The inputs that a failed check leaves changed. Dynamo's graph does not show when an op changes one."""
+        if not self.total.checks:
+            return set()
+        if any("example_value" in node.meta for node in self.inputs):
+            return self._memories(node for node in self.inputs if node.meta.get(CHANGED_BEFORE_CHECK))
+        last = max(node for node, effects in self.effects.items() if effects.checks)
+        earlier = (effects.written | effects.mutated for node, effects in self.effects.items() if node <= last)
+        return set().union(*earlier) & self.inputs_by_memory.keys()
+
     @property
     def sees_all_inputs(self) -> bool:
         return self.total.uses_addresses or bool(self.shared_flags)
@@ -164,7 +178,7 @@ class MemoryUsage:
     def _effects_of(self, node: Node) -> Effects:
         if node.target is eager_backward:  # as a launch that writes all its operands
             return Effects(given=self._memories(node.all_input_nodes), written=self._memories(node.all_input_nodes))
-        effects = Effects(mutated=set(self._mutated_by(node)))
+        effects = Effects(mutated=set(self._mutated_by(node)), checks=node.target is raise_if)
         if node.target is address_table:
             effects.add(Effects(given=self._memories(node.all_input_nodes), uses_addresses=True))
         for description, memory in self._launches(node):

@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from ...compat.private import OpOverload, detect_fake_mode, storage_address
 from ...description.launch import Description
 from ..address_table import address_table
+from ..checks.assertions import raise_if
 from ..eager_backward import eager_backward
 from ..graph_utils import all_nodes, reads_only_metadata, subgraphs_of
 from ..hop import functional, in_place, written_bases
@@ -37,6 +38,7 @@ from .schemas import written_arguments, written_by
 aten = torch.ops.aten
 
 _SOURCE_KEYS = ("nn_module_stack", "stack_trace", "custom")  # the last one has the stream
+_TOKENS = (fence, in_place, store)
 
 
 def patch_create_graph(original_create: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
@@ -67,6 +69,8 @@ def _unlink(graph: Graph) -> None:
             node.replace_all_uses_with(node.args[0])
         if node.target in (load, claim, fence, finish):
             graph.erase_node(node)
+        elif node.target is raise_if:
+            node.update_arg(4, [each for each in node.args[4] if each.target not in _TOKENS])
         elif _is_linked(node):
             node.kwargs = {name: value for name, value in node.kwargs.items() if name != "after"}
 
@@ -194,6 +198,9 @@ class _Chain:
             self._call_subgraph(node, inputs, inner)
         elif getattr(node.target, "namespace", None) == "streams":
             self._enclose(node, inputs, [], _IndirectAccess(orders=True))
+        elif node.target is raise_if:  # all that is in the chain so far happens even if it fails
+            self._read(node, inputs)
+            node.update_arg(4, [*node.args[4], *filter(None, [self._token])])
         elif written_arguments(node):  # AOTAutograd's own, as when an input is given another storage
             self._read(node, [each for each in inputs if each is not node.args[0]])
         else:

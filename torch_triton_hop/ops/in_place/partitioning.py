@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...compat.private import get_node_storage
+from ..checks.assertions import raise_if
 from ..graph_utils import functional_launches, is_launch_result, reads_only_metadata
 from ..hop import LAUNCH_MAY_FOLLOW, functional
 from .operators import claim, keeps_in_place
@@ -39,6 +40,9 @@ def keep_from_recomputation(node: Node) -> None:
 def tag_for_partitioner(graph: Graph) -> None:
     if LAUNCH_MAY_FOLLOW.get() and any(map(is_forward, graph.nodes)):
         _read_when_eager_does(graph)
+    for check in filter(is_forward, graph.find_nodes(op="call_function", target=raise_if)):
+        check.meta.pop("recompute", None)  # or a checkpoint would save its operands
+        check.meta["partitioner_tag"] = "must_be_in_forward"
 
 
 def _read_when_eager_does(graph: Graph) -> None:

@@ -1,7 +1,7 @@
 """Decides which tensors of a graph are kept in place, and marks them, just before AOTAutograd traces it.
 
 A value stands for a tensor while nothing else can see its memory change. Other inputs, a subgraph, the backward pass,
-another stream and a kernel that follows addresses all can.
+another stream, a kernel that follows addresses and the caller after a failed check all can.
 """
 
 import contextlib
@@ -101,6 +101,7 @@ def _inputs_to_keep(usage: MemoryUsage, groups: dict[Memory, list[Node]], all_wr
         overlaps_itself = any(0 in map(_static, example_of(node).stride()) for node in nodes)
         return memory in total.written and (overlaps_itself or all_written)
 
+    seen |= usage.changed_before_checks
     return {memory for memory, nodes in groups.items() if memory in seen or is_needed(memory, nodes)}
 
 

@@ -1,6 +1,7 @@
 """A local whose address a kernel has stored outlives a graph break, as it outlives that line in eager."""
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -95,9 +96,11 @@ def follow(table, like):
 
 def check(fn, device, backend="eager"):
     compiled = torch.compile(fn, backend=backend)
-    for _ in range(2):
+    for is_first in (True, False):
         x, table = numbers(device, 16), torch.zeros(1, dtype=torch.int64, device=device)
         assert torch.equal(compiled(x, table), x * 3)
+        if is_first and is_alive():
+            gc.collect()  # compiling can leave an attribute's old value in a cycle, with no plugin too
         assert not is_alive()
 
 
@@ -183,11 +186,16 @@ def test_code_without_kernels_frees_its_locals_as_ever(device):
     assert not torch.compile(fn, backend="eager")(numbers(device, 16))
 
 
-def test_other_views_of_a_tensor_that_is_handed_on_are_no_outputs(device):
+@pytest.mark.usefixtures("nested_breaks")
+@pytest.mark.parametrize("is_inlined", [False, True])
+def test_other_views_of_a_tensor_that_is_handed_on_are_no_outputs(device, is_inlined):
+    def callee(x):
+        return at_break(x) + 0
+
     def fn(x):
         whole = x * 3
         _, second = whole.chunk(2)
-        return at_break(second) + 1
+        return (callee if is_inlined else at_break)(second) + 1
 
     def backend(module, inputs):
         outputs.append(len(module.graph.output_node().args[0]))
@@ -198,6 +206,7 @@ def test_other_views_of_a_tensor_that_is_handed_on_are_no_outputs(device):
     assert outputs[0] == 1
 
 
+@pytest.mark.usefixtures("nested_breaks")
 @pytest.mark.parametrize("is_rebound", [False, True])
 def test_a_storage_outlives_the_view_that_was_handed_on(device, is_rebound):
     def keeping(x, table):
@@ -219,3 +228,76 @@ def test_a_storage_outlives_the_view_that_was_handed_on(device, is_rebound):
         return follow(table, x)
 
     check(rebinding if is_rebound else keeping, device)
+
+
+class Box:
+    pass
+
+
+def note_from_a_box(table, box):
+    graph_break()
+    note(table, box.tensor)
+    box.tensor = None
+
+
+def after_a_break(x):
+    graph_break()
+    return x
+
+
+def follow_after_breaks(table, x):
+    graph_break()
+    x = x + 1
+    graph_break()
+    assert is_alive()
+    return follow(table, x)
+
+
+def in_an_attribute(x, table):
+    watch(hidden := x * 3)
+    box = Box()
+    box.tensor = hidden[:]
+    note_from_a_box(table, box)
+    return follow_after_breaks(table, x) + 0
+
+
+def returned_across_a_break(x, table):
+    watch(hidden := x * 3)
+    note(table, after_a_break(hidden[:]))
+    return follow_after_breaks(table, x) + 0
+
+
+def through_later_breaks(x, table):
+    watch(hidden := x * 3)
+    note(table, hidden)
+    return follow_after_breaks(table, x) + 0
+
+
+def until_a_last_call_returns(x, table):
+    watch(hidden := x * 3)
+    note(table, hidden)
+    return (lambda x: follow_after_breaks(table, x))(x)
+
+
+def in_an_outer_call_of_itself(x, table, is_outer=True):
+    if not is_outer:
+        graph_break()
+        return follow_after_breaks(table, x) + 0
+    watch(hidden := x * 3)
+    note(table, hidden)
+    return in_an_outer_call_of_itself(x, table, False) + 0
+
+
+@pytest.mark.usefixtures("nested_breaks")
+@pytest.mark.parametrize(
+    "owner",
+    [
+        in_an_attribute,
+        returned_across_a_break,
+        through_later_breaks,
+        until_a_last_call_returns,
+        in_an_outer_call_of_itself,
+    ],
+)
+def test_a_callee_holds_its_storage(device, owner):
+    check(lambda x, table: owner(x + 0, table) + 0, device)

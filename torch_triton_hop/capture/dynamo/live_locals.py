@@ -2,6 +2,7 @@
 
 Eager keeps a local until its function returns. Dynamo frees at a break those that are not named again. One
 that is kept becomes an argument of the function that resumes, whose frame holds it through all later breaks.
+With `nested_graph_breaks`, an inlined function resumes without a frame, so its locals are kept anew at each break.
 """
 
 from collections.abc import Iterator
@@ -13,15 +14,23 @@ from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable
 from ...compat.private import has_storage, storage_address
 from ...ops.graph_utils import all_nodes, launches_of
 from ...runtime.kernel_search import globals_named, reaches_kernel
+from .scope import is_in_scope
+
+_INHERITED = "triton_hop_callers_"
 
 
-def kept_at_break(tx: Any, takes_addresses: bool) -> set[str]:
-    """The locals to keep of `tx`, the frame that is being compiled or one that is inlined in it."""
-    names = {name for name in tx.symbolic_locals if not name.startswith(("__", "."))}  # those are Dynamo's
+def kept_at_break(tx: Any, values: dict[str, Any], live: set[str], takes_addresses: bool) -> dict[str, Any]:
+    """What to keep of the locals of `tx`, the frame that is being compiled or one that is inlined in it."""
+    own = {name: value for name, value in values.items() if not name.startswith(("__", "."))}  # those are Dynamo's
+    kept = {name: value for name, value in own.items() if name.startswith(_INHERITED)}
+    if (caller := tx.parent) is not None and caller.next_instruction.opname == "RETURN_VALUE":  # it is never resumed
+        callers = kept_at_break(caller, caller.symbolic_locals, set(), takes_addresses)
+        kept |= {_INHERITED + name: value for name, value in callers.items()}
     if takes_addresses or _has_untracked_launch(tx.output):
-        return names
-    # What a launch at the break does is not known, so the graph is not made to compute anything more for it.
-    return _already_in_memory(tx, names) if _may_launch_eagerly(tx) else set()
+        return kept | own
+    if _may_launch_unseen(tx):  # what that does is not known, so the graph is not made to compute anything more for it
+        kept |= {name: own[name] for name in _already_in_memory(tx, own, _handed_on(tx, live))}
+    return kept
 
 
 def _has_untracked_launch(output: Any) -> bool:
@@ -30,28 +39,39 @@ def _has_untracked_launch(output: Any) -> bool:
     return any(launch.description.untracked for node in nodes for launch in launches_of(node))
 
 
-def _already_in_memory(tx: Any, names: set[str]) -> set[str]:
-    """Those of the locals that hold what the frame was given, or what it hands to the code that runs at the break."""
-    handed = _within(tx.output.current_tx.stack)
+def _handed_on(tx: Any, live: set[str]) -> list[Any]:
+    """What the code at and after the break can reach, except for the arguments of a frame that is sure to hold them."""
+    values = [tx.stack, [tx.symbolic_locals[name] for name in live if tx.parent is not None]]
+    callee = tx.output.current_tx
+    while callee is not tx:
+        values += callee.stack, callee.symbolic_locals
+        callee = callee.parent
+    return _within(tx, values)
+
+
+def _already_in_memory(tx: Any, own: dict[str, Any], handed: list[Any]) -> list[str]:
+    """Those of the locals that hold what the frame was given, or what it hands on."""
     # One tensor holds its whole storage. Each other view would be one more output, which a backward fills with zeros.
-    holders = {name for name in names if _holds_for_good(tx, name, handed)}
-    exposed = set(map(_identity, handed)) - {None, *(_identity(tx.symbolic_locals[name]) for name in holders)}
-    parts = {name: _within(tx.symbolic_locals[name]) for name in names}
-    return holders | {name for name in names if any(each.source or _identity(each) in exposed for each in parts[name])}
+    holders = [name for name, local in own.items() if _holds_for_good(tx, name, local, handed)]
+    exposed = set(map(_identity, handed)) - {None, *(_identity(own[name]) for name in holders)}
+    parts = {name: _within(tx, local) for name, local in own.items()}
+    return holders + [name for name in own if any(each.source or _identity(each) in exposed for each in parts[name])]
 
 
-def _holds_for_good(tx: Any, name: str, handed: list[Any]) -> bool:
+def _holds_for_good(tx: Any, name: str, local: Any, handed: list[Any]) -> bool:
     """Whether the local is one of the tensors that are handed on, and the rest of the function leaves it bound."""
-    local = tx.symbolic_locals[name]
     if not issubclass(type(local), TensorVariable) or not any(local is each for each in handed):
         return False
     later = tx.instructions[tx.indexof[tx.current_instruction] :]
     return not any(each.opname in ("STORE_FAST", "DELETE_FAST") and each.argval == name for each in later)
 
 
-def _within(value: Any) -> list[Any]:
+def _within(tx: Any, value: Any) -> list[Any]:
+    """The trackers in a value, and in the attributes and cells that the traced code has assigned."""
     found: list[Any] = []
-    VariableTracker.visit(found.append, value)
+    VariableTracker.visit(found.append, value, seen := dict[int, Any]())
+    for each in found:
+        VariableTracker.visit(found.append, tx.output.side_effects.store_attr_mutations.get(each), seen)
     return found
 
 
@@ -65,13 +85,15 @@ def _storage(value: Any) -> int | None:
     return storage_address(value) if isinstance(value, torch.Tensor) and has_storage(value) else None
 
 
-def _may_launch_eagerly(tx: Any) -> bool:
-    """Whether the break is at a call that may reach a kernel, as far as the callee's code shows."""
+def _may_launch_unseen(tx: Any) -> bool:
+    """Whether the call at the break, or the rest of an inlined one, may reach a kernel, as far as the code shows."""
+    if tx.output.current_tx.parent is not None and is_in_scope():
+        return True
     if not tx.current_instruction.opname.startswith("CALL"):
         return False
     if getattr(tx.speculation_log, "names_kernels", False):
         return True
-    return reaches_kernel(value for each in _within(tx.output.current_tx.stack) for value in _values_of(each))
+    return reaches_kernel(value for each in _within(tx, tx.output.current_tx.stack) for value in _values_of(each))
 
 
 def _values_of(variable: Any) -> Iterator[Any]:

@@ -26,7 +26,7 @@ from ..addresses import TensorAddress, plain_address
 from ..guards.saved import guard_kernel_content
 from ..tuning.state import read_tuning_result
 from .live_locals import kept_at_break
-from .scope import enter_scope, is_in_scope
+from .scope import current_translator, enter_scope, is_in_scope
 
 DESCRIPTOR_FACTORIES = (
     *(each.from_tensor for each in DESCRIPTOR_TYPES.values()),
@@ -191,21 +191,26 @@ def _note_address() -> None:
     InstructionTranslator.current_tx().speculation_log.takes_addresses = True
 
 
+def patch_prune_locals(original_prune: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Spares the locals that an address may lead to. live_locals.py says which they are."""
+
+    def prune_dead_locals(tx: Any) -> None:
+        root, values = tx.output.root_tx, dict(tx.symbolic_locals)
+        original_prune(tx)
+        if not root.current_instruction.opname.startswith("RETURN"):
+            tx.triton_hop_kept = kept_at_break(tx, values, set(tx.symbolic_locals), takes_addresses(root))
+            tx.symbolic_locals.update(tx.triton_hop_kept)
+
+    return prune_dead_locals
+
+
 def patch_livevars(original_live_variables: Callable[..., set[str]]) -> Callable[..., set[str]]:
-    """Counts as live the locals that an address may lead to. live_locals.py says which they are."""
+    """Dynamo prunes the innermost function's locals once more, for the instruction after the break."""
 
     def livevars_analysis(instructions: Any, instruction: Any) -> set[str]:
-        live, root = original_live_variables(instructions, instruction), InstructionTranslator.current_tx()
-        if instructions is root.instructions and instruction is instructions[0]:
-            return live  # torch 2.16 asks which arguments are ever read
-        tx = root.output.current_tx
-        while tx is not None and tx.instructions is not instructions:  # an inlined one, with `nested_graph_breaks`
-            tx = tx.parent
-        if tx is None or root.current_instruction.opname.startswith("RETURN"):
-            return live
-        if instruction is tx.current_instruction:  # Dynamo asks again for the next one, when the call's stack is gone
-            tx.triton_hop_kept = kept_at_break(tx, takes_addresses(root))
-        return live | getattr(tx, "triton_hop_kept", set())
+        output = getattr(current_translator(), "output", None)
+        kept = getattr(output.current_tx, "triton_hop_kept", ()) if output is not None else ()
+        return original_live_variables(instructions, instruction).union(kept)
 
     return livevars_analysis
 

@@ -1,5 +1,7 @@
 """Host code that computes with `data_ptr()`."""
 
+import operator
+
 import pytest
 import torch
 import triton
@@ -228,6 +230,28 @@ def test_other_ways_to_make_a_table(device, functional_backend, name):
         return out + 1
 
     assert_matches_eager(fn, lambda: [numbers(device, 16)], functional_backend)
+
+
+STORES = {
+    "method": lambda table, i, address: table.__setitem__(i, address),
+    "of the class": lambda table, i, address: torch.Tensor.__setitem__(table, i, address),
+    "of its type": lambda table, i, address: type(table).__setitem__(table, slice(i, i + 1), address),
+    "by name": lambda table, i, address: operator.methodcaller("__setitem__", i, address)(table),
+    "operator": lambda table, i, address: operator.setitem(table, i, address),
+}
+
+
+@pytest.mark.parametrize("name", STORES)
+def test_other_ways_to_assign_an_address(device, name):
+    def fn(x):
+        y, out, table = x + 1, x * 0, torch.full([3], 8, device=x.device)
+        STORES[name](table, 0, y.data_ptr() + 4)
+        STORES[name](table, 1, out.data_ptr())
+        grouped_kernel[(1,)](table)
+        return out + 1
+
+    is_traceable = name != "operator" or torch.__version__ >= "2.14"  # whatever the value is
+    assert_matches_eager(fn, lambda: [numbers(device, 16)], "aot_eager", fullgraph=is_traceable)
 
 
 def test_tables_in_forward_and_backward(device, functional_backend):

@@ -34,10 +34,23 @@ def patch_setitem(original_setitem: Callable[..., VariableTracker]) -> Callable[
     """Traces `table[i] = t.data_ptr()`, by turning the address into a tensor."""
 
     def setitem(table: Any, tx: Any, key: VariableTracker, value: VariableTracker) -> VariableTracker:
-        is_address = takes_addresses(tx) and isinstance(value.realize(), DataPtrVariable)
-        return original_setitem(table, tx, key, as_tensor(tx, value.realize()) if is_address else value)
+        return original_setitem(table, tx, key, _storable(tx, value))
 
     return setitem
+
+
+def patch_setitem_by_name(original_call: Callable[..., VariableTracker]) -> Callable[..., VariableTracker]:
+    def call_method(table: Any, tx: Any, name: str, args: Sequence[VariableTracker], kwargs: Any) -> VariableTracker:
+        if name == "__setitem__" and len(args) == 2:
+            args = [args[0], _storable(tx, args[1])]
+        return original_call(table, tx, name, args, kwargs)
+
+    return call_method
+
+
+def _storable(tx: Any, value: VariableTracker) -> VariableTracker:
+    is_address = takes_addresses(tx) and isinstance(value.realize(), DataPtrVariable)
+    return as_tensor(tx, value.realize()) if is_address else value
 
 
 def as_tensor(tx: Any, address: DataPtrVariable) -> VariableTracker:

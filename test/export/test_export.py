@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -41,12 +42,13 @@ def strict(request):
     return request.param
 
 
-@pytest.fixture(params=["non-strict", "strict", "real", "fake", "symbolic"])
+@pytest.fixture(params=["non-strict", "strict", "real", "fake", "symbolic", "pre-dispatch"])
 def trace(request):
     """Gives every form of the traced function."""
     if request.param.endswith("strict"):
         return lambda function, *args: forms(export(function, *args, strict=request.param == "strict"))
-    return lambda function, *args: [make_fx(function, tracing_mode=request.param)(*args)]
+    options = {"pre_dispatch": True} if request.param == "pre-dispatch" else {"tracing_mode": request.param}
+    return lambda function, *args: [make_fx(function, **options)(*args)]
 
 
 DOUBLES = {
@@ -65,14 +67,27 @@ def test_export_with_dynamic_shapes(device, legacy_tma, strict, function):
             assert torch.equal(module(x), x * 2 + 3)
 
 
+@pytest.mark.parametrize("pre_dispatch", [False, True], ids=["", "pre-dispatch"])
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
 @pytest.mark.parametrize("function", DOUBLES)
-def test_make_fx(device, legacy_tma, mode, function):
+def test_make_fx(device, legacy_tma, mode, pre_dispatch, function):
     shapes = DOUBLES[function] if mode == "symbolic" else DOUBLES[function][:1]
-    traced = make_fx(lambda x: function(x), tracing_mode=mode)(example := numbers(device, *shapes[0]))
+    example = numbers(device, *shapes[0])
+    traced = make_fx(lambda x: function(x), tracing_mode=mode, pre_dispatch=pre_dispatch)(example)
     for x in (numbers(device, *shape) for shape in shapes):
         assert x.data_ptr() != example.data_ptr()
         assert torch.equal(traced(x), x * 2)
+
+
+def test_make_fx_before_dispatch_leaves_the_launches_of_other_threads_alone(device):
+    def fn(x):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(double, other, out).result()
+        return double(x)
+
+    other, out = numbers(device, 8), torch.zeros(8, device=device)
+    assert make_fx(fn, pre_dispatch=True)(other + 1).code.count("higher_order.triton_hop_mutation") == 1
+    assert torch.equal(out, other * 2)
 
 
 def test_a_block_shape_from_a_size_and_a_shape_from_data(device, strict):

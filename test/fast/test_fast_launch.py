@@ -365,8 +365,8 @@ def test_an_early_tracer_does_not_miss_a_launch(device, launches):
     kernel, x = fast(store_kernel), torch.zeros(1, device=device)
     for _ in range(2):
         kernel[(1,)](x, 2)
-    with pytest.raises(TypeError):  # as without fast_launch
-        make_fx(lambda x: [kernel[(1,)](x, 2), x + 1][1], pre_dispatch=True)(x)
+    traced = make_fx(lambda x: [kernel[(1,)](x, 2), x + 1][1], pre_dispatch=True)(x)
+    assert traced(torch.zeros(1, device=device)).item() == 3
 
 
 def test_hooks_and_heuristics_run_on_each_launch(device, launches):

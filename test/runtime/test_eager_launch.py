@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from support import double_kernel, numbers, tile_kernel
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -106,6 +107,7 @@ def test_modes_and_transforms_still_see_a_launch(device, launches):
         assert wrapped_calls(double, x)[1] == 1
     batch = numbers(device, 128).view(2, 64)
     assert torch.equal(torch.vmap(double)(batch), batch * 2)
+    assert torch.equal(make_fx(lambda x: double(x), pre_dispatch=True)(x + 1)(x), x * 2)
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")

@@ -25,6 +25,7 @@ import triton
 import triton.language as tl
 from support import double, double_kernel, load_source, numbers, stencil_kernel, tile_kernel
 from torch.compiler import is_exporting
+from torch.fx.experimental.proxy_tensor import make_fx
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
@@ -627,6 +628,12 @@ def test_inside_another_cache_or_a_compiled_function(sticky):
     assert torch.equal(outer(x), x * 2 + 1)
     assert torch.equal(torch.compile(outer, backend="aot_eager", fullgraph=True)(x), x * 2 + 1)
     assert (sticky.builds, [each.name for each in sticky.directory.iterdir()]) == (1, ["test"])
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_traces_the_function_itself(sticky, pre_dispatch):
+    cached, x = sticky.wrap(double, "runtime"), x_of(8)
+    assert torch.equal(make_fx(lambda x: cached(x), pre_dispatch=pre_dispatch)(x + 1)(x), x * 2)
 
 
 def test_a_kernel_that_cannot_be_imported(sticky):

@@ -88,7 +88,6 @@ NAMES = {
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "OperatorBase": "torch._ops:OperatorBase",
-    "mode_stack_state_for_pre_dispatch": "torch._ops:mode_stack_state_for_pre_dispatch",
     "is_non_overlapping_and_dense_or_false": "torch._prims_common:is_non_overlapping_and_dense_or_false",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",

@@ -10,7 +10,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime.driver import driver
 
 from ..compat.frames import never_compiled
-from ..compat.private import mode_stack_state_for_pre_dispatch
+from ..compat.modes import PRE_DISPATCH_MODES
 from ..compat.triton_compiler import OPTION_KNOBS, star_position
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
 from ..description.launch import Call
@@ -125,11 +125,6 @@ def _launch_binary(binary: Any, grid: Any, arguments: dict[str, Any]) -> Any:
 
 def _guard_settings(kernel: Any) -> Iterator[Guard]:
     """Guards on all that decides, beside the arguments, what Triton's launch does."""
-    yield _pre_dispatch_modes(), 0, None
+    yield PRE_DISPATCH_MODES, 0, None  # the launcher sees only the other modes
     yield still_empty(events.LISTENERS)  # a listener sees only the launches that come through Python
     yield from guard_settings(kernel)
-
-
-def _pre_dispatch_modes() -> list[Any]:
-    """The list that starts with the mode of `make_fx(pre_dispatch=True)`, which the launcher would not see."""
-    return mode_stack_state_for_pre_dispatch()._ModeStackStateForPreDispatch__infra_modes

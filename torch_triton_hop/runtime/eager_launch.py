@@ -10,6 +10,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from ..compat.frames import never_compiled
+from ..compat.modes import PRE_DISPATCH_MODES
 from ..compat.private import are_functorch_transforms_active, is_jit_tracing, len_torch_dispatch_stack, storage_address
 from ..compat.triton_compiler import has_driver
 from ..compat.triton_descriptors import DESCRIPTOR_TYPES
@@ -50,7 +51,8 @@ def _shortcut() -> Any:
 @never_compiled
 def _is_observed() -> bool:
     """Whether a mode, a transform, a tracer or the interpreter must see each launch."""
-    return len_torch_dispatch_stack() > 0 or are_functorch_transforms_active() or is_jit_tracing() or not has_driver()
+    has_modes = len_torch_dispatch_stack() > 0 or PRE_DISPATCH_MODES[0] is not None  # without a further call
+    return has_modes or are_functorch_transforms_active() or is_jit_tracing() or not has_driver()
 
 
 def launch_eagerly(run: Callable[..., Any], kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -8,12 +8,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..compat.private import (
-    TorchDispatchModeKey,
-    are_functorch_transforms_active,
-    get_dispatch_mode,
-    len_torch_dispatch_stack,
-)
+from ..compat.modes import has_tracing_mode
+from ..compat.private import are_functorch_transforms_active
 from ..errors import StickyModeError, explained
 from .cache import StickyCache
 from .manifest import folder_name
@@ -22,7 +18,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 MODE_VARIABLE = "TORCH_COMPILE_STICKY_CACHE"
 _MODES = ("fallback", "compile", "runtime", "auto")
-_TRACING_MODES = tuple(TorchDispatchModeKey.__members__.values())
 
 
 def sticky_cache(name: str, directory: str | os.PathLike[str] | None = None) -> Callable[[Function], Function]:
@@ -61,6 +56,4 @@ def parse_mode(setting: str) -> str:
 
 def _is_traced() -> bool:
     """Whether something is tracing the call, such as another sticky cache's build, and needs the function itself."""
-    if len_torch_dispatch_stack() and any(get_dispatch_mode(key) for key in _TRACING_MODES):
-        return True
-    return are_functorch_transforms_active()
+    return has_tracing_mode() or are_functorch_transforms_active()

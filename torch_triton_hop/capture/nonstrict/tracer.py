@@ -16,6 +16,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import MockTensor
 
 from ...compat.dynamo import break_graph
+from ...compat.modes import has_modes, has_tracing_mode
 from ...compat.private import (
     InstructionTranslator,
     TorchDispatchModeKey,
@@ -24,7 +25,6 @@ from ...compat.private import (
     dispatch_modes,
     get_current_node,
     get_dispatch_mode,
-    len_torch_dispatch_stack,
 )
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES, descriptor_kind
 from ...description.address import Address
@@ -60,8 +60,6 @@ from ..values import (
 from .counting import run_counted
 from .data_ptr import AddressOf, as_traced, check_no_address_is_lost, traced_address
 
-_TRACING_MODES = tuple(TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
-
 # By the id of a real tensor that the traced code holds: the fake that stands for it.
 FAKES_BY_ID: ContextVar[Mapping[int, torch.Tensor]] = ContextVar("stand_ins", default=types.MappingProxyType({}))
 
@@ -77,12 +75,12 @@ def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):
-            if not (len_torch_dispatch_stack() and _warms_up_traced_values(kernel, Call(args, kwargs))):
+            if not (has_modes() and _warms_up_traced_values(kernel, Call(args, kwargs))):
                 return launch_eagerly(original_run, kernel, args, kwargs)
             with _at_users_line():
                 return warmed_up(_NonStrictTracer(), kernel, Call(args, kwargs), _is_misaligned)
         is_batched = are_functorch_transforms_active() and any(map(_is_batched, Call(args, kwargs).flattened()))
-        if not (is_batched or (is_on and len_torch_dispatch_stack() > 0)):
+        if not (is_batched or (is_on and has_modes())):
             add_shortcut(run)
             return launch_eagerly(original_run, kernel, args, kwargs)
         if not (is_batched or _becomes_op()):
@@ -119,7 +117,7 @@ def patch_grid_of_binary(original_getitem: Callable[[Any, Any], Any]) -> Callabl
 def patch_descriptor_checks(original_post_init: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(original_post_init)
     def __post_init__(descriptor: Any) -> None:
-        if not (len_torch_dispatch_stack() or are_functorch_transforms_active()):  # the quick test, for eager code
+        if not (has_modes() or are_functorch_transforms_active()):  # the quick test, for eager code
             return original_post_init(descriptor)
         is_traced = _is_tracing() and type(descriptor.base) is not Address and not _has_null_address(descriptor)
         if not (is_traced or (are_functorch_transforms_active() and _is_batched(descriptor))):
@@ -172,8 +170,7 @@ def _at_users_line() -> Iterator[None]:
 
 
 def _is_tracing() -> bool:
-    has_modes = is_on and len_torch_dispatch_stack() > 0  # the quick test, for eager launches
-    return has_modes and any(get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+    return is_on and has_tracing_mode()
 
 
 def _warms_up_traced_values(kernel: Any, call: Call) -> bool:

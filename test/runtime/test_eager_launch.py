@@ -1,6 +1,7 @@
 """An ordinary eager launch skips the plugin's wrapper, and any other still reaches it."""
 
 import functools
+import gc
 import sys
 import types
 
@@ -130,6 +131,7 @@ def test_a_librarys_wrapper_is_called_and_errors_pass(device, launches, monkeypa
 def test_launches_keep_no_reference(device, launches):
     double, x = doubling("descriptors", device), numbers(device, 64)
     held = x, JITFunction.run.__wrapped__, JITFunction.run
+    gc.collect()  # the wrappers of earlier tests
     before = list(map(sys.getrefcount, held))
     for _ in range(5):
         double(x)

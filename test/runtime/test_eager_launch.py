@@ -1,6 +1,7 @@
 """An ordinary eager launch skips the plugin's wrapper, and any other still reaches it."""
 
 import functools
+import gc
 import sys
 import types
 
@@ -9,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from support import double_kernel, numbers, tile_kernel
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -106,6 +108,7 @@ def test_modes_and_transforms_still_see_a_launch(device, launches):
         assert wrapped_calls(double, x)[1] == 1
     batch = numbers(device, 128).view(2, 64)
     assert torch.equal(torch.vmap(double)(batch), batch * 2)
+    assert torch.equal(make_fx(lambda x: double(x), pre_dispatch=True)(x + 1)(x), x * 2)
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
@@ -128,6 +131,7 @@ def test_a_librarys_wrapper_is_called_and_errors_pass(device, launches, monkeypa
 def test_launches_keep_no_reference(device, launches):
     double, x = doubling("descriptors", device), numbers(device, 64)
     held = x, JITFunction.run.__wrapped__, JITFunction.run
+    gc.collect()  # the wrappers of earlier tests
     before = list(map(sys.getrefcount, held))
     for _ in range(5):
         double(x)

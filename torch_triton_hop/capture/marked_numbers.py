@@ -94,14 +94,14 @@ class _ArgumentOfFunction(MarkedNumber):
 
 def arguments_for(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
     """With plain numbers, which is all that torch's and Triton's C code takes."""
+    if not (MarkedNumber.is_in_use and pytree.tree_any(is_marked, (args, kwargs))):
+        return args, kwargs
+    replace = _passed_on if function is custom_function_call else operator.attrgetter("unmarked")
+    return pytree.tree_map_only(is_marked, replace, (args, kwargs))
 
-    def replace(marked: MarkedNumber) -> Any:
-        is_passed_on = function is custom_function_call
-        return _ArgumentOfFunction(marked.number, marked.is_stride) if is_passed_on else marked.unmarked
 
-    if MarkedNumber.is_in_use and pytree.tree_any(is_marked, (args, kwargs)):
-        return pytree.tree_map_only(is_marked, replace, (args, kwargs))
-    return args, kwargs
+def _passed_on(marked: MarkedNumber) -> MarkedNumber:
+    return _ArgumentOfFunction(marked.number, marked.is_stride)
 
 
 def is_marked(value: Any) -> bool:

@@ -46,7 +46,7 @@ from ..binaries import call_of_kernel, warmed_up
 from ..descriptor_checks import check_descriptor
 from ..dynamo.launch_result import UnknownKernel, returns_kernel
 from ..launch import describe_launch
-from ..marked_numbers import MarkedNumber, note_lost_mark
+from ..marked_numbers import MarkedNumber, arguments_for, note_lost_mark
 from ..run_wrappers import check_kernel_is_unwrapped, check_nothing_is_skipped
 from ..tuning.state import note_launched
 from ..tuning.variants import describe_tuned_launch, run_only_config
@@ -73,19 +73,19 @@ is_on = False  # the wrappers below stay in place between two frames of `backend
 
 def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any]:
     def run_eagerly(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return launch_eagerly(original_run, kernel, args, kwargs)
+        return launch_eagerly(original_run, kernel, *arguments_for(original_run, args, kwargs))
 
     @functools.wraps(original_run)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):
             if not (has_modes() and _warms_up_traced_values(kernel, Call(args, kwargs))):
-                return launch_eagerly(original_run, kernel, args, kwargs)
+                return launch_eagerly(original_run, kernel, *arguments_for(original_run, args, kwargs))
             with _at_users_line():
                 return warmed_up(_NonStrictTracer(), kernel, Call(args, kwargs), _is_misaligned)
         is_batched = are_functorch_transforms_active() and any(map(_is_batched, Call(args, kwargs).flattened()))
         if not (is_batched or (is_on and has_modes())):
             add_shortcut(run)
-            return launch_eagerly(original_run, kernel, args, kwargs)
+            return launch_eagerly(original_run, kernel, *arguments_for(original_run, args, kwargs))
         if not (is_batched or _becomes_op()):
             return run_counted(run_eagerly, _at_users_line()(_describe), kernel, Call(args, kwargs))
         with _at_users_line():

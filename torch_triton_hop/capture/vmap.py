@@ -33,7 +33,7 @@ from ..runtime.launcher.dispatch_cache import remember
 from ..utils.user_code import runs_tritons_code, runs_users_code, users_line
 from .dynamo.marked_variables import mark_strides
 from .dynamo.scope import current_translator
-from .marked_numbers import MarkedNumber, arguments_for, has_lost_mark, note_lost_mark
+from .marked_numbers import MarkedNumber, arguments_for, has_lost_mark, is_marked, note_lost_mark
 from .nonstrict.data_ptr import AddressOf, calling_frame
 
 _BODIES_WITHOUT_KERNEL: dict[Any, None] = {}  # by `_key_of`
@@ -65,8 +65,12 @@ def _may_pass_strides(frame: types.FrameType) -> bool:
 
 def _marked_strides(answer: Any, example: torch.Tensor, dim: int | None = None) -> Any:
     pairs = zip(answer if dim is None else [answer], _note_read(example, dim), strict=True)
-    marked = (MarkedNumber(each, is_stride=True) if is_stretched else each for each, is_stretched in pairs)
+    marked = (_marked(each) if is_stretched else each for each, is_stretched in pairs)
     return tuple(marked) if dim is None else next(marked)
+
+
+def _marked(stride: Any) -> MarkedNumber:
+    return stride if is_marked(stride) else MarkedNumber(stride, is_stride=True)  # an outer vmap's mode comes first
 
 
 def _note_read(example: torch.Tensor, dim: int | None) -> list[bool]:

@@ -1,6 +1,7 @@
 """What the backward of a Function with a launch is given, and the state that it reads."""
 
 import collections
+import contextlib
 import functools
 import gc
 import types
@@ -119,6 +120,9 @@ STATES = {
     "get by a variable": lambda: held_by(
         collections.OrderedDict(), lambda owner, key="scale": owner.get(key), set_item
     ),
+    "get with a default": lambda: held_by({}, lambda owner: [get := owner.get, get("scale", "none")][1], set_item),
+    "get with spread keys": lambda: held_by({}, lambda owner: owner.get(*["scale"]), set_item),
+    "get as an argument": lambda: held_by({}, lambda owner: sum(map(owner.get, ["scale"])), set_item),
     "whole list": lambda: held_by([0], lambda owner: sum(owner), set_item),
     "values": lambda: held_by({}, lambda owner: sum(owner.values()), set_item),
     "loop over keys": lambda: held_by({}, lambda owner: max(key for key in owner), replace_key),
@@ -151,6 +155,18 @@ def test_state_that_is_set_after_the_forward(device, state):
         result.sum().backward()
     assert gradients(compiled(lambda x: (scaling.apply(x), assign(5.0))[0]), device) == [5]
     assert gradients(compiled(lambda x: (assign(6.0), scaling.apply(x))[1], fullgraph=True), device) == [6]
+
+
+@pytest.mark.parametrize("name", ["get", "__getitem__"])
+def test_state_behind_a_method_that_was_bound_before(device, name):
+    """Where Dynamo cannot trace such a method, the Function runs in eager."""
+    look_up = getattr(options := {"scale": 2.0}, name)
+    scaling, x = function_of(backward=lambda ctx, grad: grad * look_up("scale")), leaf(device)
+    result = compiled(lambda x: scaling.apply(x))(x)
+    options["scale"] = 8.0
+    with contextlib.suppress(UnsafeGradientError):
+        result.sum().backward()
+        assert x.grad.unique().tolist() == [8]
 
 
 def test_a_method_that_is_replaced_after_the_forward(device):

@@ -102,6 +102,12 @@ def type_of(variable: VariableTracker) -> type:
         return object
 
 
+def method_name(method: Any) -> str | None:
+    """For the tracker of a bound builtin method. Each version of torch keeps the name in another field."""
+    fields = vars(method)
+    return getattr(fields.get("descriptor"), "__name__", None) or fields.get("name") or fields.get("method_name")
+
+
 def takes_guards(shape_env: Any) -> bool:
     """False where a new guard would be dropped, as when a backward is compiled at its first run."""
     return not (shape_env.frozen or shape_env._suppress_guards_tls())

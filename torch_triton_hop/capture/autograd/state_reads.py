@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TupleVariable
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 
-from ...compat.dynamo import type_of
+from ...compat.dynamo import method_name, type_of
 from ...runtime.backward_check import ATTRIBUTE, CONTENTS, GLOBAL, ITEM, SIZE
 from ...runtime.bytecode import is_library
 
@@ -26,6 +26,7 @@ _MOVING = (
 _TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")
 _SUBSCRIPTS = (("BINARY_SUBSCR", None), ("BINARY_OP", 26))  # the second from Python 3.14 on
 _PLAIN_DESCRIPTORS = (types.MemberDescriptorType, types.FunctionType, staticmethod, classmethod)
+_BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _UNKNOWN = object()
 
 
@@ -42,8 +43,6 @@ def next_reads(frame: Any) -> Iterator[Read]:
     if operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
         yield from () if _is_library_code(frame) else _variable(frame, operation, name)
     elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
-        if name == "get":  # the method takes two places on the stack, and the key will follow
-            vars(frame).setdefault("triton_hop_lookups", {})[len(stack) + 1] = stack[-1]
         yield from _attribute(stack[-1], name)
         yield from _whole(CONTENTS, stack[-1]) if name in _METHODS else ()
     elif (operation, instruction.arg) in _SUBSCRIPTS:
@@ -92,16 +91,20 @@ def _callee_and_arguments(frame: Any) -> list[Any]:
     instruction = frame.instructions[frame.instruction_pointer]
     if not (operation := instruction.opname).startswith("CALL") or operation.startswith("CALL_INTRINSIC"):
         return []
-    count = (instruction.arg or 0) + 1 + ("FUNCTION" not in operation) + operation.endswith(("_KW", "_EX"))
+    if operation.endswith("_EX"):  # the callee, a null, a tuple, and a dict unless the argument is 0
+        count = 3 + (instruction.arg != 0)
+    else:
+        count = instruction.arg + 1 + ("FUNCTION" not in operation) + operation.endswith("_KW")
     return [each for each in frame.stack[-count:] if type(each).__name__ != "NullVariable"]
 
 
 def _read_by_call(frame: Any, callee: Any, *arguments: Any) -> Iterator[Read]:
-    lookups = vars(frame).get("triton_hop_lookups", {})
-    for position in [each for each in lookups if each < len(frame.stack)]:
-        yield from _item(lookups.pop(position), frame.stack[position])
+    yield from _whole(CONTENTS, *_owners_of(arguments))  # as in `map(options.get, keys)`
     if frame.instructions[frame.instruction_pointer].opname.endswith("_EX"):
-        yield from _whole(CONTENTS, callee, *arguments)
+        yield from _whole(CONTENTS, callee, *arguments, *_owners_of([callee]))
+    elif owners := _owners_of([callee]):
+        is_lookup = method_name(callee.realize()) == "get"
+        yield from _item(owners[0], arguments[0]) if is_lookup else (*_whole(CONTENTS, *owners), *_nested(arguments))
     elif (builtin := _builtin(callee)) in (getattr, hasattr):
         yield from _attribute(arguments[0], name) if isinstance(name := _constant(arguments[1]), str) else ()
     elif builtin in (len, bool):
@@ -110,6 +113,13 @@ def _read_by_call(frame: Any, callee: Any, *arguments: Any) -> Iterator[Read]:
         yield from _whole(CONTENTS, *arguments)
     elif builtin not in (callable, id, isinstance, type) and not _is_traced_into(callee):
         yield from _nested(arguments)
+
+
+def _owners_of(variables: Sequence[Any]) -> list[Any]:
+    """The containers of which some of these are builtin methods."""
+    methods = (each.realize() for each in variables if each.is_realized() or issubclass(_type(each), _BOUND))
+    owners = (vars(each).get("obj") for each in methods if not isinstance(each, BaseUserFunctionVariable))
+    return [each for each in owners if isinstance(each, VariableTracker) and issubclass(_type(each), _CONTAINERS)]
 
 
 def _is_traced_into(callee: Any) -> bool:

@@ -210,7 +210,7 @@ def test_scalar_arguments_have_their_gpu_types(device):
     assert out.tolist() == [2**32 + 2, 2**40, 5, 2]
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Guards may run slower")  # on Python 3.13.0
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("left", [True, False])
 def test_a_reduction_over_nothing_but_nan(device, dtype, left):

@@ -12,6 +12,7 @@ from support import Recorder, double
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
+from torch_triton_hop.capture.guards import data
 from torch_triton_hop.errors import UnsafeGradientError, UnsupportedModeError
 
 pytestmark = pytest.mark.usefixtures("plugin")
@@ -102,6 +103,7 @@ def between_checks(state, x, bad):
 def numbers(state, x, bad):
     state.mean = state.mean * 0.5 + x.mean().item()
     state.log += [x.sum().int().item(), x.max().item() > 0, random.randint(0, 99), random.random() * 2]
+    state.log += [x, x.sum().item(), x]
     check(bad)
     return double(x)
 
@@ -273,6 +275,39 @@ def test_each_closure_gets_its_own_nonlocal(device):
             fn(x, x + 1)
         assert read() == 1
     assert recorder.graphs == 1
+
+
+def test_what_is_stored_only_during_a_check_is_not_specialized(device):
+    def fn(record, x, name):
+        record.status = [f"{len(x)}", slice(len(x)), {"name": (name, 1)}]
+        check(x)
+        record.status = None
+        return double(x)
+
+    record, compiled = Record(0), torch.compile(fn, backend=(recorder := Recorder()), fullgraph=True, dynamic=True)
+    compiled(record, torch.zeros(3, device=device), "first")
+    with pytest.raises(ValueError, match="bad input"):
+        compiled(record, torch.ones(5, device=device), "second")
+    assert (record.status, recorder.graphs) == (["5", slice(5), {"name": ("second", 1)}], 1)
+
+
+def test_many_checks_analyse_each_node_once_and_add_no_locals(device, monkeypatch):
+    def fn(records, x, checked):
+        for record in records:
+            record.size = record.status = [x := x + 1]
+            if checked:
+                check(x < 0)
+        check(x < 0)
+        return double(x)
+
+    analysed, written_arguments = [], data.written_arguments
+    monkeypatch.setattr(data, "written_arguments", lambda node: analysed.append(node) or written_arguments(node))
+    compiled = torch.compile(fn, backend="eager", fullgraph=True)
+    for checked in False, True:
+        compiled([Record(0) for _ in range(6)], torch.ones(4, device=device), checked)
+    assert len(analysed) == len(set(analysed)) > 6
+    many, few = (each.code.co_nlocals for each in torch._dynamo.eval_frame._debug_get_cache_entry_list(fn))
+    assert many == few
 
 
 def test_a_gradient_through_what_a_failed_call_has_left_raises(device):

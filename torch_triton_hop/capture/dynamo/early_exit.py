@@ -18,10 +18,13 @@ from torch._dynamo.bytecode_transformation import create_instruction, transform_
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import GraphCompileReason
-from torch._dynamo.variables import SymNodeVariable, VariableTracker
+from torch._dynamo.variables import ConstDictVariable, SliceVariable, SymNodeVariable, VariableTracker
 from torch._dynamo.variables.base import AttributeMutationNew
 from torch._dynamo.variables.ctx_manager import GenericContextWrappingVariable, WithExitFunctionVariable
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
+from torch._dynamo.variables.lazy import LazySymNodeFormatString, LazyVariableTracker
+from torch._dynamo.variables.lists import BaseListVariable
+from torch._dynamo.variables.misc import StringFormatVariable
 from torch._dynamo.variables.tensor import UnspecializedPythonVariable
 from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable, TorchFunctionModeVariable
 
@@ -30,7 +33,7 @@ from ...ops.in_place.effects import CHANGED_BEFORE_CHECK, example_of, storage_of
 from ...ops.in_place.schemas import was_mutated
 from ...utils.patching import replace
 from ...utils.user_code import is_users
-from ..guards.data import changed_inputs
+from ..guards.data import Writes
 from .scope import runs_once
 
 _OUTPUTS, _CELLS, _DRAWS = "___check_outputs", "___check_cells", "random_values"  # locals; Dynamo numbers the last
@@ -45,8 +48,8 @@ def keep_changed_inputs(tx: Any) -> list[Any]:
 
     It returns the proxies of the inputs that get a new history. AOTAutograd copies those back, so a check does too.
     """
-    inputs, is_replaced = changed_inputs(tx.output)
-    if is_replaced or not all(map(storage_of, inputs)):
+    inputs = (writes := Writes.so_far(tx.output)).changed_inputs()
+    if writes.replace_data or not all(map(storage_of, inputs)):
         raise Unavailable("a tensor subclass or a tensor's `.data` has changed before it")
     if inputs and not runs_once(tx, torch.ops.higher_order.invoke_subgraph):
         raise Unavailable("it is in `cond` or a loop op, and an input has changed before it")
@@ -127,6 +130,8 @@ class PendingChanges:
         with contextlib.ExitStack() as stack:
             for name, value in at_end.items():
                 stack.enter_context(replace(self._output, name, value))
+            options = self._output.code_options  # or the compiled frame would have a slot for each of the temporaries
+            stack.callback(options.update, co_varnames=options["co_varnames"])
             for each in self._effects.id_to_variable.values():
                 if isinstance(each.mutation_type, AttributeMutationNew):  # Dynamo gives it a temporary
                     stack.callback(setattr, each, "source", each.source)
@@ -156,10 +161,16 @@ class _Codegen(PyCodegen):
         return create_instruction("LOAD_FAST", argval=name)
 
     def __call__(self, value: Any, allow_cache: bool = True) -> None:
-        """A check takes numbers as they are. Dynamo would add a node that puts a float in a tensor."""
-        is_traced = isinstance(value, VariableTracker) and value.source is None and value.is_realized()
-        if is_traced and isinstance(value, SymNodeVariable | UnspecializedPythonVariable):
-            self.load_graph_output(self.graph_outputs[self.add_graph_output(value)].index)
+        """Adds no node and no guard: the value may be gone by the end of a call whose checks pass."""
+        kind = type(value := value.unwrap()) if isinstance(value, VariableTracker) else object
+        if issubclass(kind, SymNodeVariable | UnspecializedPythonVariable) and value.source is None:
+            self.load_graph_output(self.graph_outputs[self.add_graph_output(value)].index)  # not a float in a tensor
+            self.top_of_stack = value  # or Dynamo would take it for the value before it
+        elif issubclass(kind, BaseListVariable | ConstDictVariable | SliceVariable):
+            with replace(value, "is_python_constant", lambda: False):  # to answer, it would specialize its items
+                super().__call__(value, allow_cache)
+        elif kind is LazyVariableTracker and isinstance(text := value.peek_value(), LazySymNodeFormatString):
+            self(StringFormatVariable(text.fmt_var.as_python_constant(), [text.sym_node_var], {}))
         else:
             super().__call__(value, allow_cache)
 

@@ -6,6 +6,7 @@ One guard computes all such conditions of a graph, in eager and before the graph
 import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -121,48 +122,52 @@ def _copy(conditions: _Conditions, node: Node, copies: Mapping[Node, Node]) -> N
 
 def _may_have_changed(output: Any, steps: list[Node]) -> bool:
     """Whether the graph has written one of the steps, or any input, with which they may overlap in another call."""
-    nodes = _nodes_so_far(output)
-    used = [each for each in (*steps, *output.root_tracer.graph.find_nodes(op="placeholder")) if storage_of(each)]
-    is_unknown = any(each.description.may_write_anything for node in nodes for each in launches_of(node))
-    return is_unknown or _replaces_data(nodes) or not _written_storages(nodes).isdisjoint(map(storage_of, used))
+    writes = Writes.so_far(output)
+    used = map(storage_of, (*steps, *output.root_tracer.graph.find_nodes(op="placeholder")))
+    return writes.are_unknown or writes.replace_data or any(map(writes.reach, used))
 
 
-def changed_inputs(output: Any) -> tuple[list[Node], bool]:
-    """Those that the graph has written so far, and whether it has given a tensor other memory."""
-    written = _written_storages(nodes := _nodes_so_far(output))
+class Writes:
+    """What the graph that is being traced has written. Each node is analysed once, however many branches ask."""
 
-    def is_changed(node: Node) -> bool:
-        if not isinstance(fake := example_of(node), torch.Tensor):
-            return False
-        inner = (storage_address(each) for _, each in inner_tensors(fake))
-        return was_mutated(fake) or not written.isdisjoint([storage_of(node), *inner])
+    def __init__(self) -> None:
+        self.are_unknown = False
+        self.replace_data = False  # `x.data = y`, after which Dynamo resets the version
+        self._seen: set[Node] = set()
+        self._written: set[int | None] = set()
+        self._holders: dict[int | None, list[Node]] = collections.defaultdict(list)
+        self._inputs: dict[Node, list[int | None]] = {}  # with their storages
 
-    inputs = (node for node in output.root_tracer.graph.nodes if node.op in ("placeholder", "get_attr"))
-    return list(filter(is_changed, inputs)), _replaces_data(nodes)
+    @classmethod
+    def so_far(cls, output: Any) -> "Writes":
+        writes: Writes = vars(output).setdefault("triton_hop_writes", cls())
+        finished = (all_nodes(each) for each in output.nn_modules.values() if isinstance(each, GraphModule))
+        nodes = itertools.chain(*(each.graph.nodes for each in output.tracers), *finished)
+        for node in itertools.filterfalse(writes._seen.__contains__, nodes):
+            writes._add(node, node.graph is output.root_tracer.graph and node.op in ("placeholder", "get_attr"))
+        return writes
 
+    def _add(self, node: Node, is_input: bool) -> None:
+        self._seen.add(node)
+        self._holders[storage := storage_of(node)].append(node)
+        self._written |= storages_written(launches := launches_of(node)) | {*map(storage_of, written_arguments(node))}
+        self.are_unknown |= any(each.description.may_write_anything for each in launches)
+        self.replace_data |= name_of(node) == "set_"
+        if is_input and isinstance(fake := example_of(node), torch.Tensor):
+            self._inputs[node] = [storage, *(storage_address(each) for _, each in inner_tensors(fake))]
 
-def _nodes_so_far(output: Any) -> list[Node]:
-    finished = (each for each in output.nn_modules.values() if isinstance(each, GraphModule))
-    nodes = [node for each in output.tracers for node in each.graph.nodes]
-    return nodes + [node for each in finished for node in all_nodes(each)]
+    def changed_inputs(self) -> list[Node]:
+        inputs = self._inputs.items()
+        return [node for node, storages in inputs if was_mutated(example_of(node)) or any(map(self.reach, storages))]
 
-
-def _replaces_data(nodes: list[Node]) -> bool:
-    return any(name_of(each) == "set_" for each in nodes)  # `x.data = y`, after which Dynamo resets the version
-
-
-def _written_storages(nodes: list[Node]) -> set[Any]:
-    launches = [launch for node in nodes for launch in launches_of(node)]
-    written = storages_written(launches) | {storage_of(each) for node in nodes for each in written_arguments(node)}
-    holders = collections.Counter(map(storage_of, nodes))
-
-    def is_mutated(node: Node) -> bool:
-        """A composite op may have changed its own result, which shows in its version too."""
-        is_private = node.op != "placeholder" and len(node.users) <= 1 and holders[storage_of(node)] == 1
-        return was_mutated(example_of(node)) and not is_private
-
-    # By memory, since `.data` has a version of its own.
-    return (written | {storage_of(each) for each in nodes if storage_of(each) and is_mutated(each)}) - {None}
+    def reach(self, storage: int | None) -> bool:
+        """It asks each tensor in the storage, since `.data` has a version of its own."""
+        if storage is None or storage in self._written:
+            return storage is not None
+        holders = self._holders[storage]
+        # A composite op may have changed its own result, which shows in its version too.
+        is_private = len(holders) == 1 and holders[0].op != "placeholder" and len(holders[0].users) <= 1
+        return not is_private and any(was_mutated(example_of(each)) for each in holders)
 
 
 def _evaluate(output: Any, conditions: _Conditions, copies: Mapping[Node, Node]) -> dict[Node, Any]:

@@ -102,6 +102,15 @@ def type_of(variable: VariableTracker) -> type:
         return object
 
 
+def trackers_in(tx: Any, value: Any) -> list[Any]:
+    """The trackers in a value, and in the attributes and cells that the traced code has assigned."""
+    found: list[Any] = []
+    VariableTracker.visit(found.append, value, seen := dict[int, Any]())
+    for each in found:
+        VariableTracker.visit(found.append, tx.output.side_effects.store_attr_mutations.get(each), seen)
+    return found
+
+
 def method_name(method: Any) -> str | None:
     """For the tracker of a bound builtin method. Each version of torch keeps the name in another field."""
     fields = vars(method)

@@ -28,6 +28,7 @@ from torch._dynamo.variables.misc import StringFormatVariable
 from torch._dynamo.variables.tensor import UnspecializedPythonVariable
 from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable, TorchFunctionModeVariable
 
+from ...compat.dynamo import trackers_in
 from ...errors import UnsafeGradientError, explained
 from ...ops.in_place.effects import CHANGED_BEFORE_CHECK, example_of, storage_of
 from ...ops.in_place.schemas import was_mutated
@@ -93,7 +94,7 @@ def has_except(tx: Any) -> bool:
     return has_bare or any(name.endswith("EXC_MATCH") for name in names) or "suppress" in tx.f_code.co_names
 
 
-def changed_objects(tx: Any) -> list[VariableTracker]:
+def _changed_objects(tx: Any) -> list[VariableTracker]:
     """Those from outside the call. A `with` changes the stack of modes, and would restore it."""
     effects = tx.output.side_effects
     outside = (each for each in effects.id_to_variable.values() if each.source is not None)
@@ -105,8 +106,10 @@ class PendingChanges:
 
     def __init__(self, tx: Any, contexts: Sequence[VariableTracker]) -> None:
         self._output, self._effects = tx.output, tx.output.side_effects.clone()
-        self._reached: dict[int, VariableTracker] = {}
-        VariableTracker.visit(self._visit, [changed_objects(tx), contexts, self._effects.tensor_hooks])
+        reached = trackers_in(tx, [_changed_objects(tx), contexts, self._effects.tensor_hooks])
+        if any(issubclass(type(each), LocalGeneratorObjectVariable) for each in reached):  # Dynamo would exhaust it
+            raise Unavailable("a generator has been stored before it")
+        self._reached = {id(each): each for each in reached}
         tracked = self._effects.id_to_variable.items()
         self._effects.id_to_variable = {key: each for key, each in tracked if each in self}
 
@@ -115,13 +118,6 @@ class PendingChanges:
 
     def __bool__(self) -> bool:
         return bool(self._reached)
-
-    def _visit(self, variable: VariableTracker) -> None:
-        if variable not in self:
-            self._reached[id(variable)] = variable
-            if issubclass(type(variable), LocalGeneratorObjectVariable):  # Dynamo would run it to its end
-                raise Unavailable("a generator has been stored before it")
-            VariableTracker.visit(self._visit, self._effects.store_attr_mutations.get(variable, {}))
 
     def compile(self, results: Sequence[VariableTracker]) -> tuple["Replay", list[VariableTracker]]:
         """Code that makes the changes and returns the `results`, and the values that it needs from the graph."""

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, TensorVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, TensorVariable
 
+from ...compat.dynamo import trackers_in
 from ...compat.private import has_storage, storage_address
 from ...ops.graph_utils import all_nodes, launches_of
 from ...runtime.kernel_search import globals_named, reaches_kernel
@@ -46,7 +47,7 @@ def _handed_on(tx: Any, live: set[str]) -> list[Any]:
     while callee is not tx:
         values += callee.stack, callee.symbolic_locals
         callee = callee.parent
-    return _within(tx, values)
+    return trackers_in(tx, values)
 
 
 def _already_in_memory(tx: Any, own: dict[str, Any], handed: list[Any]) -> list[str]:
@@ -54,7 +55,7 @@ def _already_in_memory(tx: Any, own: dict[str, Any], handed: list[Any]) -> list[
     # One tensor holds its whole storage. Each other view would be one more output, which a backward fills with zeros.
     holders = [name for name, local in own.items() if _holds_for_good(tx, name, local, handed)]
     exposed = set(map(_identity, handed)) - {None, *(_identity(own[name]) for name in holders)}
-    parts = {name: _within(tx, local) for name, local in own.items()}
+    parts = {name: trackers_in(tx, local) for name, local in own.items()}
     return holders + [name for name in own if any(each.source or _identity(each) in exposed for each in parts[name])]
 
 
@@ -64,15 +65,6 @@ def _holds_for_good(tx: Any, name: str, local: Any, handed: list[Any]) -> bool:
         return False
     later = tx.instructions[tx.indexof[tx.current_instruction] :]
     return not any(each.opname in ("STORE_FAST", "DELETE_FAST") and each.argval == name for each in later)
-
-
-def _within(tx: Any, value: Any) -> list[Any]:
-    """The trackers in a value, and in the attributes and cells that the traced code has assigned."""
-    found: list[Any] = []
-    VariableTracker.visit(found.append, value, seen := dict[int, Any]())
-    for each in found:
-        VariableTracker.visit(found.append, tx.output.side_effects.store_attr_mutations.get(each), seen)
-    return found
 
 
 def _identity(variable: Any) -> int | None:
@@ -93,7 +85,7 @@ def _may_launch_unseen(tx: Any) -> bool:
         return False
     if getattr(tx.speculation_log, "names_kernels", False):
         return True
-    return reaches_kernel(value for each in _within(tx, tx.output.current_tx.stack) for value in _values_of(each))
+    return reaches_kernel(value for each in trackers_in(tx, tx.output.current_tx.stack) for value in _values_of(each))
 
 
 def _values_of(variable: Any) -> Iterator[Any]:

@@ -46,7 +46,7 @@ from ..binaries import call_of_kernel, warmed_up
 from ..descriptor_checks import check_descriptor
 from ..dynamo.launch_result import UnknownKernel, returns_kernel
 from ..launch import describe_launch
-from ..marked_numbers import MarkedNumber, arguments_for, note_lost_mark
+from ..marked_numbers import MarkedNumber, arguments_for
 from ..run_wrappers import check_kernel_is_unwrapped, check_nothing_is_skipped
 from ..tuning.state import note_launched
 from ..tuning.variants import describe_tuned_launch, run_only_config
@@ -79,13 +79,13 @@ def patch_run_when_traced(original_run: Callable[..., Any]) -> Callable[..., Any
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):
             if not (has_modes() and _warms_up_traced_values(kernel, Call(args, kwargs))):
-                return launch_eagerly(original_run, kernel, *arguments_for(original_run, args, kwargs))
+                return run_eagerly(kernel, *args, **kwargs)
             with _at_users_line():
                 return warmed_up(_NonStrictTracer(), kernel, Call(args, kwargs), _is_misaligned)
         is_batched = are_functorch_transforms_active() and any(map(_is_batched, Call(args, kwargs).flattened()))
         if not (is_batched or (is_on and has_modes())):
             add_shortcut(run)
-            return launch_eagerly(original_run, kernel, *arguments_for(original_run, args, kwargs))
+            return run_eagerly(kernel, *args, **kwargs)
         if not (is_batched or _becomes_op()):
             return run_counted(run_eagerly, _at_users_line()(_describe), kernel, Call(args, kwargs))
         with _at_users_line():
@@ -261,8 +261,7 @@ class _NonStrictTracer:
 
     def _read_marked(self, marked: MarkedNumber) -> Any:
         if not marked.is_stride:
-            note_lost_mark()
-            return self.read(marked.number)
+            return self.read(marked.unmarked)
         number = marked.number
         return TracedNumber(number, number, is_stride=True) if isinstance(number, SYMBOLIC) else Stride(number)
 

@@ -19,6 +19,10 @@ from torch_triton_hop.compat import hooks, patches
 # By the name under which the original is still held: why that changes no result.
 HARMLESS = {
     "torch._dynamo.variables.tensor.TensorVariable.tp_methods": "`call_method` looks in it, and is patched too",
+    **dict.fromkeys(
+        ["torch._library.wrap_triton", "torch._library.triton.wrap_triton"],
+        "only `fx_wrapper` needs PyTorch's own wrapper of a kernel",
+    ),
     "torch.fx._compatibility._MARKED_WITH_COMPATIBILITY": "never called",
     **dict.fromkeys(
         [

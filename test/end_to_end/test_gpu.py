@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from deployed import export
-from support import assert_matches_eager, double, numbers, tile_kernel
+from support import assert_matches_eager, double, numbers, run_python, tile_kernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
@@ -151,8 +151,7 @@ def test_clusters_dependent_launches_and_scratch_memory(fast_path_only):
     contextvars.copy_context().run(assert_matches_eager, fn, lambda: [numbers("cuda", 3000)], "inductor")
 
 
-@pytest.mark.parametrize("way", ["fast_launch", "compiled"])
-def test_memory_stays_flat_over_a_million_launches(way):
+def growth_over_a_million_launches(way):
     kernel, memory = tth.fast_launch(tile_kernel), torch.zeros(2**20, device="cuda")
 
     def fifty(x):
@@ -163,12 +162,19 @@ def test_memory_stays_flat_over_a_million_launches(way):
     def resident_bytes_after(calls):
         for step in calls:
             fn(memory[4 * step :][: 64 * (2 + step % 4001)].view(-1, 64).detach())
-            torch.cuda.synchronize()  # on a busy GPU the driver's queue would grow
+            torch.cuda.synchronize()  # or the driver's queue could grow
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     fn = torch.compile(fifty, dynamic=True, fullgraph=True) if way == "compiled" else fifty
     before = resident_bytes_after(range(2000))
-    assert resident_bytes_after(range(2000, 22000)) - before < 2**21  # two bytes a launch
+    return resident_bytes_after(range(2000, 22000)) - before
+
+
+@pytest.mark.parametrize("way", ["fast_launch", "compiled"])
+def test_memory_stays_flat_over_a_million_launches(way):
+    """In a new process: once the profiler has run, CUPTI stays attached and keeps memory for every CUDA launch."""
+    code = f"from test_gpu import *; tth.install(); print(growth_over_a_million_launches({way!r}))"
+    assert int(run_python("-c", code, cwd=Path(__file__).parent)) < 2**21  # two bytes a launch
 
 
 def test_driver_error_is_raised():

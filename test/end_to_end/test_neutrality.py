@@ -84,7 +84,7 @@ MODELS = {
 }
 
 
-def compiled_form(make_model, backend, is_installed):
+def compiled_form(make_model, backend, is_installed, device="cpu"):
     """Dynamo's graphs, their guards, the graph breaks and Inductor's code, as text."""
     graphs, guards = [], []
 
@@ -94,7 +94,8 @@ def compiled_form(make_model, backend, is_installed):
 
     def train():
         torch.manual_seed(0)
-        model, x = make_model(), torch.ones(4, 8, requires_grad=True)
+        with torch.device(device):
+            model, x = make_model(), torch.ones(4, 8, requires_grad=True)
         optimize = torch._dynamo.optimize(recording, guard_export_fn=guards.extend, dynamic=True)
         results = torch.utils._pytree.tree_leaves(optimize(lambda x: model(x))(x * 1))
         results[0].sum().backward()
@@ -126,8 +127,8 @@ def test_graphs_guards_and_breaks_are_pytorchs_own(model):
 @pytest.mark.once
 @pytest.mark.parametrize("model", ["mlp", "mutates", "breaks"])
 @pytest.mark.long
-def test_generated_code_is_pytorchs_own(model):
-    alone, installed = (compiled_form(MODELS[model], "inductor", each) for each in (False, True))
+def test_generated_code_is_pytorchs_own(model, device):
+    alone, installed = (compiled_form(MODELS[model], "inductor", each, device) for each in (False, True))
     assert alone == installed and installed[1][3]
 
 

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from deployed import export, tiled_double
 from support import assert_matches_eager, double, double_kernel, numbers
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._inductor.codegen import wrapper_fxir
 
 from torch_triton_hop.errors import InputMismatchError
 from torch_triton_hop.ops.hop import mutation
@@ -89,6 +91,22 @@ def test_a_tensor_in_a_table_of_addresses_stays_alive(device, monkeypatch):
     )
     torch.compile(fn, fullgraph=True, options=OPTIONS)(x)
     assert (alive, x.sum()) == ([0, 1], 16)
+
+
+def test_inductor_can_register_its_own_kernels():
+    """It makes them only for a GPU, where test_pytorchs_kernels.py runs them."""
+    assert kernel_side_table.get_kernel(wrapper_fxir.wrap_triton(double_kernel).kernel_idx) is double_kernel
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_launches_between_inductors_kernels(dynamic):
+    def fn(x, cache):
+        double(x + 1, cache[2])
+        cache[1] = tiled_double(x.relu()) - 1
+        return double(cache.amax(0)) + cache[2]
+
+    check(fn, lambda: [numbers("cuda", 16, 32), numbers("cuda", 5, 16, 32)[1:]], dynamic=dynamic)
 
 
 def test_branches(device):

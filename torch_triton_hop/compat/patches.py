@@ -37,9 +37,6 @@ class Patch(NamedTuple):
 # These make the capture ours. `backend="triton_hop"` has them in effect only while it compiles a frame. So
 # nothing that traced code can see belongs here: Dynamo would guard on it, and compile again on every call.
 CAPTURE = (
-    Patch("torch._higher_order_ops.triton_kernel_wrap:TraceableTritonKernelWrapper",
-          "capture.nonstrict.tracer:patch_wrap_triton",
-          "`wrap_triton` would hand the kernel to PyTorch's own capture."),
     Patch("torch._subclasses.fake_tensor:FakeTensor.data_ptr", "capture.nonstrict.data_ptr:patch_data_ptr",
           "A traced address must remember its tensor."),
     Patch("torch._subclasses.functional_tensor:FunctionalTensor.data_ptr", "capture.nonstrict.data_ptr:patch_data_ptr",
@@ -410,6 +407,8 @@ SUPPORT = (
           "Tracing the joint graph again would lose what the partitioner must not recompute.", INDUCTOR),
     Patch("torch._inductor.codegen.wrapper_fxir:FxConverter._create_as_strided", "inductor.fx_wrapper:patch_as_strided",
           "`fx_wrapper` misplaces the views of an input that starts within its storage.", INDUCTOR),
+    Patch("torch._inductor.codegen.wrapper_fxir:wrap_triton", "inductor.fx_wrapper:patch_wrap_triton",
+          "`fx_wrapper` launches the kernels that Inductor generates through PyTorch's own op.", INDUCTOR),
     Patch("torch._inductor.compile_fx:_recursive_post_grad_passes", "inductor.lite:patch_recursive_passes",
           "Without passes and lowerings, a launch would work on a copy of each input that it writes.", INDUCTOR),
     Patch("torch._inductor.compile_fx:should_assume_input_aligned", "capture.guards.input_memory:patch_assume_aligned",
@@ -469,7 +468,7 @@ SUPPORT = (
 OTHER_CHANGES = (
     "runtime.subclasses:mark_null_addresses",  # Tensor.__init_subclass__, and `data_ptr` of each wrapper subclass
     "caches.store:store_analyses",
-    "capture.nonstrict.wrap_triton:accept_all_kernels",  # the code of torch.library.wrap_triton
+    "capture.nonstrict.wrap_triton:take_over_wrap_triton",  # the code of torch.library.wrap_triton
 )
 
 # After a graph break these run as in eager. Dynamo must not try to compile them as frames of their own.

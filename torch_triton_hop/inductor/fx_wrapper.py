@@ -14,6 +14,7 @@ from torch._inductor.codegen.wrapper_fxir import replace_floor_div
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from ..compat import private
 from ..description.launch import Launch
 from ..ops.checks.assert_layout import assert_layout, layout_of
 from ..ops.graph_utils import holds_launches
@@ -79,6 +80,11 @@ def patch_as_strided(original_create: Callable[..., Node]) -> Callable[..., Node
         return view
 
     return create_as_strided
+
+
+def patch_wrap_triton(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """With the plugin, `wrap_triton` does not register a kernel with PyTorch's own op, which Inductor needs."""
+    return lambda kernel: private.TraceableTritonKernelWrapper(kernel, None, None)
 
 
 def _has_launches(graph: Any) -> bool:

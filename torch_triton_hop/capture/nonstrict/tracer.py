@@ -132,9 +132,9 @@ def patch_descriptor_checks(original_post_init: Callable[[Any], None]) -> Callab
     return __post_init__
 
 
-def patch_wrap_triton(original_class: type) -> Callable[..., Any]:
-    """`wrap_triton` would hand the kernel to PyTorch's own capture."""
-    return lambda kernel, *_: _Wrapped(kernel) if _a_mode_takes_our_ops() else kernel
+def wrapped(kernel: Any) -> Any:
+    """The result of `wrap_triton`. A tracer needs no wrapper, since `run` records every launch."""
+    return _Wrapped(kernel) if _a_mode_takes_our_ops() else kernel
 
 
 class _Wrapped:

@@ -1,6 +1,6 @@
-"""Has `torch.library.wrap_triton` take every kernel that the plugin captures.
+"""Has `torch.library.wrap_triton` hand kernels to the plugin, and not to PyTorch's own capture.
 
-PyTorch's refuses heuristics on top, and before torch 2.16 a kernel under TRITON_INTERPRET=1. Programs import it by
+PyTorch's also refuses heuristics on top, and before torch 2.16 a kernel under TRITON_INTERPRET=1. Programs import it by
 name, often before `install()`, so it is the function's code that is replaced.
 """
 
@@ -9,24 +9,25 @@ import types
 from typing import Any
 
 import torch
-from triton.runtime.autotuner import Heuristics
+from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
 
 from ...compat import private
 from ...utils.patching import Undo, replace
 from . import tracer
 
 
-def accept_all_kernels() -> Undo:
+def take_over_wrap_triton() -> Undo:
     function = torch.library.wrap_triton
     original = types.FunctionType(function.__code__, function.__globals__)
 
     def wrap(kernel: Any) -> Any:
-        if not isinstance(kernel, Heuristics | InterpretedFunction):
+        if not isinstance(kernel, JITFunction | InterpretedFunction | Autotuner | Heuristics):
             return original(kernel)
         if not private.is_wrap_triton_enabled():  # the op runs on real tensors
             return kernel
-        return private.TraceableTritonKernelWrapper(kernel, None, None) if tracer.is_on else original(kernel)
+        return tracer.wrapped(kernel) if tracer.is_on else original(kernel)
 
     stack = contextlib.ExitStack()
     stack.enter_context(replace(function, "triton_hop_wrap", wrap))

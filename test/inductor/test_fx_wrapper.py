@@ -94,7 +94,7 @@ def test_a_tensor_in_a_table_of_addresses_stays_alive(device, monkeypatch):
 
 
 def test_inductor_can_register_its_own_kernels():
-    """It makes them only for a GPU, where test_pytorchs_kernels.py runs them."""
+    """It makes them only for a GPU, where test_neutrality_on_gpu.py runs them."""
     assert kernel_side_table.get_kernel(wrapper_fxir.wrap_triton(double_kernel).kernel_idx) is double_kernel
 
 

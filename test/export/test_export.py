@@ -196,6 +196,7 @@ def test_a_comparison_of_addresses_is_answered_and_checked(device, trace):
     "use",
     [
         *(int, hash, lambda at: at // 16, lambda at: at % 3, lambda at: at > 5, lambda at: at == 5),
+        *(lambda at: torch.arange(at, at + 8), lambda at: torch.ones(1).fill_(at | at)),
         *(lambda at: int(at) % 3, lambda at: abs(int(at) - 5) % 16, lambda at: max(map(int, [at, at + 20])) % 16),
     ],
 )
@@ -220,6 +221,27 @@ def test_table_of_addresses(device, strict):
     module = reloaded(export(fn, numbers(device, 4), numbers(device, 4), strict=strict)).module()
     x, y = numbers(device, 4), numbers(device, 4)
     assert module(x, y).tolist() == [x[0], y[1]]
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda table, at: table.fill_(at),
+        lambda table, at: table.add_(at),
+        lambda table, at: torch.full((1,), at, device=table.device),
+        lambda table, at: table.new_full(size=(1,), fill_value=at),
+        lambda table, at: torch.where(table + at == at, at, 0),
+    ],
+)
+@pytest.mark.parametrize("mode", ["real", "symbolic"])
+def test_an_op_takes_an_address_as_a_number(device, mode, fill):
+    def fn(x):
+        first, out = x + 1, x.new_empty(1)
+        gather_kernel[(1,)](fill(x.new_zeros(1, dtype=torch.int64), first.data_ptr() + 4), out)
+        return out
+
+    x = numbers(device, 4)
+    assert make_fx(fn, tracing_mode=mode)(x + 5)(x).tolist() == [x[1] + 1]
 
 
 @pytest.mark.parametrize("cut", [lambda x: x.split(2), lambda x: x.chunk(2), lambda x: x.view(2, 2).unbind()])

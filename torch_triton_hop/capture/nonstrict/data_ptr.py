@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.utils._pytree as pytree
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.overrides import TorchFunctionMode
@@ -34,6 +35,9 @@ from ..marked_numbers import MarkedNumber
 
 _INTEGERS = (int, torch.SymInt)
 _QUERIES = tuple(getattr(torch.Tensor, name) for name in QUERIES)
+_FACTORIES = ("full", "full_like", "new_full")
+# These take a tensor without dimensions as they take a number.
+_TAKE_TENSORS = ("add", "sub", "eq", "ne", "where", "fill", "masked_fill", "setitem")
 
 
 def _refuse(*operands: Any) -> NoReturn:
@@ -80,6 +84,19 @@ class _LowBits:
         sign, number = _next_operation(sys._getframe(1))
         return int(self % number) if sign == "%" else int(self & number) if sign == "&" else _refuse()
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """An address that an op takes as a number becomes a table with one entry."""
+        name, kwargs = _name_of(function), dict(kwargs or {})
+        if name in _FACTORIES:
+            *rest, value = (*args, kwargs.pop("fill_value")) if "fill_value" in kwargs else args
+            if isinstance(value, AddressOf):
+                return function(*rest, fill_value=0, **kwargs).fill_(value)
+        if name not in _TAKE_TENSORS:
+            _refuse()
+        args, kwargs = pytree.tree_map_only(_LowBits, _as_tensor, (args, kwargs))
+        return function(*args, **kwargs)
+
     __ror__, __rand__ = __or__, __and__
     __index__ = __float__ = __neg__ = __mul__ = __rmul__ = __floordiv__ = __truediv__ = __divmod__ = _refuse
     __lshift__ = __rshift__ = __xor__ = __rxor__ = __rsub__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
@@ -96,7 +113,7 @@ class AddressOf(_LowBits):
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, torch.Tensor):
-            return _table([self], [], device="cpu") + other
+            return _as_tensor(self) + other
         return AddressOf(self.tensor, self.offset + other) if _is_number(other) else _refuse()
 
     __radd__ = __add__
@@ -118,7 +135,7 @@ class AddressOf(_LowBits):
         if type(modulus) is not int or modulus <= 0:
             _refuse()
         if allocation_alignment(self.tensor.device) % modulus:
-            return int_in(_table([self], [], device="cpu")) % modulus if torch.compiler.is_exporting() else _refuse()
+            return int_in(_as_tensor(self)) % modulus if torch.compiler.is_exporting() else _refuse()
         residue = 0 if self._is_null() else int(start_in_bytes(self.tensor) % modulus)
         self._assume(None, -residue, modulus)
         return (residue + self.offset) % modulus
@@ -221,8 +238,8 @@ def patch_torch_function(original_torch_function: Callable[..., Any]) -> Callabl
             entries, shape = _flattened(args[0])
             if any(isinstance(each, AddressOf) for each in entries):
                 return _table(entries, shape, **(kwargs or {}))
-        if function is torch.Tensor.__setitem__ and isinstance(as_traced(args[2]), AddressOf):
-            args = (*args[:2], _table([as_traced(args[2])], [], device="cpu"))
+        if _name_of(function) in (*_FACTORIES, *_TAKE_TENSORS):
+            args, kwargs = tuple(map(as_traced, args)), {key: as_traced(each) for key, each in (kwargs or {}).items()}
         result = original_torch_function(mode, function, types, args, kwargs)
         if function is torch.Tensor.contiguous and _has_no_guards() and is_strided_fake(result):
             note_contiguous(mode.tracer, args[0], result, users_line() or UNKNOWN_LINE)
@@ -260,6 +277,14 @@ def _flattened(data: Any) -> tuple[list[Any], list[int]]:
         return [as_traced(data)], []
     rows = [_flattened(row) for row in data]
     return [entry for entries, _ in rows for entry in entries], [len(rows), *(rows[0][1] if rows else ())]
+
+
+def _name_of(function: Any) -> str:
+    return getattr(function, "__name__", "").strip("_")
+
+
+def _as_tensor(address: _LowBits) -> torch.Tensor:
+    return _table([address], [], device="cpu") if isinstance(address, AddressOf) else _refuse()
 
 
 def _table(

@@ -395,3 +395,93 @@ def test_an_exported_program_leaves_its_inputs_as_eager(decomposed, device):
     with pytest.raises(ValueError, match="bad input"):
         (program.run_decompositions() if decomposed else program).module()(x, y, bad)
     assert (x.tolist(), y.tolist()) == ([2] * 4, [4] * 4)
+
+
+def test_a_compiled_program_raises_the_error_of_its_check(device):
+    class Model(torch.nn.Module):
+        def forward(self, x, bad):
+            return doubled_if_good(x, bad)
+
+    x = torch.ones(4, device=device)
+    program = torch.export.export(Model(), (x, x * 0), strict=True)
+    with pytest.raises(ValueError, match="bad input"):
+        torch.compile(program.module(), backend="aot_eager", fullgraph=True)(x, x + 1)
+
+
+def torchs_draws(x, bad):
+    mask, noise = x.new_empty(4000).bernoulli_(0.5), x.new_empty(400).normal_()
+    check(bad)
+    y = double(x.repeat(2000))  # with these sizes, the first draws would take less memory after it
+    return (mask * (y[None] @ y[:, None])).sum() + noise.sum() + torch.rand_like(x)
+
+
+def earlier_draws(x, bad):
+    y, own = x * random.random(), random.Random(0)
+    check(bad)
+    return double(y) + own.randint(0, 9)
+
+
+@pytest.mark.parametrize(
+    ("fn", "backend"),
+    [
+        (earlier_draws, "aot_eager"),
+        (torchs_draws, "aot_eager"),
+        pytest.param(torchs_draws, "inductor", marks=pytest.mark.once),
+    ],
+)
+def test_generators_advance_only_for_earlier_draws(fn, backend, device):
+    def next_draws(fn):
+        random.seed(0)
+        torch.manual_seed(0)
+        with pytest.raises(ValueError, match="bad input"):
+            fn(x, x + 1)
+        return random.random(), torch.rand_like(x).tolist()
+
+    x = torch.ones(4, device=device)
+    with torch._inductor.config.patch(fallback_random=True):
+        assert next_draws(torch.compile(fn, backend=backend, fullgraph=True)) == next_draws(fn)
+
+
+@pytest.mark.parametrize("fn", [objects, in_function, in_checkpoint, in_regions, in_branch])
+def test_only_a_check_before_a_draw_from_random_is_refused(fn, device):
+    def drawing(state, x, bad, late):
+        y = fn(state, x, bad) + random.randint(0, 99)
+        check(late)
+        return y
+
+    state, x = State(device, needs_grad=True), torch.ones(4, device=device)
+    compiled = torch.compile(drawing, backend="aot_eager", fullgraph=True)
+    with pytest.raises(ValueError, match="bad input"):
+        compiled(state, x, x * 0, x + 1)
+    with pytest.raises(UnsupportedModeError, match=r"(?s)'bad input'.*`random`.*if bad\.any\(\).*Draw before"):
+        compiled(state, x, x + 1, x * 0)
+
+
+def selecting(state, x, bad):
+    if not torch.equal(bad, bad * 0) and bad[bad > 0].sum().item() > 0:
+        raise ValueError("bad input")
+    return double(x)
+
+
+@pytest.mark.parametrize("fn", [tensors, numbers, in_function, selecting])
+def test_where_only_a_region_may_not_break(fn, device):
+    def with_breaks(state, x, bad):
+        state.total.add_(1)
+        torch._dynamo.graph_break()
+        with torch._dynamo.error_on_graph_break(True):
+            y = fn(state, x, bad)
+        return y + 1 if y.sum().item() > 0 else y
+
+    compiled = torch.compile(with_breaks, backend="aot_eager")
+    assert [*outcomes(compiled, device)] == [*outcomes(with_breaks, device)]
+
+
+def test_such_a_region_still_reports_a_break(device):
+    @torch._dynamo.error_on_graph_break(True)
+    def fn(x):
+        check(x)
+        torch._dynamo.graph_break(msg="mine")
+        return double(x)
+
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="mine"):
+        torch.compile(fn, backend="eager")(torch.zeros(4, device=device))

@@ -290,6 +290,9 @@ CAPTURE = (
           "Dynamo cannot trace a backward that depends on data.", TRAINING, only_with_triton=True),
     Patch("torch._dynamo.symbolic_convert:InstructionTranslatorBase.step", "capture.dynamo.data_branches:patch_step",
           "A branch on data becomes a check or a guard."),
+    Patch("torch._dynamo.symbolic_convert:InstructionTranslator.run",
+          "capture.dynamo.data_branches:patch_run_for_regions",
+          "A check needs `.item()`, which Dynamo captures under `fullgraph` but not under `error_on_graph_break`."),
     Patch("torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function",
           "capture.dynamo.data_branches:patch_comparison_function",
           "Dynamo cannot trace `torch.equal` and `torch.allclose`.", only_with_triton=True),
@@ -483,6 +486,9 @@ NEVER_COMPILED = (
     "triton.compiler:CompiledKernel.__getitem__",
     "triton.tools.tensor_descriptor:TensorDescriptor.__init__",
     "triton.tools.tensor_descriptor:TensorDescriptor.from_tensor",
+    # A GraphModule calls these on an error, such as a failed check's. With `fullgraph`, Dynamo would fail on them.
+    "traceback:walk_tb",
+    "traceback:StackSummary.extract",
 )
 OURS_NEVER_COMPILED = (
     "parallel.api:precompile",

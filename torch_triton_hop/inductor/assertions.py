@@ -1,5 +1,6 @@
 """Lowers the ops that check an exported graph. As fallback kernels they would be removed as dead."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -118,8 +119,9 @@ def _lower_raise(fails: Any, error: str, message: str, block: str, tensors: list
 
     given = [each for each in tensors if each is not None]  # a token has no value
     graph, check = V.graph, Assertion(given, [fails, *(numbers or ())], arguments, cpp)
-    if (last := Chain.of_graph().last) is not None:
-        graph.additional_buffer_deps[check.get_operation_name()].add(last.get_name())
+    recent = itertools.takewhile(lambda each: getattr(each, "op", None) is not check.op, graph.operations[-2::-1])
+    for earlier in filter(None, [Chain.of_graph().last, *filter(_may_draw, recent)]):
+        graph.additional_buffer_deps[check.get_operation_name()].add(earlier.get_name())
 
     def register_after_check(operation: ir.Operation) -> str:
         """What follows may count on the check, as an index does."""
@@ -128,6 +130,12 @@ def _lower_raise(fails: Any, error: str, message: str, block: str, tensors: list
 
     graph.register_operation = register_after_check
     _keep_callers(graph)
+
+
+def _may_draw(operation: ir.Operation) -> bool:
+    """Whether it may advance a random generator. A higher-order op has no tags to say so."""
+    op, seeded = getattr(operation, "op_overload", None), torch.Tag.nondeterministic_seeded
+    return runs_subgraph(operation) or (op is not None and seeded in getattr(op, "tags", [seeded]))
 
 
 def _keep_callers(graph: Any) -> None:

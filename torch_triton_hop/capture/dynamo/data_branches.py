@@ -3,12 +3,15 @@
 A branch that only raises becomes a check in the graph. Any other is taken as in this call, and guarded.
 """
 
+import dataclasses
 import operator
 import traceback
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.exc import RestartAnalysis, Unsupported
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
@@ -17,6 +20,7 @@ from ...compat.dynamo import Handler, is_exported, may_break_graph
 from ...compat.private import are_functorch_transforms_active
 from ...errors import UnsupportedModeError, explained
 from ...ops.checks.assertions import raise_if
+from ...ops.graph_utils import all_nodes
 from ...ops.hints import hint_of
 from ...utils.user_code import cite, is_users
 from ..guards.data import guard_condition
@@ -26,6 +30,8 @@ from .raising_block import BlockOperands, RaisingBlock
 from .scope import is_in_scope, runs_once
 
 _WITHOUT_BLOCK: tuple[Any, ...] = ("", [], None)  # export cannot save a `Scalar[]`
+_DRAWS = "triton_hop_draws"  # in a check's `meta`: how many calls of `random` precede it, its message and its line
+_CAPTURES_DATA = "triton_hop_captures_data"  # in the speculation log, which outlives a restart
 
 
 def patch_step(original_step: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,6 +46,27 @@ def patch_step(original_step: Callable[..., Any]) -> Callable[..., Any]:
         return original_step(tx)
 
     return step
+
+
+def patch_run_for_regions(original_run: Callable[[Any], None]) -> Callable[[Any], None]:
+    """If a region of `error_on_graph_break` fails, traces again with `.item()` and `nonzero()` as in a full graph."""
+
+    def run(tx: Any) -> None:
+        if _CAPTURES_DATA in (log := vars(tx.speculation_log)):
+            shape_env, allowed = tx.output.shape_env, ("allow_scalar_outputs", "allow_dynamic_output_shape_ops")
+            shape_env.settings = dataclasses.replace(shape_env.settings, **dict.fromkeys(allowed, True))
+            with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+                return original_run(tx)
+        try:
+            return original_run(tx)
+        except Unsupported:
+            if tx.one_graph or not tx.error_on_graph_break or not is_in_scope():
+                raise
+        log[_CAPTURES_DATA] = True
+        tx.speculation_log.clear()
+        raise RestartAnalysis(restart_reason="code that may not break the graph may depend on data")
+
+    return run
 
 
 def _may_decide(tx: Any) -> bool:
@@ -62,7 +89,10 @@ def _decide(tx: Any, jump: Any) -> bool | None:
         return None
     for truth, block in raising.items():
         if not _may_be_caught(tx) and (arguments := _how_to_raise(tx, block)) is not None:
-            tx.output.create_proxy("call_function", raise_if, (_as_number(tx, condition, truth), *arguments), {})
+            fails = _as_number(tx, condition, truth)
+            check = tx.output.create_proxy("call_function", raise_if, (fails, *arguments), {}).node
+            if not (is_exported(tx.output) or _is_backward(tx)):
+                check.meta[_DRAWS] = len(tx.output.random_calls), block.message, _line_of(tx)
             return not truth
     return _guard(tx, condition.as_proxy(), bool)
 
@@ -106,9 +136,13 @@ def _is_backward(tx: Any) -> bool:
     return getattr(tx.output, "triton_hop_in_backward", False)
 
 
+def _line_of(tx: Any) -> str:
+    return cite(tx.f_code.co_filename, tx.lineno)
+
+
 def _how_to_raise(tx: Any, block: RaisingBlock) -> tuple[Any, ...] | None:
     """The later arguments of `raise_if`. A graph for another process has no operands, and cannot run the block."""
-    error, line = block.error_class(tx.f_globals), cite(tx.f_code.co_filename, tx.lineno)
+    error, line = block.error_class(tx.f_globals), _line_of(tx)
     try:
         operands = None if _is_stored(tx) else BlockOperands(tx, block, has_frame=not _is_backward(tx))
     except (Unavailable, RecursionError):
@@ -118,12 +152,12 @@ def _how_to_raise(tx: Any, block: RaisingBlock) -> tuple[Any, ...] | None:
     try:
         needs_python = _prepare_exit(tx, operands)
     except Unavailable as reason:
-        return *_refusal(block, line, str(reason)), *_WITHOUT_BLOCK
+        return *_refusal(block.message, line, str(reason)), *_WITHOUT_BLOCK
     without_block = error or "builtins:RuntimeError", f"{block.message}\n  at {line}"
     if operands is None:
         return *without_block, *_WITHOUT_BLOCK
     if needs_python:
-        without_block = _refusal(block, line, "it could not make the changes to Python objects, or leave a `with`")
+        without_block = _refusal(block.message, line, "it could not change Python objects, or leave a `with`")
     return *without_block, operands.register(), operands.tensors, operands.numbers
 
 
@@ -145,10 +179,28 @@ def _prepare_exit(tx: Any, operands: BlockOperands | None) -> bool:
     return True
 
 
-def _refusal(block: RaisingBlock, line: str, reason: str) -> tuple[str, str]:
+def refuse_checks_before_draws(output: Any, module: torch.fx.GraphModule) -> None:
+    """Dynamo calls `random` before the graph runs. To undo that, each call would have to copy the generator's state."""
+    functions = (function for function, _, _ in output.random_calls)
+    last = max((index for index, each in enumerate(functions) if _advances_generator(each)), default=-1)
+    checks = [node for node in all_nodes(module) if _DRAWS in node.meta and node.meta[_DRAWS][0] <= last]
+    for node in checks:
+        _, message, line = node.meta[_DRAWS]
+        reason = "it has already drawn a number from `random` that eager draws after the check"
+        node.args = node.args[0], *_refusal(message, line, reason, "Draw before the check"), *_WITHOUT_BLOCK
+    for graph in {node.graph for node in checks}:
+        graph.owning_module.recompile()
+
+
+def _advances_generator(function: Any) -> bool:
+    """A plain function is Dynamo's own, and draws from a copy of a generator that the traced code has seeded."""
+    return not isinstance(function, types.FunctionType)
+
+
+def _refusal(message: str, line: str, reason: str, remedy: str = "Make the check earlier") -> tuple[str, str]:
     """The error for a check that fails and cannot leave what eager does. A check that passes is not affected."""
-    cause = f"A check has failed: {block.message!r}. The graph cannot leave what eager leaves, because {reason}."
-    remedy = "Make the check earlier, or compile without `fullgraph=True`."
+    cause = f"A check has failed: {message!r}. The graph cannot leave what eager leaves, because {reason}."
+    remedy += ", or compile without `fullgraph=True`."
     return f"{UnsupportedModeError.__module__}:{UnsupportedModeError.__name__}", explained(cause, remedy, line)
 
 

@@ -31,6 +31,7 @@ from ..guards.input_memory import guard_memory
 from ..guards.kernels import guard_kernels
 from ..guards.saved import will_be_saved
 from ..tuning.state import check_hooks_change_nothing_traced
+from .data_branches import refuse_checks_before_draws
 from .scope import enter_scope, launch_may_follow
 
 _log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ def patch_call_user_compiler(original_call: Callable[..., Any]) -> Callable[...,
             _log_launches(module)
             _check(output, usage)
             if has_guards:
+                refuse_checks_before_draws(output, module)
                 read_sizes_from_inputs(module)
                 copy_shared_gradients(usage)
                 _keep_addressed_tensors_alive(usage)

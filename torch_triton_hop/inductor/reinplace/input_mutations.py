@@ -19,6 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ...compat.private import OutputType
 from ...compat.workarounds.inductor import no_inplace_index_put_on_retyped_views, separate_results_of_regions
+from ...ops.checks.assertions import raise_if
 from ...ops.graph_utils import holds_launches, is_launch_result, subgraphs_of
 from ...ops.hop import LaunchOperator
 from ...ops.in_place.operators import claim, keeps_in_place
@@ -32,9 +33,11 @@ _LENDS_MEMORY = "triton_hop_lends_memory"
 def patch_post_grad_passes(original: Callable[..., Any]) -> Callable[..., Any]:
     def post_grad_passes(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            if holds_launches(module) or keeps_in_place(module.graph):
+            has_checks = module.graph.find_nodes(op="call_function", target=raise_if)
+            if holds_launches(module) or keeps_in_place(module.graph) or has_checks:
                 separate_results_of_regions(module)
                 # That pass moves reads of a tensor below the launch that overwrites it, which then needs a copy.
+                # It may also move a random op below a check.
                 stack.enter_context(torch._inductor.config.patch(reorder_for_locality=False))
                 stack.enter_context(no_inplace_index_put_on_retyped_views())
             result = original(module, *args, **kwargs)

@@ -76,6 +76,24 @@ captured_graphs(fn, /, *args, **kwargs)""",
     )
 
 
+def test_ops_that_exported_programs_name():
+    names = "address_table assert_address assert_apart assert_comparison assert_layout byte_distance"
+    names += " float_in int_in raise_if"
+    assert_expected_inline(
+        "\n".join(str(getattr(torch.ops.triton_hop, name).default._schema) for name in names.split()),
+        """\
+triton_hop::address_table(Tensor?[] tensors, SymInt[] offsets, SymInt[] shape, ScalarType dtype, Device place, bool pin_memory) -> Tensor
+triton_hop::assert_address(Tensor tensor, Tensor? other, SymInt offset, SymInt modulus) -> ()
+triton_hop::assert_apart(Tensor[] tensors, SymInt[] groups, SymInt[] written) -> ()
+triton_hop::assert_comparison(SymInt left, str name, SymInt right, bool answer, str line) -> ()
+triton_hop::assert_layout(Tensor tensor, SymInt[] dims, SymInt[] strides, str line) -> ()
+triton_hop::byte_distance(Tensor view, Tensor base) -> SymInt
+triton_hop::float_in(Tensor holder) -> Scalar
+triton_hop::int_in(Tensor holder) -> SymInt
+triton_hop::raise_if(SymInt fails, str error, str message, str block, Tensor[] tensors, Scalar[]? numbers) -> ()""",
+    )
+
+
 def test_launch_descriptions(device):
     graph = torch.export.export(Model(), (torch.ones(16, device=device),)).graph
     texts = [node.args[0] for node in graph.nodes if isinstance(node.target, LaunchOperator)]

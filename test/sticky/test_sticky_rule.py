@@ -274,6 +274,19 @@ def test_the_settings_of_a_held_context_count(sticky):
         assert cached(torch.ones(2, 2)).dtype == dtype
 
 
+def test_the_state_of_a_library_object_that_is_filled_in_counts(sticky):
+    held = types.SimpleNamespace(dtype=None)
+
+    def fn(x):
+        held.dtype = np.dtype("U1") if held.dtype is None else held.dtype
+        return x * held.dtype.itemsize
+
+    cached = sticky.wrap(fn, "auto")
+    assert [cached(torch.ones(1)).item() for _ in range(2)] == [4, 4]
+    held.dtype = np.dtype("U2")
+    assert cached(torch.ones(1)).item() == 8
+
+
 def test_a_generator_with_a_seed_only_computes(sticky):
     def fn(x):
         x = x * int(np.random.RandomState(0).randint(2, 9))

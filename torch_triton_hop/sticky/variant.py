@@ -11,7 +11,6 @@ import triton
 from ..errors import ArtifactError, ArtifactMismatchError, ForeignArtifactError, StaleArtifactError
 from .guards.shapes import ShapeGuards
 from .guards.state import GlobalSource, GuardState, is_within
-from .guards.walk import STATE
 
 # The fields of StickyVariant and ShapeGuards that have another name in a manifest.
 _JSON_KEYS = {
@@ -92,7 +91,8 @@ class StickyVariant:
         return list(self.shape_guards.layouts)
 
     def guard_state(self, function: Any, arguments: Mapping[str, Any]) -> GuardState:
-        return GuardState(function, arguments, self.global_sources, self.guards_autograd)
+        stored = self.guards | self.guards_after_call
+        return GuardState(function, arguments, self.global_sources, self.guards_autograd, stored)
 
     def find_mismatches(self, function: Any, arguments: Mapping[str, Any]) -> list[ArtifactError]:
         """Why it does not fit this call, the likeliest cause first. Each message continues "The sticky cache ..."."""
@@ -136,7 +136,7 @@ class StickyVariant:
         reasons: list[ArtifactError] = []
         for path in {**guards, **state.guards}:
             was, now = (each.get(path) or "not there" for each in (guards, state.guards))
-            if was == now or self._is_unguarded(path) or self._lacks_library_state(path):
+            if was == now or self._is_unguarded(path):
                 continue
             if any(is_within(path, str(source)) for source in self.global_sources):
                 reasons.append(StaleArtifactError(f"is stale: `{path}` is {now}, but was {was} when it was built"))
@@ -146,11 +146,6 @@ class StickyVariant:
 
     def _is_unguarded(self, path: str) -> bool:
         return any(is_within(path, each) for each in self.unguarded_paths)
-
-    def _lacks_library_state(self, path: str) -> bool:
-        """Variants that release 0b7b100 has stored guard a library object, but not its state."""
-        owner, state, _ = path.partition(f".{STATE}")
-        return bool(state) and owner in self.guards and owner + state not in self.guards
 
 
 def _rename(data: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import inspect
 import os
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -80,10 +80,18 @@ def global_state() -> tuple[Any, ...]:
 
 
 class GuardState:
-    """The guards of one call, and the values that were met while making them. The dicts are by path."""
+    """The guards of one call, and the values that were met while making them. The dicts are by path.
+
+    `stored` has the paths of the variant that these guards will be compared with.
+    """
 
     def __init__(
-        self, function: Any, arguments: Mapping[str, Any], sources: Sequence[GlobalSource], with_autograd: bool = False
+        self,
+        function: Any,
+        arguments: Mapping[str, Any],
+        sources: Sequence[GlobalSource],
+        with_autograd: bool = False,
+        stored: Container[str] = (),
     ) -> None:
         self.guards = {"<default dtype, device and autocast>": str(global_state())}
         self.source_hashes: dict[str, str] = {}  # of functions and kernels
@@ -94,6 +102,7 @@ class GuardState:
         self.argument_paths: set[str] = set()  # the arguments and their children, but not those of a module
         self.values: list[Any] = []  # all but the constants
         self._first_paths: dict[int, str] = {}  # by id
+        self._stored = stored
 
         for name, value in arguments.items():
             self._add(name, value, is_argument=True)
@@ -138,7 +147,12 @@ class GuardState:
         self.guards[path] = _shorten(self._make_guard(path, value, unpack, context))
         self.values.append(value)
         for name, child in zip(names, children, strict=True):
-            self._add(self._child_path(path, value, name), child, is_argument and not callable(value))
+            if name is not walk.STATE or not self._was_stored_without_state(path):
+                self._add(self._child_path(path, value, name), child, is_argument and not callable(value))
+
+    def _was_stored_without_state(self, path: str) -> bool:
+        """Release 0b7b100 did not walk a library object's state, so what is in there had its first path elsewhere."""
+        return path in self._stored and f"{path}.{walk.STATE}" not in self._stored
 
     def _child_path(self, path: str, parent: Any, name: Any) -> str:
         is_item = isinstance(parent, _CONTAINERS) and name != "__class__"

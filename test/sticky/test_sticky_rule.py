@@ -282,9 +282,9 @@ def test_the_state_of_a_library_object_that_is_filled_in_counts(sticky):
         return x * held.dtype.itemsize
 
     cached = sticky.wrap(fn, "auto")
-    assert [cached(torch.ones(1)).item() for _ in range(2)] == [4, 4]
+    assert ([cached(torch.ones(1)).item() for _ in range(2)], sticky.builds) == ([4, 4], 1)
     held.dtype = np.dtype("U2")
-    assert cached(torch.ones(1)).item() == 8
+    assert (cached(torch.ones(1)).item(), sticky.builds) == (8, 2)
 
 
 def test_a_generator_with_a_seed_only_computes(sticky):

@@ -1,6 +1,7 @@
 """What a sticky cache follows beyond plain data, and what it refuses by name."""
 
 import array
+import contextlib
 import ctypes
 import datetime
 import functools
@@ -285,6 +286,52 @@ def test_the_state_of_a_library_object_that_is_filled_in_counts(sticky):
     assert ([cached(torch.ones(1)).item() for _ in range(2)], sticky.builds) == ([4, 4], 1)
     held.dtype = np.dtype("U2")
     assert (cached(torch.ones(1)).item(), sticky.builds) == (8, 2)
+
+
+def test_a_context_manager_in_the_place_of_another_decorator_counts(sticky):
+    @contextlib.contextmanager
+    def in_bfloat16():
+        with torch.autocast("cpu", torch.bfloat16):
+            yield
+
+    def square(x):
+        return x @ x
+
+    cached = sticky.wrap(lambda x: decorated(x), "auto")
+    for decorator in torch.no_grad(), in_bfloat16():
+        decorated = decorator(square)
+        assert cached(torch.ones(2, 2)).dtype == decorated(torch.ones(2, 2)).dtype
+
+
+def test_the_attributes_of_a_context_decorator_count(sticky):
+    class Cast(contextlib.ContextDecorator):
+        def __init__(self, dtype):
+            self.dtype = dtype
+
+        def __enter__(self):
+            self.autocast = torch.autocast("cpu", self.dtype).__enter__()
+
+        def __exit__(self, *error):
+            self.autocast.__exit__(*error)
+
+    cached = sticky.wrap(lambda x: decorated(x), "auto")
+    for dtype in torch.bfloat16, torch.float16:
+        decorated = Cast(dtype)(lambda x: x @ x)
+        assert [cached(torch.ones(2, 2)).dtype for _ in range(2)] == [dtype] * 2
+    assert sticky.builds == 2
+
+
+def test_a_change_of_the_default_dtype_is_refused(sticky):
+    def fn(x):
+        torch.set_default_dtype(torch.float64)
+        try:
+            return x + torch.ones(1)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    with pytest.raises(UncacheableError, match="set_default_dtype"):
+        sticky.wrap(fn, "auto")(torch.ones(1))
+    assert torch.get_default_dtype() is torch.float32
 
 
 def test_a_generator_with_a_seed_only_computes(sticky):

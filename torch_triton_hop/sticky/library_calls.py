@@ -55,7 +55,8 @@ _TOUCHES_STATE = re.compile(
 ).match
 # But these follow from what a variant guards anyway, or from its machine.
 _IS_FIXED = re.compile(
-    r".*(autocast|default_(dtype|device)|grad_enabled|inference_mode|torch_function|_supported|device_module|_available|tracing_state)"
+    r".*(autocast|default_device|grad_enabled|inference_mode|torch_function|_supported|device_module|_available|tracing_state)"
+    r"|get_default_dtype"  # export does not record a change of it
     r"|get_device_|get_arch_list|is_(built|tensor|storage|current_stream_capturing)$"
 ).match
 

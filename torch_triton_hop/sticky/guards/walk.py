@@ -188,8 +188,8 @@ def unpack_library_object(value: Any) -> Unpacked:
         children = {"function": value.fget if isinstance(value, property) else value.__func__}
     if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, types.ModuleType | type | None):
         children["__self__"] = value.__self__
-    if (state := _library_state(value)) is not None:
-        children[STATE] = state
+    if (state := _library_state(value)) is not None or "__wrapped__" in children:
+        children[STATE] = state  # also None, or another decorator's state would pass as one that old variants lack
     context = qualified_name(value) + _decorator_state(value) if callable(value) else None
     return context, tuple(children), children.values()
 
@@ -228,7 +228,8 @@ def _library_state(value: Any) -> Any:
     if is_pybind_enum or isinstance(value, numpy.dtype | numpy.finfo | numpy.iinfo | torch.qscheme):
         return repr(value)
     if _is_defined_in(value, "contextlib") and (manager := closure_of(value).get("self")) is not None:
-        return tuple(getattr(manager, name, None) for name in ("func", "args", "kwds"))  # it is used as a decorator
+        made_from = tuple(getattr(manager, name, None) for name in ("func", "args", "kwds"))
+        return manager if _is_users(type(manager).__module__) else made_from  # it is used as a decorator
     return None
 
 

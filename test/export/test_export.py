@@ -197,6 +197,7 @@ def test_a_comparison_of_addresses_is_answered_and_checked(device, trace):
     [
         *(int, hash, lambda at: at // 16, lambda at: at % 3, lambda at: at > 5, lambda at: at == 5),
         *(lambda at: torch.arange(at, at + 8), lambda at: torch.ones(1).fill_(at | at)),
+        *(lambda at: torch.full((1,), at, dtype=torch.int32), lambda at: at + torch.ones((), dtype=torch.int32)),
         *(lambda at: int(at) % 3, lambda at: abs(int(at) - 5) % 16, lambda at: max(map(int, [at, at + 20])) % 16),
     ],
 )
@@ -228,6 +229,7 @@ def test_table_of_addresses(device, strict):
     [
         lambda table, at: table.fill_(at),
         lambda table, at: table.add_(at),
+        lambda table, at: table.__setitem__(table.int(), at) or table,
         lambda table, at: torch.full((1,), at, device=table.device),
         lambda table, at: table.new_full(size=(1,), fill_value=at),
         lambda table, at: torch.where(table + at == at, at, 0),

@@ -92,7 +92,7 @@ class _LowBits:
             *rest, value = (*args, kwargs.pop("fill_value")) if "fill_value" in kwargs else args
             if isinstance(value, AddressOf):
                 return function(*rest, fill_value=0, **kwargs).fill_(value)
-        if name not in _TAKE_TENSORS:
+        if name not in _TAKE_TENSORS or _is_too_narrow(name, [*args, *kwargs.values()]):
             _refuse()
         args, kwargs = pytree.tree_map_only(_LowBits, _as_tensor, (args, kwargs))
         return function(*args, **kwargs)
@@ -113,7 +113,7 @@ class AddressOf(_LowBits):
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, torch.Tensor):
-            return _as_tensor(self) + other
+            return torch.add(other, self)
         return AddressOf(self.tensor, self.offset + other) if _is_number(other) else _refuse()
 
     __radd__ = __add__
@@ -281,6 +281,13 @@ def _flattened(data: Any) -> tuple[list[Any], list[int]]:
 
 def _name_of(function: Any) -> str:
     return getattr(function, "__name__", "").strip("_")
+
+
+def _is_too_narrow(name: str, operands: list[Any]) -> bool:
+    """Eager refuses to store an address in a small integer, and adding a number widens no tensor without dimensions."""
+    tensors = [each for each in operands if isinstance(each, torch.Tensor)]
+    affected = tensors[:1] if name in ("fill", "setitem") else [each for each in tensors if each.dim() == 0]
+    return any(each.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.uint32) for each in affected)
 
 
 def _as_tensor(address: _LowBits) -> torch.Tensor:

@@ -229,3 +229,21 @@ def test_timings_are_kept_for_the_same_benchmark_key_only(tune, device, monkeypa
         assert tune() == (13, 3)
     monkeypatch.setattr(torch.get_device_module(device), "get_device_name", lambda device: "another GPU")
     assert tune() == (13, 3)
+
+
+SETTINGS = ModuleType("settings")
+SETTINGS.GAIN = tl.constexpr(2)
+
+
+def test_pytorch_can_export_tritons_cache_after_a_config_has_failed(launches, compilations, device):
+    """As `torch.compiler.precompile.capture` does. It refuses an entry that Triton would not have left."""
+    runtime_cache = pytest.importorskip("torch.compiler._triton_runtime_cache")
+
+    @triton.autotune([triton.Config({"VALUE": value}) for value in (1, 2)], [])
+    @triton.jit
+    def kernel(x, VALUE: tl.constexpr):
+        tl.static_assert(VALUE == 1)
+        tl.store(x, SETTINGS.GAIN)
+
+    kernel[(1,)](torch.zeros(1, device=device))
+    assert b"kernel.cubin" in runtime_cache.export_runtime_cache()

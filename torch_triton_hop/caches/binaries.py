@@ -81,8 +81,10 @@ class Entry:
         if copy := next(filter(self._is_intact, self._copies()), None):
             self.write(copy)
             return True
-        if self.missed or manager.get_file(f"__grp__{self.name}"):  # or Triton would not have had to write here
+        if manager.get_file(f"__grp__{self.name}"):
             manager.put_group(self.name, {})  # to Triton, an empty group is a miss
+        elif self.missed:  # under its own key, Triton might not have had to write
+            manager.put(b"", "lock")  # raises if read-only; PyTorch's export of the folder allows no other stray file
         return False
 
     def write(self, files: Files) -> dict[str, str]:

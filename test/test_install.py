@@ -141,8 +141,8 @@ def test_no_feature_is_off_in_a_supported_torch():
     assert hooks.check_features() == []
 
 
-def test_a_patch_is_skipped_from_the_version_that_fixes_it(monkeypatch):
-    patch = patches.Patch("target", "wrapper", "why", fixed_in="2.14")
+def test_a_patch_applies_only_to_its_versions(monkeypatch):
+    old, new = (patches.Patch("target", "wrapper", "why", **{field: "2.14"}) for field in ("fixed_in", "added_in"))
     for version, is_needed in {
         "2.13.0+cu130": True,
         "2.14.0a0+git1": True,
@@ -150,7 +150,7 @@ def test_a_patch_is_skipped_from_the_version_that_fixes_it(monkeypatch):
         "3.0.0": False,
     }.items():
         monkeypatch.setattr(torch, "__version__", version)
-        assert hooks.is_needed(patch) == is_needed
+        assert (hooks.is_needed(old), hooks.is_needed(new)) == (is_needed, not is_needed)
 
 
 class Doubling(torch.nn.Module):

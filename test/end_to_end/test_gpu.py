@@ -17,6 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_triton_hop as tth
 from torch_triton_hop.errors import DriverError
+from torch_triton_hop.runtime import saved_tensors
 from torch_triton_hop.runtime.launcher import call_site
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("plugin")]
@@ -137,6 +138,19 @@ def test_capture_in_a_cuda_graph(way):
     assert z.eq(12).all()
 
 
+@pytest.mark.skipif(not hasattr(torch.cuda.CUDAGraph, "capture_end_pre"), reason="needs torch 2.14")
+def test_a_capture_that_ends_in_steps_keeps_its_writes():
+    x, graph = numbers("cuda", 100), torch.cuda.CUDAGraph()
+    double(x, x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        double(x, x)
+        graph.capture_end_pre()
+        graph.instantiate()
+        graph.capture_end_post()
+    assert "replay" in vars(graph) and not saved_tensors.CAPTURES
+
+
 def test_clusters_dependent_launches_and_scratch_memory(fast_path_only):
     @triton.jit
     def kernel(x, n):
@@ -172,7 +186,7 @@ def growth_over_a_million_launches(way):
 
 @pytest.mark.parametrize("way", ["fast_launch", "compiled"])
 def test_memory_stays_flat_over_a_million_launches(way):
-    """In a new process: once the profiler has run, CUPTI stays attached and keeps memory for every CUDA launch."""
+    """In a new process, so that no earlier test counts."""
     code = f"from test_gpu import *; tth.install(); print(growth_over_a_million_launches({way!r}))"
     assert int(run_python("-c", code, cwd=Path(__file__).parent)) < 2**21  # two bytes a launch
 

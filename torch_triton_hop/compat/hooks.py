@@ -79,7 +79,8 @@ def require(names: Iterable[str], purpose: str = "`explain`") -> None:
 def is_needed(patch: patches.Patch) -> bool:
     """A nightly build counts as older than its release, since it may lack the fix."""
     torch_version = pkgutil.resolve_name("torch.torch_version:TorchVersion")(version_of("torch"))
-    return patch.fixed_in is None or bool(torch_version < patch.fixed_in)
+    has_target = patch.added_in is None or not torch_version < patch.added_in
+    return has_target and (patch.fixed_in is None or bool(torch_version < patch.fixed_in))
 
 
 def own_name(name: str) -> str:

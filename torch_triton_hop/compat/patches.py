@@ -31,6 +31,7 @@ class Patch(NamedTuple):
     why: str
     feature: Feature = CORE  # what is turned off if the target is missing
     fixed_in: str | None = None  # the first release of torch that does not need it
+    added_in: str | None = None  # the first release of torch that has the target
     only_with_triton: bool = False  # it acts only while Dynamo traces a function that has to do with Triton
 
 
@@ -370,7 +371,9 @@ SUPPORT = (
     Patch("torch.cuda.graphs:CUDAGraph.capture_begin", "runtime.graph_replay:patch_capture_begin",
           "The launches in a CUDA graph may overwrite what a compiled backward needs.", CUDA_GRAPHS),
     Patch("torch.cuda.graphs:CUDAGraph.capture_end", "runtime.graph_replay:patch_capture_end",
-          "The launches in a CUDA graph may overwrite what a compiled backward needs.", CUDA_GRAPHS),
+          "The launches in a CUDA graph may overwrite what a compiled backward needs.", CUDA_GRAPHS, fixed_in="2.14"),
+    Patch("torch.cuda.graphs:CUDAGraph.capture_end_pre", "runtime.graph_replay:patch_capture_end",
+          "The same. Every way to end a capture calls it.", CUDA_GRAPHS, added_in="2.14"),
     Patch("torch.fx.node:Node.is_impure", "ops.in_place.subgraphs:patch_is_impure",
           "A subgraph that only launches or checks would be removed as dead."),
     Patch("torch.utils.flop_counter:_FlopCounterMode.__torch_dispatch__", "ops.flops:patch_counter_dispatch",

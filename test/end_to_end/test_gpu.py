@@ -186,7 +186,7 @@ def growth_over_a_million_launches(way):
 
 @pytest.mark.parametrize("way", ["fast_launch", "compiled"])
 def test_memory_stays_flat_over_a_million_launches(way):
-    """In a new process, so that no earlier test counts."""
+    """In a new process. After the profiler and then a CUDA graph, PyTorch alone leaks 32 bytes at each launch."""
     code = f"from test_gpu import *; tth.install(); print(growth_over_a_million_launches({way!r}))"
     assert int(run_python("-c", code, cwd=Path(__file__).parent)) < 2**21  # two bytes a launch
 

@@ -198,6 +198,8 @@ def test_a_comparison_of_addresses_is_answered_and_checked(device, trace):
         *(int, hash, lambda at: at // 16, lambda at: at % 3, lambda at: at > 5, lambda at: at == 5),
         *(lambda at: torch.arange(at, at + 8), lambda at: torch.ones(1).fill_(at | at)),
         *(lambda at: torch.full((1,), at, dtype=torch.int32), lambda at: at + torch.ones((), dtype=torch.int32)),
+        lambda at: torch.where(torch.tensor([True]), at, torch.ones(1, dtype=torch.int32)),
+        lambda at: torch.ones(1, dtype=torch.float16).fill_(at),
         *(lambda at: int(at) % 3, lambda at: abs(int(at) - 5) % 16, lambda at: max(map(int, [at, at + 20])) % 16),
     ],
 )

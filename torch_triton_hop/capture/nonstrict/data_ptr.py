@@ -36,8 +36,9 @@ from ..marked_numbers import MarkedNumber
 _INTEGERS = (int, torch.SymInt)
 _QUERIES = tuple(getattr(torch.Tensor, name) for name in QUERIES)
 _FACTORIES = ("full", "full_like", "new_full")
+_STORING = ("fill", "masked_fill", "setitem", "where")
 # These take a tensor without dimensions as they take a number.
-_TAKE_TENSORS = ("add", "sub", "eq", "ne", "where", "fill", "masked_fill", "setitem")
+_TAKE_TENSORS = ("add", "sub", "eq", "ne", *_STORING)
 
 
 def _refuse(*operands: Any) -> NoReturn:
@@ -284,10 +285,10 @@ def _name_of(function: Any) -> str:
 
 
 def _is_too_narrow(name: str, operands: list[Any]) -> bool:
-    """Eager refuses to store an address in a small integer, and adding a number widens no tensor without dimensions."""
-    tensors = [each for each in operands if isinstance(each, torch.Tensor)]
-    affected = tensors[:1] if name in ("fill", "setitem") else [each for each in tensors if each.dim() == 0]
-    return any(each.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.uint32) for each in affected)
+    """Eager refuses to store an address in a small dtype, and adding a number widens no tensor without dimensions."""
+    tensors = [each for each in operands if isinstance(each, torch.Tensor)][: 1 if name == "setitem" else None]
+    affected = {each.dtype for each in tensors if name in _STORING or each.dim() == 0}
+    return not affected <= {torch.bool, torch.int64, torch.uint64, torch.bfloat16, torch.float32, torch.float64}
 
 
 def _as_tensor(address: _LowBits) -> torch.Tensor:

@@ -56,7 +56,7 @@ _TOUCHES_STATE = re.compile(
 # But these follow from what a variant guards anyway, or from its machine.
 _IS_FIXED = re.compile(
     r".*(autocast|default_device|grad_enabled|inference_mode|torch_function|_supported|device_module|_available|tracing_state)"
-    r"|get_default_dtype"  # export does not record a change of it
+    r"|get_default_dtype"  # not its setter: export does not record that call
     r"|get_device_|get_arch_list|is_(built|tensor|storage|current_stream_capturing)$"
 ).match
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch._dynamo.exc import ObservedException, RestartAnalysis, SkipFrame, Unsupported, UserError
+from torch._dynamo.exc import ObservedException, SkipFrame, Unsupported, UserError
 from torch._dynamo.variables import ConstantVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
@@ -15,7 +15,7 @@ from ...compat.private import HigherOrderOperator
 from ...compat.workarounds.autograd_function import fake_of
 from ...errors import UnsafeGradientError, explained
 from ...ops.graph_utils import all_nodes, needs_gradient
-from ..dynamo.restart import call_location
+from ..dynamo.restart import call_location, restart
 from ..dynamo.scope import is_in_scope
 
 
@@ -99,8 +99,7 @@ def patch_loop_variable(original_call: Callable[..., Any]) -> Callable[..., Any]
         result = original_call(loop, tx, args, kwargs)
         if any(map(_lacks_gradient, carried)) and _holds_gradient(result):
             needing_grad.add(location)
-            tx.speculation_log.clear()
-            raise RestartAnalysis(restart_reason="a loop turns out to need gradients")
+            restart(tx, "a loop turns out to need gradients")
         return result
 
     return _call_function

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.exc import RestartAnalysis, Unsupported, UserError
+from torch._dynamo.exc import Unsupported, UserError
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, TupleVariable, VariableTracker
@@ -21,7 +21,7 @@ from ...ops.eager_backward import Backward, Gradient, eager_backward
 from ...ops.hints import hint_of
 from ...utils.patching import replace
 from ...utils.user_code import cite
-from ..dynamo.restart import call_location
+from ..dynamo.restart import call_location, restart
 from ..dynamo.scope import runs_once
 from ..guards.saved import will_be_saved
 from .backward_state import note_reads, note_saved
@@ -63,8 +63,7 @@ def _tracing_or_calling(variable: Any, args: Sequence[Any], saved: list[Any]) ->
             if not _NEEDS_DATA.search(str(error)) and len(tx.output.random_calls) == draws:
                 raise
         in_eager.add(function)
-        tx.speculation_log.clear()
-        raise RestartAnalysis(restart_reason="a backward depends on data")
+        restart(tx, "a backward depends on data")
 
     return trace_backward_graph
 

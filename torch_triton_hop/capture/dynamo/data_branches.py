@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.exc import RestartAnalysis, Unsupported
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
@@ -27,6 +27,7 @@ from ..guards.data import guard_condition
 from ..guards.saved import will_be_saved
 from .early_exit import PendingChanges, Unavailable, has_except, keep_changed_inputs, open_contexts
 from .raising_block import BlockOperands, RaisingBlock
+from .restart import restart
 from .scope import is_in_scope, runs_once
 
 _WITHOUT_BLOCK: tuple[Any, ...] = ("", [], None)  # export cannot save a `Scalar[]`
@@ -48,7 +49,7 @@ def patch_step(original_step: Callable[..., Any]) -> Callable[..., Any]:
     return step
 
 
-def patch_run_for_regions(original_run: Callable[[Any], None]) -> Callable[[Any], None]:
+def patch_run_to_capture_data(original_run: Callable[[Any], None]) -> Callable[[Any], None]:
     """If a region of `error_on_graph_break` fails, traces again with `.item()` and `nonzero()` as in a full graph."""
 
     def run(tx: Any) -> None:
@@ -63,8 +64,7 @@ def patch_run_for_regions(original_run: Callable[[Any], None]) -> Callable[[Any]
             if tx.one_graph or not tx.error_on_graph_break or not is_in_scope():
                 raise
         log[_CAPTURES_DATA] = True
-        tx.speculation_log.clear()
-        raise RestartAnalysis(restart_reason="code that may not break the graph may depend on data")
+        restart(tx, "code that may not break the graph may depend on data")
 
     return run
 

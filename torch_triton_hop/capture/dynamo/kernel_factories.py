@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.variables import UserDefinedObjectVariable, VariableTracker
 from torch.overrides import TorchFunctionMode
 from triton.runtime.jit import KernelInterface
@@ -26,6 +25,7 @@ from ..guards.calls import guarded_call
 from ..snapshot import Snapshot
 from ..trace_through.purity import may_fill_cache
 from ..values import example_of, specialized
+from .restart import restart
 from .side_effects import changed_by_traced_code
 from .tracer import DynamoTracer
 
@@ -40,8 +40,7 @@ def patch_inline_for_factories(original_inline: Handler) -> Handler:
         if function is not None and not is_library(function) and may_fill_cache(function.__code__):
             call = _real_arguments(tx, function, Call(tuple(args), kwargs), takes_objects=True)
             if call is not None and _make_early(tx, functools.partial(function, *call.args, **call.kwargs)):
-                tx.speculation_log.clear()
-                raise RestartAnalysis(restart_reason="a kernel has been made, and can now be looked up")
+                restart(tx, "a kernel has been made, and can now be looked up")
         return original_inline(tx, callee, args, kwargs, *rest, **options)
 
     return inline

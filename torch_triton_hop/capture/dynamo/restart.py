@@ -1,4 +1,4 @@
-"""Breaks the graph at a call that has been traced already, once later code shows that it must run in eager."""
+"""Has Dynamo trace a frame again, for instance to break the graph at a call that later code shows must run in eager."""
 
 from typing import Any, NoReturn
 
@@ -8,6 +8,12 @@ from ...compat.dynamo import break_graph
 from ...errors import TritonHopError
 
 CallLocation = tuple[Any, ...]
+
+
+def restart(tx: Any, reason: str) -> NoReturn:
+    """The next attempt may take another path, so it must not replay this one's speculations."""
+    tx.speculation_log.clear()
+    raise RestartAnalysis(restart_reason=reason) from None
 
 
 def call_location(tx: Any) -> CallLocation:
@@ -23,8 +29,7 @@ def call_location(tx: Any) -> CallLocation:
 
 def break_at(tx: Any, location: CallLocation, error: TritonHopError) -> NoReturn:
     _marked(tx)[location] = error
-    tx.speculation_log.clear()
-    raise RestartAnalysis(restart_reason=str(error))
+    restart(tx, str(error))
 
 
 def _marked(tx: Any) -> dict[CallLocation, TritonHopError]:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import orig_code_map
 
 from ...runtime.kernel_search import Frame, frames_reach_kernel
+from .restart import restart
 
 
 def current_translator() -> Any:
@@ -37,8 +37,7 @@ def enter_scope(tx: Any) -> None:
     """For a kernel that the names did not lead to. If something was left to PyTorch by then, tracing starts again."""
     was_in_scope, tx.speculation_log.triton_hop_in_scope = vars(tx.speculation_log).get("triton_hop_in_scope"), True
     if was_in_scope is False:
-        tx.speculation_log.clear()
-        raise RestartAnalysis(restart_reason="the function turns out to launch a Triton kernel")
+        restart(tx, "the function turns out to launch a Triton kernel")
 
 
 def only_in_scope(wrapper: Callable[[Any], Any], original: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import triton
-from torch._dynamo.exc import RestartAnalysis, Unsupported
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -27,6 +27,7 @@ from ..guards.saved import guard_kernel_content
 from ..marked_numbers import is_marked
 from ..tuning.state import read_tuning_result
 from .live_locals import kept_at_break
+from .restart import restart
 from .scope import current_translator, enter_scope, is_in_scope
 
 DESCRIPTOR_FACTORIES = (
@@ -184,8 +185,7 @@ def patch_translator_run(original_run: Callable[[Any], None]) -> Callable[[Any],
             if not (takes_addresses(tx) and tx.one_graph) or _RETRIED in log or is_in_scope():
                 raise
             log[_RETRIED] = True
-            tx.speculation_log.clear()
-            raise RestartAnalysis(restart_reason="PyTorch cannot trace this use of data_ptr()") from None
+            restart(tx, "PyTorch cannot trace this use of data_ptr()")
 
     return run
 

@@ -192,6 +192,11 @@ def test_a_comparison_of_addresses_is_answered_and_checked(device, trace):
             traced(x, x)
 
 
+@torch.library.custom_op("test_export::add", mutates_args=())
+def named_like_pytorchs(x: torch.Tensor, number: int) -> torch.Tensor:
+    return x + number
+
+
 @pytest.mark.parametrize(
     "use",
     [
@@ -200,6 +205,9 @@ def test_a_comparison_of_addresses_is_answered_and_checked(device, trace):
         *(lambda at: torch.full((1,), at, dtype=torch.int32), lambda at: at + torch.ones((), dtype=torch.int32)),
         lambda at: torch.where(torch.tensor([True]), at, torch.ones(1, dtype=torch.int32)),
         lambda at: torch.ones(1, dtype=torch.float16).fill_(at),
+        lambda at: torch.ones(1).add(torch.ones(1), alpha=at),
+        lambda at: torch.full((1,), at, dtype=torch.float64, requires_grad=True),
+        lambda at: torch.ops.test_export.add(torch.ones(1), at),
         *(lambda at: int(at) % 3, lambda at: abs(int(at) - 5) % 16, lambda at: max(map(int, [at, at + 20])) % 16),
     ],
 )
@@ -246,6 +254,22 @@ def test_an_op_takes_an_address_as_a_number(device, mode, fill):
 
     x = numbers(device, 4)
     assert make_fx(fn, tracing_mode=mode)(x + 5)(x).tolist() == [x[1] + 1]
+
+
+@torch.library.triton_op("test_export::gather", mutates_args=())
+def gather_op(x: torch.Tensor, from_list: bool) -> torch.Tensor:
+    first, out, table = x + 1, x.new_empty(1), x.new_empty(1, dtype=torch.int64)
+    table[0] = first.data_ptr() + 4
+    table = torch.tensor([first.data_ptr()], device=x.device) if from_list else table
+    torch.library.wrap_triton(gather_kernel)[(1,)](table, out)
+    return out
+
+
+def test_a_triton_op_fills_a_table_by_assignment_and_refuses_a_list(device):
+    x = numbers(device, 4)
+    assert torch.compile(lambda x: gather_op(x, False), fullgraph=True)(x).tolist() == [x[1] + 1]
+    with pytest.raises(UnsupportedLaunchError, match=r"(?s)list of addresses.*test_export.py:\d+.*assign each"):
+        export(lambda x: gather_op(x, True), x, strict=False)
 
 
 @pytest.mark.parametrize("cut", [lambda x: x.split(2), lambda x: x.chunk(2), lambda x: x.view(2, 2).unbind()])

@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.overrides import TorchFunctionMode
 
+from ...compat.custom_ops import OP_TYPES, op_name
 from ...compat.private import FunctionalTensor, TracingContext, get_current_node, is_fake, storage_address
 from ...errors import UnsupportedLaunchError, explained
 from ...ops.address_table import TABLE_CONSTRUCTORS, address_table
@@ -89,6 +90,8 @@ class _LowBits:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """An address that an op takes as a number becomes a table with one entry."""
         name, kwargs = _name_of(function), dict(kwargs or {})
+        if kwargs.get("requires_grad") or isinstance(kwargs.get("alpha"), _LowBits):
+            _refuse()
         if name in _FACTORIES:
             *rest, value = (*args, kwargs.pop("fill_value")) if "fill_value" in kwargs else args
             if isinstance(value, AddressOf):
@@ -98,6 +101,13 @@ class _LowBits:
         args, kwargs = pytree.tree_map_only(_LowBits, _as_tensor, (args, kwargs))
         return function(*args, **kwargs)
 
+    def __len__(self, *_: Any) -> NoReturn:
+        """A constructor that no mode has intercepted first asks whether each item is a sequence."""
+        cause = "A list of addresses cannot become a tensor in this way, or not inside a `triton_op`."
+        remedy = "Make an int64 tensor, and assign each address, as in `table[i] = x.data_ptr()`."
+        raise UnsupportedLaunchError(explained(cause, remedy, users_line()))
+
+    __getitem__ = __len__
     __ror__, __rand__ = __or__, __and__
     __index__ = __float__ = __neg__ = __mul__ = __rmul__ = __floordiv__ = __truediv__ = __divmod__ = _refuse
     __lshift__ = __rshift__ = __xor__ = __rxor__ = __rsub__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
@@ -281,7 +291,9 @@ def _flattened(data: Any) -> tuple[list[Any], list[int]]:
 
 
 def _name_of(function: Any) -> str:
-    return getattr(function, "__name__", "").strip("_")
+    """Empty for a custom op, which may have the name of one of PyTorch's."""
+    is_custom = isinstance(function, OP_TYPES) and not op_name(function).startswith("aten::")
+    return "" if is_custom else getattr(function, "__name__", "").strip("_")
 
 
 def _is_too_narrow(name: str, operands: list[Any]) -> bool:

@@ -598,3 +598,64 @@ def test_events_order_launches_on_two_streams(pooled):
 
     side = torch.cuda.Stream()
     assert_matches_eager(fn, make_inputs, "inductor", fullgraph=False)
+
+
+@triton.jit
+def count_kernel(counter):
+    tl.atomic_add(counter, 1)
+
+
+@triton.jit
+def count_through_kernel(table):
+    tl.atomic_add(tl.load(table).to(tl.pointer_type(tl.int32)), 1)
+
+
+def count_through_table(counter):
+    count_through_kernel[(1,)](torch.tensor([counter.data_ptr()], device=counter.device))
+
+
+@pytest.mark.parametrize("read", [lambda each: each[0].item(), lambda each: each.nonzero().shape[0]])
+@pytest.mark.parametrize(
+    "write", [lambda each: count_kernel[(1,)](each), lambda each: each.add_(1), count_through_table]
+)
+@pytest.mark.parametrize("way", ["aot_eager", "decomposed", pytest.param("inductor", marks=pytest.mark.once)])
+def test_a_value_is_read_again_after_each_write(device, way, write, read):
+    def fn(counter, alias):
+        count_kernel[(1,)](counter)
+        seen = []
+        for _ in range(3):
+            seen += [alias.item(), read(alias)]
+            write(counter)
+        return [torch.ones(1, device=device).sum() * each for each in seen]
+
+    def make_inputs():
+        pool = torch.full([2], -2, dtype=torch.int32, device=device)
+        return pool[:1], pool[:1]
+
+    if way == "decomposed":
+        run = export(fn, *make_inputs(), dynamic=None).run_decompositions().module()
+    else:
+        run = torch.compile(fn, backend=way, fullgraph=True)
+    torch.testing.assert_close(observe(run, make_inputs), observe(fn, make_inputs))
+
+
+def test_a_mask_keeps_its_count_across_a_write_to_another_tensor(device, functional_backend):
+    def fn(x, mask, counter):
+        first = x[mask]
+        count_kernel[(1,)](counter)
+        counter.add_(1)
+        return first + x[mask]
+
+    def make_inputs():
+        return (x := numbers(device, 8)), x > 7, numbers(device, 1, dtype=torch.int32)
+
+    assert_matches_eager(fn, make_inputs, functional_backend)
+
+
+def test_the_part_that_a_kernel_has_counted_is_returned(device, functional_backend):
+    def fn(x):
+        counter = torch.zeros(1, dtype=torch.int32, device=device)
+        count_kernel[(3,)](counter)
+        return double(x)[: counter.item()]
+
+    assert_matches_eager(fn, lambda: [numbers(device, 8)], functional_backend)

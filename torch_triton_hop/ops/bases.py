@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from ..compat.private import detect_fake_mode
 from ..errors import NotInstalledError, explained
 from .distances import byte_distance, fixed_distance
 from .strides import has_strides
@@ -30,6 +31,21 @@ def patch_functional_tensor(original_new: Callable[..., FunctionalTensor]) -> An
         return tensor
 
     return staticmethod(new)
+
+
+def patch_unwrap_for_metadata(original_unwrap: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Unwrapping makes a view of a written base again, and a size that depends on data gets a new symbol then.
+
+    This pass traces nothing, so no node could bind that symbol.
+    """
+
+    def from_fun(value: Any) -> Any:
+        if (mode := detect_fake_mode()) is None or mode.shape_env is None:
+            return original_unwrap(value)
+        with mode.shape_env.ignore_fresh_unbacked_symbols():
+            return original_unwrap(value)
+
+    return from_fun
 
 
 def find_base(tensor: torch.Tensor) -> FunctionalTensor | None:

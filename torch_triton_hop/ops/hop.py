@@ -47,7 +47,7 @@ from ..runtime.subclasses import refuse_transformed
 from .address_table import address_table
 from .checks.assert_layout import assert_copied_as_traced, assert_outer_strides
 from .checks.launch_layouts import check_in_place, laid_out_as_traced, layouts_of
-from .fake_memos import forget_tracked_values
+from .fake_memos import forget_launched_values, forget_tracked_values
 from .strides import allocate_like
 
 
@@ -200,13 +200,14 @@ def new_token() -> torch.Tensor:
 
 @in_place.py_impl(FakeTensorMode)
 def _fake_token(mode: FakeTensorMode, description: str, **values: Any) -> torch.Tensor:
+    forget_launched_values(mode, read_launch(description, values))
     with mode:
         return new_token()
 
 
 @mutation.py_impl(FakeTensorMode)
 def _fake_mutation(mode: FakeTensorMode, description: str, **values: Any) -> None:
-    return None
+    forget_launched_values(mode, read_launch(description, values))
 
 
 @functional.py_impl(FakeTensorMode)

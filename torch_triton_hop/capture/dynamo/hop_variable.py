@@ -7,9 +7,10 @@ from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from ...ops.fake_memos import forget_written_values
+from ...ops.fake_memos import forget_launched_values
 from ...ops.hop import PluginOperator, mutation, read_launch
 from ...ops.in_place.operators import finish
+from ..values import example_in_graph
 
 
 class LaunchOperatorVariable(VariableTracker):
@@ -25,7 +26,7 @@ class LaunchOperatorVariable(VariableTracker):
         if self.value not in (mutation, finish):
             return wrap_fx_proxy(tx, proxy)
         if self.value is mutation:
-            forget_written_values(tx, read_launch(args[0], kwargs))
+            forget_launched_values(tx.fake_mode, read_launch(args[0], kwargs).map(example_in_graph))
         return ConstantVariable.create(None)
 
 

@@ -14,10 +14,19 @@ import torch.utils._pytree as pytree
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
 from ...compat.higher_order_ops import never_eliminate
-from ...compat.private import DispatchKey, FakeTensorMode, OpOverload, current_graph_task_id
+from ...compat.private import (
+    DispatchKey,
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchModeKey,
+    current_graph_task_id,
+    get_dispatch_mode,
+)
 from ..eager_backward import eager_backward
+from ..fake_memos import forget_values
 from ..hop import PluginOperator, new_token, redispatch, trace_call
 from ..strides import allocate_like
+from .schemas import written_by
 
 
 def _define(implementation: Callable[..., Any], fake: Callable[..., Any] | None = None) -> PluginOperator:
@@ -77,6 +86,11 @@ def _store(view: torch.Tensor, value: torch.Tensor, after: Any = None) -> torch.
     return new_token()
 
 
+def _fake_store(view: torch.Tensor, value: torch.Tensor, after: Any = None) -> torch.Tensor:
+    forget_values(get_dispatch_mode(TorchDispatchModeKey.FAKE), [view])
+    return new_token()
+
+
 def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Runs an ordinary op as it is, on loads. So it writes their refs, and finds its operands overlap as in eager.
 
@@ -86,6 +100,13 @@ def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda each: each.data, (args, kwargs))  # as in `store`
     result = op_named(name)(*args, **kwargs)
     return result if op_named(name)._schema.returns else new_token()
+
+
+def _fake_call(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    result, op = _call(name, *args, **kwargs), op_named(name)
+    written = args[1] if op is eager_backward else written_by(op, args, kwargs)
+    forget_values(get_dispatch_mode(TorchDispatchModeKey.FAKE), [each for each in written if each is not None])
+    return result
 
 
 def op_named(name: str) -> OpOverload:
@@ -105,9 +126,9 @@ def _finish(refs: Sequence[torch.Tensor], after: Any = None) -> None:
 
 
 keep, settle, release = _define(_keep), _define(_settle), _define(_release)
-fence, call, finish = _define(_fence), _define(_call), _define(_finish)
+fence, call, finish = _define(_fence), _define(_call, _fake_call), _define(_finish)
 load = _define(_load, lambda ref, after=None: ref.detach())
-claim, borrow, store = _define(_claim, _like), _define(_borrow, _like), _define(_store, lambda *_, **__: new_token())
+claim, borrow, store = _define(_claim, _like), _define(_borrow, _like), _define(_store, _fake_store)
 
 for _op in (keep, settle, release, finish):
     never_eliminate(_op)

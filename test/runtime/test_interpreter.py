@@ -337,3 +337,31 @@ print({each.item() for each in results}, set(tth.analyze(kernel, x, x, helper).w
 def test_eager_and_compiled_take_turns_under_triton_interpret(tmp_path):
     (tmp_path / "program.py").write_text(UNDER_TRITON_INTERPRET)
     assert run_python(tmp_path / "program.py", TRITON_INTERPRET="1").strip() == "{992.0} {'dst'}"
+
+
+def test_a_comparison_of_scalars_is_an_int1_when_it_is_broadcast(device):
+    @triton.jit
+    def kernel(out, n):
+        i = tl.arange(0, 4)
+        tl.store(out + i, (i < 2) + (n > 0))
+        tl.store(out + 4 + i, (n * 1.0 > 0) & (i < 2))
+
+    launch(kernel, out := torch.zeros(8, dtype=torch.int32, device=device), 5)
+    assert out.tolist() == [0, 0, 1, 1, 1, 1, 0, 0]
+
+
+@triton.jit
+def add_if_float(x, amount, dtype):
+    if dtype.value == tl.float32:
+        x += amount.value
+    return x
+
+
+def test_a_constant_argument_has_a_value(device):
+    @triton.jit
+    def kernel(out, START: tl.constexpr):
+        i = tl.arange(0, 4)
+        tl.store(out + i, add_if_float(i + START.value, 3, out.dtype.element_ty))
+
+    launch(kernel, out := torch.zeros(4, device=device), 10)
+    assert out.tolist() == [13, 14, 15, 16]

@@ -43,7 +43,7 @@ def patch_check_disk_cache(original_check: Callable[..., bool]) -> Callable[...,
 
 def placeholder_timing(is_usable: bool) -> list[float]:
     """A timing for a config that has not run. Of equal ones an autotuner picks the first, so the first usable one."""
-    return [0.0 if is_usable else math.inf]
+    return [0.0 if is_usable else math.inf] * 3  # Triton times three quantiles
 
 
 def _compile_config(tuner: Any, config: Any, call: Call) -> None:

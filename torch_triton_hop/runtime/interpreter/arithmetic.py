@@ -37,10 +37,11 @@ def apply_fixes() -> Iterator[Undo]:
 
 
 def _binary_op(lhs: TensorHandle, rhs: TensorHandle, op: Any) -> TensorHandle:
-    """Triton's int1 wraps around, whereas NumPy's bool saturates."""
+    """Triton's int1 wraps around, whereas NumPy's bool saturates. A comparison would keep the type of its operands."""
     if lhs.data.dtype == np.bool_ and op in (np.add, np.subtract):
         op = np.logical_xor
-    return _original_binary_op(lhs, rhs, op)
+    result = _original_binary_op(lhs, rhs, op)
+    return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
 
 def _clamp(value: TensorHandle, low: TensorHandle, high: TensorHandle, nans: Any) -> TensorHandle:

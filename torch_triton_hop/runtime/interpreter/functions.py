@@ -87,6 +87,10 @@ class _TritonSemantics(ast.NodeTransformer):
         self.generic_visit(node)
         return _call(_logical_not, node, node.operand) if isinstance(node.op, ast.Not) else node
 
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        self.generic_visit(node)
+        return _call(_value, node, node.value) if node.attr == "value" and isinstance(node.ctx, ast.Load) else node
+
     def visit_For(self, node: ast.For) -> ast.stmt:
         self.generic_visit(node)
         if isinstance(node.iter, ast.Call) and _is_range(node.iter):
@@ -131,6 +135,11 @@ def _logical_not(value: Any) -> Any:
     return value.__not__() if isinstance(value, tl.tensor) else not value
 
 
+def _value(constant: Any) -> Any:
+    """The compiler wraps each constant argument in a `constexpr`, and the interpreter does not."""
+    return getattr(constant, "value", constant)
+
+
 def _run_time_range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) -> Iterator[tl.tensor]:
     """A `range` whose counter is a tensor, which wraps around and rounds `//` and `%` towards zero."""
     semantic = interpreter.interpreter_semantic
@@ -140,4 +149,4 @@ def _run_time_range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__
     return (scalar(index, dtype) for index in range(*map(operator.index, bounds)))
 
 
-_HELPERS = {f"_hop{helper.__name__}": helper for helper in (_logical, _logical_not, _resolve, _run_time_range)}
+_HELPERS = {f"_hop{each.__name__}": each for each in (_logical, _logical_not, _resolve, _run_time_range, _value)}

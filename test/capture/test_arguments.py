@@ -292,3 +292,15 @@ def test_a_float_and_a_launch_in_place(device):
         return y + 1
 
     assert graphs_for(fn, "inductor", [(numbers(device, 1), factor) for factor in (0.5, 0.25, 2.0, 4.0, 8.0)]) <= 3
+
+
+@pytest.mark.parametrize("lazy", [lambda z: z.conj().imag, lambda z: triton.reinterpret(z.conj(), tl.float32)])
+@pytest.mark.parametrize("is_input", [False, True])
+def test_a_kernel_gets_the_memory_of_a_conjugate_or_negative_view(device, functional_backend, lazy, is_input):
+    def fn(given):
+        scale_kernel[(1,)](given if is_input else lazy(given * 1), out := torch.empty(16, device=device), 3)
+        return out
+
+    z = torch.view_as_complex(numbers(device, 16, 2))
+    given = lazy(z) if is_input else z
+    assert torch.equal(torch.compile(fn, backend=functional_backend, fullgraph=True)(given), fn(given))

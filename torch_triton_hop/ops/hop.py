@@ -55,6 +55,8 @@ class PluginOperator(HigherOrderOperator):
     def __init__(self, name: str) -> None:
         super().__init__(name, cacheable=True)
         self.py_impl(DispatchKey.Autograd)(self._hide_from_autograd)
+        self.fallthrough(DispatchKey.Conjugate)  # a kernel gets the memory as it is
+        self.fallthrough(DispatchKey.Negative)
         for mode in (CachingTorchDispatchMode, CachedTorchDispatchMode):  # selective activation checkpointing
             self.py_impl(mode)(self._under_checkpoint)
 

@@ -165,6 +165,11 @@ BRANCHES = {
     "number": lambda x, labels: double(x) if labels.min().item() else x + 1,
     "equal": lambda x, labels: double(x) if labels.equal(labels.abs()) else x + 1,
     "allclose": lambda x, labels: double(x) if torch.allclose(labels / 2, labels.abs() / 2, atol=0.1) else x + 1,
+    "or": lambda x, labels: double(x) * (labels.min().item() or 5),
+    "and": lambda x, labels: double(x) * (labels.min().item() and 5),
+    "not": lambda x, labels: double(x) * (3 + (not (labels < 0).any())),
+    "range": lambda x, labels: double(x) * len([x for _ in range(labels.min().item() + 2)]),
+    "key": lambda x, labels: double(x) * {0: 3, -1: 5}[labels.min().item()],
     "forward": lambda x, labels: Branching.apply(x * x, labels[1:]),
 }
 
@@ -183,9 +188,10 @@ def test_a_condition_may_have_a_float_that_changes(device):
     def fn(x, limit):
         return double(x) if x.max() > limit else x
 
-    compiled, x = torch.compile(fn, backend="aot_eager", fullgraph=True), numbers(device, 4)
-    for limit in (0.5, 99.5, 1.5, 98.5):
+    compiled, x = torch.compile(fn, backend=(recorder := Recorder()), fullgraph=True), numbers(device, 4)
+    for limit in (0.5, 99.5, 0.25, 98.5, 0.75, 97.5):
         torch.testing.assert_close(compiled(x, limit), fn(x, limit))
+    assert recorder.graphs == 3  # the first has the float as a constant
 
 
 def in_autocast(x, y):

@@ -3,12 +3,14 @@
 import collections
 import dataclasses
 import gc
+import random
 import types
 import weakref
 
 import pytest
 import torch
-from support import Recorder, double, numbers
+import triton
+from support import Recorder, double, double_kernel, numbers
 from torch.utils.checkpoint import checkpoint
 
 from torch_triton_hop.errors import UnsafeGradientError
@@ -108,6 +110,39 @@ MASKING = function_of(lambda ctx, x: double(x), lambda ctx, grad: grad * len(gra
 WRITING = function_of(lambda ctx, x: double(x), doubling_gradient)
 
 
+class SetUp(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return double(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.scale = 3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.scale if is_one(grad) else grad
+
+
+def counting(ctx, x):
+    ctx.count = (x > 4).sum().item()
+    return double(x)
+
+
+def with_warps_by_count(ctx, grad):
+    warps = min(triton.next_power_of_2(ctx.count + 1), 4)
+    double_kernel[(1,)](grad.contiguous(), out := grad.new_empty(grad.shape), grad.numel(), 64, num_warps=warps)
+    return out
+
+
+def with_generator(ctx, grad):
+    return grad * 2 if any(each.is_contiguous() for each in (grad, grad.t())) and grad.any() else grad
+
+
+WARPS, GENERATING = function_of(counting, with_warps_by_count), function_of(counting, with_generator)
+NEAREST = function_of(counting, lambda ctx, grad: grad * min([1, 8, 16], key=lambda each: abs(each - ctx.count)))
+
+
 def overwritten_row(x):
     x = x.clone()
     x[torch.tensor([0], device=x.device)] = 1.0
@@ -132,6 +167,10 @@ PROGRAMS = {
     "literal None": lambda x, y: FROZEN.apply(x, y).sum(),
     "other strides": lambda x, y: TRANSPOSING.apply(x @ y),
     "size from data": lambda x, y: MASKING.apply(x) * y,
+    "setup_context": lambda x, y: SetUp.apply(x * y),
+    "option from data": lambda x, y: WARPS.apply(x * y),
+    "config from data": lambda x, y: NEAREST.apply(x * y),
+    "generator": lambda x, y: GENERATING.apply(x * y),
     "checkpoint": lambda x, y: checkpoint(lambda x: LOSS.apply(x * y), x, use_reentrant=False),
 }
 
@@ -411,3 +450,36 @@ def test_a_tensor_may_change_before_it_is_saved_or_through_its_data(device):
         return loss
 
     assert_same_gradients(fn, device, "aot_eager")
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: random.randint(0, 2**31),
+        lambda: random.getrandbits(64),
+        lambda: -random.getrandbits(40) * 3,
+        lambda: random.random(),
+        lambda: random.random() < 0.5,
+    ],
+)
+def test_a_backward_gets_a_random_number_as_it_was_drawn(device, functional_backend, draw):
+    def forward(ctx, x):
+        ctx.seed = draw()
+        return double(x)
+
+    def backward(ctx, grad):
+        SETTINGS.calls.append(repr(ctx.seed))
+        return grad
+
+    def seeds_of(function):
+        SETTINGS.calls.clear()
+        random.seed(0)
+        for _ in range(3):
+            function(numbers(device, 4).requires_grad_()).sum().backward()
+        return list(SETTINGS.calls)
+
+    def fn(x):
+        return noisy.apply(x)
+
+    noisy = function_of(forward, lambda ctx, grad: backward(ctx, grad) if grad.any() else grad)
+    assert seeds_of(torch.compile(fn, backend=functional_backend, fullgraph=True)) == seeds_of(fn)

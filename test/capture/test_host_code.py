@@ -258,6 +258,8 @@ def nearest_by_sort(n):
         lambda n: sorted(TABLE, key=lambda size: abs(size - n))[0],
         lambda n: list(TABLE)[bisect.bisect_left([200], n)],
         lambda n: sorted(TABLE, reverse=n > 200)[0],
+        lambda n: list(TABLE)[bisect.bisect_left([0, 200, 300], n, 1, hi=2) - 1],
+        lambda n: min(TABLE, key=lambda size: (size < n, size)),
         nearest_by_sort,
     ],
 )
@@ -283,12 +285,15 @@ class Options:
     others: tuple = (Tiling(16),)
     made: Tiling = dataclasses.field(default_factory=lambda: Tiling(8))
     tally: Tally = dataclasses.field(default=Tally(), kw_only=True)
+    spare: Tiling = dataclasses.field(default_factory=Tiling)
 
 
 def test_objects_as_defaults_of_options(device, monkeypatch):
     def fn(x):
         options = dataclasses.replace(Options(), made=Tiling(Options().made.block * 2))
-        return add(x, options.tally.amount, *options.tiling, options.others[0].block + options.made.block)
+        return add(
+            x, options.tally.amount, *options.tiling, options.others[0].block + options.made.block + options.spare.block
+        )
 
     compiled, x = torch.compile(fn, backend="eager", fullgraph=True), numbers(device, 8)
     assert torch.equal(compiled(x), fn(x))
@@ -651,3 +656,35 @@ def test_a_factory_that_counts_its_calls_runs_as_in_eager(device):
 
     torch.compile(fn, backend="eager")(x := torch.ones(1, device=device))
     assert (x.item(), calls) == (2, [1])
+
+
+@pytest.mark.parametrize("compute", [lambda total, n: 1 / total, lambda total, n: int(total * n / 3)])
+def test_a_number_that_is_computed_from_a_float_reaches_the_backward(device, functional_backend, compute):
+    class Shift(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.amount = compute(x.sum().item(), x.numel())
+            return add(x, ctx.amount)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return add(gradient.contiguous(), ctx.amount)
+
+    compiled = torch.compile(lambda x: Shift.apply(x), backend=functional_backend, fullgraph=True, dynamic=True)
+    x = numbers(device, 8).requires_grad_()
+    assert torch.equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (compiled, Shift.apply)))
+
+
+def test_a_backward_may_ask_a_generator_for_layouts(device):
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return add(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2 if all(each.is_contiguous() for each in [gradient]) else gradient.contiguous() * 2
+
+    x = numbers(device, 8).requires_grad_()
+    torch.compile(lambda x: Twice.apply(x), backend="aot_eager", fullgraph=True)(x).sum().backward()
+    assert torch.equal(x.grad, torch.full_like(x, 2))

@@ -31,6 +31,10 @@ HARMLESS = {
         ],
         "imported, and never called",
     ),
+    **dict.fromkeys(
+        ["torch._functorch.aot_autograd.from_fun", "torch._functorch._aot_autograd.graph_capture_wrappers.from_fun"],
+        "only the pass that traces nothing leaves a symbol unbound",
+    ),
     "torch._inductor.fx_passes.slice_scatter_chunking.is_node_realized": "only the pass that re-inplaces must know",
     **{
         f"torch._higher_order_ops.{op}.materialize_as_graph": "only the partitioner's graphs hide the bases of views"

@@ -117,6 +117,12 @@ def without_smears(number: Any) -> Any:
     return type(number)(_folded(number.node, is_needed=True)) if _smears(number.node) else number
 
 
+def starts_nested_smear(number: torch.SymInt) -> bool:
+    """Whether it is the first step of a smear of a number from a tensor, which holds a smear already."""
+    smear = (smears := _smears(number.node)).get(number.node.expr)
+    return smear is not None and smear.width == 2 and number.node.hint is None and smear.number.expr.has(*smears)
+
+
 def patch_bit_length(original_bit_length: Callable[[torch.SymInt], int]) -> Callable[[torch.SymInt], int]:
     """As in `1 << (n - 1).bit_length()`. PyTorch would guard the whole value."""
 

@@ -58,14 +58,19 @@ def patch_tensorify(original_pass: Callable[..., None]) -> Callable[..., None]:
 
 
 def note_floats(number: Any) -> None:
-    """Records the float symbols in a number that a launch or a check is given, so that they are kept symbolic."""
+    """Records the float symbols in a number that a launch, a check or a guard takes, so that they stay symbolic."""
     vars(number.node.shape_env).setdefault("triton_hop_floats", set()).update(_float_symbols(number))
 
 
-def _float_symbols(value: Any) -> set[sympy.Symbol]:
+def floats_from_tensors(value: Any) -> set[sympy.Symbol]:
+    """The symbols in a number that stand for the `.item()` of a floating-point tensor."""
+    return _float_symbols(value, SymT.UNBACKED_FLOAT)
+
+
+def _float_symbols(value: Any, kind: SymT = SymT.FLOAT) -> set[sympy.Symbol]:
     if not isinstance(value, torch.SymFloat | torch.SymInt | torch.SymBool):
         return set()
-    return {symbol for symbol in value.node.expr.free_symbols if symbol_is_type(symbol, SymT.FLOAT)}
+    return {symbol for symbol in value.node.expr.free_symbols if symbol_is_type(symbol, kind)}
 
 
 def _without_value(node: Node, launch: Node, shape_env: Any) -> Node:

@@ -10,6 +10,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import SymNodeVariable, UserDefinedObjectVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.misc import DeletedVariable
+from torch._dynamo.variables.tensor import UnspecializedPythonVariable
 
 from ...compat.dynamo import break_graph, get_attribute, get_items, type_of
 from ...compat.workarounds.autograd_backward import attributes_of
@@ -17,6 +18,7 @@ from ...compat.workarounds.autograd_function import fake_of
 from ...errors import UnsafeGradientError, explained
 from ...ops.eager_backward import Builder, Operands
 from ...runtime.backward_check import ATTRIBUTE, CONTENTS
+from ..dynamo.random_numbers import WORD, halves_of, is_drawn, random_number
 from ..guards.data import reader_of
 from .state_reads import Read, is_from_outside
 
@@ -55,6 +57,8 @@ class ContextOperands:
     def _add_new(self, variable: Any, kind: type) -> Builder:
         if any(variable is each for each in self._open):
             _refuse("an object that holds itself")
+        if type(variable) is UnspecializedPythonVariable:
+            return self._add_random_number(variable)
         if variable.is_tensor():
             return self._add_tensor(variable, kind)
         if isinstance(variable, SymNodeVariable):
@@ -97,6 +101,12 @@ class ContextOperands:
             proxy = wrap_fx_proxy(self._tx, node).as_proxy()
         self._numbers.append(proxy)
         return lambda operands: kind(operands.numbers[index])
+
+    def _add_random_number(self, holder: Any) -> Builder:
+        if (kind := type(holder.raw_value)) not in (int, bool) or not is_drawn(holder):
+            return self.add(random_number(self._tx, holder))
+        high, low = map(self.add, halves_of(self._tx, holder))  # an op's integers have only 64 bits
+        return lambda operands: kind(high(operands) * WORD + low(operands))
 
     def _add_outside(self, variable: Any) -> Builder:
         """The backward gets the object itself, as it does in eager."""

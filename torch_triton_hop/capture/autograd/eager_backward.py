@@ -13,6 +13,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ...compat.dynamo import Handler, break_graph, get_attribute, get_items, may_break_graph
 from ...compat.workarounds.autograd_function import fake_of
@@ -27,8 +28,10 @@ from ..guards.saved import will_be_saved
 from .backward_state import note_reads, note_saved
 from .context import ContextOperands
 
-# Dynamo has no one type of error for code that needs the values in a tensor.
-_NEEDS_DATA = re.compile(r"data.dependent|dynamic shape operator|\b(tolist|numpy|item)\(\)", re.IGNORECASE)
+# There is no one type of error for code that needs the values in a tensor. The last two phrases are the plugin's.
+_NEEDS_DATA = re.compile(
+    r"data.dependent|dynamic shape operator|\b(tolist|numpy|item)\(\)|contents of a tensor|`random\b", re.IGNORECASE
+)
 
 
 def patch_function_call(original_call: Handler) -> Handler:
@@ -59,7 +62,7 @@ def _tracing_or_calling(variable: Any, args: Sequence[Any], saved: list[Any]) ->
         try:
             with replace(tx.output, "triton_hop_in_backward", True):
                 return original_trace(tx, ctx, tracer, result, *rest)
-        except (Unsupported, UserError) as error:
+        except (Unsupported, UserError, GuardOnDataDependentSymNode) as error:
             if not _NEEDS_DATA.search(str(error)) and len(tx.output.random_calls) == draws:
                 raise
         in_eager.add(function)
@@ -88,8 +91,9 @@ def _calling(
         return TupleVariable([results.get(position, ConstantVariable.create(None)) for position in range(len(args))])
 
     def inline_backward(callee: Any, given: Sequence[Any], *rest: Any, **options: Any) -> VariableTracker:
-        source = AttrSource(callee.source, "__func__") if inspect.ismethod(function) else callee.source
-        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+        if callee.source is not None:  # Dynamo gives it none if the Function has a `setup_context`
+            source = AttrSource(callee.source, "__func__") if inspect.ismethod(function) else callee.source
+            install_guard(source.make_guard(GuardBuilder.ID_MATCH))
         with replace(tx, "inline_user_function_return", inline):  # reading `ctx` may inline functions
             return add_op(given[next(index for index, each in enumerate(given) if each is ctx) + 1 :])
 

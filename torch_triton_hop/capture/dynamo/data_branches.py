@@ -11,40 +11,49 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.exc import Unsupported
+from torch._dynamo.exc import Unsupported, UserError
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from ...compat.dynamo import Handler, is_exported, may_break_graph
+from ...compat.dynamo import Handler, break_graph, is_exported, may_break_graph
 from ...compat.private import are_functorch_transforms_active
-from ...errors import UnsupportedModeError, explained
+from ...errors import UnsupportedLaunchError, UnsupportedModeError, explained
 from ...ops.checks.assertions import raise_if
 from ...ops.graph_utils import all_nodes
 from ...ops.hints import hint_of
+from ...ops.symfloat import floats_from_tensors
 from ...utils.user_code import cite, is_users
 from ..guards.data import guard_condition
 from ..guards.saved import will_be_saved
 from .early_exit import PendingChanges, Unavailable, has_except, keep_changed_inputs, open_contexts
 from .raising_block import BlockOperands, RaisingBlock
+from .random_numbers import is_drawn
 from .restart import restart
-from .scope import is_in_scope, runs_once
+from .scope import current_translator, is_in_scope, runs_once
 
+_BRANCHES = {f"POP_JUMP_{way}IF_{truth}" for way in ("", "FORWARD_", "BACKWARD_") for truth in ("TRUE", "FALSE")}
+_TESTS = {*_BRANCHES, "JUMP_IF_TRUE_OR_POP", "JUMP_IF_FALSE_OR_POP", "UNARY_NOT"}
 _WITHOUT_BLOCK: tuple[Any, ...] = ("", [], None)  # export cannot save a `Scalar[]`
 _DRAWS = "triton_hop_draws"  # in a check's `meta`: how many calls of `random` precede it, its message and its line
 _CAPTURES_DATA = "triton_hop_captures_data"  # in the speculation log, which outlives a restart
 
 
 def patch_step(original_step: Callable[..., Any]) -> Callable[..., Any]:
-    """Puts a constant in the place of the condition, just before Dynamo jumps on it."""
-    branches = {f"POP_JUMP_{way}IF_{truth}" for way in ("", "FORWARD_", "BACKWARD_") for truth in ("TRUE", "FALSE")}
+    """Puts a constant in the place of the condition, just before Dynamo asks for its truth."""
 
     def step(tx: Any) -> Any:
-        jump = None if tx.instruction_pointer is None else tx.instructions[tx.instruction_pointer]
-        if jump is not None and jump.opname in branches and _may_decide(tx) and _depends_on_data(tx.stack[-1]):
-            answer = _decide(tx, jump)
-            tx.stack[-1] = tx.stack[-1] if answer is None else ConstantVariable.create(answer)
-        return original_step(tx)
+        test = None if tx.instruction_pointer is None else tx.instructions[tx.instruction_pointer]
+        if not (test is not None and test.opname in _TESTS and _may_decide(tx) and _depends_on_data(tx.stack[-1])):
+            return original_step(tx)
+        condition = tx.stack[-1]
+        if (answer := _decide(tx, test) if test.opname in _BRANCHES else _truth_of(tx, condition.realize())) is None:
+            return original_step(tx)
+        tx.stack[-1] = ConstantVariable.create(answer)
+        result = original_step(tx)
+        if test.opname == f"JUMP_IF_{str(answer).upper()}_OR_POP":  # the condition is the value of `and` or `or`
+            tx.stack[-1] = condition
+        return result
 
     return step
 
@@ -85,7 +94,9 @@ def _decide(tx: Any, jump: Any) -> bool | None:
     condition, jumps_if = tx.stack[-1].realize(), jump.opname.endswith("TRUE")
     sides = {jumps_if: tx.indexof[jump.target], not jumps_if: tx.instruction_pointer + 1}
     raising = {truth: block for truth, start in sides.items() if (block := RaisingBlock.at(tx, start))}
-    if not is_in_scope() or (jumps_if and False in raising and raising[False].is_plain_assert):
+    # Inductor 2.11 drops PyTorch's own assertion on a float.
+    is_of_float = not condition.is_tensor() and floats_from_tensors(condition.sym_num)
+    if not is_in_scope() or (jumps_if and False in raising and raising[False].is_plain_assert and not is_of_float):
         return None
     for truth, block in raising.items():
         if not _may_be_caught(tx) and (arguments := _how_to_raise(tx, block)) is not None:
@@ -94,6 +105,16 @@ def _decide(tx: Any, jump: Any) -> bool | None:
             if not (is_exported(tx.output) or _is_backward(tx)):
                 check.meta[_DRAWS] = len(tx.output.random_calls), block.message, _line_of(tx)
             return not truth
+    return _truth_of(tx, condition)
+
+
+def _truth_of(tx: Any, condition: Any) -> bool | None:
+    if not is_in_scope():
+        return None
+    if is_drawn(condition):
+        cause = "The code branches on a number from `random`, which is drawn only after a graph has been chosen."
+        remedy = "Draw it outside and pass in the result, or allow a graph break."
+        break_graph(UnsupportedLaunchError(explained(cause, remedy)))
     return _guard(tx, condition.as_proxy(), bool)
 
 
@@ -103,6 +124,20 @@ def as_guarded_constant(tx: Any, number: VariableTracker) -> VariableTracker:
     if is_number and hint_of(number.realize().sym_num) is None and _may_decide(tx):
         return number if (value := _guard(tx, number.as_proxy(), kind)) is None else ConstantVariable.create(value)
     return number
+
+
+def patch_evaluate(original_evaluate: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo asks for the value of a symbolic number where Python needs one, as in `range(count)` or `table[key]`."""
+
+    def evaluate_expr(number: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original_evaluate(number, *args, **kwargs)
+        except UserError:
+            if (constant := as_guarded_constant(current_translator(), number)) is number:
+                raise
+        return constant.as_python_constant()
+
+    return evaluate_expr
 
 
 def patch_bit_length(original_call: Handler) -> Handler:

@@ -35,12 +35,25 @@ def patch_default_argument(original_wrap: Handler) -> Handler:
     return wrap_bound_arg
 
 
+def patch_class_call(original_call: Handler) -> Handler:
+    """For the same reason, Dynamo cannot call a class that is the `default_factory` of a dataclass's field."""
+
+    def call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        is_generated = (tx.f_code.co_name, tx.f_code.co_filename) == ("__init__", "<string>")
+        if variable.source is None and is_generated:
+            return constant_variable(tx, variable.value).call_function(tx, args, kwargs)
+        return original_call(variable, tx, args, kwargs)
+
+    return call_function
+
+
 class _Key:
     """Lets Python's own algorithms order trackers. A comparison of symbolic sizes becomes a guard."""
 
     def __init__(self, tx: Any, value: VariableTracker, key: VariableTracker | None = None) -> None:
         self._tx = tx
-        self._value = value if key is None or type_of(key) is NoneType else key.call_function(tx, [value], {})
+        keyed = value if key is None or type_of(key) is NoneType else key.call_function(tx, [value], {})
+        self._value = _without_symbolic_bools(tx, keyed)
 
     def __lt__(self, other: "_Key") -> bool:
         result = as_guarded_constant(self._tx, call_builtin(self._tx, operator.lt, self._value, other._value))
@@ -50,6 +63,15 @@ class _Key:
             cause = "The order of some values depends on the contents of a tensor."
             break_graph(UnsupportedLaunchError(explained(cause, "Order by sizes, or allow a graph break.")))
         return bool(result.as_python_constant())
+
+
+def _without_symbolic_bools(tx: Any, value: Any) -> VariableTracker:
+    """PyTorch cannot order them."""
+    if isinstance(value := value.realize(), SymNodeVariable) and value.python_type() is bool:
+        return ConstantVariable.create(value.evaluate_expr())
+    if (kind := type_of(value)) in (tuple, list):
+        return constant_variable(tx, kind(_without_symbolic_bools(tx, each) for each in get_items(tx, value)))
+    return value
 
 
 def patch_handler_for_order(original_make_handler: Callable[..., Any]) -> Any:
@@ -103,11 +125,17 @@ def patch_skipped_builtin(original_call: Handler) -> Handler:
     """For functions that are written in C."""
 
     def call_function(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
-        if any(variable.value is each for each in _BISECTIONS) and len(args) == 2 and kwargs.keys() <= {"key"}:
-            key = lambda each: _Key(tx, each, kwargs.get("key"))  # noqa: E731
-            return ConstantVariable.create(variable.value(get_items(tx, args[0]), _Key(tx, args[1]), key=key))
+        if any(variable.value is each for each in _BISECTIONS):
+            return _bisect(tx, variable.value, *args, **kwargs)
         if any(variable.value is each for each in _DRAWS) and all(each.is_python_constant() for each in args):
             return call_random_fn(tx, variable.value, args, kwargs)
         return original_call(variable, tx, args, kwargs)
 
     return call_function
+
+
+def _bisect(tx: Any, search: Any, /, a: Any, x: Any, lo: Any = None, hi: Any = None, *, key: Any = None) -> Any:
+    given = {name: each for name, each in {"lo": lo, "hi": hi}.items() if each is not None}
+    bounds = {name: specialized(DynamoTracer(tx).read(each)) for name, each in given.items()}
+    index = search(get_items(tx, a), _Key(tx, x), **bounds, key=lambda each: _Key(tx, each, key))
+    return ConstantVariable.create(index)

@@ -8,6 +8,7 @@ import dataclasses
 import operator
 import random
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any
 
 from torch._dynamo.source import RandomValueSource
@@ -41,7 +42,7 @@ _ARITHMETIC = (
     *(getattr(operator, f"__{prefix}{name}__") for name in _BINARY for prefix in ("", "i")),
 )
 _MOST_STEPS = 64  # Dynamo emits them recursively
-_WORD = 2**32
+WORD = 2**32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,12 +70,43 @@ def patch_handler_for_seeds(original_make_handler: Callable[..., Any]) -> Any:
                 return original(tx, args, kwargs)
             if builtin is isinstance:
                 return call_builtin(tx, builtin, ConstantVariable.create(args[0].raw_value), *args[1:])
-            result = _before_the_graph(tx, builtin, args)
-            return _in_the_graph(tx, builtin, args) if result is None else result
+            return call_on_draws(tx, builtin, args)
 
         return handle
 
     return staticmethod(make_handler)
+
+
+def call_on_draws(tx: Any, function: Any, args: Sequence[Any]) -> VariableTracker:
+    """For a pure function of numbers, of which at least one is random."""
+    result = _before_the_graph(tx, function, args)
+    return _in_the_graph(tx, function, args) if result is None else result
+
+
+def patch_generator_state(original_call: Handler) -> Handler:
+    """Dynamo runs these methods on the state that the generator has during tracing, so each call would get the same."""
+
+    def call_method(generator: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        is_unknown = generator.source is not None and not tx.output.side_effects.is_modified(generator)
+        is_unseeded = name == "seed" and not (
+            args and args[0].is_python_constant() and type_of(args[0]) is not NoneType
+        )
+        if is_unseeded or (is_unknown and name in ("shuffle", "sample", "getstate")):
+            cause = f"A graph cannot hold this call of `random.{name}`, whose effect differs from call to call."
+            break_graph(UnsupportedLaunchError(explained(cause, "Call it outside, or allow a graph break.")))
+        return original_call(generator, tx, name, args, kwargs)
+
+    return call_method
+
+
+def patch_new_generator(original_init: Callable[..., None]) -> Callable[..., None]:
+    def init(generator: Any, rand: Any = None, seed: Any = None, **kwargs: Any) -> None:
+        if rand is None and (seed is None or not seed.is_python_constant() or type_of(seed) is NoneType):
+            cause = "A graph cannot hold a new `random.Random` whose seed differs from call to call."
+            break_graph(UnsupportedLaunchError(explained(cause, "Make it outside, or allow a graph break.")))
+        original_init(generator, rand, seed, **kwargs)
+
+    return init
 
 
 def patch_choice(original_call: Handler) -> Handler:
@@ -104,14 +136,14 @@ def _as_constant_numbers(tx: Any, sequence: VariableTracker) -> VariableTracker 
 
 def patch_wide_draw(original_wrap: Handler) -> Handler:
     """A tensor cannot hold every seed of 64 bits. Only the type of the example matters."""
-    return lambda builder, value: original_wrap(builder, _narrowed(value) if _is_drawn(builder) else value)
+    return lambda builder, value: original_wrap(builder, _narrowed(value) if is_drawn(builder) else value)
 
 
 def patch_apply_for_wide_draw(original_apply: Handler) -> Handler:
     """The tensor becomes an argument of the Function's op, even if only a launch uses the number."""
 
     def call_apply(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
-        for each in filter(_is_drawn, (*args, *kwargs.values())):
+        for each in filter(is_drawn, (*args, *kwargs.values())):
             if (argument := each.as_proxy().node.meta.get("grapharg")) is not None:
                 argument.source = _Computed(each.source.random_call_index, _narrowed, (each.source,), 1)
         return original_apply(variable, tx, args, kwargs)
@@ -137,11 +169,16 @@ def random_number(tx: Any, holder: UnspecializedPythonVariable) -> VariableTrack
     """The symbolic number. A seed may be too wide for one tensor, so it enters the graph in two halves."""
     if type(holder.raw_value) is bool:
         return call_builtin(tx, operator.ne, _read(tx, holder), ConstantVariable.create(0))
-    if type(holder.raw_value) is not int or not _is_drawn(holder):
+    if type(holder.raw_value) is not int or not is_drawn(holder):
         return _read(tx, holder)
-    word = ConstantVariable.create(_WORD)
-    high, low = (_read(tx, _computed(tx, each, [holder, word])) for each in (operator.floordiv, operator.mod))
-    return call_builtin(tx, operator.add, call_builtin(tx, operator.mul, high, word), low)
+    high, low = halves_of(tx, holder)
+    return call_builtin(tx, operator.add, call_builtin(tx, operator.mul, high, ConstantVariable.create(WORD)), low)
+
+
+def halves_of(tx: Any, holder: UnspecializedPythonVariable) -> list[VariableTracker]:
+    """The symbolic quotient and remainder of a random integer by `WORD`."""
+    operands = [holder, ConstantVariable.create(WORD)]
+    return [_read(tx, _computed(tx, each, operands)) for each in (operator.floordiv, operator.mod)]
 
 
 def as_symbolic(tx: Any, values: Sequence[Any]) -> list[VariableTracker]:
@@ -167,7 +204,8 @@ def _before_the_graph(tx: Any, function: Any, args: Sequence[Any]) -> VariableTr
     if not kinds <= {int, float, bool} or (function in (min, max) and len(kinds) > 1):
         return None
     try:
-        return _computed(tx, function, args)
+        is_number = type(function(*map(_example, args))) in (int, float, bool)
+        return _computed(tx, function, args) if is_number else None
     except (ArithmeticError, TypeError, ValueError):
         return None
 
@@ -186,7 +224,7 @@ def _computed(tx: Any, function: Any, args: Sequence[Any]) -> VariableTracker:
     return VariableBuilder(tx, source).wrap_unspecialized_primitive(function(*map(_example, args)))
 
 
-def _is_drawn(owner: Any) -> bool:
+def is_drawn(owner: Any) -> bool:
     return isinstance(owner.source, RandomValueSource)
 
 

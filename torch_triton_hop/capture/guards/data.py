@@ -22,6 +22,7 @@ from ...compat.private import HigherOrderOperator, TorchDispatchMode, disable_cu
 from ...ops.graph_utils import all_nodes, launches_of, storages_written
 from ...ops.in_place.effects import example_of, storage_of
 from ...ops.in_place.schemas import name_of, was_mutated, written_arguments
+from ...ops.symfloat import note_floats
 from ...runtime.subclasses import inner_tensors
 from ...utils.patching import replace
 
@@ -83,6 +84,8 @@ def guard_condition(output: Any, condition: Node, kind: type[int] = bool) -> int
             if (copy := copies.pop(node, None)) is not None and steps[node] is None:
                 conditions.graph.erase_node(copy)
         return None
+    for number in (each for each in map(example_of, new) if isinstance(each, torch.SymFloat)):
+        note_floats(number)
     if not conditions.answers:
         install_guard(Guard(GlobalStateSource(), functools.partial(TENSOR_VALUES, conditions=conditions)))
     if kind is int or copies[condition] not in conditions.answers:  # a value settles its truth too

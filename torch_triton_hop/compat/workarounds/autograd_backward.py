@@ -1,5 +1,6 @@
 """What Dynamo gets wrong about the gradients and the context that a Function's backward is given."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,10 +20,19 @@ def patch_trace_backward(original_trace: Callable[..., Any]) -> Callable[..., An
         for each in differentiable:  # as the backward finds one that was saved
             each.requires_grad = True
         absent = [not is_materialized and not any(each is other for other in differentiable) for each in outputs]
+        earlier = len(getattr(tx.output, "local_generators", []))
         with replace(tx, "inline_user_function_return", _calling_backward(tx.inline_user_function_return, absent)):
-            return original_trace(variable, tx, ctx, tracer, result, *rest)
+            traced = original_trace(variable, tx, ctx, tracer, result, *rest)
+        generators = getattr(tx.output, "local_generators", [])
+        generators[earlier:] = itertools.filterfalse(_was_abandoned, generators[earlier:])
+        return traced
 
     return trace_backward_graph
+
+
+def _was_abandoned(generator: Any) -> bool:
+    """Dynamo may give up a first attempt at a backward within a generator. From 2.16 on, it fails to close that."""
+    return getattr(getattr(generator.inline_tracer, "frame_state", None), "name", None) == "FRAME_EXECUTING"
 
 
 def attributes_of(tx: Any, ctx: Any) -> dict[str, Any]:

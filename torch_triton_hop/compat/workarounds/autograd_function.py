@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+import torch.utils._pytree as pytree
 from torch._C import _storage_address
 from torch._dynamo.variables import AutogradFunctionVariable, ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
@@ -85,7 +86,10 @@ def patch_add_call(original_add: Handler) -> Handler:
 
     def add_call_function(tx: Any, function: Any, args: Any, kwargs: Any, results: Any, *rest: Any) -> VariableTracker:
         if function is autograd_function_apply:
-            pending, returned = tx.output.shape_env.pending_fresh_unbacked_symbols, free_unbacked_symbols(results)
+            # A float is bound only by a result that is that float, and not by one such as `int(float * 2)`.
+            floats = {each.node.expr for each in pytree.tree_leaves(results) if isinstance(each, torch.SymFloat)}
+            returned = floats | {each for each in free_unbacked_symbols(results) if each.is_integer}
+            pending = tx.output.shape_env.pending_fresh_unbacked_symbols
             pending[:] = [each for each in pending if each in returned]
         return original_add(tx, function, args, kwargs, results, *rest)
 

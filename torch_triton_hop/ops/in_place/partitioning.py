@@ -17,6 +17,7 @@ from ...compat.private import get_node_storage
 from ..checks.assertions import raise_if
 from ..graph_utils import functional_launches, is_launch_result, reads_only_metadata
 from ..hop import LAUNCH_MAY_FOLLOW, functional
+from ..symfloat import floats_from_tensors
 from .operators import claim, keeps_in_place
 
 RECOMPUTED = (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
@@ -83,9 +84,20 @@ def patch_saved_values(original_choose: Callable[..., list[Node]]) -> Callable[.
             node for node in saved if not isinstance(node.meta.get("val"), tuple | list) and not _is_constant_fill(node)
         }
         order = {node: index for index, node in enumerate(graph.nodes)}
-        return sorted(kept | _also_needed(node_info, kept), key=order.__getitem__)
+        needed = {each for node in kept | _also_needed(node_info, kept) for each in _without_float_expressions(node)}
+        return sorted(needed, key=order.__getitem__)
 
     return choose_saved_values_set
+
+
+def _without_float_expressions(node: Node) -> set[Node]:
+    """In the place of a number such as `1 / loss.item()`, the numbers from which the backward can compute it.
+
+    Inductor's backward would spell out the expression, and the partitioner saves the symbols only of integers.
+    """
+    if not floats_from_tensors(node.meta.get("val")) or node.meta["val"].node.expr.is_Symbol:
+        return {node}
+    return {each for operand in node.all_input_nodes for each in _without_float_expressions(operand)}
 
 
 def _is_constant_fill(node: Node) -> bool:

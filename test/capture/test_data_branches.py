@@ -76,6 +76,16 @@ def in_unused_branch(x, index):
     torch.cond(index.sum() > 0, check, torch.clone, (index,))
     return double(x)
 
+def before_branch(x, index):
+    if index.max() >= len(x):
+        raise ValueError("An index is out of range")
+    return double(x) if x[index].sum() > 0 else x
+
+def before_count(x, index):
+    room = 10**9 - index.max().item()
+    assert room != 0, f"Index {index.max()} is out of range"
+    return double(x) * len([x for _ in range(10**9 // room)])
+
 def caught(x, index):
     try:
         return unequal(x, index)
@@ -104,10 +114,20 @@ def assert_checks(fn, device, backend):
     assert str(found.value) == str(expected.value)
 
 
-@pytest.mark.parametrize("name", ["formatted", "of_number", "raising", "unequal", "in_forward"])
+@pytest.mark.parametrize(
+    "name", ["formatted", "of_number", "raising", "unequal", "in_forward", "before_branch", "before_count"]
+)
 def test_a_check_raises_what_eager_does(name, checks, device):
     assert_checks(getattr(checks, name), device, recorder := Recorder())
     assert recorder.graphs == 1
+
+
+def test_a_check_before_a_branch_may_fail_in_the_first_call(checks, device):
+    compiled, x = torch.compile(checks.before_branch, backend="aot_eager", fullgraph=True), numbers(device, 4)
+    with pytest.raises(ValueError, match="out of range"):
+        compiled(x, indices(device, 0, 9))
+    for each in (-x, x):
+        assert torch.equal(compiled(each, indices(device, 0, 3)), checks.before_branch(each, indices(device, 0, 3)))
 
 
 @pytest.mark.once

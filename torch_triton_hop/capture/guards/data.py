@@ -19,6 +19,7 @@ from torch.fx.node import map_arg
 from torch.utils.flop_counter import flop_registry
 
 from ...compat.private import HigherOrderOperator, TorchDispatchMode, disable_current_modes, storage_address
+from ...ops.checks.assertions import raise_if
 from ...ops.graph_utils import all_nodes, launches_of, storages_written
 from ...ops.in_place.effects import example_of, storage_of
 from ...ops.in_place.schemas import name_of, was_mutated, written_arguments
@@ -40,6 +41,8 @@ class _Conditions:
     def __init__(self) -> None:
         self.graph = torch.fx.Graph()
         self.answers: dict[Node, bool | int] = {}
+        self.checks: set[Node] = set()  # each is true if the graph raises before it gets to the later conditions
+        self.always_raises = False  # one of those has failed while tracing, and is among the answers
 
     def run(self, read: Callable[[Any], Any]) -> Iterator[tuple[Node, Any]]:
         values: dict[Node, Any] = {}
@@ -56,8 +59,12 @@ class _Conditions:
     @torch.no_grad()
     def hold(self, read: Callable[[Any], Any]) -> bool:
         """Stops at the first that does not, since it may protect the later steps."""
-        pairs = ((value, self.answers[node]) for node, value in self.run(read) if node in self.answers)
-        return all(type(answer)(value) == answer for value, answer in pairs)
+        for node, value in self.run(read):
+            if node in self.checks and value:
+                return True
+            if node in self.answers and type(answer := self.answers[node])(value) != answer:
+                return False
+        return True
 
 
 class _OnlyCheapOps(TorchDispatchMode):
@@ -71,6 +78,42 @@ class _OnlyCheapOps(TorchDispatchMode):
 def guard_condition(output: Any, condition: Node, kind: type[int] = bool) -> int | None:
     """Its value in this call as a `kind`, or None if no guard can compute it."""
     conditions, copies = vars(output).setdefault("triton_hop_conditions", (_Conditions(), {}))
+    for failure in _checks_before(output, condition):
+        if failure not in copies and not conditions.always_raises:
+            _add_check(output, conditions, copies, failure)
+    if conditions.always_raises:
+        return kind(1)  # no call gets this far
+    if (answer := _add_steps(output, conditions, copies, condition, kind)) is not None:
+        _expect(conditions, copies[condition], answer)
+    return answer
+
+
+def _checks_before(output: Any, condition: Node) -> list[Node]:
+    """The conditions of earlier checks on its inputs. They may protect it: on a GPU, a bad index ends the process."""
+    steps = _steps_to(output, condition)
+    checks = (node for each in output.tracers for node in each.graph.find_nodes(op="call_function", target=raise_if))
+    return [node.args[0] for node in checks if any(map(steps.__contains__, _tensor_inputs(output, node.args[0])))]
+
+
+def _tensor_inputs(output: Any, condition: Node) -> list[Node]:
+    steps = _steps_to(output, condition)
+    return [node for node in steps if node.op == "placeholder" and isinstance(example_of(node), torch.Tensor)]
+
+
+def _add_check(output: Any, conditions: _Conditions, copies: dict[Node, Node], failure: Node) -> None:
+    if (fails := _add_steps(output, conditions, copies, failure, bool)) is None:
+        return
+    if fails:
+        conditions.always_raises = True
+        _expect(conditions, copies[failure], True)
+    else:
+        conditions.checks.add(copies[failure])
+
+
+def _add_steps(
+    output: Any, conditions: _Conditions, copies: dict[Node, Node], condition: Node, kind: type[int]
+) -> int | None:
+    """Has the guard compute the condition, if it can. Returns its value in this call."""
     steps = _steps_to(output, condition)
     new = [node for node in steps if node not in copies]
     if len(steps) >= _MOST_STEPS or _may_have_changed(output, list(steps)):
@@ -86,11 +129,14 @@ def guard_condition(output: Any, condition: Node, kind: type[int] = bool) -> int
         return None
     for number in (each for each in map(example_of, new) if isinstance(each, torch.SymFloat)):
         note_floats(number)
+    return answer
+
+
+def _expect(conditions: _Conditions, copy: Node, answer: int) -> None:
     if not conditions.answers:
         install_guard(Guard(GlobalStateSource(), functools.partial(TENSOR_VALUES, conditions=conditions)))
-    if kind is int or copies[condition] not in conditions.answers:  # a value settles its truth too
-        conditions.answers[copies[condition]] = answer
-    return answer
+    if type(answer) is int or copy not in conditions.answers:  # a value settles its truth too
+        conditions.answers[copy] = answer
 
 
 def _steps_to(output: Any, condition: Node) -> dict[Node, Node | None]:

@@ -10,7 +10,10 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from deployed import export
 from support import assert_matches_eager, numbers
+
+from torch_triton_hop.errors import UnsupportedModeError
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("plugin")]
 
@@ -304,3 +307,19 @@ def test_a_kernel_gets_the_memory_of_a_conjugate_or_negative_view(device, functi
     z = torch.view_as_complex(numbers(device, 16, 2))
     given = lazy(z) if is_input else z
     assert torch.equal(torch.compile(fn, backend=functional_backend, fullgraph=True)(given), fn(given))
+
+
+def test_a_kernel_sees_what_an_op_has_written_through_a_negative_view(device, functional_backend):
+    def fn(z):
+        (z := z * 1).conj().imag.add_(1)
+        scale_kernel[(1,)](z.real, out := torch.empty(16, device=device), 3)
+        return out
+
+    assert_matches_eager(fn, lambda: [torch.view_as_complex(numbers(device, 16, 2))], functional_backend)
+
+
+def test_a_decomposed_program_refuses_to_write_a_negative_input(device):
+    given = torch.view_as_complex(numbers(device, 16, 2)).conj().imag
+    program = export(lambda x, out: (scale_kernel[(1,)](x, out, 3), x + 1)[1], numbers(device, 16), given, dynamic=None)
+    with pytest.raises(UnsupportedModeError, match="negative view"):
+        program.run_decompositions()

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from deployed import export
 from support import Recorder, double, load_source, numbers
 from torch._dynamo.exc import Unsupported
 
@@ -74,6 +75,14 @@ def in_unused_branch(x, index):
         return index + 1
 
     torch.cond(index.sum() > 0, check, torch.clone, (index,))
+    return double(x)
+
+def plain_equal(x, index):
+    assert torch.equal(index, index.clamp(max=3))
+    return double(x)
+
+def plain_item(x, index):
+    assert (index < 4).all().int().item(), "out of range"
     return double(x)
 
 def before_branch(x, index):
@@ -306,3 +315,16 @@ def test_an_exported_program_keeps_its_checks(checks, device):
     # After an error in a block without gradients, torch 2.11 leaves them off.
     with torch.enable_grad(), pytest.raises(AssertionError, match=r"out of range\n  at .*generated_"):
         exported(x, index + 9)
+
+
+@pytest.mark.parametrize("way", ["aot_eager", "exported", pytest.param("inductor", marks=pytest.mark.once)])
+@pytest.mark.parametrize("name", ["plain_equal", "plain_item"])
+def test_a_plain_assertion_on_a_number_is_not_lost(name, way, checks, device):
+    fn, x, good = getattr(checks, name), numbers(device, 4), indices(device, 0, 3)
+    if way == "exported":
+        run = export(fn, x, good, dynamic=None, strict=True).module()
+    else:
+        run = torch.compile(fn, backend=way, fullgraph=True)
+    assert torch.equal(run(x, good), x * 2)
+    with pytest.raises((AssertionError, RuntimeError)):
+        run(x, indices(device, 0, 9))

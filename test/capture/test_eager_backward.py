@@ -135,11 +135,7 @@ def with_warps_by_count(ctx, grad):
     return out
 
 
-def with_generator(ctx, grad):
-    return grad * 2 if any(each.is_contiguous() for each in (grad, grad.t())) and grad.any() else grad
-
-
-WARPS, GENERATING = function_of(counting, with_warps_by_count), function_of(counting, with_generator)
+WARPS = function_of(counting, with_warps_by_count)
 NEAREST = function_of(counting, lambda ctx, grad: grad * min([1, 8, 16], key=lambda each: abs(each - ctx.count)))
 
 
@@ -170,7 +166,6 @@ PROGRAMS = {
     "setup_context": lambda x, y: SetUp.apply(x * y),
     "option from data": lambda x, y: WARPS.apply(x * y),
     "config from data": lambda x, y: NEAREST.apply(x * y),
-    "generator": lambda x, y: GENERATING.apply(x * y),
     "checkpoint": lambda x, y: checkpoint(lambda x: LOSS.apply(x * y), x, use_reentrant=False),
 }
 

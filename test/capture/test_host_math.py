@@ -79,6 +79,20 @@ def test_a_branch_on_a_draw_is_refused_by_name(device, fn):
         torch.compile(fn, backend="aot_eager", fullgraph=True)(numbers(device, 8))
 
 
+LOSS_CHECK = """
+import math
+import torch
+from support import double
+
+def fn(x):
+    loss = double(x).sum().item()
+    torch._check(loss != 7)
+    {}
+    return x + 1
+"""
+
+
+@pytest.mark.parametrize("check", ["if not ({}): raise AssertionError('diverged')", "assert {}"])
 @pytest.mark.parametrize(
     "condition",
     [
@@ -92,31 +106,52 @@ def test_a_branch_on_a_draw_is_refused_by_name(device, fn):
         "math.isfinite(loss)",
     ],
 )
-def test_a_check_tells_nan_and_infinity_from_numbers(device, functional_backend, condition, tmp_path):
-    body = f"    loss = double(x).sum().item()\n    assert {condition}, 'diverged'\n    return x + 1"
-    fn = load_source(f"import math\nfrom support import double\ndef fn(x):\n{body}\n", tmp_path).fn
+def test_a_check_tells_nan_and_infinity_from_numbers(device, functional_backend, check, condition, tmp_path):
+    fn = load_source(LOSS_CHECK.format(check.format(condition)), tmp_path).fn
 
     def passes(function, value):
         try:
             return function(torch.tensor([1, value], device=device)) is not None
-        except AssertionError as error:
-            return str(error)
+        except (AssertionError, RuntimeError) as error:  # a plain `assert` raises PyTorch's error
+            assert type(error) in (AssertionError, RuntimeError)  # and none of the compiler's
+            return False
 
     compiled = torch.compile(fn, backend=functional_backend, fullgraph=True)
     values = 2.0, math.nan, math.inf, -math.inf
     expected = [passes(fn, each) for each in values]
-    assert set(expected) == {True, "diverged"}
+    assert set(expected) == {True, False}
     assert [passes(compiled, each) for each in values] == expected
 
 
-def test_a_float_that_has_been_checked_needs_no_guard(device):
-    def fn(x):
-        total = double(x).sum().item()
-        torch._check(total > 0)
-        return x + 1 if total > 0 else x
-
+@pytest.mark.parametrize("check", ["torch._check(loss > 0)", "assert loss > 0"])
+def test_a_float_that_has_been_checked_needs_no_guard(device, check, tmp_path):
+    fn = load_source(LOSS_CHECK.format(f"{check}; x = x * 2 if loss > 0 and not math.isnan(loss) else x"), tmp_path).fn
     x = numbers(device, 8)
-    assert torch.equal(torch.compile(fn, backend="aot_eager", fullgraph=True)(x), x + 1)
+    assert torch.equal(torch.compile(fn, backend="aot_eager", fullgraph=True)(x), x * 2 + 1)
+
+
+def test_a_bool_from_a_tensor_is_negated_without_a_guard(device):
+    def fn(x):
+        return double(x) + torch.sym_ite(not x[0].int().item() > 1, 3, 5)
+
+    compiled = torch.compile(fn, backend=(recorder := Recorder()), fullgraph=True)
+    assert_same(fn, compiled, lambda seed: torch.full([8], float(seed), device=device))
+    assert recorder.graphs == 1
+
+
+def test_divmod_of_floats_is_pythons(device):
+    def fn(x):
+        return double(x) + divmod(x.numel() * 1.0, 0.1)[0]
+
+    assert_same(fn, torch.compile(fn, backend="aot_eager", dynamic=True), lambda seed: numbers(device, 8 + seed))
+
+
+def test_a_generator_may_get_its_seed_later(device):
+    def fn(x):
+        (generator := random.Random()).seed(a=3)
+        return double(x) + generator.randint(0, 99)
+
+    assert_same(fn, torch.compile(fn, backend="aot_eager", fullgraph=True), lambda _: numbers(device, 8))
 
 
 def test_nested_powers_of_two_from_a_tensor_keep_their_expressions_short(device):

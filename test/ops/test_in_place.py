@@ -614,10 +614,23 @@ def count_through_table(counter):
     count_through_kernel[(1,)](torch.tensor([counter.data_ptr()], device=counter.device))
 
 
+@torch.compiler.nested_compile_region
+def count_in_region(counter):
+    count_kernel[(1,)](counter)
+    return counter + 1
+
+
+WRITES = {
+    "launch": lambda counter: count_kernel[(1,)](counter),
+    "op": lambda counter: counter.add_(1),
+    "foreach": lambda counter: torch._foreach_add_([counter], 1),
+    "table": count_through_table,
+    "region": lambda counter: count_in_region(counter),
+}
+
+
 @pytest.mark.parametrize("read", [lambda each: each[0].item(), lambda each: each.nonzero().shape[0]])
-@pytest.mark.parametrize(
-    "write", [lambda each: count_kernel[(1,)](each), lambda each: each.add_(1), count_through_table]
-)
+@pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("way", ["aot_eager", "decomposed", pytest.param("inductor", marks=pytest.mark.once)])
 def test_a_value_is_read_again_after_each_write(device, way, write, read):
     def fn(counter, alias):
@@ -625,7 +638,7 @@ def test_a_value_is_read_again_after_each_write(device, way, write, read):
         seen = []
         for _ in range(3):
             seen += [alias.item(), read(alias)]
-            write(counter)
+            WRITES[write](counter)
         return [torch.ones(1, device=device).sum() * each for each in seen]
 
     def make_inputs():

@@ -13,7 +13,7 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from ..compat.private import detect_fake_mode
-from ..errors import NotInstalledError, explained
+from ..errors import NotInstalledError, UnsupportedModeError, explained
 from .distances import byte_distance, fixed_distance
 from .strides import has_strides
 
@@ -93,12 +93,25 @@ def restore_eager_strides(ctx: Any, base: torch.Tensor) -> None:
     """Copies the base's value into the strides that it has in eager, if it has lost them.
 
     `x.add_(1)` becomes `x + 1`, whose strides need not be those of `x`. The wrapper still has the old ones.
+    A write through `x.conj()` makes the value a conjugate view, whose memory has other signs.
     """
     value = ctx.unwrap_tensors(base)
-    if not has_strides(value, base.stride()):
+    has_other_signs = lazy_signs(value) != lazy_signs(base)
+    if has_other_signs and any(lazy_signs(base)):
+        raise lazy_signs_error()
+    if has_other_signs or not has_strides(value, base.stride()):
         with ctx.redispatch_to_next():
             restrided = torch.ops.aten.copy.default(value.new_empty_strided(value.shape, base.stride()), value)
         update(ctx, base, restrided)
+
+
+def lazy_signs(tensor: torch.Tensor) -> tuple[bool, bool]:
+    return tensor.is_conj(), tensor.is_neg()
+
+
+def lazy_signs_error() -> UnsupportedModeError:
+    cause = "A kernel is given an input that is a conjugate or negative view, and the graph writes that input."
+    return UnsupportedModeError(explained(cause, "Pass the tensor itself, and take the view in the compiled code."))
 
 
 def byte_offset(ctx: Any, view: torch.Tensor, base: torch.Tensor) -> Any:

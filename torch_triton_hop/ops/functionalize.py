@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from ..description.launch import Description
 from ..description.parameters import dtype_name
 from ..errors import UnsupportedModeError, explained
-from .bases import base_of, byte_offset, functionalizing, restore_eager_strides, update
+from .bases import base_of, byte_offset, functionalizing, lazy_signs, lazy_signs_error, restore_eager_strides, update
 from .checks.launch_layouts import laid_out_as_traced
 from .flops import has_formula
 from .graph_utils import all_nodes
@@ -54,6 +54,8 @@ def _launch(ctx: Any, description: str, values: dict[str, Any]) -> None:
     elif parsed.writes:
         values = {**_on_bases(ctx, parsed, values, bases), "serial": _next_serial(ctx)}
         written = [bases[base.operands[0]] for base in written_bases(description, values)]
+        if any(any(lazy_signs(base)) for base in written):  # its new value would be a plain tensor
+            raise lazy_signs_error()
         for base, result in zip(written, redispatch(ctx, functional, description, **values), strict=True):
             update(ctx, base, result)
 

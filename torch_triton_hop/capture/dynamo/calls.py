@@ -16,7 +16,6 @@ from ...compat.triton_compiler import sharing_ttir
 from ...compat.triton_descriptors import DESCRIPTOR_TYPES
 from ...description.launch import Call
 from ...errors import UnsupportedLaunchError, explained
-from ...ops.fake_memos import forget_launched_values
 from ...ops.hop import mutation, op_values
 from ...ops.vmap.rule import check_batch
 from ...runtime.subclasses import DATA_PTR_CODE
@@ -95,7 +94,6 @@ def _run(tx: Any, kernel: VariableTracker, /, *args: VariableTracker, **kwargs: 
     start_compiling(launch)
     launch = mark_address_distances(tx, launch)
     tx.output.create_proxy("call_function", mutation, (launch.description.to_text(),), op_values(launch))
-    forget_launched_values(tx.fake_mode, launch.map(example_in_graph))
     return track_result(tx, kernel, Call(args, kwargs), launch, place)
 
 

@@ -46,13 +46,20 @@ def patch_step(original_step: Callable[..., Any]) -> Callable[..., Any]:
         test = None if tx.instruction_pointer is None else tx.instructions[tx.instruction_pointer]
         if not (test is not None and test.opname in _TESTS and _may_decide(tx) and _depends_on_data(tx.stack[-1])):
             return original_step(tx)
-        condition = tx.stack[-1]
-        if (answer := _decide(tx, test) if test.opname in _BRANCHES else _truth_of(tx, condition.realize())) is None:
+        condition = tx.stack[-1].realize()
+        if test.opname == "UNARY_NOT" and _negates_symbolically(condition):
+            negated = tx.output.create_proxy("call_function", torch.sym_not, (condition.as_proxy(),), {})
+            return step_on(tx, True, leaving=wrap_fx_proxy(tx, negated))
+        if (answer := _decide(tx, test) if test.opname in _BRANCHES else _truth_of(tx, condition)) is None:
             return original_step(tx)
+        is_value = test.opname == f"JUMP_IF_{str(answer).upper()}_OR_POP"  # of an `and` or an `or`
+        return step_on(tx, answer, leaving=condition if is_value else None)
+
+    def step_on(tx: Any, answer: bool, leaving: VariableTracker | None) -> Any:
         tx.stack[-1] = ConstantVariable.create(answer)
         result = original_step(tx)
-        if test.opname == f"JUMP_IF_{str(answer).upper()}_OR_POP":  # the condition is the value of `and` or `or`
-            tx.stack[-1] = condition
+        if leaving is not None:
+            tx.stack[-1] = leaving
         return result
 
     return step
@@ -82,6 +89,12 @@ def _may_decide(tx: Any) -> bool:
     return not (may_break_graph(tx) or are_functorch_transforms_active())
 
 
+def _negates_symbolically(condition: Any) -> bool:
+    """For a bool, which then needs no guard. Sympy would turn `not x < 1` into `x >= 1`, which differs for a NaN."""
+    is_bool = isinstance(condition, SymNodeVariable) and condition.python_type() is bool
+    return is_bool and not floats_from_tensors(condition.sym_num) and is_in_scope()
+
+
 def _depends_on_data(condition: Any) -> bool:
     if not isinstance(condition := condition.realize(), SymNodeVariable):
         return condition.is_tensor()
@@ -94,9 +107,9 @@ def _decide(tx: Any, jump: Any) -> bool | None:
     condition, jumps_if = tx.stack[-1].realize(), jump.opname.endswith("TRUE")
     sides = {jumps_if: tx.indexof[jump.target], not jumps_if: tx.instruction_pointer + 1}
     raising = {truth: block for truth, start in sides.items() if (block := RaisingBlock.at(tx, start))}
-    # Inductor 2.11 drops PyTorch's own assertion on a float.
-    is_of_float = not condition.is_tensor() and floats_from_tensors(condition.sym_num)
-    if not is_in_scope() or (jumps_if and False in raising and raising[False].is_plain_assert and not is_of_float):
+    # Dynamo asserts a tensor without a sync. It learns from an assertion on a number, but can lose it afterwards.
+    is_left = jumps_if and False in raising and raising[False].is_plain_assert
+    if not is_in_scope() or (is_left and condition.is_tensor()):
         return None
     for truth, block in raising.items():
         if not _may_be_caught(tx) and (arguments := _how_to_raise(tx, block)) is not None:
@@ -104,8 +117,8 @@ def _decide(tx: Any, jump: Any) -> bool | None:
             check = tx.output.create_proxy("call_function", raise_if, (fails, *arguments), {}).node
             if not (is_exported(tx.output) or _is_backward(tx)):
                 check.meta[_DRAWS] = len(tx.output.random_calls), block.message, _line_of(tx)
-            return not truth
-    return _truth_of(tx, condition)
+            return None if is_left else not truth
+    return None if is_left else _truth_of(tx, condition)
 
 
 def _truth_of(tx: Any, condition: Any) -> bool | None:

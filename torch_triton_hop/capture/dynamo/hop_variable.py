@@ -7,10 +7,8 @@ from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from ...ops.fake_memos import forget_launched_values
-from ...ops.hop import PluginOperator, mutation, read_launch
+from ...ops.hop import PluginOperator, mutation
 from ...ops.in_place.operators import finish
-from ..values import example_in_graph
 
 
 class LaunchOperatorVariable(VariableTracker):
@@ -23,11 +21,7 @@ class LaunchOperatorVariable(VariableTracker):
     ) -> VariableTracker:
         args, kwargs = proxy_args_kwargs(args, kwargs)
         proxy = tx.output.create_proxy("call_function", self.value, args, kwargs)
-        if self.value not in (mutation, finish):
-            return wrap_fx_proxy(tx, proxy)
-        if self.value is mutation:
-            forget_launched_values(tx.fake_mode, read_launch(args[0], kwargs).map(example_in_graph))
-        return ConstantVariable.create(None)
+        return ConstantVariable.create(None) if self.value in (mutation, finish) else wrap_fx_proxy(tx, proxy)
 
 
 def patch_hop_variable(original_make: Callable[..., VariableTracker]) -> Any:

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._dynamo.variables import (
     BuiltinVariable,
@@ -41,11 +42,12 @@ def _is_nan(number: Any) -> Any:
 
 
 def _is_inf(number: Any) -> Any:
-    return abs(number) == math.inf
+    """On a tensor, because PyTorch's ranges of symbols go wrong at infinity."""
+    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu").isinf().item()
 
 
 def _is_finite(number: Any) -> Any:
-    return (number > -math.inf) & (number < math.inf)
+    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu").isfinite().item()
 
 
 _CLASSIFIERS = {math.isnan: _is_nan, math.isinf: _is_inf, math.isfinite: _is_finite}
@@ -75,13 +77,20 @@ def _numeric_function(callee: VariableTracker) -> Any:
 
 
 def _call_on_numbers(tx: Any, function: Any, args: list[Any]) -> VariableTracker | None:
-    if function is divmod and len(args) == 2 and not all(each.is_python_constant() for each in args):
+    if function is divmod and len(args) == 2 and _divides_as_python(args):
         return UserFunctionVariable(_divmod).call_function(tx, args, {})
     if any(isinstance(each, UnspecializedPythonVariable) for each in args):
         return call_on_draws(tx, function, args)
-    if function in _CLASSIFIERS and len(args) == 1 and _may_be_nan(args[0]):
+    if function in _CLASSIFIERS and len(args) == 1 and _floats_in(args[0]):
         return UserFunctionVariable(_CLASSIFIERS[function]).call_function(tx, args, {})
     return None
+
+
+def _divides_as_python(args: list[Any]) -> bool:
+    """PyTorch's `//` of symbolic floats rounds otherwise. Draws are divided before the graph runs."""
+    if any(isinstance(each, SymNodeVariable) for each in args):
+        return all(type_of(each) is int for each in args)
+    return not all(each.is_python_constant() for each in args)
 
 
 def patch_handler_for_new_symbols(original_make_handler: Callable[..., Any]) -> Any:
@@ -108,22 +117,29 @@ def _bitwise_or(original: Handler, tx: Any, args: Sequence[Any], kwargs: Any) ->
 def _compare(original: Handler, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
     """Sympy knows no NaN, so it takes `x != x` for false and `abs(x) >= 0` for true."""
     result = original(tx, args, kwargs)
-    if not (any(map(_may_be_nan, args)) and _is_decided(result) and is_in_scope()):
+    if not (any(map(_may_be_nan, args)) and is_in_scope() and _is_decided(result)):
         return result
     return original(tx, [_with_new_symbol(tx, each) if _may_be_nan(each) else each for each in args], kwargs)
 
 
+def _floats_in(number: Any) -> set[sympy.Symbol]:
+    """Those from tensors, if it is a float itself. Dynamo guards that no other symbolic float is NaN."""
+    is_float = isinstance(number, SymNodeVariable) and number.python_type() is float
+    return floats_from_tensors(number.sym_num) if is_float else set()
+
+
 def _may_be_nan(number: Any) -> bool:
-    """For a float from a tensor, unless a `torch._check` has tested it. Dynamo guards that no other float is NaN."""
-    if not isinstance(number, SymNodeVariable) or number.python_type() is not float:
+    """Not after a `torch._check` that a NaN would have failed."""
+    if not (symbols := _floats_in(number)):
         return False
-    checks = [each.expr for group in number.sym_num.node.shape_env.deferred_runtime_asserts.values() for each in group]
-    return any(not any(check.has(symbol) for check in checks) for symbol in floats_from_tensors(number.sym_num))
+    checks = (each.expr for group in number.sym_num.node.shape_env.deferred_runtime_asserts.values() for each in group)
+    refusing = (check for check in checks if check.is_Relational and not isinstance(check, sympy.Ne))
+    return bool(symbols.difference(*(check.free_symbols for check in refusing)))
 
 
 def _is_decided(truth: Any) -> bool:
-    if truth.is_python_constant():
-        return True
+    if not isinstance(truth, SymNodeVariable):
+        return bool(truth.is_python_constant())
     return statically_known_true(truth.sym_num) or statically_known_true(torch.sym_not(truth.sym_num))
 
 

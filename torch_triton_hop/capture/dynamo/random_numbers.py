@@ -8,7 +8,6 @@ import dataclasses
 import operator
 import random
 from collections.abc import Callable, Sequence
-from types import NoneType
 from typing import Any
 
 from torch._dynamo.source import RandomValueSource
@@ -32,7 +31,8 @@ from ...ops.hints import hint_of
 from ...ops.symfloat import float_in, int_in
 from ...utils.patching import replace
 from ..values import example_in_graph
-from .scope import is_in_scope
+from .restart import break_at, call_location
+from .scope import current_translator, is_in_scope
 
 NUMBERS = (ConstantVariable, SymNodeVariable, UnspecializedPythonVariable)
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
@@ -43,6 +43,7 @@ _ARITHMETIC = (
 )
 _MOST_STEPS = 64  # Dynamo emits them recursively
 WORD = 2**32
+_UNSEEDED = "triton_hop_unseeded"  # on a generator: where the traced code has made it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,26 +88,37 @@ def patch_generator_state(original_call: Handler) -> Handler:
     """Dynamo runs these methods on the state that the generator has during tracing, so each call would get the same."""
 
     def call_method(generator: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        is_seeded = name == "seed" and _is_fixed_seed(args[0] if args else kwargs.get("a"))
+        if (made_at := vars(generator).pop(_UNSEEDED, None)) is not None and not (is_seeded or name == "setstate"):
+            break_at(tx, made_at, _differs_in_each_call("Random"))
         is_unknown = generator.source is not None and not tx.output.side_effects.is_modified(generator)
-        is_unseeded = name == "seed" and not (
-            args and args[0].is_python_constant() and type_of(args[0]) is not NoneType
-        )
-        if is_unseeded or (is_unknown and name in ("shuffle", "sample", "getstate")):
-            cause = f"A graph cannot hold this call of `random.{name}`, whose effect differs from call to call."
-            break_graph(UnsupportedLaunchError(explained(cause, "Call it outside, or allow a graph break.")))
+        if (name == "seed" and not is_seeded) or (is_unknown and name in ("shuffle", "sample", "getstate")):
+            break_graph(_differs_in_each_call(name))
         return original_call(generator, tx, name, args, kwargs)
 
     return call_method
 
 
 def patch_new_generator(original_init: Callable[..., None]) -> Callable[..., None]:
+    """Without a seed, the graph breaks here only if the generator is used before it gets one."""
+
     def init(generator: Any, rand: Any = None, seed: Any = None, **kwargs: Any) -> None:
-        if rand is None and (seed is None or not seed.is_python_constant() or type_of(seed) is NoneType):
-            cause = "A graph cannot hold a new `random.Random` whose seed differs from call to call."
-            break_graph(UnsupportedLaunchError(explained(cause, "Make it outside, or allow a graph break.")))
+        if rand is None and not _is_fixed_seed(seed):
+            if seed is not None and not seed.is_python_constant():
+                break_graph(_differs_in_each_call("Random"))
+            setattr(generator, _UNSEEDED, call_location(current_translator().output.current_tx))
         original_init(generator, rand, seed, **kwargs)
 
     return init
+
+
+def _is_fixed_seed(seed: VariableTracker | None) -> bool:
+    return seed is not None and seed.is_python_constant() and seed.as_python_constant() is not None
+
+
+def _differs_in_each_call(name: str) -> UnsupportedLaunchError:
+    cause = f"A graph cannot hold this call of `random.{name}`, whose effect differs from call to call."
+    return UnsupportedLaunchError(explained(cause, "Call it outside, or allow a graph break."))
 
 
 def patch_choice(original_call: Handler) -> Handler:

@@ -1,6 +1,5 @@
 """Faults in how Dynamo traces an `autograd.Function`. No Triton is involved, but libraries of kernels meet them."""
 
-import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -15,7 +14,8 @@ from torch._functorch.vmap import _get_name
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...errors import UnsafeGradientError, explained
-from ..dynamo import Handler, break_graph, call_builtin, type_of
+from ..dynamo import Handler, break_graph, type_of
+from .dynamo import patch_item_through_integer
 
 _FROM_2_14 = torch.__version__ >= "2.14"
 # The lowest class of Python through which every `apply` goes. Newer versions have written `Function.apply` in C++.
@@ -101,11 +101,9 @@ def patch_item_of_bool(original_call: Handler) -> Handler:
 
     def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
         in_function = tx.output.current_tracer.source_target == "autograd.Function"
-        if not (name == "item" and in_function and tensor.dtype is torch.bool):
-            return original_call(tensor, tx, name, args, kwargs)
-        number = tensor.call_method(tx, "int", [], {}).call_method(tx, "item", [], {})
-        return call_builtin(tx, operator.ne, number, ConstantVariable.create(0))
+        return (through_integer if in_function else original_call)(tensor, tx, name, args, kwargs)
 
+    through_integer = patch_item_through_integer(original_call)
     return call_method
 
 

@@ -1,5 +1,6 @@
 """Ordinary Python that libraries run around their launches, and that Dynamo does not trace well."""
 
+import operator
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -47,6 +48,18 @@ def patch_fixed_stride(original_call: Handler) -> Handler:
         if name == "stride" and tensor.stride is not None:
             tensor.stride = tuple(map(int, tensor.stride))
         return original_call(tensor, tx, name, args, kwargs)
+
+    return call_method
+
+
+def patch_item_through_integer(original_call: Handler) -> Handler:
+    """For a bool. An assertion would replace its symbol by 1, after which nothing reads the tensor."""
+
+    def call_method(tensor: Any, tx: Any, name: str, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+        if not (name == "item" and tensor.dtype is torch.bool and tx.output.shape_env.allow_scalar_outputs):
+            return original_call(tensor, tx, name, args, kwargs)
+        number = tensor.call_method(tx, "int", [], {}).call_method(tx, "item", [], {})
+        return call_builtin(tx, operator.ne, number, ConstantVariable.create(0))
 
     return call_method
 

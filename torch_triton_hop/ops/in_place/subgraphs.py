@@ -75,6 +75,8 @@ def _must_inline(usage: MemoryUsage, call: Node) -> bool:
     if region.total.given and not region.total.mutated.isdisjoint(region.memory[node] for node in region.inputs):
         return True
     changes_state = _changed_operands(usage, call) or region.is_ordered or region.total.overwrites_saved
+    if changes_state and any("unbacked_bindings" in node.meta for node in call.graph.nodes):
+        return True  # or a second call, which is not traced, would not end what `.item()` remembers
     return needs_gradient(call) and bool(
         changes_state or usage.may_be_written_after(call, [*call.all_input_nodes, *call.users])
     )

@@ -31,6 +31,7 @@ def assert_same(fn, compiled, make_input):
         lambda x: math.floor(random.random() * 100) + math.isqrt(random.getrandbits(16)),
         lambda x: sum(random.randint(0, 99) for _ in range(3)),
         lambda x: divmod(random.getrandbits(64), 1000)[1],
+        lambda x: 3 + (not random.randint(0, 1)),
     ],
 )
 def test_a_function_of_unknown_numbers_compiles_once(device, compute):

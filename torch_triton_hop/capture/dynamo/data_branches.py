@@ -47,6 +47,8 @@ def patch_step(original_step: Callable[..., Any]) -> Callable[..., Any]:
         if not (test is not None and test.opname in _TESTS and _may_decide(tx) and _depends_on_data(tx.stack[-1])):
             return original_step(tx)
         condition = tx.stack[-1].realize()
+        if test.opname == "UNARY_NOT" and is_drawn(condition):  # which is computed before the graph
+            return original_step(tx)
         if test.opname == "UNARY_NOT" and _negates_symbolically(condition):
             negated = tx.output.create_proxy("call_function", torch.sym_not, (condition.as_proxy(),), {})
             return step_on(tx, True, leaving=wrap_fx_proxy(tx, negated))
@@ -140,7 +142,7 @@ def as_guarded_constant(tx: Any, number: VariableTracker) -> VariableTracker:
 
 
 def patch_evaluate(original_evaluate: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo asks for the value of a symbolic number where Python needs one, as in `range(count)` or `table[key]`."""
+    """Dynamo asks for the value of a symbolic number where Python needs one, as in `range(count)` or a dict's key."""
 
     def evaluate_expr(number: Any, *args: Any, **kwargs: Any) -> Any:
         try:

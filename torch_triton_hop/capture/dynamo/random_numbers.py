@@ -37,7 +37,7 @@ from .scope import current_translator, is_in_scope
 NUMBERS = (ConstantVariable, SymNodeVariable, UnspecializedPythonVariable)
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _ARITHMETIC = (
-    *(int, float, abs, round, min, max, pow, operator.neg, operator.invert),
+    *(int, float, abs, round, min, max, pow, operator.neg, operator.invert, operator.not_),
     *(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge),
     *(getattr(operator, f"__{prefix}{name}__") for name in _BINARY for prefix in ("", "i")),
 )

@@ -620,7 +620,7 @@ def count_in_region(counter):
     return counter + 1
 
 
-WRITES = {
+COUNTS = {
     "launch": lambda counter: count_kernel[(1,)](counter),
     "op": lambda counter: counter.add_(1),
     "foreach": lambda counter: torch._foreach_add_([counter], 1),
@@ -630,7 +630,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("read", [lambda each: each[0].item(), lambda each: each.nonzero().shape[0]])
-@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("write", COUNTS)
 @pytest.mark.parametrize("way", ["aot_eager", "decomposed", pytest.param("inductor", marks=pytest.mark.once)])
 def test_a_value_is_read_again_after_each_write(device, way, write, read):
     def fn(counter, alias):
@@ -638,7 +638,7 @@ def test_a_value_is_read_again_after_each_write(device, way, write, read):
         seen = []
         for _ in range(3):
             seen += [alias.item(), read(alias)]
-            WRITES[write](counter)
+            COUNTS[write](counter)
         return [torch.ones(1, device=device).sum() * each for each in seen]
 
     def make_inputs():

@@ -117,6 +117,7 @@ NAMES = {
     "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
     "CachedTorchDispatchMode": "torch.utils.checkpoint:_CachedTorchDispatchMode",
     "CachingTorchDispatchMode": "torch.utils.checkpoint:_CachingTorchDispatchMode",
+    "CallMethodItemSource": "torch._dynamo.source:CallMethodItemSource",
     "FlopCountingMode": "torch.utils.flop_counter:_FlopCounterMode",
     "libtriton": "triton._C:libtriton",
     "get_cache_invalidating_env_vars": "triton._C.libtriton:get_cache_invalidating_env_vars",

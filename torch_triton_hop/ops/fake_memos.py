@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..compat.private import FakeTensor, has_storage, storage_address
+from ..compat.private import CallMethodItemSource, FakeTensor, has_storage, storage_address
 from ..description.launch import Launch
 from ..runtime.batched import whole_batch
 
@@ -34,7 +34,8 @@ def forget_values(mode: Any, written: Iterable[Any], anywhere: bool = False) -> 
     constants = (ref() for refs in mode.fake_tensor_converter.constant_storage_mapping.values() for ref in refs)
     remembering = [each for each in itertools.chain(list(_with_memos), constants) if _belongs_to(each, mode)]
     for fake in _changed_among(remembering, written, anywhere):
-        _forget(fake)
+        if not _holds_python_float(fake):
+            _forget(fake)
 
 
 def forget_launched_values(mode: Any, launch: Launch) -> None:
@@ -53,6 +54,14 @@ def forget_tracked_values(launch: Launch, tracked: Any) -> None:
 
 def _belongs_to(fake: FakeTensor | None, mode: Any) -> bool:
     return fake is not None and fake.fake_mode is mode
+
+
+def _holds_python_float(fake: Any) -> bool:
+    """Dynamo passes a float that changes in a tensor of its own, which no kernel can reach."""
+    if not isinstance(number := fake.item_memo, torch.SymFloat):
+        return False
+    sources = number.node.shape_env.var_to_sources.get(number.node.expr, [])
+    return any(not isinstance(each, CallMethodItemSource) for each in sources)
 
 
 def _written_by(launch: Launch) -> list[Any]:

@@ -36,6 +36,7 @@ torch._inductor.config.aot_inductor.compile_wrapper_opt_level = "O0"
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run every test, and not only the quick set")
+    parser.addoption("--rest", action="store_true", help="leave out the quick set, which has run already")
     parser.addoption("--long-fuzz", action="store_true", help="generate 5,000 kernels and 1,000 programs")
 
 
@@ -56,10 +57,12 @@ def quick_set(items):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not (config.option.all or config.option.file_or_dir or config.option.keyword or config.option.markexpr):
-        quick = quick_set(items)
-        config.hook.pytest_deselected(items=list(set(items) - set(quick)))
-        items[:] = quick
+    is_chosen = config.option.all or config.option.file_or_dir or config.option.keyword or config.option.markexpr
+    if config.option.rest or not is_chosen:
+        quick = set(quick_set(items))
+        left_out = quick if config.option.rest else set(items) - quick
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_TMA:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper or later NVIDIA GPU"))

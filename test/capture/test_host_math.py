@@ -93,6 +93,7 @@ def fn(x):
 """
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("check", ["if not ({}): raise AssertionError('diverged')", "assert {}"])
 @pytest.mark.parametrize(
     "condition",
@@ -107,7 +108,7 @@ def fn(x):
         "math.isfinite(loss)",
     ],
 )
-def test_a_check_tells_nan_and_infinity_from_numbers(device, functional_backend, check, condition, tmp_path):
+def test_a_check_tells_nan_and_infinity_from_numbers(device, backend, check, condition, tmp_path):
     fn = load_source(LOSS_CHECK.format(check.format(condition)), tmp_path).fn
 
     def passes(function, value):
@@ -117,7 +118,7 @@ def test_a_check_tells_nan_and_infinity_from_numbers(device, functional_backend,
             assert type(error) in (AssertionError, RuntimeError)  # and none of the compiler's
             return False
 
-    compiled = torch.compile(fn, backend=functional_backend, fullgraph=True)
+    compiled = torch.compile(fn, backend=backend, fullgraph=True)
     values = 2.0, math.nan, math.inf, -math.inf
     expected = [passes(fn, each) for each in values]
     assert set(expected) == {True, False}

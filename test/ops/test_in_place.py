@@ -631,7 +631,7 @@ COUNTS = {
 
 @pytest.mark.parametrize("read", [lambda each: each[0].item(), lambda each: each.nonzero().shape[0]])
 @pytest.mark.parametrize("write", COUNTS)
-@pytest.mark.parametrize("way", ["aot_eager", "decomposed", pytest.param("inductor", marks=pytest.mark.once)])
+@pytest.mark.parametrize("way", ["aot_eager", "decomposed", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_value_is_read_again_after_each_write(device, way, write, read):
     def fn(counter, alias):
         count_kernel[(1,)](counter)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..compat.private import CallMethodItemSource, FakeTensor, has_storage, storage_address
+from ..compat import private
+from ..compat.private import FakeTensor, has_storage, storage_address
 from ..description.launch import Launch
 from ..runtime.batched import whole_batch
 
@@ -61,7 +62,8 @@ def _holds_python_float(fake: Any) -> bool:
     if not isinstance(number := fake.item_memo, torch.SymFloat):
         return False
     sources = number.node.shape_env.var_to_sources.get(number.node.expr, [])
-    return any(not isinstance(each, CallMethodItemSource) for each in sources)
+    # Looked up late, since a sticky cache's runtime mode must not import Dynamo.
+    return any(not isinstance(each, private.CallMethodItemSource) for each in sources)
 
 
 def _written_by(launch: Launch) -> list[Any]:

@@ -110,8 +110,8 @@ def _decide(tx: Any, jump: Any) -> bool | None:
     sides = {jumps_if: tx.indexof[jump.target], not jumps_if: tx.instruction_pointer + 1}
     raising = {truth: block for truth, start in sides.items() if (block := RaisingBlock.at(tx, start))}
     # Dynamo asserts a tensor without a sync. It learns from an assertion on a number, but can lose it afterwards.
-    is_left = jumps_if and False in raising and raising[False].is_plain_assert
-    if not is_in_scope() or (is_left and condition.is_tensor()):
+    is_plain_assert = jumps_if and False in raising and raising[False].is_plain_assert
+    if not is_in_scope() or (is_plain_assert and condition.is_tensor()):
         return None
     for truth, block in raising.items():
         if not _may_be_caught(tx) and (arguments := _how_to_raise(tx, block)) is not None:
@@ -119,8 +119,8 @@ def _decide(tx: Any, jump: Any) -> bool | None:
             check = tx.output.create_proxy("call_function", raise_if, (fails, *arguments), {}).node
             if not (is_exported(tx.output) or _is_backward(tx)):
                 check.meta[_DRAWS] = len(tx.output.random_calls), block.message, _line_of(tx)
-            return None if is_left else not truth
-    return None if is_left else _truth_of(tx, condition)
+            return None if is_plain_assert else not truth
+    return None if is_plain_assert else _truth_of(tx, condition)
 
 
 def _truth_of(tx: Any, condition: Any) -> bool | None:

@@ -478,3 +478,14 @@ def test_a_backward_gets_a_random_number_as_it_was_drawn(device, functional_back
 
     noisy = function_of(forward, lambda ctx, grad: backward(ctx, grad) if grad.any() else grad)
     assert seeds_of(torch.compile(fn, backend=functional_backend, fullgraph=True)) == seeds_of(fn)
+
+
+@pytest.mark.parametrize("backward", [SetUp.backward, lambda ctx, grad: grad * ctx.scale])
+def test_a_new_backward_of_a_function_with_a_setup_context_is_noticed(device, monkeypatch, backward):
+    x, compiled = (
+        numbers(device, 8).requires_grad_(),
+        torch.compile(lambda x: SetUp.apply(x), backend="aot_eager", fullgraph=True),
+    )
+    for each, factor in ((backward, 3), (lambda ctx, grad: grad * 5, 5)):
+        monkeypatch.setattr(SetUp, "backward", staticmethod(each))
+        assert torch.autograd.grad(compiled(x).sum(), x)[0].tolist() == [factor] * 8

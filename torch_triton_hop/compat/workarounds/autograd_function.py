@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 import torch
 import torch.utils._pytree as pytree
 from torch._C import _storage_address
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import AutogradFunctionVariable, ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._functorch.autograd_function import DynamoAutogradFunctionTraceHelper, autograd_function_apply
@@ -111,6 +113,7 @@ def patch_call_apply(original_apply: Handler) -> Handler:
     def call_apply(variable: Any, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
         if any("apply" in vars(each) for each in variable.fn_cls.__mro__ if not each.__module__.startswith("torch.")):
             refuse("has an `apply` of its own", "Move that code into a function that calls `apply`.")
+        _guard_backward(variable)
         for each in (*args, *kwargs.values()):
             _refresh_requires_grad(each)
         if not torch.is_grad_enabled() or any(map(_requires_grad, (*args, *kwargs.values()))):
@@ -127,6 +130,13 @@ def patch_call_apply(original_apply: Handler) -> Handler:
         return result
 
     return call_apply
+
+
+def _guard_backward(variable: Any) -> None:
+    """Dynamo guards the methods of a Function with a `setup_context` by hand, and forgets this one."""
+    has_setup = variable.fn_cls.setup_context is not torch.autograd.Function.setup_context
+    if has_setup and variable.source is not None and isinstance(variable.fn_cls.backward, types.FunctionType):
+        install_guard(AttrSource(variable.source, "backward").make_guard(GuardBuilder.CLOSURE_MATCH))
 
 
 def patch_inline_for_name(original_inline: Handler) -> Handler:

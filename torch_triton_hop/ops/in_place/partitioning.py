@@ -84,20 +84,23 @@ def patch_saved_values(original_choose: Callable[..., list[Node]]) -> Callable[.
             node for node in saved if not isinstance(node.meta.get("val"), tuple | list) and not _is_constant_fill(node)
         }
         order = {node: index for index, node in enumerate(graph.nodes)}
-        needed = {each for node in kept | _also_needed(node_info, kept) for each in _without_float_expressions(node)}
-        return sorted(needed, key=order.__getitem__)
+        return sorted(_without_float_expressions(kept | _also_needed(node_info, kept)), key=order.__getitem__)
 
     return choose_saved_values_set
 
 
-def _without_float_expressions(node: Node) -> set[Node]:
+def _without_float_expressions(saved: set[Node]) -> set[Node]:
     """In the place of a number such as `1 / loss.item()`, the numbers from which the backward can compute it.
 
     Inductor's backward would spell out the expression, and the partitioner saves the symbols only of integers.
     """
-    if not floats_from_tensors(node.meta.get("val")) or node.meta["val"].node.expr.is_Symbol:
-        return {node}
-    return {each for operand in node.all_input_nodes for each in _without_float_expressions(operand)}
+    reached, expressions = list(saved), set()
+    for node in reached:
+        value = node.meta.get("val")
+        if node not in expressions and floats_from_tensors(value) and not value.node.expr.is_Symbol:
+            expressions.add(node)
+            reached += node.all_input_nodes
+    return set(reached) - expressions
 
 
 def _is_constant_fill(node: Node) -> bool:

@@ -309,6 +309,17 @@ def test_a_kernel_gets_the_memory_of_a_conjugate_or_negative_view(device, functi
     assert torch.equal(torch.compile(fn, backend=functional_backend, fullgraph=True)(given), fn(given))
 
 
+def test_ops_beside_a_launch_get_the_sign_of_a_negative_input(device, functional_backend):
+    def fn(x):
+        scale_kernel[(1,)](x, out := torch.empty(16, device=device), 3)
+        return out * x * x + x
+
+    z, compiled = torch.view_as_complex(numbers(device, 16, 2)), torch.compile(fn, backend=functional_backend)
+    for x in (z.real.requires_grad_(), z.conj().imag.requires_grad_()):
+        results = [(y := each(x), torch.autograd.grad(y.sum(), x)) for each in (fn, compiled)]
+        torch.testing.assert_close(*results)
+
+
 def test_a_kernel_sees_what_an_op_has_written_through_a_negative_view(device, functional_backend):
     def fn(z):
         (z := z * 1).conj().imag.add_(1)

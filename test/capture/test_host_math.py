@@ -72,6 +72,11 @@ def test_a_generator_without_a_seed_is_new_on_each_call(device):
     assert len({compiled(numbers(device, 8))[1] for _ in range(3)}) == 3
 
 
+def test_a_generator_may_leave_the_graph_without_a_seed(device):
+    compiled = torch.compile(lambda x: (double(x), random.Random()), backend="aot_eager", fullgraph=True)
+    assert len({compiled(numbers(device, 8))[1].randrange(2**62) for _ in range(3)}) == 3
+
+
 @pytest.mark.parametrize(
     "fn", [lambda x: x if random.random() < 0.5 else double(x), lambda x: double(x) + (random.randint(0, 1) or 3)]
 )

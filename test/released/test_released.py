@@ -78,7 +78,7 @@ captured_graphs(fn, /, *args, **kwargs)""",
 
 def test_ops_that_exported_programs_name():
     names = "address_table assert_address assert_apart assert_comparison assert_layout byte_distance"
-    names += " float_in int_in raise_if"
+    names += " compute float_in forward_only int_in raise_if"
     assert_expected_inline(
         "\n".join(str(getattr(torch.ops.triton_hop, name).default._schema) for name in names.split()),
         """\
@@ -88,7 +88,9 @@ triton_hop::assert_apart(Tensor[] tensors, SymInt[] groups, SymInt[] written) ->
 triton_hop::assert_comparison(SymInt left, str name, SymInt right, bool answer, str line) -> ()
 triton_hop::assert_layout(Tensor tensor, SymInt[] dims, SymInt[] strides, str line) -> ()
 triton_hop::byte_distance(Tensor view, Tensor base) -> SymInt
+triton_hop::compute(str function, Scalar first, Scalar? second=None) -> Scalar
 triton_hop::float_in(Tensor holder) -> Scalar
+triton_hop::forward_only(Tensor(a) result, Tensor[] arguments, str name) -> Tensor(a)
 triton_hop::int_in(Tensor holder) -> SymInt
 triton_hop::raise_if(SymInt fails, str error, str message, str block, Tensor[] tensors, Scalar[]? numbers) -> ()""",
     )

@@ -187,6 +187,12 @@ CAPTURE = (
           "An input that CUDA graphs copy must fill its storage."),
     Patch("torch.export._trace:_export_to_aten_ir", "ops.in_place.planning:patch_export_to_plan",
           "Tensors that a value cannot stand for are marked to be kept in place.", EXPORT),
+    Patch("torch.export._trace:_export_to_aten_ir_make_fx", "capture.autograd.exported:patch_export_for_functions",
+          "An exported program would silently leave a Function's launches out of a gradient.", EXPORT),
+    Patch("torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
+          "capture.autograd.exported:patch_apply_for_export", "So it would after strict export.", EXPORT),
+    Patch("torch.export._trace:_export_to_aten_ir_make_fx", "capture.floats:patch_export_for_floats",
+          "Sympy drops a test for NaN.", EXPORT),
     Patch("torch._functorch._aot_autograd.runtime_wrappers:compute_overlapping_inputs",
           "ops.in_place.planning:patch_overlapping_inputs",
           "AOTAutograd would merge overlapping inputs, and copy them."),
@@ -266,6 +272,8 @@ CAPTURE = (
           "`random.shuffle` and `random.sample` give the same result on each call.", only_with_triton=True),
     Patch("torch._dynamo.variables.misc:RandomVariable.__init__", "capture.dynamo.random_numbers:patch_new_generator",
           "A `random.Random()` without a seed gives the same numbers on each call.", only_with_triton=True),
+    Patch("torch._dynamo.variables.misc:RandomVariable.reconstruct",
+          "capture.dynamo.random_numbers:patch_rebuilt_generator", "So does one that the graph returns."),
     Patch("torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
           "capture.dynamo.random_numbers:patch_apply_for_wide_draw",
           "Dynamo fails on a random number of 64 bits.", TRAINING, only_with_triton=True),
@@ -412,6 +420,8 @@ SUPPORT = (
     Patch("torch._inductor.scheduler:BaseSchedulerNode.get_read_write_buffer_accesses",
           "inductor.estimates:patch_buffer_accesses",
           "Inductor's estimates use the bytes that a launch requests.", FLOP_COUNTS),
+    Patch("torch._inductor.compile_fx:compile_fx", "inductor.passes:patch_compile_for_negative_views",
+          "Inductor's kernels ignore the sign of an input that is a negative view.", INDUCTOR),
     Patch("torch._inductor.compile_fx:pre_grad_passes", "inductor.passes:patch_pre_grad_passes",
           "A fusion must not change the strides that a kernel counts on.", INDUCTOR),
     Patch("torch._inductor.pattern_matcher:ReplacementPatternEntry.replace_with_graph",
@@ -532,4 +542,7 @@ OURS_NEVER_COMPILED = (
 
 # Importing these registers the rules of our own ops. That changes nothing for any other op, and it stays, so that
 # a backward graph can still be compiled after uninstall().
-RULES = ("ops.functionalize:", "ops.on_copies:", "ops.vmap.rule:", "inductor.lowering:", "inductor.assertions:")
+RULES = (
+    *("ops.functionalize:", "ops.on_copies:", "ops.vmap.rule:", "ops.forward_only:"),
+    *("inductor.lowering:", "inductor.assertions:", "inductor.arithmetic:"),
+)

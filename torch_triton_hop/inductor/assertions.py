@@ -13,12 +13,11 @@ from ..ops.checks import assertions
 from ..ops.checks.assert_layout import assert_layout
 from .aoti.codegen import include_header
 from .codegen import outermost
-from .cpp_literals import string_literal
+from .cpp_literals import COMPARISON_SIGNS, string_literal
 from .fx_wrapper import CallLine
 from .in_place import runs_subgraph
 from .ordered_ir import Chain
 
-_SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _CHECK = """\
 {{
     int64_t addresses[2] = {{}};
@@ -104,7 +103,9 @@ def _lower_assertion(tensor: ir.TensorBox, other: ir.TensorBox | None, offset: A
 def _lower_comparison(left: Any, name: str, right: Any, answer: bool, line: str) -> None:
     def cpp(tensors: list[str], left: str, right: str) -> str:
         message = string_literal(assertions.other_size_branch(line))
-        return f"if ((({left}) {_SIGNS[name]} ({right})) != {int(answer)}) throw std::runtime_error({message});"
+        return (
+            f"if ((({left}) {COMPARISON_SIGNS[name]} ({right})) != {int(answer)}) throw std::runtime_error({message});"
+        )
 
     Assertion([], [left, right], lambda _, left, right: [left, name, right, answer, line], cpp)
 

@@ -1,18 +1,30 @@
 """Makes Inductor's graph passes right for launches: those that meet one, and those that put one in."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._inductor import config
 from torch.fx import Graph, GraphModule, Node
 
-from ..compat.private import detect_fake_mode
+from ..compat.private import detect_fake_mode, lookup_backend
 from ..description.launch import Description
 from ..errors import UnsupportedModeError, explained
 from ..ops.functionalize import functionalized
 from ..ops.graph_utils import all_nodes, functional_launches, holds_launches
 from ..ops.hop import COMPILING_LAUNCHES, PluginOperator, mutation
+
+
+def patch_compile_for_negative_views(original_compile: Callable[..., Any]) -> Callable[..., Any]:
+    """Such a graph runs op by op. Resolving the input instead would give a launch other memory than in eager."""
+
+    def compile_fx(module: GraphModule, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if COMPILING_LAUNCHES.get() and any(isinstance(each, torch.Tensor) and each.is_neg() for each in inputs):
+            return lookup_backend("aot_eager")(module, inputs)
+        return original_compile(module, inputs, *args, **kwargs)
+
+    return compile_fx
 
 
 def patch_pre_grad_passes(original: Callable[..., GraphModule]) -> Callable[..., GraphModule]:

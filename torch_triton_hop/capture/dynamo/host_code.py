@@ -1,6 +1,7 @@
 """Ordinary Python with which launchers work out their options, and which Dynamo does not trace."""
 
 import bisect
+import functools
 import operator
 import random
 from collections.abc import Callable, Sequence
@@ -87,6 +88,8 @@ def patch_handler_for_order(original_make_handler: Callable[..., Any]) -> Any:
             items = get_items(tx, args[0]) if has_items else list(args)
             if items and _needs_guards(builtin, items, kwargs):
                 return _order(tx, builtin, items, **kwargs)
+            if (has_items or len(items) > 2) and not kwargs and float in map(type_of, items):  # for host_math.py
+                return functools.reduce(lambda best, each: call_builtin(tx, builtin, best, each), items)
             if not has_items:
                 return original(tx, args, kwargs)
             listed = constant_variable(tx, items)  # an iterator is used up by now

@@ -7,10 +7,10 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch._dynamo.variables import (
     BuiltinVariable,
+    ConstantVariable,
     PolyfilledFunctionVariable,
     SkipFunctionVariable,
     SymNodeVariable,
@@ -20,37 +20,26 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import UnspecializedPythonVariable
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ...compat.dynamo import Handler, get_items, may_break_graph, type_of
+from ...compat.dynamo import Handler, call_builtin, get_items, may_break_graph, type_of
+from ...ops.arithmetic import FUNCTIONS, LOGICAL
+from ...ops.hints import SYMBOLIC
 from ...ops.symfloat import floats_from_tensors
+from ..floats import call_op, needs_op, operand_to_fix
 from ..powers_of_two import starts_nested_smear
 from .random_numbers import NUMBERS, call_on_draws
 from .scope import is_in_scope
 from .tracer import constant_variable
 
 _C_FUNCTIONS = (BuiltinVariable, PolyfilledFunctionVariable, SkipFunctionVariable, TorchInGraphFunctionVariable)
-_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_NOT_IN_PLACE = {
+    getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__")
+    for name in ("add", "sub", "mul", "floordiv", "mod", "pow", "and", "or")
+}
 
 
 def _divmod(number: Any, divisor: Any) -> Any:
     return number // divisor, number % divisor
-
-
-def _is_nan(number: Any) -> Any:
-    return number != number
-
-
-def _is_inf(number: Any) -> Any:
-    """On a tensor, because PyTorch's ranges of symbols go wrong at infinity."""
-    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu").isinf().item()
-
-
-def _is_finite(number: Any) -> Any:
-    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu").isfinite().item()
-
-
-_CLASSIFIERS = {math.isnan: _is_nan, math.isinf: _is_inf, math.isfinite: _is_finite}
 
 
 def patch_call_for_math(original_call: Callable[..., None]) -> Callable[..., None]:
@@ -81,9 +70,23 @@ def _call_on_numbers(tx: Any, function: Any, args: list[Any]) -> VariableTracker
         return UserFunctionVariable(_divmod).call_function(tx, args, {})
     if any(isinstance(each, UnspecializedPythonVariable) for each in args):
         return call_on_draws(tx, function, args)
-    if function in _CLASSIFIERS and len(args) == 1 and _floats_in(args[0]):
-        return UserFunctionVariable(_CLASSIFIERS[function]).call_function(tx, args, {})
-    return None
+    if function is math.isnan and len(args) == 1 and floats_from_tensors(getattr(args[0], "sym_num", None)):
+        return call_builtin(tx, operator.ne, args[0], args[0])
+    return _call_exactly(tx, function, args) if function in FUNCTIONS.values() else None
+
+
+def _call_exactly(tx: Any, function: Any, args: Sequence[Any]) -> VariableTracker | None:
+    """None where PyTorch's own result is Python's."""
+    numbers = [each.sym_num if isinstance(each, SymNodeVariable) else getattr(each, "value", None) for each in args]
+    if not all(isinstance(each, (int, float, *SYMBOLIC)) for each in numbers):
+        return None
+    if needs_op(function, numbers):
+        options = map(ConstantVariable.create, (function.__name__, function in LOGICAL))
+        return UserFunctionVariable(call_op).call_function(tx, [*options, *args], {})
+    if (position := operand_to_fix(function, numbers)) is None:
+        return None
+    fixed = ConstantVariable.create(args[position].evaluate_expr())
+    return call_builtin(tx, function, *args[:position], fixed, *args[position + 1 :])
 
 
 def _divides_as_python(args: list[Any]) -> bool:
@@ -100,11 +103,19 @@ def patch_handler_for_new_symbols(original_make_handler: Callable[..., Any]) -> 
         original = original_make_handler(builtin, kinds, has_kwargs)
         if SymNodeVariable not in kinds or not all(issubclass(each, NUMBERS) for each in kinds):
             return original
-        if builtin in (operator.or_, operator.ior):
-            return functools.partial(_bitwise_or, original)
-        return functools.partial(_compare, original) if builtin in _COMPARISONS else original
+        function = _NOT_IN_PLACE.get(builtin, builtin)
+        if function is operator.or_:
+            original = functools.partial(_bitwise_or, original)
+        is_ours = function in FUNCTIONS.values() and len(kinds) == 2 and not has_kwargs
+        return functools.partial(_exactly, function, original) if is_ours else original
 
     return staticmethod(make_handler)
+
+
+def _exactly(function: Any, original: Handler, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
+    has_floats = any(type_of(each) is not int for each in args)
+    result = _call_exactly(tx, function, args) if has_floats and is_in_scope() else None
+    return original(tx, args, kwargs) if result is None else result
 
 
 def _bitwise_or(original: Handler, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
@@ -114,37 +125,8 @@ def _bitwise_or(original: Handler, tx: Any, args: Sequence[Any], kwargs: Any) ->
     return _with_new_symbol(tx, result) if is_nested and not may_break_graph(tx) else result
 
 
-def _compare(original: Handler, tx: Any, args: Sequence[Any], kwargs: Any) -> VariableTracker:
-    """Sympy knows no NaN, so it takes `x != x` for false and `abs(x) >= 0` for true."""
-    result = original(tx, args, kwargs)
-    if not (any(map(_may_be_nan, args)) and is_in_scope() and _is_decided(result)):
-        return result
-    return original(tx, [_with_new_symbol(tx, each) if _may_be_nan(each) else each for each in args], kwargs)
-
-
-def _floats_in(number: Any) -> set[sympy.Symbol]:
-    """Those from tensors, if it is a float itself. Dynamo guards that no other symbolic float is NaN."""
-    is_float = isinstance(number, SymNodeVariable) and number.python_type() is float
-    return floats_from_tensors(number.sym_num) if is_float else set()
-
-
-def _may_be_nan(number: Any) -> bool:
-    """Not after a `torch._check` that a NaN would have failed."""
-    if not (symbols := _floats_in(number)):
-        return False
-    checks = (each.expr for group in number.sym_num.node.shape_env.deferred_runtime_asserts.values() for each in group)
-    refusing = (check for check in checks if check.is_Relational and not isinstance(check, sympy.Ne))
-    return bool(symbols.difference(*(check.free_symbols for check in refusing)))
-
-
-def _is_decided(truth: Any) -> bool:
-    if not isinstance(truth, SymNodeVariable):
-        return bool(truth.is_python_constant())
-    return statically_known_true(truth.sym_num) or statically_known_true(torch.sym_not(truth.sym_num))
-
-
 def _with_new_symbol(tx: Any, number: VariableTracker) -> VariableTracker:
-    options = {"dtype": torch.float64 if type_of(number) is float else torch.int64, "device": "cpu"}
+    options = {"dtype": torch.int64, "device": "cpu"}
     holder = wrap_fx_proxy(
         tx, tx.output.create_proxy("call_function", torch.scalar_tensor, (number.as_proxy(),), options)
     )

@@ -112,6 +112,17 @@ def patch_new_generator(original_init: Callable[..., None]) -> Callable[..., Non
     return init
 
 
+def patch_rebuilt_generator(original_reconstruct: Callable[..., None]) -> Callable[..., None]:
+    """One that leaves the graph before it has a seed gets its own, and not the state from tracing."""
+
+    def reconstruct(generator: Any, codegen: Any) -> None:
+        if hasattr(generator, _UNSEEDED):
+            return reconstruct_call(codegen, random.Random)
+        return original_reconstruct(generator, codegen)
+
+    return reconstruct
+
+
 def _is_fixed_seed(seed: VariableTracker | None) -> bool:
     return seed is not None and seed.is_python_constant() and seed.as_python_constant() is not None
 

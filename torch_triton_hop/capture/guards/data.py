@@ -19,6 +19,7 @@ from torch.fx.node import map_arg
 from torch.utils.flop_counter import flop_registry
 
 from ...compat.private import HigherOrderOperator, TorchDispatchMode, disable_current_modes, storage_address
+from ...ops.arithmetic import compute
 from ...ops.checks.assertions import raise_if
 from ...ops.graph_utils import all_nodes, launches_of, storages_written
 from ...ops.in_place.effects import example_of, storage_of
@@ -70,7 +71,7 @@ class _Conditions:
 class _OnlyCheapOps(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_random, is_costly = torch.Tag.nondeterministic_seeded in op.tags, op.overloadpacket in flop_registry
-        if is_random or is_costly or op.namespace not in ("aten", "prim"):
+        if is_random or is_costly or (op.namespace not in ("aten", "prim") and op is not compute):
             raise _NotRepeatable
         return op(*args, **(kwargs or {}))
 
@@ -96,8 +97,11 @@ def _checks_before(output: Any, condition: Node) -> list[Node]:
 
 
 def _tensor_inputs(output: Any, condition: Node) -> list[Node]:
-    steps = _steps_to(output, condition)
-    return [node for node in steps if node.op == "placeholder" and isinstance(example_of(node), torch.Tensor)]
+    """They are kept, since each later guard asks again."""
+    if condition not in (known := vars(output).setdefault("triton_hop_check_inputs", {})):
+        inputs = (node for node in _steps_to(output, condition) if node.op == "placeholder")
+        known[condition] = [node for node in inputs if isinstance(example_of(node), torch.Tensor)]
+    return known[condition]
 
 
 def _add_check(output: Any, conditions: _Conditions, copies: dict[Node, Node], failure: Node) -> None:

@@ -1,0 +1,115 @@
+"""Python's arithmetic on symbolic floats, where sympy would give another result.
+
+Sympy knows no NaN or infinity, so to it `x != x` is false, `x - x` is 0 and `max` may swap its operands. Such a step
+becomes an op instead.
+"""
+
+import contextlib
+import math
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..ops.arithmetic import FUNCTIONS, LOGICAL, compute
+from ..ops.hints import SYMBOLIC
+from ..ops.symfloat import floats_from_tensors
+from ..utils.patching import replace
+from ..utils.user_code import runs_users_code
+from .guards.export_strides import may_launch, traced_frames
+
+# PyTorch's symbolic forms of these go wrong for other floats than NaN too.
+_NEVER_SYMBOLIC = (operator.floordiv, operator.mod, operator.pow, math.isinf, math.isfinite)
+
+
+def call_op(name: str, is_logical: bool, *numbers: Any) -> Any:
+    """Dynamo traces this, and non-strict export runs it."""
+    result = compute(name, *numbers)
+    return result != 0 if is_logical else result
+
+
+def needs_op(function: Any, numbers: Sequence[Any]) -> bool:
+    """Dynamo guards that no symbolic float is NaN, except for those from tensors."""
+    floats = [each for each in numbers if isinstance(each, torch.SymFloat | torch.SymBool)]
+    if not (symbols := set().union(*map(floats_from_tensors, floats))):
+        return False
+    if function in _NEVER_SYMBOLIC:
+        return True
+    if not (symbols := symbols - _checked(floats[0].node.shape_env)):
+        return False
+    return function in (min, max) or _is_simplified(function, numbers, symbols)
+
+
+def _checked(shape_env: Any) -> set[sympy.Symbol]:
+    """The symbols in a `torch._check` that a NaN would have failed."""
+    checks = (each.expr for group in shape_env.deferred_runtime_asserts.values() for each in group)
+    refusing = (check for check in checks if check.is_Relational and not isinstance(check, sympy.Ne))
+    return {symbol for check in refusing for symbol in check.free_symbols}
+
+
+def _is_simplified(function: Any, numbers: Sequence[Any], symbols: set[sympy.Symbol]) -> bool:
+    with disable_proxy_modes_tracing():
+        result = function(*numbers)
+        if not symbols <= floats_from_tensors(result):
+            return True
+        return isinstance(result, torch.SymBool) and any(map(statically_known_true, (result, torch.sym_not(result))))
+
+
+def operand_to_fix(function: Any, numbers: Sequence[Any]) -> int | None:
+    """The position of one that must become a constant first.
+
+    PyTorch's `//` rounds the quotient, which cannot take it to the next integer if the divisor has few bits.
+    """
+    if function is not operator.floordiv:
+        return None
+    number, divisor = numbers
+    if isinstance(divisor, torch.SymFloat):
+        return 1
+    return 0 if isinstance(number, SYMBOLIC) and isinstance(divisor, float) and not _has_few_bits(divisor) else None
+
+
+def _has_few_bits(number: float) -> bool:
+    return (math.frexp(number)[0] * 2**24).is_integer()
+
+
+def patch_export_for_floats(original_export: Callable[..., Any]) -> Callable[..., Any]:
+    """For non-strict export. There `min`, `max` and `math` ask for a float's value, which is an error."""
+
+    def export_to_aten_ir(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for kind, name, function, order in _METHODS:
+                stack.enter_context(replace(kind, name, _exact_method(vars(kind)[name], function, order)))
+            return original_export(*args, **kwargs)
+
+    return export_to_aten_ir
+
+
+_METHODS = [
+    (kind, name, function, order)
+    for kind in (torch.SymInt, torch.SymFloat, torch.SymBool)
+    for function in FUNCTIONS.values()
+    for prefix, order in (("", 1), ("r", -1))
+    if (name := f"__{prefix}{function.__name__.rstrip('_')}__") in vars(kind)
+]
+
+
+def _exact_method(original: Callable[..., Any], function: Any, order: int) -> Callable[..., Any]:
+    def method(number: Any, other: Any) -> Any:
+        numbers, frame = (number, other)[::order], sys._getframe(1)
+        is_ours = isinstance(other, (int, float, *SYMBOLIC)) and runs_users_code(frame) and get_proxy_mode()
+        if is_ours and needs_op(function, numbers) and _may_launch(frame):
+            return call_op(function.__name__, function in LOGICAL, *numbers)
+        if is_ours and operand_to_fix(function, numbers) is not None and _may_launch(frame):
+            return function(*map(float, numbers))
+        return original(number, other)
+
+    return method
+
+
+def _may_launch(frame: Any) -> bool:
+    return may_launch(get_proxy_mode().tracer, list(traced_frames(frame)))

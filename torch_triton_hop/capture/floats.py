@@ -91,8 +91,8 @@ def patch_export_for_floats(original_export: Callable[..., Any]) -> Callable[...
 
 _METHODS = [
     (kind, name, function, order)
-    for kind in (torch.SymInt, torch.SymFloat, torch.SymBool)
-    for function in FUNCTIONS.values()
+    for kind in SYMBOLIC
+    for function in (_NEVER_SYMBOLIC if kind is torch.SymInt else FUNCTIONS.values())
     for prefix, order in (("", 1), ("r", -1))
     if (name := f"__{prefix}{function.__name__.rstrip('_')}__") in vars(kind)
 ]

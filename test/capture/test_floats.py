@@ -96,15 +96,46 @@ def test_a_branch_on_the_result_is_guarded(device):
     assert recorder.graphs == 2
 
 
-@pytest.mark.parametrize(("divisor", "graphs"), [(0.1, 4), (2.5, 2)])
-def test_floor_division_of_a_size(device, divisor, graphs):
-    def fn(x):
-        return double(x) + x.numel() / 8 // divisor
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x, limit: x.numel() / 8 // 0.1,
+        lambda x, limit: 1 // limit,
+        lambda x, limit: min(1.0, limit / (x.sum().item() + 1), 2**64),
+    ],
+)
+def test_sizes_and_float_arguments_stay_dynamic(device, functional_backend, compute):
+    def fn(x, limit):
+        return double(x) + put(x.new_zeros(1), [compute(x, limit)])
 
-    compiled = torch.compile(fn, backend=(recorder := Recorder()), fullgraph=True, dynamic=True)
-    for x in (numbers(device, size) for size in (8, 20, 24)):
-        assert torch.equal(compiled(x), fn(x))
-    assert recorder.graphs <= graphs
+    compiled = torch.compile(fn, backend=(recorder := Recorder(functional_backend)), fullgraph=True, dynamic=True)
+    for size, limit in (8, 0.1), (20, 0.2), (24, 0.05), (40, 0.3):
+        x = numbers(device, size)
+        assert torch.equal(compiled(x, limit), fn(x, limit))
+    assert recorder.graphs == 1
+
+
+def test_the_result_may_be_a_size(device, functional_backend):
+    def fn(x):
+        return double(x.new_ones(int(x.numel() // 1.6)))
+
+    compiled = torch.compile(fn, backend=functional_backend, dynamic=True)
+    assert [len(compiled(numbers(device, size))) for size in (8, 17)] == [4, 10]
+
+
+def test_arithmetic_on_a_comparison_may_break_the_graph(device):
+    def fn(holder):
+        return double(holder) + 0.5 * (holder.item() > 0.5)
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_same_for_all(fn, torch.compile(fn, backend="aot_eager"), device)
+
+
+def test_fx_wrapper(device):
+    def fn(holder):
+        return put(torch.empty_like(holder), [min(holder.item(), 0.5)])
+
+    assert_same_for_all(fn, torch.compile(fn, fullgraph=True, options={"fx_wrapper": True}), device)
 
 
 def test_other_code_is_left_to_pytorch(device):

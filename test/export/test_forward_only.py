@@ -23,6 +23,21 @@ class DoublingAndRounding(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad, _: grad * 2)
 
 
+class WithStatistic(torch.autograd.Function):
+    forward = staticmethod(lambda x: (double(x), double(x).sum()))
+    setup_context = staticmethod(lambda ctx, inputs, output: ctx.mark_non_differentiable(output[1]))
+    backward = staticmethod(lambda ctx, grad, _: grad * 2)
+
+
+class DoublingInPlace(torch.autograd.Function):
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return double(x, x)
+
+
 class Squaring(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * x)
 
@@ -64,3 +79,36 @@ def test_a_function_without_a_launch_is_left_to_pytorch(device):
     program = export(lambda x: Squaring.apply(x) + double(x), x)
     assert torch.equal(torch.autograd.grad(program.module()(x).sum(), x)[0], 2 * x)
     assert vars(Squaring)["forward"].__func__.__name__ == "<lambda>"
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_result_that_is_not_differentiable_stays_a_constant(device, strict):
+    def fn(x):
+        return x * WithStatistic.apply(x)[1]
+
+    x = numbers(device, 8).requires_grad_()
+    module = export(fn, x, strict=strict).module()
+    torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (module, fn)))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_gradient_through_the_base_of_a_written_view_raises(device, strict):
+    def fn(x):
+        DoublingInPlace.apply((y := x * 3)[:4])
+        return y
+
+    if strict and torch.__version__ < "2.14":
+        pytest.skip("Dynamo cannot trace `mark_dirty`")
+    x = numbers(device, 8).requires_grad_()
+    result = export(fn, x, dynamic=None, strict=strict).module()(x)
+    assert torch.equal(result, fn(x))
+    with pytest.raises(UnsafeGradientError):
+        result.sum().backward()
+
+
+def test_a_program_with_a_function_in_a_branch_compiles(device):
+    def fn(x):
+        return torch.cond(x.sum() > 0, lambda x: Doubling.apply(x) + 1, lambda x: x * 3, [x])
+
+    x = numbers(device, 8).requires_grad_()
+    assert torch.equal(torch.compile(export(fn, x, dynamic=None).module(), backend="aot_eager")(x), fn(x))

@@ -29,13 +29,19 @@ _NEVER_SYMBOLIC = (operator.floordiv, operator.mod, operator.pow, math.isinf, ma
 
 def call_op(name: str, is_logical: bool, *numbers: Any) -> Any:
     """Dynamo traces this, and non-strict export runs it."""
-    result = compute(name, *numbers)
+    result = compute(name, *[float(each) if type(each) is int else each for each in numbers])  # it may pass 64 bits
     return result != 0 if is_logical else result
 
 
 def needs_op(function: Any, numbers: Sequence[Any]) -> bool:
     """Dynamo guards that no symbolic float is NaN, except for those from tensors."""
-    floats = [each for each in numbers if isinstance(each, torch.SymFloat | torch.SymBool)]
+    if function is operator.floordiv and _rounds_quotient(*numbers):
+        return True
+    if function in (operator.and_, operator.or_):  # as in `(x < 1) | (x >= 1)`
+        floats = list(numbers) if all(isinstance(each, torch.SymBool) for each in numbers) else []
+    else:
+        has_truths = any(isinstance(each, torch.SymBool) for each in numbers)  # PyTorch guards on those
+        floats = [] if has_truths else [each for each in numbers if isinstance(each, torch.SymFloat)]
     if not (symbols := set().union(*map(floats_from_tensors, floats))):
         return False
     if function in _NEVER_SYMBOLIC:
@@ -60,21 +66,10 @@ def _is_simplified(function: Any, numbers: Sequence[Any], symbols: set[sympy.Sym
         return isinstance(result, torch.SymBool) and any(map(statically_known_true, (result, torch.sym_not(result))))
 
 
-def operand_to_fix(function: Any, numbers: Sequence[Any]) -> int | None:
-    """The position of one that must become a constant first.
-
-    PyTorch's `//` rounds the quotient, which cannot take it to the next integer if the divisor has few bits.
-    """
-    if function is not operator.floordiv:
-        return None
-    number, divisor = numbers
-    if isinstance(divisor, torch.SymFloat):
-        return 1
-    return 0 if isinstance(number, SYMBOLIC) and isinstance(divisor, float) and not _has_few_bits(divisor) else None
-
-
-def _has_few_bits(number: float) -> bool:
-    return (math.frexp(number)[0] * 2**24).is_integer()
+def _rounds_quotient(number: Any, divisor: Any) -> bool:
+    """PyTorch's `//` does, so that 1.0 // 0.1 is 10. With few bits in the divisor it cannot reach the next integer."""
+    has_many_bits = isinstance(divisor, float) and not (math.frexp(divisor)[0] * 2**24).is_integer()
+    return isinstance(divisor, torch.SymFloat) or (has_many_bits and isinstance(number, SYMBOLIC))
 
 
 def patch_export_for_floats(original_export: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,8 +99,6 @@ def _exact_method(original: Callable[..., Any], function: Any, order: int) -> Ca
         is_ours = isinstance(other, (int, float, *SYMBOLIC)) and runs_users_code(frame) and get_proxy_mode()
         if is_ours and needs_op(function, numbers) and _may_launch(frame):
             return call_op(function.__name__, function in LOGICAL, *numbers)
-        if is_ours and operand_to_fix(function, numbers) is not None and _may_launch(frame):
-            return function(*map(float, numbers))
         return original(number, other)
 
     return method

@@ -10,9 +10,9 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, resolve_unbacked_bindings
 
 from ..compat.private import OrderedSet
-from ..errors import UnsupportedModeError, explained
 from ..ops.arithmetic import compute
 from .cpp_literals import COMPARISON_SIGNS
+from .fx_wrapper import CallLine
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "and_": "&&", "or_": "||", **COMPARISON_SIGNS}
 _REST = (
@@ -51,6 +51,9 @@ class Computation(ir.ExternKernel):
         return OrderedSet((free_unbacked_symbols if unbacked_only else free_symbols)(symbolic))
 
     def codegen(self, wrapper: Any) -> None:
+        if V.graph.fx_wrapper:
+            wrapper.writeline(CallLine(compute, [self.function, *self.constant_args], symbol=self.symbol))
+            return
         numbers = ", ".join(
             wrapper.codegen_sizevar(each) if isinstance(each, sympy.Basic) else wrapper.val_to_arg_str(float(each))
             for each in self.constant_args
@@ -66,9 +69,6 @@ class Computation(ir.ExternKernel):
 
 @lowering.register_lowering(compute, type_promotion_kind=None)
 def _lower_compute(function: str, *numbers: Any) -> sympy.Expr:
-    if V.graph.fx_wrapper:
-        cause = f"`fx_wrapper` cannot hold `{function}` of a float from a tensor, which may be NaN."
-        raise UnsupportedModeError(explained(cause, "Compute on the tensor, before `.item()`."))
     node = V.graph.current_node
     (symbol,) = resolve_unbacked_bindings(V.graph.sizevars.shape_env, node.meta["unbacked_bindings"])
     Computation(symbol, function, [each for each in numbers if each is not None])

@@ -10,7 +10,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch._inductor import ir
 from torch._inductor.codegen.wrapper import WrapperLine
-from torch._inductor.codegen.wrapper_fxir import replace_floor_div
+from torch._inductor.codegen.wrapper_fxir import SymbolBuffer, replace_floor_div
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
@@ -24,16 +24,20 @@ from ..runtime.launcher.packing import fill_slots
 
 @dataclasses.dataclass
 class CallLine(WrapperLine):
-    """A call of an op without a result. Its arguments may hold IR nodes and sympy expressions."""
+    """A call of an op that returns nothing or `symbol`. Its arguments may hold IR nodes and sympy expressions."""
 
     op: Callable[..., None]
     args: Sequence[Any]
     kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    symbol: sympy.Symbol | None = None
 
     def codegen_fx(self, converter: Any) -> Callable[[WrapperLine], None]:
         def generate(line: WrapperLine) -> None:
             args, kwargs = pytree.tree_map(lambda each: _fx_value(converter, each), (tuple(self.args), self.kwargs))
-            converter.gm.graph.call_function(self.op, args, kwargs)
+            node = converter.gm.graph.call_function(self.op, args, kwargs)
+            if self.symbol is not None:
+                converter._record_allocation(SymbolBuffer(self.symbol), node)
+                converter._generate_size_proxy(node, self.symbol)
 
         return generate
 

@@ -36,7 +36,11 @@ class _ForwardOnly(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refused = _refuse_gradient(gradient, ctx.name)
-        return None, None, *(refused.to(device, dtype).expand(shape) for shape, device, dtype in ctx.layouts)
+        return (
+            None,
+            None,
+            *(refused.to(device, dtype).expand(shape).contiguous() for shape, device, dtype in ctx.layouts),
+        )
 
 
 def _forward_only(result: torch.Tensor, arguments: Sequence[torch.Tensor], name: str) -> torch.Tensor:

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from ..compat.private import SymT, TensorifyScalarRestartAnalysis, TensorifyState, symbol_is_type
 from ..utils.patching import replace
+from .arithmetic import compute
 from .checks.assertions import raise_if
 from .hop import LaunchOperator
 
@@ -44,7 +45,9 @@ def patch_tensorify(original_pass: Callable[..., None]) -> Callable[..., None]:
         if not symbols or torch._inductor.config.triton.cudagraphs:  # a CUDA graph would replay the first value
             return original_pass(module, shape_env, *args, **kwargs)
         users = (
-            node for node in module.graph.nodes if isinstance(node.target, LaunchOperator) or node.target is raise_if
+            node
+            for node in module.graph.nodes
+            if isinstance(node.target, LaunchOperator) or node.target in (raise_if, compute)
         )
         for launch in list(users):
             for operand in launch.all_input_nodes:
@@ -58,7 +61,7 @@ def patch_tensorify(original_pass: Callable[..., None]) -> Callable[..., None]:
 
 
 def note_floats(number: Any) -> None:
-    """Records the float symbols in a number that a launch, a check or a guard takes, so that they stay symbolic."""
+    """Records the float symbols in a number that one of our ops or guards takes, so that they stay symbolic."""
     vars(number.node.shape_env).setdefault("triton_hop_floats", set()).update(_float_symbols(number))
 
 

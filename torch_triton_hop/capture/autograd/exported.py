@@ -34,19 +34,41 @@ def _before_forward(ctx: Any) -> None:
     function = ctx._forward_cls
     if (mode := get_proxy_mode()) is None or not mode.pre_dispatch or not is_users(function.__module__):
         return
-    graph = mode.tracer.graph
+    start = _last_node(graph := mode.tracer.graph)
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def after_forward(args: Sequence[Any], result: Any) -> None:
+        if (kernel := _launched_after(start, graph, mode.tracer.root._modules)) is None:
+            return
+        if function.setup_context is torch.autograd.Function.setup_context:
+            return _wrap_results(ctx, args, result, kernel)
+        _after_next_call(function, "setup_context", lambda *_: _wrap_results(ctx, args, result, kernel))
+
+    _after_next_call(function, "forward", after_forward)
+
+
+def _after_next_call(owner: type, name: str, then: Callable[[Sequence[Any], Any], None]) -> None:
+    def method(*args: Any, **kwargs: Any) -> Any:
         undo.__exit__()
-        start = _last_node(graph)
-        result = function.forward(*args, **kwargs)
-        arguments = _differentiable((*args, *kwargs.values()))
-        if arguments and (kernel := _launched_after(start, graph, mode.tracer.root._modules)) is not None:
-            for each in _differentiable(result if isinstance(result, tuple) else [result]):
-                forward_only(each, arguments, kernel)  # it returns the same tensor, which now stands for this node
+        result = getattr(owner, name)(*args, **kwargs)
+        then((*args, *kwargs.values()), result)
         return result
 
-    undo = replace(function, "forward", staticmethod(forward))
+    undo = replace(owner, name, staticmethod(method))
+
+
+def _wrap_results(ctx: Any, args: Sequence[Any], result: Any, kernel: str) -> None:
+    marked, dirty = (set(map(id, each or ())) for each in (ctx.non_differentiable, ctx.dirty_tensors))
+    arguments = list(filter(_is_differentiable, args))
+    for each in filter(_is_differentiable, result if isinstance(result, tuple) else [result]):
+        if arguments and id(each) not in marked:
+            _wrap(each, arguments, kernel, id(each) in dirty)
+
+
+def _wrap(result: torch.Tensor, arguments: list[torch.Tensor], kernel: str, is_dirty: bool) -> torch.Tensor:
+    """While tracing, the op returns the same tensor, which then stands for the new node."""
+    if is_dirty and result._is_view():  # only a write gives a base a new history
+        return result.copy_(forward_only(result.detach(), arguments, kernel))
+    return forward_only(result, arguments, kernel)
 
 
 def patch_apply_for_export(original_apply: Handler) -> Handler:
@@ -56,13 +78,20 @@ def patch_apply_for_export(original_apply: Handler) -> Handler:
         start = _last_node(graph := tx.output.current_tracer.graph)
         result = original_apply(variable, tx, args, kwargs)
         if is_exported(tx.output) and (kernel := _launched_after(start, graph, tx.output.nn_modules)) is not None:
-            arguments = [each.as_proxy() for each in _differentiable_trackers((*args, *kwargs.values()))]
-            for each in _differentiable_trackers(outputs_of(result)) if arguments else ():
-                node = tx.output.create_proxy("call_function", forward_only, (each.as_proxy(), arguments, kernel), {})
-                each.proxy = wrap_fx_proxy(tx, node).as_proxy()
+            _wrap_trackers(tx, _differentiable_trackers((*args, *kwargs.values())), result, kernel)
         return result
 
     return call_apply
+
+
+def _wrap_trackers(tx: Any, args: list[Any], result: VariableTracker, kernel: str) -> None:
+    """If no example needs a gradient, Dynamo only inlines the forward. Then any result may be differentiable."""
+    is_recorded = torch.is_grad_enabled() and any(fake_of(each).requires_grad for each in args)
+    for each in _differentiable_trackers(outputs_of(result)):
+        if args and (fake_of(each).requires_grad or not is_recorded):
+            is_dirty = is_recorded and any(fake_of(each) is fake_of(given) for given in args)
+            operands = each.as_proxy(), [given.as_proxy() for given in args], kernel, is_dirty
+            each.proxy = wrap_fx_proxy(tx, tx.output.create_proxy("call_function", _wrap, operands, {})).as_proxy()
 
 
 def _last_node(graph: Graph) -> Node | None:
@@ -74,16 +103,13 @@ def _launched_after(start: Node | None, graph: Graph, attributes: Mapping[str, A
     added = list(itertools.takewhile(lambda node: node is not start, reversed(graph.nodes)))
     subgraphs = [attributes.get(node.target) for node in added if node.op == "get_attr"]
     added += (node for each in subgraphs if isinstance(each, GraphModule) for node in all_nodes(each))
-    return next(
-        (Description.from_text(node.args[0]).kernel.short_name for node in added if node.target is mutation), None
-    )
+    launches = (Description.from_text(node.args[0]) for node in added if node.target is mutation)
+    return next((each.kernel.short_name for each in launches), None)
 
 
-def _differentiable(values: Iterable[Any]) -> list[torch.Tensor]:
-    return [
-        each for each in values if isinstance(each, torch.Tensor) and (each.is_floating_point() or each.is_complex())
-    ]
+def _is_differentiable(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 def _differentiable_trackers(variables: Iterable[Any]) -> list[Any]:
-    return [each.realize() for each in variables if each.is_tensor() and _differentiable([fake_of(each)])]
+    return [each.realize() for each in variables if each.is_tensor() and _is_differentiable(fake_of(each))]

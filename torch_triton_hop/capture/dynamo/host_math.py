@@ -24,8 +24,8 @@ from torch._dynamo.variables.tensor import UnspecializedPythonVariable
 from ...compat.dynamo import Handler, call_builtin, get_items, may_break_graph, type_of
 from ...ops.arithmetic import FUNCTIONS, LOGICAL
 from ...ops.hints import SYMBOLIC
-from ...ops.symfloat import floats_from_tensors
-from ..floats import call_op, needs_op, operand_to_fix
+from ...ops.symfloat import floats_from_tensors, note_floats
+from ..floats import call_op, needs_op
 from ..powers_of_two import starts_nested_smear
 from .random_numbers import NUMBERS, call_on_draws
 from .scope import is_in_scope
@@ -78,15 +78,12 @@ def _call_on_numbers(tx: Any, function: Any, args: list[Any]) -> VariableTracker
 def _call_exactly(tx: Any, function: Any, args: Sequence[Any]) -> VariableTracker | None:
     """None where PyTorch's own result is Python's."""
     numbers = [each.sym_num if isinstance(each, SymNodeVariable) else getattr(each, "value", None) for each in args]
-    if not all(isinstance(each, (int, float, *SYMBOLIC)) for each in numbers):
+    if not all(isinstance(each, (int, float, *SYMBOLIC)) for each in numbers) or not needs_op(function, numbers):
         return None
-    if needs_op(function, numbers):
-        options = map(ConstantVariable.create, (function.__name__, function in LOGICAL))
-        return UserFunctionVariable(call_op).call_function(tx, [*options, *args], {})
-    if (position := operand_to_fix(function, numbers)) is None:
-        return None
-    fixed = ConstantVariable.create(args[position].evaluate_expr())
-    return call_builtin(tx, function, *args[:position], fixed, *args[position + 1 :])
+    for each in (each for each in numbers if isinstance(each, SYMBOLIC)):
+        note_floats(each)
+    options = map(ConstantVariable.create, (function.__name__, function in LOGICAL))
+    return UserFunctionVariable(call_op).call_function(tx, [*options, *args], {})
 
 
 def _divides_as_python(args: list[Any]) -> bool:

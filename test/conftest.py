@@ -16,7 +16,7 @@ from triton.compiler import CompiledKernel
 
 import torch_triton_hop as tth
 from torch_triton_hop.analysis import accesses
-from torch_triton_hop.caches import timings
+from torch_triton_hop.caches import binaries, timings
 from torch_triton_hop.caches.store import Store
 from torch_triton_hop.capture.guards import input_memory
 from torch_triton_hop.parallel.pool import Pool
@@ -29,6 +29,9 @@ hypothesis.settings.load_profile("quick")
 collect_ignore = ["analysis/triton_3_2"]  # .ci/run gives it an environment of its own
 
 HAS_TMA = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (9, 0)
+
+if torch.cuda.is_available():
+    triton.runtime.driver.active.get_current_target()  # it keeps torch.cuda's functions, which some tests replace
 
 torch._inductor.config.compile_threads = 1  # the tests run in parallel already
 torch._inductor.config.aot_inductor.compile_wrapper_opt_level = "O0"
@@ -154,6 +157,7 @@ def compilations(monkeypatch, tmp_path):
     """With an empty Triton cache: for each binary that is made, "here" or "worker"."""
     made, submit = [], Pool.submit
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    monkeypatch.setattr(binaries, "_store", Store(f"binaries/{uuid.uuid4()}"))  # a page of the docs loads binaries
     monkeypatch.setattr(Pool, "submit", lambda *args: made.append("worker") or submit(*args))
 
     def listen(*, cache_hit, src, **_):

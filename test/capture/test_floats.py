@@ -131,6 +131,14 @@ def test_arithmetic_on_a_comparison_may_break_the_graph(device):
         assert_same_for_all(fn, torch.compile(fn, backend="aot_eager"), device)
 
 
+def test_a_float_that_has_been_checked_may_still_be_infinite(device):
+    def fn(holder):
+        torch._check((s := holder.item()) > 0)
+        return put(torch.empty_like(holder), [s - s])
+
+    assert torch.compile(fn, backend="aot_eager", fullgraph=True)(holder_of(math.inf, device)).isnan()
+
+
 def test_fx_wrapper(device):
     def fn(holder):
         return put(torch.empty_like(holder), [min(holder.item(), 0.5)])

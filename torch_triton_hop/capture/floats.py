@@ -29,7 +29,8 @@ _NEVER_SYMBOLIC = (operator.floordiv, operator.mod, operator.pow, math.isinf, ma
 
 def call_op(name: str, is_logical: bool, *numbers: Any) -> Any:
     """Dynamo traces this, and non-strict export runs it."""
-    result = compute(name, *[float(each) if type(each) is int else each for each in numbers])  # it may pass 64 bits
+    operands = [float(each) if type(each) is int else each for each in numbers]  # an int may not fit into 64 bits
+    result = compute(name, *operands)
     return result != 0 if is_logical else result
 
 
@@ -37,18 +38,24 @@ def needs_op(function: Any, numbers: Sequence[Any]) -> bool:
     """Dynamo guards that no symbolic float is NaN, except for those from tensors."""
     if function is operator.floordiv and _rounds_quotient(*numbers):
         return True
-    if function in (operator.and_, operator.or_):  # as in `(x < 1) | (x >= 1)`
-        floats = list(numbers) if all(isinstance(each, torch.SymBool) for each in numbers) else []
-    else:
-        has_truths = any(isinstance(each, torch.SymBool) for each in numbers)  # PyTorch guards on those
-        floats = [] if has_truths else [each for each in numbers if isinstance(each, torch.SymFloat)]
-    if not (symbols := set().union(*map(floats_from_tensors, floats))):
+    if not (symbols := _unknown_floats(function, numbers)):
         return False
     if function in _NEVER_SYMBOLIC:
         return True
-    if not (symbols := symbols - _checked(floats[0].node.shape_env)):
+    if function not in (min, max) and not _is_simplified(function, numbers, symbols):
         return False
-    return function in (min, max) or _is_simplified(function, numbers, symbols)
+    shape_env = next(each for each in numbers if isinstance(each, SYMBOLIC)).node.shape_env
+    is_right_for_infinity = function in (min, max, *LOGICAL)
+    return not (is_right_for_infinity and symbols <= _checked(shape_env))
+
+
+def _unknown_floats(function: Any, numbers: Sequence[Any]) -> set[sympy.Symbol]:
+    """Those from tensors. A truth counts only as in `(x < 1) | (x >= 1)`; PyTorch guards on one in arithmetic."""
+    truths = [each for each in numbers if isinstance(each, torch.SymBool)]
+    if truths and not (function in (operator.and_, operator.or_) and len(truths) == 2):
+        return set()
+    floats = truths or [each for each in numbers if isinstance(each, torch.SymFloat)]
+    return set().union(*map(floats_from_tensors, floats))
 
 
 def _checked(shape_env: Any) -> set[sympy.Symbol]:

@@ -24,9 +24,8 @@ def _compute(function: str, first: Any, second: Any = None) -> int | float:
 
 def _fake_compute(function: str, first: Any, second: Any = None) -> Any:
     shape_env = torch.library.get_ctx()._shape_env
-    return (
-        shape_env.create_unbacked_symfloat() if FUNCTIONS[function] in NUMERIC else shape_env.create_unbacked_symint()
-    )
+    is_float = FUNCTIONS[function] in NUMERIC
+    return shape_env.create_unbacked_symfloat() if is_float else shape_env.create_unbacked_symint()
 
 
 _SCHEMA = "(str function, Scalar first, Scalar? second=None) -> Scalar"

@@ -88,7 +88,8 @@ def patch_handler_for_order(original_make_handler: Callable[..., Any]) -> Any:
             items = get_items(tx, args[0]) if has_items else list(args)
             if items and _needs_guards(builtin, items, kwargs):
                 return _order(tx, builtin, items, **kwargs)
-            if (has_items or len(items) > 2) and not kwargs and float in map(type_of, items):  # for host_math.py
+            if (has_items or len(items) > 2) and not kwargs and float in map(type_of, items):
+                # Two at a time, so that host_math.py sees each step that may meet a NaN.
                 return functools.reduce(lambda best, each: call_builtin(tx, builtin, best, each), items)
             if not has_items:
                 return original(tx, args, kwargs)

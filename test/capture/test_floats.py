@@ -139,6 +139,24 @@ def test_a_float_that_has_been_checked_may_still_be_infinite(device):
     assert torch.compile(fn, backend="aot_eager", fullgraph=True)(holder_of(math.inf, device)).isnan()
 
 
+@pytest.mark.long
+@pytest.mark.once
+def test_cpp_raises_where_python_does_and_keeps_the_sign_of_zero():
+    def fn(out, holder):
+        base, exponent, divisor = holder[0].item(), holder[1].item(), holder[2].item()
+        if out is None:  # naming a kernel brings the function into the plugin's scope
+            double(out)
+        return out + base**exponent, out + base % divisor, out + base // divisor
+
+    compiled, out = torch.compile(fn, fullgraph=True, options={"cpp_wrapper": True}), torch.tensor([-0.0])
+    for values in (4.0, 0.5, -2.0), (-4.0, 2.0, 2.0), (-0.0, 1.0, 2.0), (math.inf, 2.0, 3.0), (math.nan, 2.0, 3.0):
+        found, expected = (torch.cat(each(out, torch.tensor(values).double())) for each in (compiled, fn))
+        assert str(found.tolist()) == str(expected.tolist())
+    for values in (-4.0, 0.5, 1.0), (0.0, -1.0, 1.0), (1e30, 20.0, 1.0), (1.0, 1.0, 0.0):
+        with pytest.raises(RuntimeError, match=r"no finite real result|division by zero"):
+            compiled(out, torch.tensor(values).double())
+
+
 def test_fx_wrapper(device):
     def fn(holder):
         return put(torch.empty_like(holder), [min(holder.item(), 0.5)])

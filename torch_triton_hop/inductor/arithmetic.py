@@ -26,9 +26,12 @@ _CPP = {
     "isfinite": "return std::isfinite(a);",
     "min": "return b < a ? b : a;",
     "max": "return b > a ? b : a;",
-    "pow": "return std::pow(a, b);",
-    "mod": f"{_REST} return wraps ? rest + b : rest;",
-    "floordiv": f"{_REST} return std::round((a - rest) / b) - wraps;",
+    "pow": (
+        "double power = std::pow(a, b); if (std::isfinite(a) && std::isfinite(b) && !std::isfinite(power)) "
+        'throw std::runtime_error("`**` has no finite real result"); return power;'
+    ),
+    "mod": f"{_REST} return std::copysign(wraps ? rest + b : rest, b);",
+    "floordiv": f"{_REST} return std::copysign(std::round((a - rest) / b) - wraps, a / b);",
 }
 
 

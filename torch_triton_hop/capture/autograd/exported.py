@@ -12,10 +12,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ...compat.dynamo import Handler, is_exported
-from ...compat.workarounds.autograd_function import fake_of, outputs_of
-from ...description.launch import Description
+from ...compat.workarounds.autograd_function import fake_of, has_setup_context, outputs_of
 from ...ops.forward_only import forward_only
-from ...ops.graph_utils import all_nodes
+from ...ops.graph_utils import all_nodes, descriptions_of
 from ...ops.hop import mutation
 from ...utils.patching import replace
 from ...utils.user_code import is_users
@@ -39,7 +38,7 @@ def _before_forward(ctx: Any) -> None:
     def after_forward(args: Sequence[Any], result: Any) -> None:
         if (kernel := _launched_after(start, graph, mode.tracer.root._modules)) is None:
             return
-        if function.setup_context is torch.autograd.Function.setup_context:
+        if not has_setup_context(function):
             return _wrap_results(ctx, args, result, kernel)
         _after_next_call(function, "setup_context", lambda *_: _wrap_results(ctx, args, result, kernel))
 
@@ -103,7 +102,7 @@ def _launched_after(start: Node | None, graph: Graph, attributes: Mapping[str, A
     added = list(itertools.takewhile(lambda node: node is not start, reversed(graph.nodes)))
     subgraphs = [attributes.get(node.target) for node in added if node.op == "get_attr"]
     added += (node for each in subgraphs if isinstance(each, GraphModule) for node in all_nodes(each))
-    launches = (Description.from_text(node.args[0]) for node in added if node.target is mutation)
+    launches = (each for node in added if node.target is mutation for each in descriptions_of(node))
     return next((each.kernel.short_name for each in launches), None)
 
 

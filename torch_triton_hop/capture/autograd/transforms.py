@@ -20,6 +20,7 @@ from torch.fx import GraphModule
 
 from ...compat.dynamo import Handler, break_graph
 from ...compat.private import are_functorch_transforms_active
+from ...compat.workarounds.autograd_function import has_setup_context
 from ...errors import UnsupportedLaunchError, explained
 from ...ops.graph_utils import needs_gradient
 from ...runtime.backward_check import check_in_backward_of
@@ -63,8 +64,7 @@ def _keep_backward_on_this_thread(output: Any) -> None:
 
 
 def _has_rules_that_launch(function: Any) -> bool:
-    has_rules = function.setup_context is not torch.autograd.Function.setup_context
-    return has_rules and reaches_kernel([function], [rules_of(function).__code__])
+    return has_setup_context(function) and reaches_kernel([function], [rules_of(function).__code__])
 
 
 def _applying(function: Any) -> Callable[..., Any]:

@@ -132,10 +132,18 @@ def patch_call_apply(original_apply: Handler) -> Handler:
     return call_apply
 
 
+def has_setup_context(function: Any) -> bool:
+    return function.setup_context is not torch.autograd.Function.setup_context
+
+
 def _guard_backward(variable: Any) -> None:
     """Dynamo guards the methods of a Function with a `setup_context` by hand, and forgets this one."""
-    has_setup = variable.fn_cls.setup_context is not torch.autograd.Function.setup_context
-    if has_setup and variable.source is not None and isinstance(variable.fn_cls.backward, types.FunctionType):
+    function = variable.fn_cls
+    if (
+        has_setup_context(function)
+        and variable.source is not None
+        and isinstance(function.backward, types.FunctionType)
+    ):
         install_guard(AttrSource(variable.source, "backward").make_guard(GuardBuilder.CLOSURE_MATCH))
 
 
